@@ -1,0 +1,187 @@
+//! The one error type of the crate.
+
+use std::{
+    any::Any,
+    fmt, io,
+    sync::{Arc, Mutex},
+};
+
+use crate::{Rank, memory::Target, sync::lock};
+
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of an [`Error`], for programs to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is missing or malformed, or the ranks of a job disagree on one.
+    Config,
+    /// An argument can never be right, such as a rank that the job does not have.
+    InvalidArgument,
+    /// An offset or length lies outside the memory that it refers to.
+    OutOfBounds,
+    /// A message does not fit its target, or the receiver's memory.
+    TooLarge,
+    /// The ranks disagree on an element type, or on which collective this is.
+    Mismatch,
+    /// The time allowed ran out.
+    Timeout,
+    /// A rank that the operation needs has crashed or cannot be reached.
+    PeerFailed,
+    /// A rank that the operation needs has shut down.
+    PeerLeft,
+    /// A collective failed for a cause on another rank, which ended the communicator's collectives.
+    Revoked,
+    /// This rank has shut down.
+    Closed,
+    /// The other side turned this rank away.
+    Refused,
+    /// A peer sent something that the wire format does not allow.
+    Protocol,
+    /// The operating system refused a resource.
+    Io,
+    /// Bytes could not be turned into a value, or a value into bytes.
+    Codec,
+}
+
+/// Prints what failed, between which ranks, why, and what to do about it.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    ranks: Vec<Rank>,
+    buffer: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::blaming(kind, [], message)
+    }
+
+    #[cold]
+    pub(crate) fn blaming(kind: ErrorKind, ranks: impl Into<Vec<Rank>>, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), ranks: ranks.into(), buffer: Mutex::new(None) }))
+    }
+
+    /// An error of the operating system, met while `doing` something.
+    #[cold]
+    pub(crate) fn io(doing: impl fmt::Display, error: &io::Error) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot {doing}: {}", explain(error)))
+    }
+
+    /// A copy of this error that hands `buffer` back. Other clones of the error do not see it.
+    #[cold]
+    pub(crate) fn returning(&self, buffer: impl Target) -> Self {
+        let error = Self::blaming(self.kind(), self.ranks(), &self.0.message);
+        *lock(&error.0.buffer) = Some(Box::new(buffer));
+        error
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The other ranks at fault, numbered as in the communicator that was used.
+    pub fn ranks(&self) -> &[Rank] {
+        &self.0.ranks
+    }
+
+    /// The failed operation's [`Target`], once, unless a peer may still write to it.
+    ///
+    /// Elements that the operation was to write are unspecified; the rest are as they were.
+    /// Asking for the wrong type gives `None` and leaves the buffer in the error.
+    pub fn take_buffer<B: Target>(&self) -> Option<B> {
+        let buffer = lock(&self.0.buffer).take_if(|buffer| buffer.is::<B>())?;
+        buffer.downcast().ok().map(|buffer| *buffer)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// As readable as `Display`, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Config | ErrorKind::InvalidArgument | ErrorKind::OutOfBounds | ErrorKind::TooLarge => {
+                io::ErrorKind::InvalidInput
+            }
+            ErrorKind::Mismatch | ErrorKind::Protocol | ErrorKind::Codec => io::ErrorKind::InvalidData,
+            ErrorKind::Timeout => io::ErrorKind::TimedOut,
+            ErrorKind::PeerFailed => io::ErrorKind::ConnectionReset,
+            ErrorKind::PeerLeft => io::ErrorKind::BrokenPipe,
+            ErrorKind::Revoked => io::ErrorKind::ConnectionAborted,
+            ErrorKind::Closed => io::ErrorKind::NotConnected,
+            ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
+            ErrorKind::Io => io::ErrorKind::Other,
+        };
+        io::Error::new(kind, error)
+    }
+}
+
+/// Whether the process has used up its descriptors. Trying again or elsewhere cannot help.
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EMFILE)
+}
+
+/// An error of the operating system, with the limit behind it where there is one.
+pub(crate) fn explain(error: &io::Error) -> String {
+    match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        Some(limit) if is_out_of_descriptors(error) => {
+            format!("this process may have only {limit} descriptors open; raise the limit with `ulimit -n`")
+        }
+        _ => error.to_string(),
+    }
+}
+
+/// Prints ascending ranks as `rank 3` or `ranks 1, 4-7`.
+pub(crate) struct Ranks<'a>(pub &'a [Rank]);
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut separator = if self.0.len() == 1 { "rank " } else { "ranks " };
+        for run in self.0.chunk_by(|rank, next| rank + 1 == *next) {
+            match run {
+                [first, .., last] => write!(f, "{separator}{first}-{last}")?,
+                _ => write!(f, "{separator}{}", run[0])?,
+            }
+            separator = ", ";
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbouring_ranks_fold_into_ranges() {
+        assert_eq!(Ranks(&[3]).to_string(), "rank 3");
+        assert_eq!(Ranks(&[1, 4, 5, 6, 7, 9]).to_string(), "ranks 1, 4-7, 9");
+    }
+
+    #[test]
+    fn a_buffer_is_taken_once_and_only_as_its_own_type() {
+        let error = Error::new(ErrorKind::Timeout, "late").returning(vec![1u32, 2]);
+        assert_eq!(error.take_buffer::<Vec<u8>>(), None);
+        assert_eq!(error.clone().take_buffer::<Vec<u32>>(), Some(vec![1, 2]));
+        assert_eq!(error.take_buffer::<Vec<u32>>(), None);
+    }
+}

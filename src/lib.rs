@@ -1,0 +1,19 @@
+//! MPI-style messages and collectives for async Rust.
+
+mod error;
+mod memory;
+mod progress;
+mod sync;
+mod transport;
+mod wire;
+
+pub use self::{
+    error::{Error, ErrorKind, Result},
+    memory::{Buffer, Data, Element, Payload, Target},
+    transport::{Capabilities, backends},
+};
+
+/// A member's number in a communicator, from 0.
+pub type Rank = usize;
+/// A number of the sender's choice, by which a receive picks its message.
+pub type Tag = u64;

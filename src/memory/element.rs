@@ -1,0 +1,69 @@
+//! What messages are made of, and how ranks tell one such type from another.
+
+use std::{any::TypeId, fmt};
+
+use bytemuck::Pod;
+
+/// A type whose values can travel as plain bytes: every [`Pod`] type. Zero-sized ones cannot be sent.
+pub trait Element: Pod + Send + Sync {}
+impl<T: Pod + Send + Sync> Element for T {}
+
+/// An element type as the wire names it: a primitive by its number, any other by its size and alignment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ElementType(pub u32);
+
+const COMPOUND: u32 = 1 << 31;
+const SIZE_BITS: u32 = 26;
+const LARGEST_SIZE: u32 = (1 << SIZE_BITS) - 1;
+
+macro_rules! primitives {
+    ($($number:literal $name:ident)*) => {
+        impl ElementType {
+            #[inline]
+            pub fn of<T: Element>() -> Self {
+                $(if TypeId::of::<T>() == TypeId::of::<$name>() {
+                    return Self($number);
+                })*
+                let size = size_of::<T>().min(LARGEST_SIZE as usize) as u32;
+                Self(COMPOUND | align_of::<T>().ilog2() << SIZE_BITS | size)
+            }
+        }
+
+        impl fmt::Display for ElementType {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                match self.0 {
+                    $($number => f.write_str(stringify!($name)),)*
+                    code => {
+                        let align = 1u64 << ((code & !COMPOUND) >> SIZE_BITS);
+                        write!(f, "a type of {} bytes aligned to {align}", code & LARGEST_SIZE)
+                    }
+                }
+            }
+        }
+    };
+}
+
+// These numbers are part of the wire format.
+primitives!(0 u8 1 u16 2 u32 3 u64 4 u128 5 usize 6 i8 7 i16 8 i32 9 i64 10 i128 11 isize 12 f32 13 f64);
+
+/// Views bytes as elements. Empty bytes need no alignment.
+#[inline]
+pub(super) fn elements<T: Element>(bytes: &[u8]) -> &[T] {
+    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+}
+
+#[inline]
+pub(super) fn elements_mut<T: Element>(bytes: &mut [u8]) -> &mut [T] {
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+}
+
+/// Prints the first elements only: these slices can hold gibibytes.
+pub(super) fn preview<T: fmt::Debug>(elements: &[T], f: &mut fmt::Formatter) -> fmt::Result {
+    const SHOWN: usize = 32;
+    let mut list = f.debug_list();
+    list.entries(elements.iter().take(SHOWN));
+    if elements.len() > SHOWN {
+        list.entry(&format_args!("... {} in all", elements.len()));
+    }
+    list.finish()
+}

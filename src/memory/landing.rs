@@ -1,0 +1,72 @@
+//! The destination of a transfer, which fills in any order.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use super::{Region, Whole};
+
+/// Hands out each byte of a destination once, so that no fragment can overlap another or fall outside.
+pub struct Landing {
+    whole: Whole,
+    /// The bytes not yet handed out, by offset.
+    holes: BTreeMap<usize, Region>,
+}
+
+impl Landing {
+    /// A landing for `len` bytes at the front of `destination`.
+    pub fn new(destination: Region, len: usize) -> Self {
+        let (whole, mut hole) = destination.divide();
+        hole.truncate(len);
+        Self { whole, holes: BTreeMap::from([(0, hole)]) }
+    }
+
+    /// The bytes of `range`, or `None` if any of them is outside or was handed out before.
+    pub fn take(&mut self, range: Range<usize>) -> Option<Region> {
+        let (&start, hole) = self.holes.range_mut(..=range.start).next_back()?;
+        if range.is_empty() || range.end - start > hole.len() {
+            return None;
+        }
+        let mut piece = hole.split_off(range.start - start);
+        if hole.len() == 0 {
+            self.holes.remove(&start);
+        }
+        if piece.len() > range.len() {
+            self.holes.insert(range.end, piece.split_off(range.len()));
+        }
+        Some(piece)
+    }
+
+    /// Returns the unfilled end of a piece, which begins at `offset`.
+    pub fn give_back(&mut self, offset: usize, piece: Region) {
+        self.holes.insert(offset, piece);
+    }
+
+    /// The whole destination, or `None` while a piece of it is still out.
+    pub fn finish(self) -> Option<Region> {
+        drop(self.holes);
+        self.whole.reclaim()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_byte_is_handed_out_once() {
+        let mut landing = Landing::new(Region::from_vec(vec![9u8; 12]), 10);
+        landing.take(4..6).unwrap().fill(2);
+        for refused in [3..5, 5..7, 4..6, 0..10, 8..11, 10..11, 2..2, usize::MAX - 1..usize::MAX] {
+            assert!(landing.take(refused.clone()).is_none(), "{refused:?}");
+        }
+        landing.take(6..10).unwrap().fill(3);
+        landing.take(0..4).unwrap().fill(1);
+        assert_eq!(*landing.finish().unwrap(), [1, 1, 1, 1, 2, 2, 3, 3, 3, 3, 9, 9]);
+    }
+
+    #[test]
+    fn a_destination_is_not_given_back_while_a_piece_is_out() {
+        let mut landing = Landing::new(Region::from_vec(vec![0u8; 4]), 4);
+        let _piece = landing.take(0..1);
+        assert!(landing.finish().is_none());
+    }
+}

@@ -1,0 +1,97 @@
+//! What can be sent.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+
+use super::{Buffer, Data, Element, Region, Span};
+
+/// What can be sent: vectors, slices, arrays, strings, numbers, [`Bytes`], [`Data`] and [`Buffer`]. Sealed.
+///
+/// An owned value is not copied; a borrowed one is, during the call. `&Data` and `&Bytes` are shared, not copied.
+pub trait Payload: sealed::Payload {
+    /// The type of its elements.
+    type Item: Element;
+}
+
+pub(super) mod sealed {
+    use crate::memory::Span;
+
+    pub trait Payload: Sized {
+        fn bytes_of(payload: &Self) -> &[u8];
+
+        /// The bytes in a form that can be kept, or the payload back if that would take a copy.
+        fn into_span(payload: Self) -> Result<Span, Self> {
+            Err(payload)
+        }
+    }
+}
+
+/// Elements behind a shared pointer, seen as bytes.
+struct Shared<P>(P);
+
+impl<P: sealed::Payload> AsRef<[u8]> for Shared<P> {
+    fn as_ref(&self) -> &[u8] {
+        P::bytes_of(&self.0)
+    }
+}
+
+macro_rules! payloads {
+    ($([$($generics:tt)*] $type:ty => $item:ty $(, |$owned:ident| $span:expr)?;)*) => { $(
+        impl<$($generics)*> sealed::Payload for $type {
+            #[inline]
+            fn bytes_of(payload: &Self) -> &[u8] {
+                let elements: &[$item] = payload[..].as_ref();
+                bytemuck::cast_slice(elements)
+            }
+
+            $(fn into_span($owned: Self) -> Result<Span, Self> {
+                Ok($span)
+            })?
+        }
+
+        impl<$($generics)*> Payload for $type {
+            type Item = $item;
+        }
+    )* };
+}
+
+payloads! {
+    [T: Element] Vec<T> => T, |vec| Region::from_vec(vec).into();
+    [T: Element] Box<[T]> => T, |boxed| Region::from_vec(boxed.into_vec()).into();
+    [T: Element] Arc<[T]> => T, |shared| Span::from_owner(Shared(shared));
+    [T: Element] Arc<Vec<T>> => T, |shared| Span::from_owner(Shared(shared));
+    [T: Element] Data<T> => T, |data| data.into_span();
+    [T: Element] &Data<T> => T, |data| data.clone().into_span();
+    [T: Element] Buffer<T> => T, |buffer| buffer.into_region().into();
+    [] Bytes => u8, |bytes| Span::from_owner(bytes);
+    [] &Bytes => u8, |bytes| Span::from_owner(bytes.clone());
+    [] BytesMut => u8, |bytes| Region::from_bytes(bytes).into();
+    [] String => u8, |text| Region::from_vec(text.into_bytes()).into();
+    [T: Element, const N: usize] [T; N] => T;
+    [T: Element, const N: usize] &[T; N] => T;
+    [T: Element] &[T] => T;
+    [T: Element] &mut [T] => T;
+    [T: Element] &Vec<T> => T;
+    [T: Element] &mut Vec<T> => T;
+    [T: Element] &Buffer<T> => T;
+    [] &str => u8;
+    [] &String => u8;
+}
+
+macro_rules! scalars {
+    ($($type:ty)*) => { $(
+        impl sealed::Payload for $type {
+            #[inline]
+            fn bytes_of(payload: &Self) -> &[u8] {
+                bytemuck::bytes_of(payload)
+            }
+        }
+
+        impl Payload for $type {
+            type Item = $type;
+        }
+    )* };
+}
+
+scalars!(u8 u16 u32 u64 usize i8 i16 i32 i64 f32 f64);

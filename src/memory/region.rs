@@ -1,0 +1,216 @@
+//! Bytes with one writer.
+//!
+//! A region's bytes are initialised, stay where they are while its keeper lives, and lie in no other region. Regions
+//! that share a keeper came from one by splitting.
+
+use std::{
+    fmt, mem,
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+    slice,
+    sync::Arc,
+};
+
+use bytes::BytesMut;
+
+use super::{Element, allocation::Allocation, arena::Block};
+
+/// Exclusive access to some bytes, and a hold on whatever owns them.
+pub struct Region {
+    start: NonNull<u8>,
+    len: usize,
+    keeper: Keeper,
+}
+
+// SAFETY: it acts as a `Box<[u8]>`, and every keeper is `Send` and `Sync`.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+enum Keeper {
+    /// Spares a `Vec` the allocation of an `Arc` until it is split.
+    Sole(Allocation),
+    Shared(Arc<Backing>),
+}
+
+/// Never read or written through: only kept, and given back whole.
+enum Backing {
+    Heap(Allocation),
+    Arena(Block),
+    Bytes(BytesMut),
+    Divided(Region),
+}
+
+impl Region {
+    /// The first `len` bytes of `allocation` must be initialised.
+    #[inline]
+    fn sole(allocation: Allocation, len: usize) -> Self {
+        Self { start: allocation.start(), len, keeper: Keeper::Sole(allocation) }
+    }
+
+    fn shared(start: NonNull<u8>, len: usize, backing: Backing) -> Self {
+        Self { start, len, keeper: Keeper::Shared(Arc::new(backing)) }
+    }
+
+    /// Heap memory, or `None` if the allocator refuses.
+    pub fn zeroed(len: usize, align: usize) -> Option<Self> {
+        // Aligned by hand: asked for more than its natural alignment, the allocator writes every page at once.
+        let padded = len.checked_add(align)?;
+        let mut block = Self::sole(Allocation::zeroed(padded)?, padded);
+        let mut region = block.split_off(block.address().wrapping_neg() % align);
+        region.truncate(len);
+        Some(region)
+    }
+
+    pub fn copy_of(bytes: &[u8], align: usize) -> Self {
+        Self::sole(Allocation::copy_of(bytes, align), bytes.len())
+    }
+
+    #[inline]
+    pub fn from_vec<T: Element>(vec: Vec<T>) -> Self {
+        let len = size_of_val(vec.as_slice());
+        Self::sole(Allocation::from_vec(vec), len)
+    }
+
+    pub fn from_bytes(mut bytes: BytesMut) -> Self {
+        Self::shared(NonNull::from(&mut *bytes).cast(), bytes.len(), Backing::Bytes(bytes))
+    }
+
+    pub(super) fn from_block(block: Block, len: usize) -> Self {
+        assert!(len <= block.len());
+        Self::shared(block.start(), len, Backing::Arena(block))
+    }
+
+    /// Copies only if the bytes are not the front of a block that suits a `Vec<T>`.
+    #[inline]
+    pub fn into_vec<T: Element>(self) -> Vec<T> {
+        match self.keeper {
+            Keeper::Sole(allocation) if allocation.suits::<T>() => {
+                // SAFETY: a sole region starts where its allocation does, and is initialised.
+                unsafe { allocation.into_vec(self.len) }
+            }
+            _ if self.len == 0 => Vec::new(),
+            _ => bytemuck::pod_collect_to_vec(&self),
+        }
+    }
+
+    /// Copies only if this is not the whole of a `BytesMut`.
+    pub fn into_bytes(mut self) -> BytesMut {
+        if let Keeper::Shared(backing) = &mut self.keeper
+            && let Some(Backing::Bytes(bytes)) = Arc::get_mut(backing)
+            && bytes.len() == self.len
+        {
+            return mem::take(bytes);
+        }
+        BytesMut::from(&*self)
+    }
+
+    // Neither of these makes a reference to the bytes, which a peer may be writing.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.start.as_ptr().expose_provenance()
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Keeps the bytes before `at`, and returns the rest.
+    pub fn split_off(&mut self, at: usize) -> Self {
+        assert!(at <= self.len);
+        let backing = match mem::replace(&mut self.keeper, Keeper::Sole(Allocation::EMPTY)) {
+            Keeper::Sole(allocation) => Arc::new(Backing::Heap(allocation)),
+            Keeper::Shared(backing) => backing,
+        };
+        self.keeper = Keeper::Shared(backing.clone());
+        // SAFETY: `at` is within the region.
+        let start = unsafe { self.start.add(at) };
+        Self { start, len: mem::replace(&mut self.len, at) - at, keeper: Keeper::Shared(backing) }
+    }
+
+    /// Returns the bytes before `at`, and keeps the rest.
+    pub fn split_to(&mut self, at: usize) -> Self {
+        let tail = self.split_off(at);
+        mem::replace(self, tail)
+    }
+
+    /// Undoes a split, or hands `tail` back if it does not continue this region.
+    pub fn unsplit(&mut self, tail: Self) -> Result<(), Self> {
+        match (&self.keeper, &tail.keeper) {
+            (Keeper::Shared(ours), Keeper::Shared(theirs))
+                if Arc::ptr_eq(ours, theirs) && self.address() + self.len == tail.address() =>
+            {
+                self.len += tail.len;
+                Ok(())
+            }
+            _ => Err(tail),
+        }
+    }
+
+    /// Returns the same bytes to be split and handed out, and the means to get this region back afterwards.
+    pub fn divide(self) -> (Whole, Self) {
+        let (start, len) = (self.start, self.len);
+        let backing = Arc::new(Backing::Divided(self));
+        (Whole(backing.clone()), Self { start, len, keeper: Keeper::Shared(backing) })
+    }
+
+    /// The arena block of these bytes. A piece of a divided region has none, as its owner wants it back.
+    pub(super) fn block(&self) -> Option<&Block> {
+        match &self.keeper {
+            Keeper::Shared(backing) => match &**backing {
+                Backing::Arena(block) => Some(block),
+                Backing::Heap(_kept) => None,
+                Backing::Bytes(_) | Backing::Divided(_) => None,
+            },
+            Keeper::Sole(_) => None,
+        }
+    }
+}
+
+impl Default for Region {
+    fn default() -> Self {
+        Self::sole(Allocation::EMPTY, 0)
+    }
+}
+
+impl Deref for Region {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised, kept alive, and in no other region.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Region {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Region({} bytes)", self.len)
+    }
+}
+
+/// A region whose bytes are out in pieces. See [`Region::divide`].
+pub struct Whole(Arc<Backing>);
+
+impl Whole {
+    /// The region as it was divided, or `None` while any piece of it lives.
+    pub fn reclaim(self) -> Option<Region> {
+        match Arc::into_inner(self.0)? {
+            Backing::Divided(region) => Some(region),
+            _ => unreachable!("only `divide` makes a `Whole`"),
+        }
+    }
+}

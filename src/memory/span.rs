@@ -1,0 +1,162 @@
+//! Bytes with many readers, some of them in other processes.
+//!
+//! A span points into its owner, which is only ever borrowed immutably while any span of it lives.
+
+use std::{
+    fmt, mem,
+    ops::{Deref, Range},
+    ptr::NonNull,
+    slice,
+    sync::{Arc, Mutex},
+};
+
+use super::Region;
+use crate::sync::lock;
+
+/// A peer's right to read memory of the arena in place.
+pub trait Lease: Send + Sync {
+    /// True once the peer has let go or is dead, and from then on.
+    fn is_released(&self) -> bool;
+}
+
+pub(super) type Leases = Vec<Box<dyn Lease>>;
+
+/// Forgets the leases that have ended, and says whether that was all of them.
+pub(super) fn all_released(leases: &mut Leases) -> bool {
+    leases.retain(|lease| !lease.is_released());
+    leases.is_empty()
+}
+
+/// A view of immutable bytes, cheap to clone and slice.
+#[derive(Clone)]
+pub struct Span {
+    bytes: NonNull<[u8]>,
+    owner: Option<Arc<Owner>>,
+}
+
+// SAFETY: it acts as an `Arc<[u8]>`, and every owner is `Send` and `Sync`.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+enum Owner {
+    Frozen(Frozen),
+    Foreign(Box<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+struct Frozen {
+    region: Region,
+    leases: Mutex<Leases>,
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        if let Ok(leases) = self.leases.get_mut()
+            && !all_released(leases)
+            && let Some(pool) = self.region.block().map(|block| block.pool())
+        {
+            pool.keep_for_borrowers(mem::take(&mut self.region), mem::take(leases));
+        }
+    }
+}
+
+impl Span {
+    fn new(owner: Owner) -> Self {
+        let owner = Arc::new(owner);
+        let bytes = match &*owner {
+            Owner::Frozen(frozen) => &*frozen.region,
+            Owner::Foreign(foreign) => (**foreign).as_ref(),
+        };
+        Self { bytes: NonNull::from(bytes), owner: Some(owner) }
+    }
+
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self::new(Owner::Foreign(Box::new(owner)))
+    }
+
+    /// A copy on the heap, aligned for every primitive.
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        if bytes.is_empty() { Self::default() } else { Region::copy_of(bytes, align_of::<u128>()).into() }
+    }
+
+    /// Panics as slicing does.
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        Self { bytes: NonNull::from(&self[range]), owner: self.owner.clone() }
+    }
+
+    pub fn address(&self) -> usize {
+        self.bytes.as_ptr().expose_provenance()
+    }
+
+    fn lendable(&self) -> Option<&Frozen> {
+        match self.owner.as_deref()? {
+            Owner::Frozen(frozen) if frozen.region.block().is_some() => Some(frozen),
+            _ => None,
+        }
+    }
+
+    /// Whether these bytes lie in an arena, and nobody is waiting to write them again.
+    pub fn is_lendable(&self) -> bool {
+        self.lendable().is_some()
+    }
+
+    /// Keeps a [lendable](Self::is_lendable) span's memory from being reused until `lease` is released.
+    pub fn lend(&self, lease: Box<dyn Lease>) {
+        let mut leases = lock(&self.lendable().expect("only arena memory is lent").leases);
+        // Pruning only when full keeps the cost constant for data that is lent over and over.
+        if leases.len() == leases.capacity() {
+            all_released(&mut leases);
+        }
+        leases.push(lease);
+    }
+
+    /// Makes the bytes writable, or hands the span back if another span or a peer can see them.
+    pub fn thaw(mut self) -> Result<Region, Self> {
+        let (address, len) = (self.address(), self.len());
+        let Some(Owner::Frozen(frozen)) = self.owner.as_mut().and_then(Arc::get_mut) else { return Err(self) };
+        if !all_released(&mut lock(&frozen.leases)) {
+            return Err(self);
+        }
+        let mut region = mem::take(&mut frozen.region);
+        if address != region.address() {
+            region = region.split_off(address - region.address());
+        }
+        region.truncate(len);
+        Ok(region)
+    }
+}
+
+impl From<Region> for Span {
+    fn from(region: Region) -> Self {
+        Self::new(Owner::Frozen(Frozen { region, leases: Mutex::default() }))
+    }
+}
+
+impl Default for Span {
+    fn default() -> Self {
+        Self { bytes: NonNull::slice_from_raw_parts(NonNull::dangling(), 0), owner: None }
+    }
+}
+
+impl Deref for Span {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes were borrowed from the owner, which is alive and has not been borrowed mutably since.
+        unsafe { slice::from_raw_parts(self.bytes.as_ptr().cast(), self.bytes.len()) }
+    }
+}
+
+impl AsRef<[u8]> for Span {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Span {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Span({} bytes)", self.len())
+    }
+}

@@ -1,0 +1,67 @@
+//! What can be filled in place.
+
+use bytes::BytesMut;
+
+use super::{Buffer, Element, Region};
+
+/// What can be filled in place: vectors, boxed slices, arrays, numbers, [`BytesMut`] and [`Buffer`]. Sealed.
+///
+/// Its length is the room that it offers, and never changes. The operation owns it, and hands it back; after a failure,
+/// see [`Error::take_buffer`](crate::Error::take_buffer).
+pub trait Target: sealed::Target + Send + 'static {
+    /// The type of its elements.
+    type Item: Element;
+}
+
+pub(super) mod sealed {
+    use crate::memory::Region;
+
+    pub trait Target {
+        fn into_region(target: Self) -> Region;
+        /// Undoes `into_region`.
+        fn from_region(region: Region) -> Self;
+    }
+}
+
+macro_rules! targets {
+    ($([$($generics:tt)*] $type:ty => $item:ty, $into:expr, $from:expr;)*) => { $(
+        impl<$($generics)*> sealed::Target for $type {
+            #[inline]
+            fn into_region(target: Self) -> Region {
+                ($into as fn(Self) -> Region)(target)
+            }
+
+            #[inline]
+            fn from_region(region: Region) -> Self {
+                ($from as fn(Region) -> Self)(region)
+            }
+        }
+
+        impl<$($generics)*> Target for $type {
+            type Item = $item;
+        }
+    )* };
+}
+
+// A value that lives inline moves with its operation, so it is filled on the heap.
+fn box_inline<V: Element>(value: V) -> Region {
+    Region::from_vec(vec![value])
+}
+
+fn unbox_inline<V: Element>(region: Region) -> V {
+    bytemuck::pod_read_unaligned(&region)
+}
+
+targets! {
+    [T: Element] Vec<T> => T, Region::from_vec, Region::into_vec;
+    [T: Element] Box<[T]> => T, |boxed| Region::from_vec(boxed.into_vec()), |region| region.into_vec().into();
+    [T: Element] Buffer<T> => T, Buffer::into_region, Buffer::new;
+    [T: Element, const N: usize] [T; N] => T, box_inline, unbox_inline;
+    [] BytesMut => u8, Region::from_bytes, Region::into_bytes;
+}
+
+macro_rules! scalars {
+    ($($type:ty)*) => { targets!($([] $type => $type, box_inline, unbox_inline;)*); };
+}
+
+scalars!(u8 u16 u32 u64 usize i8 i16 i32 i64 f32 f64);

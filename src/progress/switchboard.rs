@@ -1,0 +1,62 @@
+//! What the executor and whoever sets up its links know of each other.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::{Error, Rank, memory::Arena, transport::Link, wire::Departure};
+
+/// One rank's place in a job that has formed: all that its executor starts from.
+pub struct Seat {
+    pub rank: Rank,
+    pub size: usize,
+    pub arena: Arc<Arena>,
+    /// The largest message to send before it is matched, if lower than a link's own. Zero sends none.
+    pub eager_limit: Option<usize>,
+    /// Whether this rank has to share its cores with other ranks, so that spinning would hold them up.
+    pub crowded: bool,
+    /// Asks for a link to a rank. Dropping it ends the setting up of links.
+    pub dials: UnboundedSender<Rank>,
+}
+
+/// A link whose far end has proved who it is.
+pub struct NewLink {
+    pub link: Box<dyn Link>,
+    pub backend: &'static str,
+    /// The lower of the limits that the two ranks have set.
+    pub max_msg_size: usize,
+}
+
+/// Why a rank could not be dialled.
+pub enum Unreachable {
+    /// It answered that it has shut down.
+    Left,
+    /// Nobody answers as that rank, for this reason.
+    Gone(String),
+    /// The fault is on this rank, which is out of descriptors for example.
+    Local(Error),
+}
+
+/// Why a rank that dials is turned away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// This rank has shut down.
+    Leaving,
+    /// This rank knows the dialler to have departed, and it cannot come back.
+    Departed(Departure),
+}
+
+/// The executor, as seen from where links are set up. No method blocks for long.
+///
+/// Each request on [`Seat::dials`] is answered by `opened` or `unreachable`, unless the rank has been `opened` already.
+/// Each successful `admit` is followed by `opened` or `abandoned`. A rank is `opened` at most once.
+pub trait Switchboard: Send + Sync + 'static {
+    /// Whether `rank`, which has dialled and proved the secret, may have a link.
+    fn admit(&self, rank: Rank) -> Result<(), Denial>;
+
+    fn abandoned(&self, rank: Rank);
+
+    fn opened(&self, rank: Rank, link: NewLink);
+
+    fn unreachable(&self, rank: Rank, why: Unreachable);
+}

@@ -1,0 +1,110 @@
+//! The data path of a backend: a sink of frames, with a source beside it.
+
+use std::{io, os::fd::BorrowedFd, sync::Arc};
+
+use super::PeerMemory;
+use crate::memory::{Region, Span};
+
+/// The smallest `max_msg_size` that a link may have: room for any header, and for some payload after a fragment's.
+pub const MIN_MSG_SIZE: usize = 128;
+
+/// The facts that a backend states about its links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The largest frame, header included. Whatever is larger is split.
+    pub max_msg_size: usize,
+    /// The largest payload that is better copied at once than announced and moved when matched.
+    pub inline_size: usize,
+    /// The payload of one fragment at which the link is fastest.
+    pub fragment_size: usize,
+    /// Whether a rank can map its peer's arena.
+    pub maps_memory: bool,
+    /// Whether a rank can copy to and from its peer's heap, by cross-memory attach.
+    pub copies_memory: bool,
+}
+
+/// Names a frame to [`Inbox::completed`]. Means nothing to the link.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Submitted {
+    /// The frame will arrive even if this process exits now.
+    Done,
+    /// Taken. Its ticket will be completed, in any order, unless the link fails.
+    Later,
+    /// Not taken. Try again after a flush.
+    Busy,
+}
+
+/// Whether the inbox is in a hurry for more frames. A link may ignore it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    Pause,
+}
+
+/// What to wait for on a link's descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// Do not sleep: there is something to do already.
+    Never,
+    UntilReadable,
+    UntilReadableOrWritable,
+}
+
+/// Where a link reports what has happened.
+pub trait Inbox {
+    fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow;
+
+    /// Where a payload of `len` bytes belongs, if it can be read straight into place. The link then calls `landed`
+    /// instead of `frame`.
+    fn destination(&mut self, header: &[u8], len: usize) -> Option<Region>;
+
+    fn landed(&mut self, header: &[u8], payload: Region);
+
+    fn completed(&mut self, ticket: Ticket);
+}
+
+/// One end of a connection between two ranks. No method blocks, and each does a bounded amount of work.
+///
+/// Injected frames arrive in order. Submitted ones may overtake, or be overtaken by, any other. A link that cannot
+/// write says nothing until it has delivered all that it can read, and then fails in `poll`.
+pub trait Link: Send {
+    fn capabilities(&self) -> Capabilities;
+
+    fn peer_memory(&self) -> Option<Arc<dyn PeerMemory>> {
+        None
+    }
+
+    /// Sends a frame by copying it. The payload is at most `inline_size`.
+    fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted;
+
+    /// Sends a frame, holding its payload until the ticket is completed.
+    fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
+
+    /// Pushes on what was taken for later. Returns the bytes that moved.
+    fn flush(&mut self, inbox: &mut dyn Inbox) -> usize;
+
+    /// Whether nothing is left to flush.
+    fn is_flushed(&self) -> bool;
+
+    /// Delivers what has arrived. Returns the bytes that moved.
+    fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize>;
+
+    /// Whether `poll` finds frames without a system call. If not, it is worth calling only on a ready descriptor.
+    fn polls_memory(&self) -> bool;
+
+    /// Becomes ready when the peer dies and, while the link is armed, when there is something to do.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// The descriptor is ready. `poll` comes next.
+    fn signalled(&mut self) {}
+
+    /// Prepares to sleep on the descriptor.
+    fn arm(&mut self) -> Sleep;
+
+    /// Someone is polling again, so the peer need not signal.
+    fn disarm(&mut self) {}
+}

@@ -1,0 +1,53 @@
+//! Direct access to the memory of a peer on the same host.
+
+use std::sync::{Arc, atomic::AtomicU64};
+
+use crate::{
+    memory::{Lease, Span},
+    wire::{Location, TransferId},
+};
+
+/// How many transfers one rank can share with one peer at a time.
+pub const CLAIM_SLOTS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer to this rank.
+    In,
+    Out,
+}
+
+/// How some memory of a peer is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Mapped,
+    Cma,
+}
+
+/// Used outside the engine's lock, from any thread. While it lives, the peer counts this rank as able to touch its
+/// memory.
+///
+/// A location is good from the frame that gave it until its transfer ends.
+pub trait PeerMemory: Send + Sync {
+    /// How bytes would move in `direction` from or to `location`, if they can. The answer can turn to `None`.
+    fn reach(&self, location: Location, direction: Direction) -> Option<Reach>;
+
+    /// Returns how many bytes were read. If not all, this path is lost and the rest must take another.
+    fn read(&self, from: Location, into: &mut [u8]) -> usize;
+
+    /// Returns how many bytes were written, as `read` does.
+    fn write(&self, from: &[u8], to: Location) -> usize;
+
+    /// Takes a lease on the peer's bytes of transfer `id`, unless too many are out. Returns the bytes and the number
+    /// that the peer passes to `lease`.
+    fn borrow(self: Arc<Self>, source: Location, len: usize, id: TransferId) -> Option<(Span, u16)>;
+
+    /// The lender's side of `borrow`, unless the number is out of range.
+    fn lease(&self, number: u16, id: TransferId) -> Option<Box<dyn Lease>>;
+
+    /// Words that both ranks see, in which they divide the work of transfers that run in `direction`.
+    fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS];
+
+    /// Whether the peer is known to be past touching this rank's memory.
+    fn has_let_go(&self) -> bool;
+}

@@ -1,0 +1,277 @@
+//! Cross-memory attach: the kernel copies straight between two processes.
+//!
+//! A PID means nothing in another namespace, and after reuse or `exec` it names another program. So each rank keeps a
+//! [`Guard`] for each peer, a page at a random address with a random value in it, and unmaps it before it frees
+//! anything that the peer was told of. Every write goes to that page first, so that a wrong target fails with nothing
+//! written. Every read ends with that value, so that bytes from a wrong or freed source are never taken for good.
+
+use std::{
+    io,
+    ptr::{self, NonNull},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use libc::{iovec, pid_t};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use crate::{
+    transport::{Direction, random},
+    wire::wire_struct,
+};
+
+const WORD: usize = size_of::<u64>();
+
+wire_struct! {
+    /// What a peer needs in order to tell this process from any other.
+    #[derive(Clone, Copy, Default)]
+    pub struct Fingerprint {
+        /// Zero if this rank does not allow cross-memory attach.
+        pub address: usize,
+        pub nonce: u64,
+    }
+}
+
+/// A private page. Its first word holds the nonce, and the peer may overwrite the second.
+pub struct Guard {
+    page: NonNull<u64>,
+    nonce: u64,
+}
+
+// SAFETY: this process does not touch the page after making it.
+unsafe impl Send for Guard {}
+
+impl Guard {
+    pub fn new() -> io::Result<Self> {
+        // Between the program and the libraries. A kernel that cannot take the hint picks an address of its own.
+        let hint = (u64::from_le_bytes(random()?) % (1 << 46)) as usize;
+        let nonce = u64::from_le_bytes(random()?);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: without `FIXED`, nothing is replaced.
+        let page = unsafe {
+            rustix::mm::mmap_anonymous(ptr::without_provenance_mut(hint), 2 * WORD, access, MapFlags::PRIVATE)
+        }?;
+        let guard = Self { page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)?, nonce };
+        // SAFETY: the page is new and writable, and the advice only keeps it from a forked child.
+        unsafe {
+            guard.page.write_volatile(nonce);
+            rustix::mm::madvise(page, 2 * WORD, Advice::LinuxDontFork)?;
+        }
+        Ok(guard)
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint { address: self.page.as_ptr().expose_provenance(), nonce: self.nonce }
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        // SAFETY: nothing in this process points into the page.
+        let _ = unsafe { rustix::mm::munmap(self.page.as_ptr().cast(), 2 * WORD) };
+    }
+}
+
+/// `process_vm_readv` or `process_vm_writev`, with the local vectors first. Tests put in one that stops short.
+type SystemCall = unsafe fn(Direction, pid_t, &[iovec; 2], &[iovec; 2]) -> io::Result<usize>;
+
+/// # Safety
+/// Whichever vectors are written name memory that nothing else is using.
+unsafe fn kernel(direction: Direction, pid: pid_t, local: &[iovec; 2], remote: &[iovec; 2]) -> io::Result<usize> {
+    let call = if direction == Direction::In { libc::process_vm_readv } else { libc::process_vm_writev };
+    // SAFETY: both arrays hold two vectors, and the kernel checks every address in them.
+    usize::try_from(unsafe { call(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) })
+        .map_err(|_| io::Error::last_os_error())
+}
+
+fn vector(address: usize, len: usize) -> iovec {
+    iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: len }
+}
+
+/// Access to one peer's address space.
+pub struct Cma {
+    pid: pid_t,
+    peer: Fingerprint,
+    call: SystemCall,
+    can_read: AtomicBool,
+    can_write: AtomicBool,
+    /// Shared by a rank's links, so that a host that forbids this is reported once.
+    reported: Arc<AtomicBool>,
+}
+
+impl Cma {
+    /// Allows nothing unless `pid` can be read and proves to be the process that `peer` came from.
+    pub fn attach(pid: pid_t, peer: Fingerprint, reported: Arc<AtomicBool>) -> Self {
+        let cma = Self { pid, peer, call: kernel, can_read: true.into(), can_write: true.into(), reported };
+        cma.read(peer.address, &mut []);
+        cma.can_write.store(cma.allows(Direction::In), Ordering::Relaxed);
+        cma
+    }
+
+    fn permission(&self, direction: Direction) -> &AtomicBool {
+        if direction == Direction::In { &self.can_read } else { &self.can_write }
+    }
+
+    pub fn allows(&self, direction: Direction) -> bool {
+        self.permission(direction).load(Ordering::Relaxed)
+    }
+
+    fn give_up(&self, direction: Direction, error: &io::Error) {
+        self.permission(direction).store(false, Ordering::Relaxed);
+        if !self.reported.swap(true, Ordering::Relaxed) {
+            tracing::info!(%error, "cross-memory attach does not work here; heap data goes through shared rings instead");
+        }
+    }
+
+    /// Returns how many bytes were read. If that is some but not all, the peer vouches for them by sending the rest.
+    pub fn read(&self, address: usize, into: &mut [u8]) -> usize {
+        let (start, len) = (into.as_mut_ptr().expose_provenance(), into.len());
+        let mut done = 0;
+        loop {
+            let (rest, mut nonce) = (len - done, 0u64);
+            let local = [vector(start + done, rest), vector((&raw mut nonce).expose_provenance(), WORD)];
+            let remote = [vector(address.wrapping_add(done), rest), vector(self.peer.address, WORD)];
+            // SAFETY: the local vectors name `into` and `nonce`, which this call has to itself.
+            let error = match unsafe { (self.call)(Direction::In, self.pid, &local, &remote) } {
+                Ok(moved) if moved == rest + WORD && nonce == self.peer.nonce => return len,
+                Ok(moved) if moved < rest + WORD && moved.min(rest) > 0 => {
+                    done += moved.min(rest);
+                    continue;
+                }
+                Ok(_) => {
+                    done = 0;
+                    io::Error::other("the PID names another process")
+                }
+                Err(error) => error,
+            };
+            self.give_up(Direction::In, &error);
+            return if done < len { done } else { 0 };
+        }
+    }
+
+    /// Returns how many bytes were written.
+    ///
+    /// # Safety
+    /// The peer gave `address` as the destination of these bytes. It may be a rank in this same process.
+    pub unsafe fn write(&self, from: &[u8], address: usize) -> usize {
+        let (start, filler) = (from.as_ptr().expose_provenance(), 0u64);
+        let mut done = 0;
+        while done < from.len() {
+            let rest = from.len() - done;
+            let local = [vector((&raw const filler).expose_provenance(), WORD), vector(start + done, rest)];
+            let remote = [vector(self.peer.address.wrapping_add(WORD), WORD), vector(address.wrapping_add(done), rest)];
+            // SAFETY: the remote vectors name the guard's spare word, and what the caller vouches for.
+            match unsafe { (self.call)(Direction::Out, self.pid, &local, &remote) } {
+                Ok(moved) if moved > WORD => done += moved - WORD,
+                outcome => {
+                    self.give_up(Direction::Out, &outcome.err().unwrap_or(io::ErrorKind::WriteZero.into()));
+                    break;
+                }
+            }
+        }
+        done
+    }
+}
+
+/// Access to this very process, which works unless the host forbids the system calls.
+pub fn attach_to_self(guard: &Guard) -> Cma {
+    Cma::attach(std::process::id() as pid_t, guard.fingerprint(), Arc::new(true.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    thread_local! {
+        /// The bytes that `stingy` will still move before it is forbidden.
+        static ALLOWANCE: Cell<usize> = const { Cell::new(0) };
+    }
+
+    /// Moves at most 1,000 bytes a call, as the kernel moves at most 0x7ffff000.
+    unsafe fn stingy(direction: Direction, pid: pid_t, local: &[iovec; 2], remote: &[iovec; 2]) -> io::Result<usize> {
+        let mut left = ALLOWANCE.get().min(1000);
+        if left == 0 {
+            return Err(io::Error::from_raw_os_error(libc::EPERM));
+        }
+        let local = local.map(|vector| {
+            let iov_len = vector.iov_len.min(left);
+            left -= iov_len;
+            iovec { iov_len, ..vector }
+        });
+        // SAFETY: the caller's vectors, shortened.
+        let moved = unsafe { kernel(direction, pid, &local, remote) }?;
+        ALLOWANCE.set(ALLOWANCE.get() - moved);
+        Ok(moved)
+    }
+
+    fn pattern(len: usize) -> Vec<u8> {
+        (0..len).map(|index| (index % 251) as u8).collect()
+    }
+
+    fn write(cma: &Cma, from: &[u8], into: &mut [u8]) -> usize {
+        // SAFETY: `into` is borrowed exclusively, and long enough.
+        unsafe { cma.write(from, into[..from.len()].as_mut_ptr().expose_provenance()) }
+    }
+
+    #[test]
+    fn short_counts_are_continued_and_no_byte_moves_twice() {
+        let guard = Guard::new().unwrap();
+        let cma = Cma { call: stingy, ..attach_to_self(&guard) };
+        for len in [1, 992, 993, 999, 1000, 1001, 10_000, 10_995] {
+            let (source, mut read, mut written) = (pattern(len), vec![0; len], vec![0; len]);
+            ALLOWANCE.set(len + 2 * WORD);
+            assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut read), len);
+            ALLOWANCE.set(len + len.div_ceil(1000 - WORD) * WORD);
+            assert_eq!(write(&cma, &source, &mut written), len);
+            assert!(read == source && written == source, "{len} bytes");
+        }
+    }
+
+    #[test]
+    fn permission_lost_midway_reports_the_bytes_that_moved_and_spares_the_other_direction() {
+        let guard = Guard::new().unwrap();
+        let cma = Cma { call: stingy, ..attach_to_self(&guard) };
+        let (source, mut read) = (pattern(5000), vec![0; 5000]);
+        ALLOWANCE.set(2500);
+        assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut read), 2500);
+        assert_eq!(read[..2500], source[..2500]);
+        assert!(!cma.allows(Direction::In) && cma.allows(Direction::Out));
+    }
+
+    #[test]
+    fn a_process_with_another_nonce_is_not_the_peer() {
+        let guard = Guard::new().unwrap();
+        let other = Fingerprint { nonce: !guard.nonce, ..guard.fingerprint() };
+        let cma = Cma::attach(std::process::id() as pid_t, other, Arc::default());
+        assert!(!cma.allows(Direction::In) && !cma.allows(Direction::Out));
+    }
+
+    #[test]
+    fn once_the_guard_is_gone_nothing_is_written_and_nothing_read_counts() {
+        let guard = Guard::new().unwrap();
+        let cma = attach_to_self(&guard);
+        drop(guard);
+        let (source, mut into) = (pattern(100), vec![0; 100]);
+        assert_eq!(write(&cma, &source, &mut into), 0);
+        assert_eq!(into, [0; 100]);
+        assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), 0);
+    }
+
+    #[test]
+    #[ignore = "needs 4 GiB of memory"]
+    fn a_copy_past_the_kernels_own_limit_is_continued() {
+        let guard = Guard::new().unwrap();
+        let cma = attach_to_self(&guard);
+        let source = pattern((1 << 31) + 100);
+        let mut into = vec![0; source.len()];
+        assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), source.len());
+        assert!(into == source);
+        into.fill(0);
+        assert_eq!(write(&cma, &source, &mut into), source.len());
+        assert!(into == source);
+    }
+}

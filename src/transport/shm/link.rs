@@ -1,0 +1,131 @@
+//! A shared-memory link: a ring each way, and a Unix socket for a doorbell and for news of death.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, atomic::Ordering},
+};
+
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags},
+};
+
+use super::{
+    capabilities,
+    cma::Guard,
+    lane::Lane,
+    neighbour::Neighbour,
+    ring::{Consumer, Memory, Producer},
+};
+use crate::{
+    memory::Span,
+    transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Sleep, Submitted, Ticket, hung_up},
+};
+
+const DOORBELL: u8 = 0;
+/// The link is closed, though the stream may go on for as long as its sender holds borrowed data.
+const CLOSED: u8 = 1;
+
+pub struct ShmLink {
+    producer: Producer<Lane>,
+    consumer: Consumer<Lane>,
+    neighbour: Arc<Neighbour>,
+    _guard: Option<Guard>,
+    closed_by_peer: bool,
+}
+
+impl ShmLink {
+    pub fn new(neighbour: Neighbour, guard: Option<Guard>) -> Self {
+        Self {
+            producer: Producer::new(neighbour.bond.ours.clone()),
+            consumer: Consumer::new(neighbour.bond.theirs.clone()),
+            neighbour: Arc::new(neighbour),
+            _guard: guard,
+            closed_by_peer: false,
+        }
+    }
+
+    fn signal(&self, byte: u8) {
+        // It fails only if the peer is dead, which the socket reports by itself, or has signals waiting already.
+        let _ = rustix::net::send(&self.neighbour.bond.socket, &[byte], SendFlags::NOSIGNAL);
+    }
+}
+
+impl Link for ShmLink {
+    fn capabilities(&self) -> Capabilities {
+        capabilities(self.neighbour.arena.is_some(), self.neighbour.cma(Direction::In).is_some())
+    }
+
+    fn peer_memory(&self) -> Option<Arc<dyn PeerMemory>> {
+        Some(self.neighbour.clone())
+    }
+
+    fn inject(&mut self, header: &[u8], payload: &[u8], _: Option<Ticket>) -> Submitted {
+        if !self.producer.push(header, payload) {
+            return Submitted::Busy;
+        }
+        if self.producer.must_wake() {
+            self.signal(DOORBELL);
+        }
+        Submitted::Done
+    }
+
+    fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
+        self.inject(header, &payload, None)
+    }
+
+    fn flush(&mut self, _: &mut dyn Inbox) -> usize {
+        0
+    }
+
+    fn is_flushed(&self) -> bool {
+        true
+    }
+
+    fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        let moved = self.consumer.drain(Lane::SPILL, |header, payload| inbox.frame(header, payload))?;
+        if moved > 0 && self.consumer.must_wake() {
+            self.signal(DOORBELL);
+        }
+        if moved == 0 && self.closed_by_peer { Err(hung_up()) } else { Ok(moved) }
+    }
+
+    fn polls_memory(&self) -> bool {
+        true
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.neighbour.bond.socket.as_fd())
+    }
+
+    fn signalled(&mut self) {
+        let mut signals = [DOORBELL; 64];
+        match rustix::net::recv(&self.neighbour.bond.socket, &mut signals, RecvFlags::empty()) {
+            Ok((0, _)) | Err(Errno::CONNRESET) => {
+                // Release "ended".
+                self.neighbour.bond.ended.store(true, Ordering::Release);
+                self.closed_by_peer = true;
+            }
+            Ok(_) => self.closed_by_peer |= signals.contains(&CLOSED),
+            Err(_) => {}
+        }
+    }
+
+    fn arm(&mut self) -> Sleep {
+        let idle = !self.closed_by_peer && self.consumer.try_sleep() && self.producer.try_sleep();
+        if idle { Sleep::UntilReadable } else { Sleep::Never }
+    }
+
+    fn disarm(&mut self) {
+        self.consumer.stay_awake();
+        self.producer.stay_awake();
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.neighbour.bond.unwatched.store(true, Ordering::Relaxed);
+        self.signal(CLOSED);
+    }
+}

@@ -1,0 +1,96 @@
+//! The shared-memory backend, for ranks on one host.
+//!
+//! Ranks meet on an abstract Unix socket, which leaves no file behind, and pass each other sealed memfds over it. That
+//! exchange, not a host name, proves that they share memory.
+
+mod cma;
+mod lane;
+mod link;
+mod neighbour;
+mod ring;
+#[cfg(test)]
+mod ring_model;
+mod setup;
+
+use std::{
+    ffi::OsStr,
+    io,
+    os::unix::ffi::OsStrExt,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use async_trait::async_trait;
+use tokio::net::{UnixListener, UnixStream};
+
+use self::{lane::Lane, ring::Memory, setup::ShmConnection};
+use super::{Backend, Capabilities, Connection, Direction, Options, random};
+use crate::memory::Arena;
+
+pub const NAME: &str = "shm";
+
+fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
+    Capabilities {
+        max_msg_size: Lane::MAX_PAYLOAD,
+        // Above this, one direct copy beats two through the ring, even with the round trip of an offer.
+        inline_size: 16 << 10,
+        // Small enough that the receiver empties one part of the ring while the sender fills the next.
+        fragment_size: 32 << 10,
+        maps_memory,
+        copies_memory,
+    }
+}
+
+pub fn probe() -> io::Result<Capabilities> {
+    Lane::create()?;
+    let cma = cma::attach_to_self(&cma::Guard::new()?);
+    Ok(capabilities(true, cma.allows(Direction::In)))
+}
+
+/// What each link of one rank is made from.
+#[derive(Clone)]
+struct Resources {
+    arena: Arc<Arena>,
+    cma: bool,
+    cma_failure_reported: Arc<AtomicBool>,
+}
+
+pub struct Shm {
+    listener: UnixListener,
+    /// Begins with a zero byte, which makes it abstract.
+    address: Vec<u8>,
+    resources: Resources,
+}
+
+impl Shm {
+    pub fn open(options: &Options) -> io::Result<Self> {
+        // Better to know now than at each link that this host allows no rings.
+        Lane::create()?;
+        let address = format!("\0allhands-{:032x}", u128::from_le_bytes(random()?)).into_bytes();
+        let resources =
+            Resources { arena: options.arena.clone(), cma: options.cma, cma_failure_reported: Arc::default() };
+        Ok(Self { listener: UnixListener::bind(OsStr::from_bytes(&address))?, address, resources })
+    }
+
+    fn connection(&self, stream: UnixStream) -> Box<dyn Connection> {
+        Box::new(ShmConnection { stream, resources: self.resources.clone() })
+    }
+}
+
+#[async_trait]
+impl Backend for Shm {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
+        Ok(self.connection(UnixStream::connect(OsStr::from_bytes(address)).await?))
+    }
+
+    async fn accept(&self) -> io::Result<Box<dyn Connection>> {
+        Ok(self.connection(self.listener.accept().await?.0))
+    }
+}

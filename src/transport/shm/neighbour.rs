@@ -1,0 +1,164 @@
+//! A peer's memory as this rank reaches it, and the leases between the two.
+//!
+//! Everything that can touch the peer's memory holds the [`Neighbour`], borrowed data included. Only when the last of
+//! them is gone does this end of the socket close. So the end of the stream tells the peer that this rank, alive or
+//! dead, has let go of its memory.
+
+use std::{
+    net::Shutdown,
+    os::unix::net::UnixStream,
+    ptr::{self, NonNull},
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+    },
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::{cma::Cma, lane::Lane};
+use crate::{
+    memory::{Lease, Mapping, Span},
+    transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
+    wire::{Location, TransferId},
+};
+
+/// What a link and the leases granted over it have in common. It outlives the link while any lease does.
+pub struct Bond {
+    pub socket: UnixStream,
+    pub ours: Lane,
+    pub theirs: Lane,
+    /// The link has seen the end of the peer's stream.
+    pub ended: AtomicBool,
+    /// The link is gone, and nobody watches the socket.
+    pub unwatched: AtomicBool,
+}
+
+impl Bond {
+    fn peer_has_let_go(&self) -> bool {
+        // Acquire "ended".
+        self.ended.load(Ordering::Acquire) || self.unwatched.load(Ordering::Relaxed) && self.stream_has_ended()
+    }
+
+    fn stream_has_ended(&self) -> bool {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        rustix::event::poll(&mut socket, Some(&Timespec::default())).is_ok()
+            && socket[0].revents().contains(PollFlags::RDHUP)
+    }
+}
+
+pub struct Neighbour {
+    pub bond: Arc<Bond>,
+    pub arena: Option<Mapping>,
+    pub cma: Option<Cma>,
+    /// Where the search for a free lease word begins.
+    pub next_lease: AtomicUsize,
+}
+
+impl Neighbour {
+    fn mapped(&self, location: Location, len: usize) -> Option<NonNull<u8>> {
+        self.arena.as_ref()?.at(location.arena_offset?, len)
+    }
+
+    pub fn cma(&self, direction: Direction) -> Option<&Cma> {
+        self.cma.as_ref().filter(|cma| cma.allows(direction))
+    }
+}
+
+impl PeerMemory for Neighbour {
+    fn reach(&self, location: Location, direction: Direction) -> Option<Reach> {
+        self.mapped(location, 0).map(|_| Reach::Mapped).or_else(|| self.cma(direction).map(|_| Reach::Cma))
+    }
+
+    fn read(&self, from: Location, into: &mut [u8]) -> usize {
+        let Some(source) = self.mapped(from, into.len()) else {
+            return self.cma(Direction::In).map_or(0, |cma| cma.read(from.address, into));
+        };
+        // SAFETY: the source is mapped, and its owner leaves it alone until the transfer ends. `into` is this rank's.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), into.as_mut_ptr(), into.len()) };
+        into.len()
+    }
+
+    fn write(&self, from: &[u8], to: Location) -> usize {
+        let Some(destination) = self.mapped(to, from.len()) else {
+            // SAFETY: the peer gave this location, and leaves these bytes alone until it hears that they are placed.
+            return self.cma(Direction::Out).map_or(0, |cma| unsafe { cma.write(from, to.address) });
+        };
+        // SAFETY: as above, and the destination is mapped. It is writable there, so `from` cannot be a view of it.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), destination.as_ptr(), from.len()) };
+        from.len()
+    }
+
+    fn borrow(self: Arc<Self>, source: Location, len: usize, id: TransferId) -> Option<(Span, u16)> {
+        let start = self.mapped(source, len)?;
+        let words = self.bond.ours.leases();
+        let first = self.next_lease.load(Ordering::Relaxed);
+        // Release "lease": the lender takes any other value in the word for a release of the lease before.
+        let take = |&number: &usize| words[number].compare_exchange(0, id, Ordering::AcqRel, Ordering::Relaxed).is_ok();
+        let number = (first..words.len()).chain(0..first).find(take)?;
+        self.next_lease.store(number, Ordering::Relaxed);
+        Some((Span::from_owner(Borrowed { start, len, number, neighbour: self }), number as u16))
+    }
+
+    fn lease(&self, number: u16, id: TransferId) -> Option<Box<dyn Lease>> {
+        self.bond.theirs.leases().get(usize::from(number))?;
+        Some(Box::new(Lent { bond: self.bond.clone(), number: number.into(), id }))
+    }
+
+    fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS] {
+        if direction == Direction::In { self.bond.ours.claims() } else { self.bond.theirs.claims() }
+    }
+
+    fn has_let_go(&self) -> bool {
+        self.bond.peer_has_let_go()
+    }
+}
+
+impl Drop for Neighbour {
+    fn drop(&mut self) {
+        // The other half stays open for leases that this rank granted. It fails only if the peer is gone already.
+        let _ = self.bond.socket.shutdown(Shutdown::Write);
+    }
+}
+
+/// Bytes in the peer's arena, which it leaves alone while the lease word holds their transfer's id.
+struct Borrowed {
+    start: NonNull<u8>,
+    len: usize,
+    number: usize,
+    neighbour: Arc<Neighbour>,
+}
+
+// SAFETY: it only reads bytes that nobody writes.
+unsafe impl Send for Borrowed {}
+// SAFETY: as above.
+unsafe impl Sync for Borrowed {}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range was checked against the mapping, which `neighbour` keeps, and it is under lease.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        // Release "lease".
+        self.neighbour.bond.ours.leases()[self.number].store(0, Ordering::Release);
+    }
+}
+
+/// The lender's view of a [`Borrowed`].
+struct Lent {
+    bond: Arc<Bond>,
+    number: usize,
+    id: TransferId,
+}
+
+impl Lease for Lent {
+    fn is_released(&self) -> bool {
+        // Acquire "lease".
+        self.bond.theirs.leases()[self.number].load(Ordering::Acquire) != self.id || self.bond.peer_has_let_go()
+    }
+}

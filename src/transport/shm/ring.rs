@@ -1,0 +1,230 @@
+//! A queue of frames from one process to another, with a doorbell each way.
+//!
+//! There is one [`Producer`] and one [`Consumer`]. Frame `n` lies in slot `n % slots`, whose first word is its stamp:
+//! the frame's number and lengths. So a small frame and the news of it share one cache line. A payload that does not
+//! fit its slot lies in the spill area, at a position that both ends work out alike.
+//!
+//! A slot, and the spill bytes of its frame, belong to the producer until it stores the stamp, then to the consumer
+//! until it stores its counters. Only stamps, counters and flags are touched by both.
+
+use std::{io, sync::atomic::Ordering};
+
+use crate::transport::{Flow, corrupt};
+
+/// Two cache lines, because processors fetch them in pairs. Each control word has that much to itself.
+pub const SLOT: usize = 128;
+const STAMP: usize = 8;
+const CACHE_LINE: usize = 64;
+
+const CONSUMED_FRAMES: usize = 0;
+const CONSUMED_SPILL: usize = 8;
+const CONSUMER_ASLEEP: usize = SLOT;
+const PRODUCER_ASLEEP: usize = 2 * SLOT;
+const FIRST_SLOT: usize = 3 * SLOT;
+
+/// The memory of a ring, addressed by offset and zeroed at first. Tests put a model of it under loom.
+pub trait Memory {
+    /// Powers of two.
+    const SLOTS: usize;
+    const SPILL: usize;
+
+    const LEN: usize = FIRST_SLOT + Self::SLOTS * SLOT + Self::SPILL;
+    /// Half of the spill area fits an empty one wherever its position stands.
+    const MAX_PAYLOAD: usize = Self::SPILL / 2;
+
+    fn load(&self, offset: usize, order: Ordering) -> u64;
+    fn store(&self, offset: usize, value: u64, order: Ordering);
+    fn swap(&self, offset: usize, value: u64) -> u64;
+    fn full_fence();
+
+    /// # Safety
+    /// The bytes belong to the caller for as long as it uses the slice.
+    unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8];
+
+    /// # Safety
+    /// The bytes belong to the caller.
+    unsafe fn write(&self, offset: usize, bytes: &[u8]);
+}
+
+/// How far one end has come.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    frames: u64,
+    spill: u64,
+}
+
+impl Position {
+    #[inline]
+    fn slot<M: Memory>(self) -> usize {
+        FIRST_SLOT + self.frames as usize % M::SLOTS * SLOT
+    }
+
+    /// Never zero in the first lap, and never the same in two laps in a row.
+    #[inline]
+    fn mark(self) -> u32 {
+        (self.frames + 1) as u32
+    }
+
+    /// The offset of the payload of the frame at this position, and the position after that frame.
+    #[inline]
+    fn place<M: Memory>(self, header: usize, payload: usize) -> (usize, Self) {
+        let next = Self { frames: self.frames + 1, ..self };
+        if STAMP + header + payload <= SLOT {
+            return (self.slot::<M>() + STAMP + header, next);
+        }
+        let area = M::SPILL as u64;
+        let wraps = self.spill % area + payload as u64 > area;
+        let start = if wraps { self.spill.next_multiple_of(area) } else { self.spill };
+        let spill = start + payload.next_multiple_of(CACHE_LINE) as u64;
+        (M::LEN - M::SPILL + (start % area) as usize, Self { spill, ..next })
+    }
+}
+
+/// Clears the other end's flag, and says whether it was asleep and so must be woken.
+#[inline]
+fn take_sleeper<M: Memory>(memory: &M, flag: usize) -> bool {
+    // Fence "doorbell", publisher's half: either the sleeper sees what was published, or this sees its flag.
+    M::full_fence();
+    memory.load(flag, Ordering::Relaxed) != 0 && memory.swap(flag, 0) != 0
+}
+
+fn announce_sleep<M: Memory>(memory: &M, flag: usize) {
+    memory.swap(flag, 1);
+    // Fence "doorbell", sleeper's half.
+    M::full_fence();
+}
+
+pub struct Producer<M> {
+    memory: M,
+    at: Position,
+    /// The consumer's position when last read. Reading it costs a cache miss, so only a full ring does.
+    consumed: Position,
+    /// Where the last frame would have ended, if it did not fit.
+    refused: Option<Position>,
+}
+
+impl<M: Memory> Producer<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, at: Position::default(), consumed: Position::default(), refused: None }
+    }
+
+    /// Returns false if the ring is full. Follow it with [`Self::must_wake`].
+    #[inline]
+    pub fn push(&mut self, header: &[u8], payload: &[u8]) -> bool {
+        assert!(header.len() <= SLOT - STAMP && payload.len() <= M::MAX_PAYLOAD);
+        let (offset, next) = self.at.place::<M>(header.len(), payload.len());
+        self.refused = (!self.reaches(next)).then_some(next);
+        if self.refused.is_some() {
+            return false;
+        }
+        let slot = self.at.slot::<M>();
+        // SAFETY: the consumer is done with everything before `next`, less one lap, and sees nothing before the stamp.
+        unsafe {
+            self.memory.write(offset, payload);
+            self.memory.write(slot + STAMP, header);
+        }
+        let stamp = u64::from(self.at.mark()) << 32 | (header.len() as u64) << 24 | payload.len() as u64;
+        // Release "frame".
+        self.memory.store(slot, stamp, Ordering::Release);
+        self.at = next;
+        true
+    }
+
+    /// Whether the consumer has left room up to `end`.
+    #[inline]
+    fn reaches(&mut self, end: Position) -> bool {
+        let fits = |consumed: Position| {
+            end.frames.wrapping_sub(consumed.frames) <= M::SLOTS as u64
+                && end.spill.wrapping_sub(consumed.spill) <= M::SPILL as u64
+        };
+        if !fits(self.consumed) {
+            // Acquire "room".
+            let [frames, spill] = [CONSUMED_FRAMES, CONSUMED_SPILL].map(|at| self.memory.load(at, Ordering::Acquire));
+            self.consumed = Position { frames, spill };
+        }
+        fits(self.consumed)
+    }
+
+    /// Whether the consumer sleeps, and this end has the duty to wake it.
+    #[inline]
+    pub fn must_wake(&self) -> bool {
+        take_sleeper(&self.memory, CONSUMER_ASLEEP)
+    }
+
+    /// Asks to be woken when there is room, if the last push found none. Returns false if there is room already.
+    pub fn try_sleep(&mut self) -> bool {
+        let Some(end) = self.refused else { return true };
+        announce_sleep(&self.memory, PRODUCER_ASLEEP);
+        self.refused = (!self.reaches(end)).then_some(end);
+        self.refused.is_some()
+    }
+
+    pub fn stay_awake(&self) {
+        self.memory.swap(PRODUCER_ASLEEP, 0);
+    }
+}
+
+pub struct Consumer<M> {
+    memory: M,
+    at: Position,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, at: Position::default() }
+    }
+
+    /// The lengths of the next frame's header and payload, if it has come.
+    #[inline]
+    fn peek(&self) -> Option<(usize, usize)> {
+        // Acquire "frame".
+        let stamp = self.memory.load(self.at.slot::<M>(), Ordering::Acquire);
+        ((stamp >> 32) as u32 == self.at.mark())
+            .then_some((usize::from((stamp >> 24) as u8), stamp as usize & 0xff_ffff))
+    }
+
+    /// Shows frames to `deliver` until it pauses or about `budget` bytes have passed, and returns how many did.
+    /// If any, follow it with [`Self::must_wake`].
+    #[inline]
+    pub fn drain(&mut self, budget: usize, mut deliver: impl FnMut(&[u8], &[u8]) -> Flow) -> io::Result<usize> {
+        let mut moved = 0;
+        while let Some((header, payload)) = self.peek() {
+            if header > SLOT - STAMP || payload > M::MAX_PAYLOAD {
+                return Err(corrupt("it wrote a frame longer than its ring allows"));
+            }
+            let (offset, next) = self.at.place::<M>(header, payload);
+            let slot = self.at.slot::<M>();
+            // SAFETY: the stamp gave these bytes to the consumer, and the counters below give them back.
+            let flow = unsafe { deliver(self.memory.bytes(slot + STAMP, header), self.memory.bytes(offset, payload)) };
+            self.at = next;
+            // Release "room".
+            self.memory.store(CONSUMED_SPILL, next.spill, Ordering::Release);
+            self.memory.store(CONSUMED_FRAMES, next.frames, Ordering::Release);
+            moved += SLOT + payload;
+            if flow == Flow::Pause || moved >= budget {
+                break;
+            }
+        }
+        Ok(moved)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.peek().is_none()
+    }
+
+    /// Whether the producer sleeps, and this end has the duty to wake it.
+    #[inline]
+    pub fn must_wake(&self) -> bool {
+        take_sleeper(&self.memory, PRODUCER_ASLEEP)
+    }
+
+    /// Asks to be woken by the next frame. Returns false if one is here already.
+    pub fn try_sleep(&self) -> bool {
+        announce_sleep(&self.memory, CONSUMER_ASLEEP);
+        self.is_empty()
+    }
+
+    pub fn stay_awake(&self) {
+        self.memory.swap(CONSUMER_ASLEEP, 0);
+    }
+}

@@ -1,0 +1,117 @@
+//! Turns a Unix connection whose ends trust each other into a link, by exchanging memory.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use async_trait::async_trait;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest, ReadBuf},
+    net::UnixStream,
+};
+
+use super::{
+    Resources,
+    cma::{Cma, Fingerprint, Guard},
+    lane::Lane,
+    link::ShmLink,
+    neighbour::{Bond, Neighbour},
+};
+use crate::{
+    memory::Mapping,
+    transport::{Connection, Link, corrupt},
+    wire::Wire,
+};
+
+/// Room for a lane's descriptor and an arena's.
+const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
+
+pub struct ShmConnection {
+    pub stream: UnixStream,
+    pub(super) resources: Resources,
+}
+
+#[async_trait]
+impl Connection for ShmConnection {
+    async fn into_link(self: Box<Self>) -> io::Result<Box<dyn Link>> {
+        let Self { mut stream, resources } = *self;
+        let guard = resources.cma.then(Guard::new).transpose()?;
+        let (ours, file) = Lane::create()?;
+        let files: Vec<_> = [file.as_fd()].into_iter().chain(resources.arena.file()).collect();
+        let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();
+        stream.async_io(Interest::WRITABLE, || send(&stream, fingerprint, &files)).await?;
+        drop(file);
+
+        let (fingerprint, files) = stream.async_io(Interest::READABLE, || receive(&stream)).await?;
+        let mut files = files.into_iter();
+        let theirs = Lane::map(files.next().ok_or_else(|| corrupt("it sent no ring"))?)?;
+        // Without the peer's arena, as under a limit on address space, its data is copied by other paths.
+        let arena = files.next().and_then(|file| Mapping::new(file).ok());
+        // The kernel gives the PID as this namespace knows it, or zero.
+        let pid = stream.peer_cred()?.pid().unwrap_or(0);
+        let cma = (resources.cma && fingerprint.address != 0)
+            .then(|| Cma::attach(pid, fingerprint, resources.cma_failure_reported));
+
+        // Neither end counts on the link until the other has it too.
+        stream.write_u8(0).await?;
+        stream.read_u8().await?;
+        let bond = Bond { socket: stream.into_std()?, ours, theirs, ended: false.into(), unwatched: false.into() };
+        let neighbour = Neighbour { bond: Arc::new(bond), arena, cma, next_lease: 0.into() };
+        Ok(Box::new(ShmLink::new(neighbour, guard)))
+    }
+}
+
+fn send(stream: &UnixStream, fingerprint: Fingerprint, files: &[BorrowedFd]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); ANCILLARY];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    ancillary.push(SendAncillaryMessage::ScmRights(files));
+    // So few bytes travel whole or not at all.
+    Ok(rustix::net::sendmsg(stream, &[IoSlice::new(&fingerprint.to_bytes())], &mut ancillary, SendFlags::NOSIGNAL)?)
+}
+
+fn receive(stream: &UnixStream) -> io::Result<(Fingerprint, Vec<OwnedFd>)> {
+    let mut bytes = Fingerprint::default().to_bytes();
+    let mut space = [MaybeUninit::uninit(); ANCILLARY];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    let message =
+        rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+    // The kernel drops the descriptors that this process has no room for.
+    if message.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
+    let fingerprint = Fingerprint::from_bytes(&bytes[..message.bytes]).map_err(|_| io::ErrorKind::UnexpectedEof)?;
+    let files = ancillary.drain().filter_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(files) => Some(files),
+        _ => None,
+    });
+    Ok((fingerprint, files.flatten().collect()))
+}
+
+impl AsyncRead for ShmConnection {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, into)
+    }
+}
+
+impl AsyncWrite for ShmConnection {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,169 @@
+//! The TCP backend: one connection a link.
+//!
+//! A frame travels as a five-byte prefix with its two lengths, then its header, then its payload.
+
+mod reader;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use async_trait::async_trait;
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use self::{reader::Reader, writer::Writer};
+use super::{Backend, Capabilities, Connection, Inbox, Link, Options, Sleep, Submitted, Ticket, corrupt};
+use crate::memory::Span;
+
+pub const NAME: &str = "tcp";
+
+/// The payload's length in four bytes, and the header's in one.
+const PREFIX: usize = 5;
+
+const CAPABILITIES: Capabilities = Capabilities {
+    max_msg_size: u32::MAX as usize,
+    // Below this, the round trip of an offer costs more than the receiver's extra copy.
+    inline_size: 128 << 10,
+    // One write of this takes about 100 µs, which is how long a small message may have to wait.
+    fragment_size: 512 << 10,
+    maps_memory: false,
+    copies_memory: false,
+};
+
+pub fn probe() -> io::Result<Capabilities> {
+    std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map(|_| CAPABILITIES)
+}
+
+fn socket(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_tcp_nodelay(true)?;
+    if let Some(bytes) = buffer {
+        let bytes = bytes.min(i32::MAX as usize);
+        socket.set_send_buffer_size(bytes)?;
+        socket.set_recv_buffer_size(bytes)?;
+    }
+    Ok(TcpSocket::from_std_stream(socket.into()))
+}
+
+/// Listens with sockets that send at once, and have kernel buffers of `buffer` bytes if that is given.
+pub fn listen(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpListener> {
+    let socket = socket(address, buffer)?;
+    // Lets a job restart on its port at once, and take a port that its launcher holds for it.
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    // Every rank may call at once. The kernel lowers this to its own limit.
+    socket.listen(i32::MAX as u32)
+}
+
+pub async fn connect(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpStream> {
+    socket(address, buffer)?.connect(address).await
+}
+
+pub struct Tcp {
+    listener: TcpListener,
+    address: SocketAddr,
+    rendezvous: IpAddr,
+    buffer: Option<usize>,
+}
+
+impl Tcp {
+    pub fn open(options: &Options) -> io::Result<Self> {
+        let listener = listen((options.interface, 0).into(), options.socket_buffer)?;
+        let address = listener.local_addr()?;
+        Ok(Self { listener, address, rendezvous: options.rendezvous, buffer: options.socket_buffer })
+    }
+}
+
+#[async_trait]
+impl Backend for Tcp {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.to_string().into()
+    }
+
+    async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
+        let mut address: SocketAddr = String::from_utf8_lossy(address).parse().map_err(|_| corrupt("bad address"))?;
+        if address.ip().is_unspecified() {
+            address.set_ip(self.rendezvous);
+        }
+        Ok(Box::new(connect(address, self.buffer).await?))
+    }
+
+    async fn accept(&self) -> io::Result<Box<dyn Connection>> {
+        Ok(Box::new(self.listener.accept().await?.0))
+    }
+}
+
+#[async_trait]
+impl Connection for TcpStream {
+    async fn into_link(self: Box<Self>) -> io::Result<Box<dyn Link>> {
+        let socket = self.into_std()?.into();
+        Ok(Box::new(TcpLink { socket, reader: Reader::default(), writer: Writer::default() }))
+    }
+}
+
+struct TcpLink {
+    socket: Socket,
+    reader: Reader,
+    writer: Writer,
+}
+
+/// Writes without raising SIGPIPE, which a program may not be ignoring.
+struct Quietly<'a>(&'a Socket);
+
+impl writer::Sink for Quietly<'_> {
+    fn write(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {
+        match slices {
+            [only] => self.0.send_with_flags(only, libc::MSG_NOSIGNAL),
+            _ => self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+        }
+    }
+}
+
+impl Link for TcpLink {
+    fn capabilities(&self) -> Capabilities {
+        CAPABILITIES
+    }
+
+    fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
+        self.writer.inject(&mut Quietly(&self.socket), header, payload, ticket)
+    }
+
+    fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        self.writer.submit(header, payload, ticket)
+    }
+
+    fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
+        self.writer.flush(&mut Quietly(&self.socket), inbox)
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.writer.is_flushed()
+    }
+
+    fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        self.writer.end_burst();
+        self.reader.poll(&mut &self.socket, inbox)
+    }
+
+    fn polls_memory(&self) -> bool {
+        false
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn arm(&mut self) -> Sleep {
+        if self.writer.is_flushed() { Sleep::UntilReadable } else { Sleep::UntilReadableOrWritable }
+    }
+}

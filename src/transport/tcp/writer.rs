@@ -1,0 +1,175 @@
+//! Frames into a byte stream that may take any part of a write.
+
+use std::{
+    collections::VecDeque,
+    io::{self, IoSlice},
+    time::{Duration, Instant},
+};
+
+use super::{CAPABILITIES, PREFIX};
+use crate::{
+    memory::Span,
+    transport::{Inbox, Submitted, Ticket},
+};
+
+/// No fragment is taken while this much is unwritten, so that a small frame never waits behind more.
+const FRAGMENT_BACKLOG: usize = CAPABILITIES.fragment_size / 2;
+/// Small frames still get in behind the longest backlog of fragments.
+const BACKLOG: usize = FRAGMENT_BACKLOG + 2 * CAPABILITIES.fragment_size;
+/// Copying up to this much costs less than a system call, or a vector, of its own.
+const CHEAP_COPY: usize = 4 << 10;
+/// Copied bytes gather in chunks of about this size, each freed once written.
+const CHUNK: usize = 64 << 10;
+/// Frames that follow a write this closely, with no poll between, are a burst: they go together at the next flush.
+const BURST: Duration = Duration::from_micros(20);
+const VECTORS_PER_WRITE: usize = 16;
+
+pub trait Sink {
+    fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize>;
+}
+
+enum Chunk {
+    Copied(Vec<u8>),
+    Shared(Span),
+}
+
+impl Chunk {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Copied(bytes) => bytes,
+            Self::Shared(span) => span,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Writer {
+    chunks: VecDeque<Chunk>,
+    /// How much of the first chunk is written: the one cursor that every partial write resumes from.
+    cursor: usize,
+    /// Bytes ever queued, and ever written from the queue.
+    queued: u64,
+    written: u64,
+    /// Each ticket, with the value of `written` that completes it.
+    tickets: VecDeque<(u64, Ticket)>,
+    spare: Vec<u8>,
+    burst_began: Option<Instant>,
+    /// The stream is dead. The reader finds that out for itself, after the last byte that the peer sent.
+    failed: bool,
+}
+
+fn prefix(header: &[u8], payload: &[u8]) -> [u8; PREFIX] {
+    let [a, b, c, d] = (payload.len() as u32).to_le_bytes();
+    [a, b, c, d, header.len() as u8]
+}
+
+impl Writer {
+    pub fn inject(&mut self, sink: &mut impl Sink, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
+        if self.backlog() > BACKLOG {
+            return Submitted::Busy;
+        }
+        let parts = [&prefix(header, payload), header, payload];
+        let mut skip = 0;
+        if self.chunks.is_empty() && (payload.len() > CHEAP_COPY || !self.in_burst()) {
+            skip = self.write(sink, &parts.map(IoSlice::new));
+            self.burst_began = Some(Instant::now());
+            if skip == PREFIX + header.len() + payload.len() {
+                return Submitted::Done;
+            }
+        }
+        for part in parts {
+            let (written, rest) = part.split_at(skip.min(part.len()));
+            skip -= written.len();
+            self.copy(rest);
+        }
+        self.tickets.extend(ticket.map(|ticket| (self.queued, ticket)));
+        Submitted::Later
+    }
+
+    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        if self.backlog() > FRAGMENT_BACKLOG {
+            return Submitted::Busy;
+        }
+        self.copy(&prefix(header, &payload));
+        self.copy(header);
+        if payload.len() <= CHEAP_COPY {
+            self.copy(&payload);
+        } else {
+            self.queued += payload.len() as u64;
+            self.chunks.push_back(Chunk::Shared(payload));
+        }
+        self.tickets.push_back((self.queued, ticket));
+        Submitted::Later
+    }
+
+    pub fn flush(&mut self, sink: &mut impl Sink, inbox: &mut dyn Inbox) -> usize {
+        if self.chunks.is_empty() {
+            return 0;
+        }
+        let mut slices = [IoSlice::new(&[]); VECTORS_PER_WRITE];
+        let chunks = std::mem::take(&mut self.chunks);
+        for (index, (slice, chunk)) in slices.iter_mut().zip(&chunks).enumerate() {
+            *slice = IoSlice::new(&chunk.bytes()[if index == 0 { self.cursor } else { 0 }..]);
+        }
+        let written = self.write(sink, &slices[..chunks.len().min(VECTORS_PER_WRITE)]);
+        self.chunks = chunks;
+        self.advance(written);
+        while let Some((_, ticket)) = self.tickets.pop_front_if(|(end, _)| *end <= self.written) {
+            inbox.completed(ticket);
+        }
+        self.end_burst();
+        written
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
+    pub fn end_burst(&mut self) {
+        self.burst_began = None;
+    }
+
+    fn in_burst(&self) -> bool {
+        self.burst_began.is_some_and(|began| began.elapsed() < BURST)
+    }
+
+    fn backlog(&self) -> usize {
+        (self.queued - self.written) as usize
+    }
+
+    fn write(&mut self, sink: &mut impl Sink, slices: &[IoSlice]) -> usize {
+        if self.failed {
+            return 0;
+        }
+        sink.write(slices).unwrap_or_else(|error| {
+            // Short of buffers, the kernel leaves the connection as it was.
+            self.failed =
+                !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM));
+            0
+        })
+    }
+
+    fn copy(&mut self, bytes: &[u8]) {
+        self.queued += bytes.len() as u64;
+        match self.chunks.back_mut() {
+            _ if bytes.is_empty() => {}
+            Some(Chunk::Copied(last)) if last.len() < CHUNK => last.extend_from_slice(bytes),
+            _ => {
+                self.spare.extend_from_slice(bytes);
+                self.chunks.push_back(Chunk::Copied(std::mem::take(&mut self.spare)));
+            }
+        }
+    }
+
+    fn advance(&mut self, written: usize) {
+        self.written += written as u64;
+        self.cursor += written;
+        while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.bytes().len() <= self.cursor) {
+            self.cursor -= chunk.bytes().len();
+            if let Chunk::Copied(mut bytes) = chunk {
+                bytes.clear();
+                self.spare = bytes;
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The frames of a link. Each is a header, which `Eager` and `Fragment` follow with a payload.
+
+use std::ops::{Deref, Range};
+
+use super::{CallId, Envelope, Output, Signature, Wire, wire_enum, wire_struct};
+use crate::Rank;
+
+/// No header is longer.
+pub const MAX_HEADER: usize = 96;
+
+/// Numbers the transfers from one rank to another, from 1. Never used twice.
+pub type TransferId = u64;
+
+wire_struct! {
+    /// Some bytes of a transfer.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Extent {
+        pub start: usize,
+        pub end: usize,
+    }
+}
+
+impl Extent {
+    /// The range, if it is not empty and lies within `len` bytes.
+    pub fn within(self, len: usize) -> Option<Range<usize>> {
+        (self.start < self.end && self.end <= len).then_some(self.start..self.end)
+    }
+}
+
+impl From<Range<usize>> for Extent {
+    fn from(range: Range<usize>) -> Self {
+        Self { start: range.start, end: range.end }
+    }
+}
+
+wire_struct! {
+    /// Where a transfer's first byte lies in its owner's process. Sent only to a peer on the same host.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Location {
+        pub address: usize,
+        pub arena_offset: Option<usize>,
+    }
+}
+
+impl Location {
+    /// The location `bytes` further on. It saturates, so that nonsense from a peer stays out of bounds.
+    #[must_use]
+    pub fn advanced(self, bytes: usize) -> Self {
+        let advance = |start: usize| start.saturating_add(bytes);
+        Self { address: advance(self.address), arena_offset: self.arena_offset.map(advance) }
+    }
+}
+
+wire_enum! {
+    /// Why an offered message will never be received.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Refusal {
+        0 => Leaving,
+        1 => TooLarge,
+        /// The receiver's collectives have ended. Its `Broken` frame came first, and says why.
+        2 => Broken,
+    }
+}
+
+wire_enum! {
+    /// How a rank stopped being a member.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Departure {
+        0 => Left,
+        1 => Failed,
+    }
+}
+
+wire_struct! {
+    /// One side of a disagreement.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Party {
+        pub rank: Rank,
+        pub signature: Signature,
+    }
+}
+
+wire_enum! {
+    /// Why collectives have ended.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Cause {
+        0 => Departed { rank: Rank, how: Departure },
+        1 => Mismatch { order: u64, first: Party, second: Party },
+        2 => TooLarge { rank: Rank },
+        /// Anything else that went wrong on one rank, such as a bad argument.
+        3 => Local { rank: Rank },
+    }
+}
+
+wire_enum! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Frame {
+        /// A whole small message, paid for with credit.
+        0 => Eager { envelope: Envelope },
+        /// A message that will move once it is matched.
+        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, lendable: bool },
+        /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
+        2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
+        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`.
+        3 => Share { id: TransferId, slot: u8, destination: Location },
+        4 => Fragment { id: TransferId, offset: usize },
+        /// The sender has written these bytes straight to the destination.
+        5 => Placed { id: TransferId, extent: Extent, mapped: bool },
+        /// The receiver has everything, or is reading it in place under the lease in word `lease`.
+        6 => Done { id: TransferId, lease: Option<u16> },
+        7 => Refuse { id: TransferId, why: Refusal },
+        8 => Credit { bytes: usize },
+        /// No more messages will follow but those of collectives that have begun.
+        9 => Leaving,
+        /// The last frame. The receiver acknowledges it by closing the link.
+        10 => Goodbye,
+        11 => Departed { rank: Rank, how: Departure },
+        12 => Broken { cause: Cause },
+        /// Has the receiver called this collective?
+        13 => Ask { call: CallId },
+        14 => Answer { call: CallId, called: bool },
+    }
+}
+
+impl Frame {
+    #[inline]
+    pub fn header(&self) -> Header {
+        let mut header = Header { bytes: [0; MAX_HEADER], len: 0 };
+        self.write(&mut header);
+        header
+    }
+}
+
+/// An encoded frame header, on the stack.
+pub struct Header {
+    bytes: [u8; MAX_HEADER],
+    len: usize,
+}
+
+impl Output for Header {
+    #[inline]
+    fn put(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+}
+
+impl Deref for Header {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}

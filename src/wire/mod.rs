@@ -1,0 +1,19 @@
+//! What travels between ranks, byte for byte. `docs/wire-format.md` lists the frames.
+//!
+//! Everything is little-endian and has a fixed width, the same in every build.
+
+mod codec;
+mod envelope;
+mod frame;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::codec::{wire_enum, wire_struct};
+pub use self::{
+    codec::{Malformed, Output, Wire},
+    envelope::{CallId, Collective, Envelope, ScopeId, Signature},
+    frame::{Cause, Departure, Extent, Frame, Header, Location, MAX_HEADER, Party, Refusal, TransferId},
+};
+
+/// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
+pub const VERSION: u16 = 1;
