@@ -99,7 +99,7 @@ pub struct Producer<M> {
     at: Position,
     /// The consumer's position when last read. Reading it costs a cache miss, so only a full ring does.
     consumed: Position,
-    /// Where the last frame would have ended, if it did not fit.
+    /// Where the last frame that did not fit would have ended. It may still be waiting after a smaller one got in.
     refused: Option<Position>,
 }
 
@@ -113,8 +113,8 @@ impl<M: Memory> Producer<M> {
     pub fn push(&mut self, header: &[u8], payload: &[u8]) -> bool {
         assert!(header.len() <= SLOT - STAMP && payload.len() <= M::MAX_PAYLOAD);
         let (offset, next) = self.at.place::<M>(header.len(), payload.len());
-        self.refused = (!self.reaches(next)).then_some(next);
-        if self.refused.is_some() {
+        if !self.reaches(next) {
+            self.refused = Some(next);
             return false;
         }
         let slot = self.at.slot::<M>();
@@ -151,7 +151,7 @@ impl<M: Memory> Producer<M> {
         take_sleeper(&self.memory, CONSUMER_ASLEEP)
     }
 
-    /// Asks to be woken when there is room, if the last push found none. Returns false if there is room already.
+    /// Asks to be woken when there is room, if a push has found none. Returns false if there is room already.
     pub fn try_sleep(&mut self) -> bool {
         let Some(end) = self.refused else { return true };
         announce_sleep(&self.memory, PRODUCER_ASLEEP);
