@@ -58,7 +58,7 @@ impl<T: Element> Buffer<T> {
         if self.is_empty() {
             *self = tail;
         } else if let Err(tail) = self.region.unsplit(tail.region)
-            && tail.len() > 0
+            && !tail.is_empty()
         {
             self.region = Region::from_vec([&**self, elements(&tail)].concat());
         }

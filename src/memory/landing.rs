@@ -26,7 +26,7 @@ impl Landing {
             return None;
         }
         let mut piece = hole.split_off(range.start - start);
-        if hole.len() == 0 {
+        if hole.is_empty() {
             self.holes.remove(&start);
         }
         if piece.len() > range.len() {
@@ -37,7 +37,10 @@ impl Landing {
 
     /// Returns the unfilled end of a piece, which begins at `offset`.
     pub fn give_back(&mut self, offset: usize, piece: Region) {
-        self.holes.insert(offset, piece);
+        // An empty piece may begin where a hole does, and must not replace it.
+        if !piece.is_empty() {
+            self.holes.insert(offset, piece);
+        }
     }
 
     /// The whole destination, or `None` while a piece of it is still out.
@@ -61,6 +64,14 @@ mod tests {
         landing.take(6..10).unwrap().fill(3);
         landing.take(0..4).unwrap().fill(1);
         assert_eq!(*landing.finish().unwrap(), [1, 1, 1, 1, 2, 2, 3, 3, 3, 3, 9, 9]);
+    }
+
+    #[test]
+    fn giving_back_nothing_leaves_the_next_hole_open() {
+        let mut landing = Landing::new(Region::from_vec(vec![0u8; 8]), 8);
+        let unfilled = landing.take(0..4).unwrap().split_off(4);
+        landing.give_back(4, unfilled);
+        assert!(landing.take(4..8).is_some());
     }
 
     #[test]

@@ -105,10 +105,15 @@ impl Region {
         BytesMut::from(&*self)
     }
 
-    // Neither of these makes a reference to the bytes, which a peer may be writing.
+    // None of these three makes a reference to the bytes, which a peer may be writing.
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     #[inline]
