@@ -1,6 +1,7 @@
 //! MPI-style messages and collectives for async Rust.
 
 mod error;
+mod launcher;
 mod memory;
 mod progress;
 mod sync;
@@ -9,6 +10,7 @@ mod wire;
 
 pub use self::{
     error::{Error, ErrorKind, Result},
+    launcher::{Launcher, new_secret},
     memory::{Buffer, Data, Element, Payload, Target},
     transport::{Capabilities, backends},
 };

@@ -1,1 +1,70 @@
-fn main() {}
+//! The `allhands` program.
+
+mod info;
+mod run;
+
+use std::{
+    error::Error,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::Parser;
+
+/// Starts and examines jobs that use the allhands library.
+#[derive(Parser)]
+#[command(name = "allhands", version)]
+enum Command {
+    /// Start copies of a program on this host, as the ranks of one job
+    Run(run::Options),
+    /// Show what each backend can do on this host, or why it is unavailable
+    Info,
+    /// Print a new secret, for ALLHANDS_SECRET under another launcher
+    Secret,
+}
+
+type Outcome = Result<ExitCode, Box<dyn Error>>;
+
+fn main() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .without_time()
+        .init();
+    let outcome = match Command::try_parse() {
+        Ok(command) => execute(command),
+        Err(error) => return report_usage(&error),
+    };
+    outcome.unwrap_or_else(|error| {
+        _ = writeln!(io::stderr(), "allhands: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn execute(command: Command) -> Outcome {
+    match command {
+        Command::Run(options) => Ok(options.launcher().run()?.into()),
+        Command::Info => print(&info::report()),
+        Command::Secret => print(&allhands::new_secret()?),
+    }
+}
+
+/// Prints clap's errors under the program's name like any other, and its help as it is.
+fn report_usage(error: &clap::Error) -> ExitCode {
+    match error.to_string().strip_prefix("error: ") {
+        Some(message) => _ = write!(io::stderr(), "allhands: {message}"),
+        None => _ = error.print(),
+    }
+    ExitCode::from(error.exit_code() as u8)
+}
+
+/// As `println!`, which would panic if the reader had gone.
+fn print(text: &str) -> Outcome {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to standard output: {error}").into())
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}

@@ -1,0 +1,77 @@
+//! Shares the CPUs out among the ranks.
+
+use std::{collections::BTreeMap, fs};
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::Rank;
+
+type Cpu = usize;
+
+/// Moves this thread from share to share, for each rank to inherit its own. Dropping it moves the thread back.
+pub struct Binding {
+    allowed: CpuSet,
+    shares: Vec<Vec<Cpu>>,
+}
+
+impl Binding {
+    /// `None` if the ranks do not fit, or the CPUs are unknown.
+    pub fn plan(ranks: usize) -> Option<Self> {
+        let allowed = sched_getaffinity(None).ok()?;
+        let mut cores = BTreeMap::<_, Vec<Cpu>>::new();
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
+            let package = topology(cpu, "physical_package_id");
+            let core = topology(cpu, "thread_siblings_list").unwrap_or(cpu);
+            cores.entry((package, core)).or_default().push(cpu);
+        }
+        Some(Self { allowed, shares: share_out(&Vec::from_iter(cores.into_values()), ranks)? })
+    }
+
+    pub fn enter(&self, rank: Rank) {
+        let mut share = CpuSet::new();
+        self.shares[rank].iter().for_each(|&cpu| share.set(cpu));
+        // Binding only buys speed, so a sandbox that forbids it should not fail the job.
+        if let Err(error) = sched_setaffinity(None, &share) {
+            tracing::warn!("cannot bind rank {rank} to CPUs {:?}: {error}", self.shares[rank]);
+        }
+    }
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        _ = sched_setaffinity(None, &self.allowed);
+    }
+}
+
+/// The first number in one of the kernel's topology files.
+fn topology(cpu: Cpu, name: &str) -> Option<usize> {
+    let text = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}")).ok()?;
+    text.split([',', '-', '\n']).next()?.parse().ok()
+}
+
+/// Whole cores if they go round, else hardware threads. The remainder stays idle: a collective runs at the pace of
+/// its slowest rank.
+fn share_out(cores: &[Vec<Cpu>], ranks: usize) -> Option<Vec<Vec<Cpu>>> {
+    let cpus = cores.concat();
+    if ranks <= cores.len() {
+        Some(cores.chunks(cores.len() / ranks).take(ranks).map(<[_]>::concat).collect())
+    } else if ranks <= cpus.len() {
+        Some(cpus.chunks(cpus.len() / ranks).take(ranks).map(<[_]>::to_vec).collect())
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_split_only_when_there_are_too_few() {
+        let cores = [vec![0, 4], vec![1, 5], vec![2, 6], vec![3, 7]];
+        assert_eq!(share_out(&cores, 2).unwrap(), [[0, 4, 1, 5], [2, 6, 3, 7]]);
+        assert_eq!(share_out(&cores, 3).unwrap(), [[0, 4], [1, 5], [2, 6]]);
+        assert_eq!(share_out(&cores, 5).unwrap(), [[0], [4], [1], [5], [2]]);
+        assert_eq!(share_out(&cores, 9), None);
+    }
+}

@@ -1,0 +1,169 @@
+//! Starts the ranks of a job on this host, and looks after them until they end.
+
+mod binding;
+mod console;
+mod keyboard;
+mod output;
+mod processes;
+mod signals;
+mod supervisor;
+mod verdict;
+
+use std::{
+    ffi::OsString,
+    io::{self, IsTerminal},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    process::{Command, Stdio},
+};
+
+use socket2::{Domain, Socket, Type};
+
+use self::{
+    binding::Binding, console::Console, keyboard::Keyboard, output::Output, processes::Processes, signals::Signals,
+    supervisor::Supervisor, verdict::Verdict,
+};
+use crate::{Error, ErrorKind, Rank, Result, transport};
+
+/// A new secret for a job: 256 random bits, as 64 hexadecimal digits.
+pub fn new_secret() -> Result<String> {
+    let bytes = transport::random::<32>().map_err(|error| Error::io("make a secret", &error))?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// Runs copies of a program on this host as the ranks of one job, as `allhands run` does.
+///
+/// Each rank gets `ALLHANDS_RANK`, `ALLHANDS_SIZE`, `ALLHANDS_RENDEZVOUS` and a new `ALLHANDS_SECRET`. Rank 0 gets
+/// standard input, and the ranks' output is passed on in whole lines. The ranks and their children end with the
+/// launcher, even if it is killed.
+///
+/// This is the one part of the library that prints and installs signal handlers. The signals that it passes on
+/// (`INT`, `TERM`, `HUP`, `QUIT`, `USR1`, `USR2`, `TSTP`, `CONT`) do not get their default actions back,
+/// so exit soon after [`run`](Self::run) returns.
+///
+/// ```no_run
+/// # fn main() -> allhands::Result<()> {
+/// let status = allhands::Launcher::new("./solver", ["--steps", "100"]).ranks(4).label(true).run()?;
+/// std::process::exit(status.into());
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "nothing starts until `run` is called"]
+pub struct Launcher {
+    program: OsString,
+    args: Vec<OsString>,
+    ranks: usize,
+    label: bool,
+    keep_going: bool,
+    bind: bool,
+}
+
+impl Launcher {
+    /// A job that runs `program` with `args`. A name without a slash is looked up in `PATH`.
+    pub fn new(program: impl Into<OsString>, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        let args = args.into_iter().map(Into::into).collect();
+        Self { program: program.into(), args, ranks: 1, label: false, keep_going: false, bind: true }
+    }
+
+    /// How many ranks to start. One by default.
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// Whether each line of output starts with its rank, as in `[3] `. Off by default.
+    pub fn label(self, label: bool) -> Self {
+        Self { label, ..self }
+    }
+
+    /// Whether the other ranks run on after one fails. Off by default.
+    pub fn keep_going(self, keep_going: bool) -> Self {
+        Self { keep_going, ..self }
+    }
+
+    /// Whether each rank gets its own equal share of this thread's CPUs, if there are enough. On by default.
+    pub fn bind(self, bind: bool) -> Self {
+        Self { bind, ..self }
+    }
+
+    /// Starts the ranks, blocks until they have ended, and returns the status to exit with.
+    ///
+    /// That is 0 if every rank succeeded. Otherwise the rank at fault has been named on standard error, and the
+    /// status is its own, or 128 plus the signal that killed it.
+    ///
+    /// # Errors
+    ///
+    /// If the job could not be started or watched. No rank is left running.
+    pub fn run(self) -> Result<u8> {
+        if self.ranks == 0 {
+            return Err(Error::new(ErrorKind::InvalidArgument, "cannot start a job of 0 ranks; ask for at least 1"));
+        }
+        let secret = new_secret()?;
+        let (_reservation, rendezvous) = reserve_port(Ipv4Addr::LOCALHOST.into())
+            .or_else(|error| reserve_port(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
+            .map_err(|error| Error::io("reserve a loopback port for the rendezvous", &error))?;
+        // Before the first child, so that no exit goes unnoticed.
+        let signals = Signals::catch().map_err(|error| Error::io("catch signals", &error))?;
+        let mut processes =
+            Processes::new().map_err(|error| Error::io("start /bin/sh, which cleans up after the job", &error))?;
+        let (keyboard, mut input) = Keyboard::open().map_err(|error| Error::io("relay the terminal", &error))?;
+        let mut output = Output::new(Console::new(self.label));
+
+        let binding = self.bind.then(|| Binding::plan(self.ranks)).flatten();
+        for rank in 0..self.ranks {
+            let mut command = self.command(rank, rendezvous, &secret);
+            command.stdin(std::mem::replace(&mut input, Stdio::null()));
+            if let Some(binding) = &binding {
+                binding.enter(rank);
+            }
+            processes
+                .spawn(command)
+                .and_then(|(stdout, stderr)| output.add(rank, stdout, stderr))
+                .map_err(|error| self.cannot_start(rank, &error))?;
+        }
+        drop(binding);
+
+        Supervisor::new(processes, signals, output, keyboard, Verdict::new(self.keep_going))
+            .run()
+            .map_err(|error| Error::io("watch the ranks", &error))
+    }
+
+    fn command(&self, rank: Rank, rendezvous: SocketAddr, secret: &str) -> Command {
+        let mut command = Command::new(&self.program);
+        command
+            .args(&self.args)
+            .env("ALLHANDS_RANK", rank.to_string())
+            .env("ALLHANDS_SIZE", self.ranks.to_string())
+            .env("ALLHANDS_RENDEZVOUS", rendezvous.to_string())
+            .env("ALLHANDS_SECRET", secret);
+        // A rank's own standard error is a pipe, so it cannot tell whether anyone would see a progress bar.
+        if io::stderr().is_terminal() {
+            command.env("ALLHANDS_TERMINAL", "1");
+        } else {
+            command.env_remove("ALLHANDS_TERMINAL");
+        }
+        command
+    }
+
+    fn cannot_start(&self, rank: Rank, error: &io::Error) -> Error {
+        let program = self.program.display();
+        let advice = match error.kind() {
+            io::ErrorKind::NotFound if self.program.as_encoded_bytes().contains(&b'/') => {
+                "no such file, or its interpreter is missing; check the path".to_owned()
+            }
+            io::ErrorKind::NotFound => format!("not found in PATH; if it is in this directory, write `./{program}`"),
+            io::ErrorKind::PermissionDenied => "permission denied; check that it is an executable file".to_owned(),
+            _ => return Error::io(format_args!("start `{program}` as rank {rank} of {}", self.ranks), error),
+        };
+        Error::new(ErrorKind::InvalidArgument, format!("cannot start `{program}`: {advice}"))
+    }
+}
+
+/// Picks a free port. While the socket lives the kernel hands that port to nobody else, but since it does not listen,
+/// rank 0 can bind the port by number with `SO_REUSEADDR`.
+fn reserve_port(host: IpAddr) -> io::Result<(Socket, SocketAddr)> {
+    let any_port = SocketAddr::new(host, 0);
+    let socket = Socket::new(Domain::for_address(any_port), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&any_port.into())?;
+    let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    Ok((socket, address))
+}

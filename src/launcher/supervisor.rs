@@ -1,0 +1,218 @@
+//! The poll loop that watches a running job, and stops it.
+
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{Timespec, poll},
+    io::Errno,
+    process::{Pid, Signal},
+};
+
+use super::{
+    keyboard::Keyboard,
+    output::Output,
+    processes::Processes,
+    signals::{ENDING, Signals},
+    verdict::{Exit, Verdict},
+};
+
+/// Between `TERM` and `KILL`: time to flush and close files, without keeping the user waiting.
+const GRACE: Duration = Duration::from_secs(2);
+/// How long children that outlive the ranks, such as a `tee`, have to finish writing before they are stopped.
+const LINGER: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Running,
+    /// Every rank has exited, but something still holds their pipes.
+    Lingering(Instant),
+    Terminating(Instant),
+    Killed,
+}
+
+impl Stage {
+    fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Lingering(deadline) | Self::Terminating(deadline) => Some(deadline),
+            Self::Running | Self::Killed => None,
+        }
+    }
+}
+
+pub struct Supervisor {
+    processes: Processes,
+    signals: Signals,
+    output: Output,
+    keyboard: Option<Keyboard>,
+    verdict: Verdict,
+    stage: Stage,
+    /// The latest signal that asked the launcher to end.
+    asked_to_end: Option<Signal>,
+}
+
+impl Supervisor {
+    pub fn new(
+        processes: Processes,
+        signals: Signals,
+        output: Output,
+        keyboard: Option<Keyboard>,
+        verdict: Verdict,
+    ) -> Self {
+        Self { processes, signals, output, keyboard, verdict, stage: Stage::Running, asked_to_end: None }
+    }
+
+    pub fn run(mut self) -> io::Result<u8> {
+        while !(self.processes.all_exited() && (self.output.all_ended() || self.stage == Stage::Killed)) {
+            self.turn(self.stage.deadline())?;
+            self.advance(Instant::now());
+        }
+        self.kill();
+        self.keyboard = None;
+        self.output.close();
+
+        // A slow reader gets all the time it needs, unless the launcher has been told to end.
+        let mut give_up = None;
+        while self.output.console.interest().is_some() {
+            if let Some(signal) = self.asked_to_end
+                && *give_up.get_or_insert(Instant::now() + GRACE) <= Instant::now()
+            {
+                self.verdict.abandon(Exit::Signal(signal.as_raw()));
+                break;
+            }
+            self.turn(give_up)?;
+        }
+        Ok(self.verdict.status())
+    }
+
+    /// Waits for something to happen, or until `deadline`, and deals with it.
+    fn turn(&mut self, deadline: Option<Instant>) -> io::Result<()> {
+        for pipe in self.wait(deadline)? {
+            self.output.read(pipe);
+        }
+        self.output.release_overdue(Instant::now());
+        self.keyboard.take_if(|keyboard| !keyboard.relay());
+
+        let caught = self.signals.take();
+        if let Some(order) = caught.children {
+            self.check_ranks(&order)?;
+        }
+        for signal in caught.for_ranks {
+            self.pass_on(signal)?;
+        }
+        if let Err(error) = self.output.console.flush() {
+            self.lose_output(&error);
+        }
+        Ok(())
+    }
+
+    /// Returns the pipes that are ready.
+    fn wait(&self, deadline: Option<Instant>) -> io::Result<Vec<usize>> {
+        let backlog = self.output.console.interest();
+        // Unread pipes hold the ranks to the reader's pace, which bounds the launcher's memory.
+        let (pipes, mut fds): (Vec<_>, Vec<_>) = self.output.interests().take_while(|_| backlog.is_none()).unzip();
+        let (keyboard, next_check) = self.keyboard.as_ref().map(Keyboard::interest).unwrap_or_default();
+        fds.extend([Some(self.signals.interest()), backlog, keyboard].into_iter().flatten());
+
+        let deadline =
+            [deadline, next_check, self.verdict.deadline(), self.output.deadline()].into_iter().flatten().min();
+        let timeout = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+        match poll(&mut fds, timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(pipes.into_iter().zip(fds).filter(|(_, fd)| !fd.revents().is_empty()).map(|(pipe, _)| pipe).collect())
+    }
+
+    fn check_ranks(&mut self, order: &[Pid]) -> io::Result<()> {
+        for (rank, exit) in self.processes.take_exits(order)? {
+            // A rank that ends because it was stopped has not failed.
+            if exit != Exit::Code(0) && self.stage == Stage::Running {
+                // Its last words come before the launcher's.
+                self.output.drain(|other| other == rank);
+                self.verdict.record_failure(rank, exit, Instant::now());
+                if self.verdict.keep_going {
+                    self.output.console.say(format_args!("rank {rank} {exit}"));
+                }
+            }
+        }
+        if self.processes.stopped_by_terminal() && self.stage == Stage::Running {
+            self.output
+                .console
+                .say("a rank tried to use the terminal directly; ask for input on rank 0's stdin instead");
+            self.abandon(Exit::Code(1));
+        }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, signal: Signal) -> io::Result<()> {
+        self.processes.signal(signal);
+        if signal == Signal::TSTP {
+            // Returns once this process is continued, and that signal is passed on in its turn.
+            signal_hook::low_level::emulate_default_handler(signal.as_raw())?;
+        } else if ENDING.contains(&signal) {
+            // A stopped rank would not act on it.
+            self.processes.signal(Signal::CONT);
+            // A second Ctrl-C is the way out of a job that ignores the first.
+            if self.asked_to_end.replace(signal) == Some(Signal::INT) && signal == Signal::INT {
+                self.abandon(Exit::Signal(signal.as_raw()));
+            }
+        }
+        Ok(())
+    }
+
+    fn lose_output(&mut self, error: &io::Error) {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            // The reader has had enough, as `head` does. End as any filter would.
+            self.abandon(Exit::Signal(libc::SIGPIPE));
+        } else {
+            self.output.console.say(format_args!("cannot write the job's output: {error}"));
+            self.abandon(Exit::Code(1));
+        }
+    }
+
+    /// Takes the steps that have fallen due.
+    fn advance(&mut self, now: Instant) {
+        let all_exited = self.processes.all_exited();
+        if self.verdict.deadline().is_some_and(|deadline| all_exited || deadline <= now) {
+            self.blame();
+        }
+        match self.stage {
+            Stage::Running if all_exited => self.stage = Stage::Lingering(now + LINGER),
+            Stage::Lingering(deadline) if deadline <= now => self.terminate(),
+            Stage::Terminating(deadline) if deadline <= now => self.kill(),
+            _ => {}
+        }
+    }
+
+    fn blame(&mut self) {
+        if let Some((rank, exit)) = self.verdict.blame()
+            && !self.verdict.keep_going
+        {
+            let next = if self.processes.all_exited() { "" } else { "; stopping the other ranks" };
+            self.output.console.say(format_args!("rank {rank} {exit}{next}"));
+            self.terminate();
+        }
+    }
+
+    fn abandon(&mut self, exit: Exit) {
+        self.blame();
+        self.verdict.abandon(exit);
+        self.terminate();
+    }
+
+    fn terminate(&mut self) {
+        if let Stage::Running | Stage::Lingering(_) = self.stage {
+            self.processes.signal(Signal::TERM);
+            self.processes.signal(Signal::CONT);
+            self.stage = Stage::Terminating(Instant::now() + GRACE);
+        }
+    }
+
+    fn kill(&mut self) {
+        self.processes.signal(Signal::KILL);
+        self.stage = Stage::Killed;
+    }
+}
