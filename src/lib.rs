@@ -1,5 +1,6 @@
 //! MPI-style messages and collectives for async Rust.
 
+mod bootstrap;
 mod error;
 mod launcher;
 mod memory;
@@ -9,6 +10,7 @@ mod transport;
 mod wire;
 
 pub use self::{
+    bootstrap::Builder,
     error::{Error, ErrorKind, Result},
     launcher::{Launcher, new_secret},
     memory::{Buffer, Data, Element, Payload, Target},

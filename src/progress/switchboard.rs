@@ -59,4 +59,7 @@ pub trait Switchboard: Send + Sync + 'static {
     fn opened(&self, rank: Rank, link: NewLink);
 
     fn unreachable(&self, rank: Rank, why: Unreachable);
+
+    /// Joining failed or was given up, so nobody will use this executor. It should drop [`Seat::dials`] and end.
+    fn close(&self);
 }

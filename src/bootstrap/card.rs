@@ -1,0 +1,105 @@
+//! What each rank tells the others of itself, and what follows from a table of that.
+
+use std::{collections::BTreeMap, fs, sync::Arc};
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    error::{explain, is_out_of_descriptors},
+    transport::{self, Backend, Options},
+    wire::wire_struct,
+};
+
+wire_struct! {
+    /// Where one backend of a rank takes links.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub struct Endpoint {
+        pub backend: String,
+        pub address: Vec<u8>,
+    }
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Card {
+        pub endpoints: Vec<Endpoint>,
+        /// The kernel's boot id, which containers on one host share, as they do its CPUs.
+        pub host: String,
+        /// One bit for each CPU that the rank may run on.
+        pub cpus: Vec<u64>,
+    }
+}
+
+impl Card {
+    /// This rank's card. Host and CPUs only tune the waiting, so they are left empty where they cannot be found.
+    pub fn new(backends: &[Arc<dyn Backend>]) -> Self {
+        let endpoint =
+            |backend: &Arc<dyn Backend>| Endpoint { backend: backend.name().into(), address: backend.address() };
+        let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into();
+        Self { endpoints: backends.iter().map(endpoint).collect(), host, cpus: cpu_mask() }
+    }
+
+    pub fn address(&self, backend: &str) -> Option<&[u8]> {
+        self.endpoints.iter().find(|endpoint| endpoint.backend == backend).map(|endpoint| &*endpoint.address)
+    }
+
+    /// Whether the ranks of `table` that may run on this card's CPUs, itself included, outnumber those.
+    pub fn is_crowded_in(&self, table: &[Self]) -> bool {
+        let overlaps = |other: &Self| self.cpus.iter().zip(&other.cpus).any(|(ours, theirs)| ours & theirs != 0);
+        let rivals = table.iter().filter(|other| other.host == self.host && overlaps(other)).count();
+        rivals > self.cpus.iter().map(|word| word.count_ones() as usize).sum()
+    }
+}
+
+fn cpu_mask() -> Vec<u64> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let mut mask = Vec::new();
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
+        mask.resize(cpu / 64 + 1, 0);
+        mask[cpu / 64] |= 1 << (cpu % 64);
+    }
+    mask
+}
+
+/// Starts those of the backends `names` that work here.
+pub fn open_backends(names: &[&'static str], options: &Options) -> Result<Vec<Arc<dyn Backend>>> {
+    let (mut backends, mut faults) = (Vec::new(), Vec::new());
+    for name in names {
+        match transport::open(name, options) {
+            Ok(backend) => backends.push(backend),
+            Err(error) if is_out_of_descriptors(&error) => return Err(Error::io(format_args!("open {name}"), &error)),
+            Err(error) => {
+                tracing::warn!(backend = name, %error, "this backend cannot be used here");
+                faults.push(format!("{name}: {}", explain(&error)));
+            }
+        }
+    }
+    if backends.is_empty() {
+        let faults = faults.join("; ");
+        let message =
+            format!("no backend works here ({faults}); `allhands info` shows what ALLHANDS_TRANSPORTS may name");
+        return Err(Error::new(ErrorKind::Io, message));
+    }
+    Ok(backends)
+}
+
+/// Fails if some two ranks have no backend in common. Every rank names the same two.
+pub fn check_common_backends(table: &[Card]) -> Result<()> {
+    // Ranks are many, but the different lists of backends are few.
+    let mut first_with: BTreeMap<Vec<&str>, Rank> = BTreeMap::new();
+    for (rank, card) in table.iter().enumerate() {
+        let ours: Vec<_> = card.endpoints.iter().map(|endpoint| &*endpoint.backend).collect();
+        let disjoint = first_with.iter().find(|(theirs, _)| !theirs.iter().any(|name| ours.contains(name)));
+        if let Some((theirs, &other)) = disjoint {
+            let (theirs, ours) = (theirs.join(","), ours.join(","));
+            let message = format!(
+                "rank {other} has the backends `{theirs}` and rank {rank} has `{ours}`; \
+                 give them one in common with ALLHANDS_TRANSPORTS"
+            );
+            return Err(Error::blaming(ErrorKind::Config, [other, rank], message));
+        }
+        first_with.entry(ours).or_insert(rank);
+    }
+    Ok(())
+}

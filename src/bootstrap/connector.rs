@@ -1,0 +1,150 @@
+//! The thread that joins one rank to its job, and then sets up its links.
+
+use std::{convert::Infallible, pin::pin, sync::Arc, thread, time::Duration};
+
+use futures::FutureExt;
+use tokio::{
+    runtime, select,
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep},
+};
+
+use super::{
+    Start,
+    card::{Card, open_backends},
+    clock::deadline_after,
+    links::Links,
+    rendezvous::{self, Job, Route, Venue},
+    settings::Settings,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    memory::Arena,
+    progress::{Seat, Switchboard},
+    transport::Options,
+};
+
+/// What [`Arena::tidy`] asks for.
+const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// An executor that its user does not have yet. It is closed if it is dropped on the way there.
+pub struct Unclaimed<S: Switchboard> {
+    executor: Arc<S>,
+    claimed: bool,
+}
+
+impl<S: Switchboard> Unclaimed<S> {
+    pub fn claim(mut self) -> Arc<S> {
+        self.claimed = true;
+        self.executor.clone()
+    }
+}
+
+impl<S: Switchboard> Drop for Unclaimed<S> {
+    fn drop(&mut self) {
+        if !self.claimed {
+            self.executor.close();
+        }
+    }
+}
+
+/// Where the outcome of joining goes. It closes if whoever joins gives up.
+pub type Report<S> = oneshot::Sender<Result<Unclaimed<S>>>;
+
+/// Starts joining. The future needs no particular executor, and dropping it stops the thread.
+pub fn spawn<S: Switchboard>(
+    settings: Settings,
+    venue: Venue,
+    start: Start<S>,
+) -> Result<impl Future<Output = Result<Unclaimed<S>>>> {
+    let (report, outcome) = oneshot::channel();
+    let thread = thread::Builder::new().name(format!("allhands-c{}", settings.rank));
+    let body = move || match runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => {
+            runtime.block_on(Connector::new(settings).run(venue, start, report));
+            // A name lookup cannot be interrupted, and is not worth waiting for.
+            runtime.shutdown_background();
+        }
+        Err(error) => drop(report.send(Err(Error::io("start the connector", &error)))),
+    };
+    thread.spawn(body).map_err(|error| Error::io("start the connector's thread", &error))?;
+    let panicked = |_| Err(Error::new(ErrorKind::Closed, "the connector's thread panicked while joining"));
+    Ok(outcome.map(move |outcome| outcome.unwrap_or_else(panicked)))
+}
+
+pub struct Connector {
+    settings: Settings,
+    arena: Arc<Arena>,
+    join_deadline: Instant,
+}
+
+impl Connector {
+    pub fn new(settings: Settings) -> Self {
+        let join_deadline = deadline_after(settings.join_timeout);
+        Self { arena: Arc::new(Arena::new(settings.arena_size)), join_deadline, settings }
+    }
+
+    async fn run<S: Switchboard>(self, venue: Venue, start: Start<S>, mut report: Report<S>) {
+        select! {
+            biased;
+            () = report.closed() => {}
+            met = self.meet(venue) => match met {
+                Ok(job) => self.serve(&job, start, report).await,
+                Err(error) => drop(report.send(Err(error))),
+            },
+        }
+    }
+
+    pub async fn meet(&self, venue: Venue) -> Result<Job> {
+        let Settings { cma, socket_buffer, ref transports, .. } = self.settings;
+        let equip = |Route { interface, rendezvous }| {
+            let options = Options { arena: self.arena.clone(), cma, socket_buffer, interface, rendezvous };
+            let backends = open_backends(transports, &options)?;
+            let card = Card::new(&backends);
+            Ok((backends, card))
+        };
+        rendezvous::meet(&self.settings, venue, self.join_deadline, &equip).await
+    }
+
+    /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
+    pub async fn serve<S: Switchboard>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
+        let Settings { rank, size, eager_limit, .. } = self.settings;
+        let (dials, mut requests) = mpsc::unbounded_channel();
+        let crowded = job.table[rank].is_crowded_in(&job.table);
+        let executor = match start(Seat { rank, size, arena: self.arena.clone(), eager_limit, crowded, dials }) {
+            Ok(executor) => executor,
+            Err(error) => return drop(report.send(Err(error))),
+        };
+        let unclaimed = Unclaimed { executor: executor.clone(), claimed: false };
+        let links = Links::new(&self.settings, job, &*executor, self.join_deadline);
+        {
+            let mut serving = pin!(async {
+                select! {
+                    error = links.accept_all() => error,
+                    () = links.dial_on_request(&mut requests) => {
+                        Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
+                    }
+                    never = self.keep_tidy() => match never {},
+                }
+            });
+            let joined = select! {
+                biased;
+                () = report.closed() => Err(Error::new(ErrorKind::Closed, "joining was given up")),
+                linked = links.dial_overlay() => linked,
+                error = &mut serving => Err(error),
+            };
+            let has_joined = joined.is_ok();
+            if report.send(joined.map(|()| unclaimed)).is_ok() && has_joined {
+                serving.await;
+            }
+        }
+        links.decline(requests);
+    }
+
+    async fn keep_tidy(&self) -> Infallible {
+        loop {
+            sleep(TIDY_INTERVAL).await;
+            self.arena.tidy();
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Sets up links, so that each pair of ranks gets one at most, the same at both ends.
+//!
+//! After the handshake the acceptor sends a [`Verdict`]. The dialler confirms a welcome with one byte, so that a dial
+//! which was given up never becomes a link.
+//!
+//! A connection becomes a link only while each end holds its [`Peer::turn`] for the other. The lower rank of a pair
+//! holds its turn from the start of its dial, and the higher only from the welcome. So when dials cross, the lower
+//! rank's goes through, while the higher rank's waits for its verdict and finds the pair linked.
+
+mod accept;
+mod dial;
+
+use std::{cell::Cell, time::Duration};
+
+use tokio::{
+    sync::{Mutex, SetOnce},
+    time::Instant,
+};
+
+use super::{clock::deadline_after, rendezvous::Job, settings::Settings};
+use crate::{
+    Rank,
+    progress::{NewLink, Switchboard},
+    transport::{
+        Link, MIN_MSG_SIZE,
+        handshake::{Hello, Identity, JobId},
+    },
+    wire::wire_enum,
+};
+
+wire_enum! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Verdict {
+        0 => Welcome,
+        /// The acceptor has a link to the dialler already.
+        1 => Crossed,
+        /// The acceptor has shut down.
+        2 => Left,
+        /// The acceptor knows the dialler to have departed.
+        3 => CutOff,
+    }
+}
+
+#[derive(Default)]
+struct Peer {
+    turn: Mutex<()>,
+    opened: SetOnce<()>,
+}
+
+/// One rank's dials and accepts. They all run on its connector thread.
+pub struct Links<'a> {
+    job: &'a Job,
+    board: &'a dyn Switchboard,
+    identity: Identity,
+    peers: Vec<Peer>,
+    peer_timeout: Duration,
+    /// `None` once this rank has joined.
+    join_deadline: Cell<Option<Instant>>,
+}
+
+impl<'a> Links<'a> {
+    pub fn new(settings: &Settings, job: &'a Job, board: &'a dyn Switchboard, join_deadline: Instant) -> Self {
+        Self {
+            job,
+            board,
+            identity: settings.identity(job.id),
+            peers: job.table.iter().map(|_| Peer::default()).collect(),
+            peer_timeout: settings.peer_timeout,
+            join_deadline: Cell::new(Some(join_deadline)),
+        }
+    }
+
+    /// When a link that is begun now has to be ready.
+    fn deadline(&self) -> Instant {
+        self.join_deadline.get().unwrap_or_else(|| deadline_after(self.peer_timeout))
+    }
+
+    fn peer(&self, rank: Rank) -> Option<&Peer> {
+        self.peers.get(rank).filter(|_| rank != self.identity.hello.rank)
+    }
+
+    /// The peer that `theirs` is from, or why it is no peer.
+    fn recognise(&self, theirs: &Hello) -> Result<&Peer, String> {
+        let (ours, Hello { job, rank, size, max_msg_size }) = (&self.identity.hello, *theirs);
+        if job != ours.job {
+            let [theirs, ours] = [job, ours.job].map(|id: JobId| u128::from_be_bytes(id));
+            Err(format!("it belongs to job {theirs:032x}, not to job {ours:032x}"))
+        } else if size != ours.size {
+            Err(format!("it has size {size}, not {}", ours.size))
+        } else if max_msg_size < MIN_MSG_SIZE {
+            Err(format!("its max_msg_size is {max_msg_size}, below {MIN_MSG_SIZE}"))
+        } else {
+            self.peer(rank).ok_or_else(|| format!("it claims to be rank {rank}"))
+        }
+    }
+
+    /// Hands a link to the executor. The caller holds the peer's turn.
+    fn open(&self, peer: &Peer, theirs: &Hello, backend: &'static str, link: Box<dyn Link>) {
+        let max_msg_size = theirs.max_msg_size.min(self.identity.hello.max_msg_size);
+        tracing::debug!(rank = self.identity.hello.rank, peer = theirs.rank, backend, "linked");
+        let _ = peer.opened.set(());
+        self.board.opened(theirs.rank, NewLink { link, backend, max_msg_size });
+    }
+}
+
+/// The ranks at a distance of a power of two from `rank`, either way round the ring, in ascending order.
+pub fn overlay(rank: Rank, size: usize) -> Vec<Rank> {
+    let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
+    let mut ranks: Vec<_> = distances.flat_map(|far| [(rank + far) % size, (rank + size - far) % size]).collect();
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}

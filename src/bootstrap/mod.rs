@@ -1,0 +1,91 @@
+//! From the user's settings to a running executor with links.
+//!
+//! Each rank has one connector thread. It meets the others at the [`rendezvous`], starts the executor, and from then on
+//! sets up the [`links`] that the executor asks for.
+
+mod address;
+mod builder;
+mod card;
+mod clock;
+mod connector;
+mod door;
+mod links;
+mod rendezvous;
+mod settings;
+mod variables;
+
+use std::{io, net::Ipv4Addr, sync::Arc};
+
+use futures::{TryFutureExt, TryStreamExt, stream::FuturesUnordered};
+use rustix::process::{Resource, getrlimit};
+
+pub use self::builder::Builder;
+use self::rendezvous::Venue;
+use crate::{
+    Error, Result,
+    progress::{Seat, Switchboard},
+    transport::{self, handshake::Secret},
+};
+
+/// What a connector's runtime and one listener take, before any link.
+const LEAST_DESCRIPTORS_PER_RANK: usize = 4;
+
+/// Starts a rank's executor.
+type Start<S> = fn(Seat) -> Result<Arc<S>>;
+
+impl Builder {
+    /// Whether anything says that this process is one rank of a job.
+    pub(crate) fn is_launched(&self) -> bool {
+        self.rank.is_some() || self.size.is_some() || self.rendezvous.is_some()
+    }
+
+    /// Joins the job, and returns the executor that `start` made once its overlay links are open.
+    ///
+    /// Works on any executor. Dropping the future stops the connector and closes what `start` made.
+    pub(crate) async fn form<S: Switchboard>(self, start: Start<S>) -> Result<Arc<S>> {
+        let (settings, address) = self.for_launched_rank()?;
+        let venue = address.map_or(Venue::Alone, Venue::At);
+        Ok(connector::spawn(settings, venue, start)?.await?.claim())
+    }
+
+    /// As `form`, for every rank of a new job inside this process.
+    pub(crate) async fn form_local<S: Switchboard>(self, ranks: usize, start: Start<S>) -> Result<Vec<Arc<S>>> {
+        let secret: [u8; 32] = transport::random().map_err(|error| Error::io("make a secret", &error))?;
+        let settings = self.for_rank(0, ranks, Secret::new(&secret))?;
+        let venues = local_venues(ranks, settings.socket_buffer)
+            .map_err(|error| Error::io(format_args!("run {ranks} ranks in this process"), &error))?;
+
+        let joining = FuturesUnordered::new();
+        for (rank, venue) in venues.into_iter().enumerate() {
+            let settings = settings::Settings { rank, ..settings.clone() };
+            joining.push(connector::spawn(settings, venue, start)?.map_ok(move |executor| (rank, executor)));
+        }
+        // Unordered, so that the first rank to fail is heard before those that fail because of it.
+        let mut joined: Vec<_> = joining.try_collect().await?;
+        joined.sort_by_key(|&(rank, _)| rank);
+        Ok(joined.into_iter().map(|(_, executor)| executor.claim()).collect())
+    }
+}
+
+/// Where each rank of a job inside this process meets the others.
+fn local_venues(ranks: usize, socket_buffer: Option<usize>) -> io::Result<Vec<Venue>> {
+    if ranks == 1 {
+        return Ok(vec![Venue::Alone]);
+    }
+    // Better to say so now than after starting thousands of threads.
+    if getrlimit(Resource::Nofile).current.is_some_and(|limit| (ranks * LEAST_DESCRIPTORS_PER_RANK) as u64 > limit) {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
+    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    listener.set_nonblocking(true)?;
+    let socket = socket2::SockRef::from(&listener);
+    // Every rank may call at once. The kernel lowers this to its own limit.
+    socket.listen(i32::MAX)?;
+    socket.set_tcp_nodelay(true)?;
+    if let Some(bytes) = socket_buffer {
+        socket.set_send_buffer_size(bytes.min(i32::MAX as usize))?;
+    }
+    let address = listener.local_addr()?;
+    let guests = (1..ranks).map(|_| Venue::At(address.into()));
+    Ok([Venue::Bound(listener)].into_iter().chain(guests).collect())
+}

@@ -1,0 +1,140 @@
+//! Where ranks first meet: each guest hands its card to the host, rank 0, and all get back the same table.
+//!
+//! After the handshake a guest sends one [`Claim`] and the host one [`Reply`], each with its length in front.
+
+mod guest;
+mod host;
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+    time::Instant,
+};
+
+use super::{
+    address::Address,
+    card::{Card, check_common_backends},
+    settings::Settings,
+};
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    transport::{
+        Backend,
+        handshake::{JobId, Stream},
+    },
+    wire::{Wire, wire_enum, wire_struct},
+};
+
+/// The job in handshakes at the rendezvous, where there is none yet.
+pub const NO_JOB: JobId = [0; 16];
+/// A card takes about 200 bytes. This leaves room for backends with long addresses.
+const MAX_CLAIM: usize = 64 << 10;
+/// How long past its deadline a guest waits to be told who is missing: enough for a busy rank 0 and a lost packet.
+const LAST_WORD: Duration = Duration::from_secs(2);
+
+pub enum Venue {
+    /// The job has one rank.
+    Alone,
+    At(Address),
+    /// For rank 0: a non-blocking listener that the others know of.
+    Bound(std::net::TcpListener),
+}
+
+/// What one rank knows once all have met.
+pub struct Job {
+    pub id: JobId,
+    pub table: Vec<Card>,
+    /// This rank's, in its order of preference.
+    pub backends: Vec<Arc<dyn Backend>>,
+}
+
+/// How a rank is connected to the rendezvous. See [`crate::transport::Options`].
+pub struct Route {
+    pub interface: IpAddr,
+    pub rendezvous: IpAddr,
+}
+
+/// Opens a rank's backends and writes its card, which cannot be done before its route is known.
+pub type Equip<'a> = &'a dyn Fn(Route) -> Result<(Vec<Arc<dyn Backend>>, Card)>;
+
+wire_struct! {
+    struct Claim {
+        pub card: Card,
+        /// The time left to the guest's deadline. Hosts need not agree on the time of day.
+        pub patience_ms: u64,
+    }
+}
+
+wire_enum! {
+    enum Reply {
+        0 => Formed { id: JobId, table: Vec<Card> },
+        1 => Refused { reason: String },
+        2 => TimedOut { missing: Vec<Rank>, message: String },
+        /// Rank 0 cannot go on.
+        3 => Failed { reason: String },
+    }
+}
+
+pub async fn meet(settings: &Settings, venue: Venue, deadline: Instant, equip: Equip<'_>) -> Result<Job> {
+    let job = match venue {
+        Venue::Alone => Job { id: NO_JOB, table: vec![Card::default()], backends: Vec::new() },
+        Venue::At(address) if settings.rank != 0 => guest::attend(settings, &address, deadline, equip).await?,
+        Venue::At(address) => {
+            let listener = address.listen(settings.socket_buffer).map_err(|error| cannot_listen(&address, &error))?;
+            host::convene(settings, listener, deadline, equip).await?
+        }
+        Venue::Bound(listener) => {
+            let listener = TcpListener::from_std(listener).map_err(|error| Error::io("host the rendezvous", &error))?;
+            host::convene(settings, listener, deadline, equip).await?
+        }
+    };
+    check_common_backends(&job.table)?;
+    Ok(job)
+}
+
+impl Route {
+    /// The route of rank 0, which listens on `interface`.
+    fn of_host(interface: IpAddr) -> Self {
+        Self { interface, rendezvous: if interface.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { interface } }
+    }
+}
+
+fn cannot_listen(address: &Address, error: &io::Error) -> Error {
+    let advice = match error.kind() {
+        io::ErrorKind::AddrInUse => "stop the other program or rank 0 that has the port, or choose another",
+        io::ErrorKind::AddrNotAvailable => "name an address of rank 0's host",
+        io::ErrorKind::PermissionDenied => "choose a port above 1023",
+        _ => return Error::io(format_args!("listen at the rendezvous {address}"), error),
+    };
+    let message = format!("rank 0 cannot listen at {address}: {error}; {advice} in ALLHANDS_RENDEZVOUS");
+    Error::new(ErrorKind::Config, message)
+}
+
+/// A record with its length in front.
+fn framed(record: &impl Wire) -> Vec<u8> {
+    record.to_bytes().to_bytes()
+}
+
+async fn send(stream: &mut impl Stream, record: &impl Wire) -> io::Result<()> {
+    stream.write_all(&framed(record)).await
+}
+
+/// Memory grows with the bytes that arrive, not with the length that is announced.
+async fn receive<T: Wire>(stream: &mut impl Stream, limit: usize) -> io::Result<T> {
+    let len = stream.read_u64_le().await?;
+    if len > limit as u64 {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a record of {len} bytes is too long")));
+    }
+    let mut bytes = Vec::new();
+    if stream.take(len).read_to_end(&mut bytes).await? as u64 != len {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    T::from_bytes(&bytes).map_err(|malformed| io::Error::new(io::ErrorKind::InvalidData, malformed))
+}

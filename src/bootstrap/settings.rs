@@ -1,0 +1,142 @@
+//! The settings of one rank, checked and with their defaults.
+
+use std::time::Duration;
+
+use super::{Builder, address::Address};
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    memory::host_memory,
+    transport::{
+        BACKENDS, MIN_MSG_SIZE,
+        handshake::{Hello, Identity, JobId, Secret},
+    },
+};
+
+/// Long enough for a scheduler to start every rank, short enough that someone still watches when it fails.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// Outlasts three TCP retransmissions of a connection request, at 1, 3 and 7 s.
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+/// Rank 0 sends every rank a table of all ranks: about 10 MB each at this size. Anything larger is a typing error.
+const MAX_SIZE: usize = 1 << 16;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub rank: Rank,
+    pub size: usize,
+    pub secret: Secret,
+    pub transports: Vec<&'static str>,
+    pub max_msg_size: usize,
+    pub join_timeout: Duration,
+    pub peer_timeout: Duration,
+    pub eager_limit: Option<usize>,
+    pub cma: bool,
+    pub arena_size: usize,
+    pub socket_buffer: Option<usize>,
+}
+
+impl Settings {
+    /// What this rank says of itself in handshakes.
+    pub fn identity(&self, job: JobId) -> Identity {
+        let hello = Hello { job, rank: self.rank, size: self.size, max_msg_size: self.max_msg_size };
+        Identity::new(self.secret.clone(), hello)
+    }
+}
+
+impl Builder {
+    /// The settings of the rank that this builder names, and its rendezvous unless it is alone.
+    pub(super) fn for_launched_rank(&self) -> Result<(Settings, Option<Address>)> {
+        if !self.is_launched() {
+            return Err(config(
+                "this process was not launched into a job; start it with `allhands run -n N -- PROGRAM`, \
+                 or call `join_or_spawn`",
+            ));
+        }
+        let open_to_all = Secret::new(&[]);
+        if let Some(size @ 0..=1) = self.size {
+            return Ok((self.for_rank(self.rank.unwrap_or(0), size, open_to_all)?, None));
+        }
+        let secret = self.secret.clone().or(self.no_secret.then_some(open_to_all));
+        let (Some(rank), Some(size), Some(rendezvous), Some(secret)) = (self.rank, self.size, &self.rendezvous, secret)
+        else {
+            return Err(self.incomplete());
+        };
+        let address = Address::parse(rendezvous.trim()).ok_or_else(|| {
+            config(format!("the rendezvous (ALLHANDS_RENDEZVOUS) is `{rendezvous}`, but must be {}", Address::EXPECTED))
+        })?;
+        Ok((self.for_rank(rank, size, secret)?, Some(address)))
+    }
+
+    fn incomplete(&self) -> Error {
+        let needs_secret = self.secret.is_none() && !self.no_secret;
+        let needs = [
+            (self.rank.is_none(), "ALLHANDS_RANK"),
+            (self.size.is_none(), "ALLHANDS_SIZE"),
+            (self.rendezvous.is_none(), "ALLHANDS_RENDEZVOUS"),
+            (needs_secret, "ALLHANDS_SECRET"),
+        ];
+        let missing: Vec<_> = needs.into_iter().filter_map(|(needed, name)| needed.then_some(name)).collect();
+        let mut message = format!("cannot join without {}; set each, or call its `Builder` setter", missing.join(", "));
+        if needs_secret {
+            message += ". `allhands secret` prints a new secret, and ALLHANDS_NO_SECRET=on opens the job to anyone";
+        }
+        config(message)
+    }
+
+    /// The settings of `rank`, whatever this builder says of rank, size, rendezvous and secret.
+    pub(super) fn for_rank(&self, rank: Rank, size: usize, secret: Secret) -> Result<Settings> {
+        if !(1..=MAX_SIZE).contains(&size) {
+            return Err(config(format!("the job's size is {size}, but must be from 1 to {MAX_SIZE}")));
+        }
+        if rank >= size {
+            let last = size - 1;
+            return Err(config(format!("the rank is {rank}, but a job of size {size} has only ranks 0 to {last}")));
+        }
+        let max_msg_size = self.max_msg_size.unwrap_or(usize::MAX);
+        if max_msg_size < MIN_MSG_SIZE {
+            return Err(config(format!(
+                "max_msg_size (ALLHANDS_MAX_MSG_SIZE) is {max_msg_size}, but must be at least {MIN_MSG_SIZE} bytes"
+            )));
+        }
+        Ok(Settings {
+            rank,
+            size,
+            secret,
+            transports: self.transports.as_deref().map_or(Ok(BACKENDS.into()), backends_named)?,
+            max_msg_size,
+            join_timeout: positive("join_timeout (ALLHANDS_JOIN_TIMEOUT)", self.join_timeout.unwrap_or(JOIN_TIMEOUT))?,
+            peer_timeout: positive("peer_timeout (ALLHANDS_PEER_TIMEOUT)", self.peer_timeout.unwrap_or(PEER_TIMEOUT))?,
+            eager_limit: self.eager_limit,
+            cma: self.cma.unwrap_or(true),
+            // A few ranks can fill their arenas before the host runs out.
+            arena_size: self.arena_size.unwrap_or_else(|| host_memory() / 4),
+            socket_buffer: self.socket_buffer,
+        })
+    }
+}
+
+pub fn backend_named(name: &str) -> Option<&'static str> {
+    BACKENDS.into_iter().find(|backend| backend.eq_ignore_ascii_case(name))
+}
+
+fn backends_named(names: &[String]) -> Result<Vec<&'static str>> {
+    let wrong = |fault: &str| config(format!("transports {fault}; choose from {}", BACKENDS.join(", ")));
+    let mut backends = Vec::new();
+    for name in names {
+        let backend = backend_named(name).ok_or_else(|| wrong(&format!("names `{name}`, which this build lacks")))?;
+        if !backends.contains(&backend) {
+            backends.push(backend);
+        }
+    }
+    if backends.is_empty() { Err(wrong("is empty")) } else { Ok(backends) }
+}
+
+fn positive(setting: &str, timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() {
+        return Err(config(format!("{setting} is 0, which no rank can meet; give a time such as `10s`")));
+    }
+    Ok(timeout)
+}
+
+fn config(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
