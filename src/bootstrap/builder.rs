@@ -50,7 +50,7 @@ impl Builder {
 
     /// `host:port`, where rank 0 listens until the job has formed.
     ///
-    /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens on every interface.
+    /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens everywhere.
     pub fn rendezvous(self, address: impl Into<String>) -> Self {
         Self { rendezvous: Some(address.into()), ..self }
     }

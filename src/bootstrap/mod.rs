@@ -12,6 +12,8 @@ mod door;
 mod links;
 mod rendezvous;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod variables;
 
 use std::{io, net::Ipv4Addr, sync::Arc};

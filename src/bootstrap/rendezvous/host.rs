@@ -145,7 +145,7 @@ impl Lobby {
             Some(format!("a job of size {ours} has no rank {rank}"))
         } else if rank == 0 || self.claimants.get_mut(&rank).is_some_and(|claimant| !claimant.has_hung_up()) {
             Some(format!(
-                "two processes claim rank {rank}; give each its own ALLHANDS_RANK, and stop any left from an earlier run"
+                "two processes claim rank {rank}; give each its own ALLHANDS_RANK, or stop what an earlier run left"
             ))
         } else {
             None

@@ -1,0 +1,136 @@
+use std::{ffi::OsString, net::IpAddr, os::unix::ffi::OsStringExt};
+
+use super::*;
+use crate::{
+    bootstrap::{
+        address::Address,
+        card::{Card, open_backends},
+    },
+    memory::Arena,
+    transport::Options,
+};
+
+fn from(variables: &[(&str, &str)]) -> Result<Builder> {
+    Builder::from_variables(|wanted| {
+        let (_, value) = variables.iter().find(|(name, _)| wanted.strip_prefix("ALLHANDS_") == Some(name))?;
+        Some(value.into())
+    })
+}
+
+fn complete() -> Builder {
+    Builder::new().rank(1).size(2).rendezvous("127.0.0.1:7400").secret(SECRET)
+}
+
+#[test]
+fn every_variable_is_read_as_people_type_it() {
+    let builder = from(&[
+        ("RANK", " 3\n"),
+        ("SIZE", "4"),
+        ("RENDEZVOUS", " [::1]:7400 "),
+        ("SECRET", "s3cret\n"),
+        ("NO_SECRET", "false"),
+        ("TRANSPORTS", "TCP, shm,tcp"),
+        ("MAX_MSG_SIZE", "1 MiB"),
+        ("JOIN_TIMEOUT", "2s"),
+        ("PEER_TIMEOUT", "500ms"),
+        ("EAGER_LIMIT", "0"),
+        ("CMA", "Off"),
+        ("ARENA_SIZE", "2gib"),
+        ("SOCKET_BUFFER", "4096"),
+    ]);
+    let (settings, address) = builder.unwrap().for_launched_rank().unwrap();
+    assert_eq!((settings.rank, settings.size, address.unwrap().to_string()), (3, 4, "[::1]:7400".into()));
+    assert_eq!(settings.transports, ["tcp", "shm"]);
+    assert_eq!((settings.join_timeout.as_millis(), settings.peer_timeout.as_millis()), (2000, 500));
+    assert_eq!((settings.max_msg_size, settings.eager_limit, settings.cma), (1 << 20, Some(0), false));
+    assert_eq!((settings.arena_size, settings.socket_buffer), (2 << 30, Some(4096)));
+}
+
+#[test]
+fn empty_variables_count_as_unset() {
+    let builder = from(&[("RANK", ""), ("SIZE", " "), ("TRANSPORTS", ""), ("JOIN_TIMEOUT", "")]).unwrap();
+    assert!(!builder.is_launched());
+    let (settings, _) = builder.size(1).for_launched_rank().unwrap();
+    assert_eq!(settings.transports, ["shm", "tcp"]);
+    assert_eq!((settings.join_timeout.as_secs(), settings.peer_timeout.as_secs()), (60, 10));
+}
+
+#[test]
+fn a_malformed_variable_is_named_with_its_value_and_an_example() {
+    for (name, value, example) in [
+        ("RANK", "-1", "`4`"),
+        ("SIZE", "99999999999999999999999", "`4`"),
+        ("JOIN_TIMEOUT", "30", "`2s`"),
+        ("MAX_MSG_SIZE", "big", "`1 MiB`"),
+        ("CMA", "maybe", "`off`"),
+        ("TRANSPORTS", "shm,udp", "`shm,tcp`"),
+        ("TRANSPORTS", ",", "`shm,tcp`"),
+        ("RENDEZVOUS", "node0", "`node0:7400`"),
+        ("RENDEZVOUS", "node0:0", "`node0:7400`"),
+        ("RENDEZVOUS", "tcp://node0:7400", "`node0:7400`"),
+    ] {
+        let error = from(&[(name, value)]).unwrap_err();
+        assert_error(&error, ErrorKind::Config, &[&format!("ALLHANDS_{name} is `{value}`"), example]);
+    }
+    let error = Builder::from_variables(|_| Some(OsString::from_vec(vec![0xff]))).unwrap_err();
+    assert_error(&error, ErrorKind::Config, &["ALLHANDS_RANK"]);
+}
+
+#[test]
+fn wrong_or_missing_settings_are_named() {
+    for (builder, words) in [
+        (Builder::new(), &["`allhands run -n N -- PROGRAM`", "join_or_spawn"][..]),
+        (from(&[("RANK", "1"), ("SECRET", "x")]).unwrap(), &["without ALLHANDS_SIZE, ALLHANDS_RENDEZVOUS;"]),
+        (complete().secret(""), &["without ALLHANDS_SECRET;", "ALLHANDS_NO_SECRET"]),
+        (complete().rank(2), &["rank is 2", "size 2"]),
+        (complete().size(1), &["rank is 1", "size 1"]),
+        (complete().size(0), &["size is 0"]),
+        (complete().size(usize::MAX), &["65536"]),
+        (complete().max_msg_size(127), &["127", "128"]),
+        (complete().transports(["udp"]), &["`udp`", "shm, tcp"]),
+        (complete().transports([""; 0]), &["empty", "shm, tcp"]),
+        (complete().peer_timeout(Duration::ZERO), &["peer_timeout"]),
+        (complete().rendezvous("7400"), &["`7400`", "node0:7400"]),
+    ] {
+        assert_error(&builder.for_launched_rank().unwrap_err(), ErrorKind::Config, words);
+    }
+}
+
+#[test]
+fn debug_output_hides_the_secret() {
+    assert!(format!("{:?}", complete()).contains("secret: Some(<hidden>)"));
+}
+
+#[test]
+fn a_rank_takes_links_where_the_others_can_reach_it() {
+    let interface = |address, local: &str| Address::parse(address).unwrap().interface_for(local.parse().unwrap());
+    assert!(interface("localhost:1", "127.0.0.1").is_loopback());
+    assert!(interface("[::1]:1", "::1").is_loopback());
+    assert_eq!(interface("node0:1", "10.0.0.2"), IpAddr::from([10, 0, 0, 2]));
+    // On rank 0's host, where its name resolves to 127.0.1.1.
+    assert!(interface("node0:1", "127.0.0.1").is_unspecified());
+}
+
+#[test]
+fn a_rank_is_crowded_when_those_on_its_cpus_outnumber_them() {
+    let is_crowded = |ranks: &[(&str, u64)]| {
+        let card = |&(host, cpus): &(&str, u64)| Card { host: host.into(), cpus: vec![cpus], ..Card::default() };
+        let table: Vec<_> = ranks.iter().map(card).collect();
+        table[0].is_crowded_in(&table)
+    };
+    assert!(!is_crowded(&[("a", 0b11), ("a", 0b11), ("b", 0b11)]));
+    assert!(!is_crowded(&[("a", 0b01), ("a", 0b10), ("a", 0b10)]));
+    assert!(is_crowded(&[("a", 0b11), ("a", 0b01), ("a", 0b10)]));
+    assert!(is_crowded(&[("a", 0b01), ("a", 0b11)]));
+    let ours = Card::new(&[]);
+    assert!(!ours.host.is_empty() && !ours.cpus.is_empty());
+}
+
+#[tokio::test]
+async fn a_backend_that_cannot_open_is_skipped_unless_it_is_the_last() {
+    let loopback = Ipv4Addr::LOCALHOST.into();
+    let arena = Arc::new(Arena::new(0));
+    let options = Options { arena, cma: false, socket_buffer: None, interface: loopback, rendezvous: loopback };
+    assert_eq!(open_backends(&["absent", "tcp"], &options).unwrap().len(), 1);
+    assert_error(&open_backends(&["absent"], &options).err().unwrap(), ErrorKind::Io, &["absent: unsupported"]);
+}
