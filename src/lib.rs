@@ -1,19 +1,47 @@
-//! MPI-style messages and collectives for async Rust.
+//! MPI-style messages and collectives for async Rust, over shared memory and TCP.
+//!
+//! The processes of a *job* are its *ranks*. Each gets a [`Communicator`] from [`join`], and every verb of that returns
+//! an [`Operation`]: a future that has begun already, and works on any executor.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> allhands::Result<()> {
+//! async fn rank_main(world: allhands::Communicator) -> allhands::Result<()> {
+//!     let part = vec![world.rank() as u32; 1 + world.rank()];
+//!     let parts = world.allgather(part).await?;
+//!     assert_eq!(parts[2], [2, 2, 2]);
+//!     world.shutdown().await
+//! }
+//!
+//! // Three ranks inside this process. With `allhands::join_or_spawn(3)` each would be a process.
+//! futures::future::try_join_all(allhands::local(3).await?.into_iter().map(rank_main)).await?;
+//! # Ok(())
+//! # }
+//! ```
+
+#![deny(unsafe_code)]
 
 mod bootstrap;
+mod collective;
+mod communicator;
 mod error;
 mod launcher;
+#[allow(unsafe_code)]
 mod memory;
 mod progress;
+mod protocol;
 mod sync;
+#[allow(unsafe_code)]
 mod transport;
 mod wire;
 
 pub use self::{
     bootstrap::Builder,
+    communicator::{Any, Communicator, Key, Message, Operation, Select, Status, join, join_or_spawn, local},
     error::{Error, ErrorKind, Result},
     launcher::{Launcher, new_secret},
     memory::{Buffer, Data, Element, Payload, Target},
+    protocol::{LinkStats, Paths, Progress},
     transport::{Capabilities, backends},
 };
 

@@ -210,6 +210,12 @@ impl fmt::Debug for Region {
 /// A region whose bytes are out in pieces. See [`Region::divide`].
 pub struct Whole(Arc<Backing>);
 
+impl fmt::Debug for Whole {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Whole").finish_non_exhaustive()
+    }
+}
+
 impl Whole {
     /// The region as it was divided, or `None` while any piece of it lives.
     pub fn reclaim(self) -> Option<Region> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::Engine;
 use crate::{Error, Rank, memory::Arena, transport::Link, wire::Departure};
 
 /// One rank's place in a job that has formed: all that its executor starts from.
@@ -62,4 +63,40 @@ pub trait Switchboard: Send + Sync + 'static {
 
     /// Joining failed or was given up, so nobody will use this executor. It should drop [`Seat::dials`] and end.
     fn close(&self);
+}
+
+impl Switchboard for Engine {
+    fn admit(&self, rank: Rank) -> Result<(), Denial> {
+        self.lock().protocol.admit(rank).map_err(|departure| departure.map_or(Denial::Leaving, Denial::Departed))
+    }
+
+    fn abandoned(&self, rank: Rank) {
+        self.intervene(|core| core.protocol.link_abandoned(rank));
+    }
+
+    fn opened(&self, rank: Rank, NewLink { link, backend, max_msg_size }: NewLink) {
+        self.intervene(|core| {
+            if core.protocol.link_opened(rank, &*link, backend, max_msg_size) {
+                tracing::debug!(rank = self.rank, peer = rank, backend, "link opened");
+                if let Err(error) = core.ports.add(rank, link) {
+                    core.protocol.link_failed(rank, &error);
+                }
+            }
+        });
+    }
+
+    fn unreachable(&self, rank: Rank, why: Unreachable) {
+        self.intervene(|core| match why {
+            Unreachable::Left => core.protocol.dial_found_departure(rank, None),
+            Unreachable::Gone(reason) => core.protocol.dial_found_departure(rank, Some(reason)),
+            Unreachable::Local(error) => core.protocol.dial_failed(rank, &error),
+        });
+    }
+
+    fn close(&self) {
+        self.intervene(|core| {
+            let shutdown = core.protocol.shutdown();
+            core.protocol.abandon(shutdown);
+        });
+    }
 }

@@ -12,7 +12,7 @@ pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
     codec::{Malformed, Output, Wire},
     envelope::{CallId, Collective, Envelope, ScopeId, Signature},
-    frame::{Cause, Departure, Extent, Frame, Header, Location, MAX_HEADER, Party, Refusal, TransferId},
+    frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.

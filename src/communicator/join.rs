@@ -1,0 +1,57 @@
+//! The ways to get a communicator.
+
+use std::{env, process};
+
+use futures::channel::oneshot;
+
+use super::Communicator;
+use crate::{Builder, Error, Launcher, Result, progress::Engine};
+
+/// Joins the job that this process was launched into, with the settings in its environment.
+///
+/// # Errors
+/// [`Config`](crate::ErrorKind::Config) if it was not launched into one. See also [`Builder::join`].
+pub async fn join() -> Result<Communicator> {
+    Builder::from_env()?.join().await
+}
+
+/// As [`join`]; a process started by hand instead launches `ranks` copies of itself, and exits as they do.
+///
+/// Whatever the program does before this call, it does once more in that first process, which becomes a [`Launcher`].
+pub async fn join_or_spawn(ranks: usize) -> Result<Communicator> {
+    let builder = Builder::from_env()?;
+    if builder.is_launched() {
+        return builder.join().await;
+    }
+    let program = env::current_exe().map_err(|error| Error::io("find this program's file", &error))?;
+    let launcher = Launcher::new(program, env::args_os().skip(1)).ranks(ranks);
+    let (failed, failure) = oneshot::channel();
+    let launch = move || match launcher.run() {
+        Ok(status) => process::exit(status.into()),
+        Err(error) => _ = failed.send(error),
+    };
+    std::thread::Builder::new().spawn(launch).map_err(|error| Error::io("start the launcher", &error))?;
+    Err(failure.await.expect("the launcher ends the process, or says why not"))
+}
+
+/// A whole job inside this process, over real links, for tests. It takes its other settings from the environment.
+pub async fn local(ranks: usize) -> Result<Vec<Communicator>> {
+    Builder::from_env()?.local(ranks).await
+}
+
+impl Builder {
+    /// Joins the job, and resolves once all of its ranks have. They may start in any order.
+    ///
+    /// # Errors
+    /// - [`Config`](crate::ErrorKind::Config) for a setting that is missing or malformed.
+    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size or version, or has this rank.
+    /// - [`Timeout`](crate::ErrorKind::Timeout), naming the ranks that did not come.
+    pub async fn join(self) -> Result<Communicator> {
+        self.form(Engine::start).await.map(Communicator::new)
+    }
+
+    /// A whole job inside this process, with these settings and a secret of its own. Element `i` is rank `i`.
+    pub async fn local(self, ranks: usize) -> Result<Vec<Communicator>> {
+        Ok(self.form_local(ranks, Engine::start).await?.into_iter().map(Communicator::new).collect())
+    }
+}

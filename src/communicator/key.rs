@@ -1,0 +1,119 @@
+//! The names of scopes.
+
+use crate::wire::{ScopeId, Wire};
+
+/// What can name a [`scope`](crate::Communicator::scope): text, bytes, integers, and tuples of those. Sealed.
+///
+/// A key hashes alike on every rank, build and platform, by value: `7u32` is `7usize`, and `"a"` is `b"a"`.
+pub trait Key: sealed::Key {}
+
+mod sealed {
+    pub trait Key {
+        /// Appends an encoding that is the prefix of no other key's.
+        fn encode(key: &Self, into: &mut Vec<u8>);
+    }
+}
+
+// The first byte of an encoding. These are part of the wire format.
+const BYTES: u8 = 0;
+const NATURAL: u8 = 1;
+const NEGATIVE: u8 = 2;
+const TUPLE: u8 = 3;
+
+pub(super) fn derive<K: Key>(parent: ScopeId, key: &K) -> ScopeId {
+    let mut bytes = parent.to_bytes();
+    K::encode(key, &mut bytes);
+    ScopeId::read(&mut blake3::hash(&bytes).as_slice()).expect("a hash is longer than an id")
+}
+
+fn encode_bytes(bytes: &[u8], into: &mut Vec<u8>) {
+    into.push(BYTES);
+    bytes.len().write(into);
+    into.extend_from_slice(bytes);
+}
+
+fn encode_integer(sign: u8, magnitude: u128, into: &mut Vec<u8>) {
+    into.push(sign);
+    into.extend(magnitude.to_le_bytes());
+}
+
+fn encode_signed(value: i64, into: &mut Vec<u8>) {
+    encode_integer(if value < 0 { NEGATIVE } else { NATURAL }, value.unsigned_abs().into(), into);
+}
+
+macro_rules! keys {
+    ($([$($generics:tt)*] $type:ty, |$key:pat_param, $into:ident| $encode:expr;)*) => { $(
+        impl<$($generics)*> sealed::Key for $type {
+            fn encode($key: &Self, $into: &mut Vec<u8>) {
+                $encode;
+            }
+        }
+
+        impl<$($generics)*> Key for $type {}
+    )* };
+}
+
+macro_rules! tuple {
+    ($into:ident, $len:literal, $($item:ident)*) => {{
+        $into.extend([TUPLE, $len]);
+        $(sealed::Key::encode($item, $into);)*
+    }};
+}
+
+keys! {
+    [] str, |text, into| encode_bytes(text.as_bytes(), into);
+    [] String, |text, into| encode_bytes(text.as_bytes(), into);
+    [] [u8], |bytes, into| encode_bytes(bytes, into);
+    [const N: usize] [u8; N], |bytes, into| encode_bytes(bytes, into);
+    [K: Key + ?Sized] &K, |key, into| K::encode(key, into);
+    [] u8, |&n, into| encode_integer(NATURAL, n.into(), into);
+    [] u16, |&n, into| encode_integer(NATURAL, n.into(), into);
+    [] u32, |&n, into| encode_integer(NATURAL, n.into(), into);
+    [] u64, |&n, into| encode_integer(NATURAL, n.into(), into);
+    [] u128, |&n, into| encode_integer(NATURAL, n, into);
+    [] usize, |&n, into| encode_integer(NATURAL, n as u128, into);
+    [] i32, |&n, into| encode_signed(n.into(), into);
+    [] i64, |&n, into| encode_signed(n, into);
+    [A: Key, B: Key] (A, B), |(a, b), into| tuple!(into, 2, a b);
+    [A: Key, B: Key, C: Key] (A, B, C), |(a, b, c), into| tuple!(into, 3, a b c);
+    [A: Key, B: Key, C: Key, D: Key] (A, B, C, D), |(a, b, c, d), into| tuple!(into, 4, a b c d);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    fn id(key: impl Key) -> ScopeId {
+        derive(ScopeId::default(), &key)
+    }
+
+    #[test]
+    fn equal_values_name_one_scope_whatever_their_types() {
+        assert_eq!([id(7u8), id(7u32), id(7usize), id(7u128), id(7i32)], [id(7i64); 5]);
+        assert_eq!([id(String::from("a")), id(b"a"), id(&b"a"[..])], [id("a"); 3]);
+        assert_eq!(id(("step", -1i32)), id((b"step", -1i64)));
+    }
+
+    #[test]
+    fn different_values_name_different_scopes() {
+        let ids = [
+            ScopeId::default(),
+            id(""),
+            id(0),
+            id(1),
+            id(-1),
+            id(u64::MAX),
+            id(u128::MAX),
+            id(("a", "bc")),
+            id(("ab", "c")),
+            id(((1, 2), 3)),
+            id((1, (2, 3))),
+            id((1, 2, 3)),
+            id((1, 2)),
+            derive(id(1), &2),
+        ];
+        assert_eq!(HashSet::from(ids).len(), ids.len());
+    }
+}

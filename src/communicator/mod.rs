@@ -1,0 +1,169 @@
+//! The public verbs. Each checks its arguments and starts an operation.
+
+mod collectives;
+mod join;
+mod key;
+mod operation;
+mod point_to_point;
+mod timeout;
+
+use std::{
+    any::type_name,
+    fmt,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use self::timeout::Purpose;
+pub use self::{
+    join::{join, join_or_spawn, local},
+    key::Key,
+    operation::Operation,
+    point_to_point::{Any, Message, Select, Status},
+};
+use crate::{
+    Buffer, Element, Error, ErrorKind, LinkStats, Rank, Result,
+    memory::{ElementType, host_memory},
+    progress::{Engine, Switchboard},
+    protocol::Protocol,
+    wire::ScopeId,
+};
+
+/// A group of ranks, and a space of messages among them.
+///
+/// Clones are cheap, and share that space and its order of collectives. Once every clone, scope and operation is
+/// dropped, the rank leaves the job in the background. Await [`shutdown`](Self::shutdown) before the process exits.
+#[derive(Clone)]
+pub struct Communicator {
+    job: Arc<Job>,
+    scope: ScopeId,
+    /// How many collectives have been called in this use of the scope.
+    calls: Arc<AtomicU64>,
+    timeout: Option<Duration>,
+}
+
+/// The user's hold on an executor.
+struct Job(Arc<Engine>);
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Communicator {
+    pub(crate) fn new(engine: Arc<Engine>) -> Self {
+        Self { job: Arc::new(Job(engine)), scope: ScopeId::default(), calls: Arc::default(), timeout: None }
+    }
+
+    #[inline]
+    fn engine(&self) -> &Arc<Engine> {
+        &self.job.0
+    }
+
+    /// This member's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.engine().rank
+    }
+
+    /// How many members there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.engine().size
+    }
+
+    /// The same ranks, with messages and an order of collectives of its own. Communicates nothing.
+    ///
+    /// Tasks that run collectives side by side take a scope each. Each call starts a new order, so a key may be used
+    /// again if its uses start in the same order on every rank. A scope that is no longer used costs no memory.
+    #[must_use]
+    pub fn scope(&self, key: impl Key) -> Self {
+        Self {
+            job: self.job.clone(),
+            scope: key::derive(self.scope, &key),
+            calls: Arc::default(),
+            timeout: self.timeout,
+        }
+    }
+
+    /// A clone whose operations fail with [`Timeout`](ErrorKind::Timeout) when they take longer, counted from their
+    /// call. Its scopes inherit that.
+    ///
+    /// A timeout acts as dropping the [`Operation`] does. A collective that times out takes up to 250 ms more to ask
+    /// which ranks are absent.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self.clone() }
+    }
+
+    /// `len` elements that ranks on this host can read without a copy. The memory is recycled: its contents are
+    /// initialised but unspecified.
+    ///
+    /// # Errors
+    /// [`TooLarge`](ErrorKind::TooLarge) if the host does not have that much memory.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        element_type::<T>()?;
+        let region =
+            len.checked_mul(size_of::<T>()).and_then(|bytes| self.engine().arena.allocate(bytes, align_of::<T>()));
+        region.map(Buffer::new).ok_or_else(|| {
+            let (name, memory) = (type_name::<T>(), bytesize::ByteSize(host_memory() as u64));
+            Error::new(
+                ErrorKind::TooLarge,
+                format!("cannot allocate {len} of {name} on a host with {memory} of memory"),
+            )
+        })
+    }
+
+    /// As [`alloc`](Self::alloc), with every byte zero.
+    pub fn alloc_zeroed<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = self.alloc(len)?;
+        bytemuck::fill_zeroes(&mut buffer);
+        Ok(buffer)
+    }
+
+    /// Leaves the job: delivers what was sent, says goodbye, and ends every clone and scope on this rank.
+    ///
+    /// Sends and collectives that have begun are finished first, so it waits for their other ends. It does not wait for
+    /// other ranks to shut down. Unmatched receives here fail with [`Closed`](ErrorKind::Closed), and unmatched sends
+    /// to this rank with [`PeerLeft`](ErrorKind::PeerLeft). [`Data`](crate::Data) stays readable.
+    pub fn shutdown(&self) -> Operation<()> {
+        self.wait_for(self.engine().begin(Protocol::shutdown), None, Purpose::Shutdown, operation::unit)
+    }
+
+    /// The links that this rank has opened so far, by peer, and the bytes that each has brought.
+    pub fn links(&self) -> Vec<LinkStats> {
+        self.engine().lock().protocol.links()
+    }
+
+    #[inline]
+    fn check_rank(&self, rank: Rank) -> Result<()> {
+        if rank < self.size() { Ok(()) } else { Err(self.no_such_rank(rank)) }
+    }
+
+    #[cold]
+    fn no_such_rank(&self, rank: Rank) -> Error {
+        let message = format!("there is no rank {rank}: this communicator has ranks 0 to {}", self.size() - 1);
+        Error::new(ErrorKind::InvalidArgument, message)
+    }
+}
+
+#[inline]
+fn element_type<T: Element>() -> Result<ElementType> {
+    if size_of::<T>() > 0 {
+        return Ok(ElementType::of::<T>());
+    }
+    let message = format!("{} takes no bytes, so its count cannot travel; send a number instead", type_name::<T>());
+    Err(Error::new(ErrorKind::InvalidArgument, message))
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut debug = f.debug_struct("Communicator");
+        debug
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,219 @@
+//! Messages from one rank to another.
+
+use super::{
+    Communicator, Operation, element_type,
+    operation::{self, Output},
+    timeout::Purpose,
+};
+use crate::{
+    Data, Element, Payload, Rank, Result, Tag, Target,
+    memory::Span,
+    protocol::{Completion, Content, Expects, Label, OpId, Pattern, Receive, Sent, Sink},
+    wire::Envelope,
+};
+
+/// A message that has been received.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Message<T: Element = u8> {
+    /// The rank that sent it.
+    pub source: Rank,
+    /// The tag that it was sent with.
+    pub tag: Tag,
+    /// Its elements.
+    pub data: Data<T>,
+}
+
+/// What is known of a message, apart from its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank that sent it.
+    pub source: Rank,
+    /// The tag that it was sent with.
+    pub tag: Tag,
+    /// Its length in bytes.
+    pub bytes: usize,
+}
+
+/// Matches any source or any tag: `world.recv(Any, 7)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Any;
+
+/// One rank or tag, or [`Any`]. Sealed.
+pub trait Select<T>: sealed::Select<T> {}
+
+mod sealed {
+    pub trait Select<T> {
+        fn chosen(selector: Self) -> Option<T>;
+    }
+}
+
+// Never add a second integer type for either: `recv(0, 7)` infers only while there is one.
+macro_rules! selectors {
+    ($([$($generics:tt)*] $type:ty: $of:ty, $chosen:expr;)*) => { $(
+        impl<$($generics)*> sealed::Select<$of> for $type {
+            #[inline]
+            fn chosen(selector: Self) -> Option<$of> {
+                $chosen(selector)
+            }
+        }
+
+        impl<$($generics)*> Select<$of> for $type {}
+    )* };
+}
+
+selectors! {
+    [] Rank: Rank, Some;
+    [] Tag: Tag, Some;
+    [T] Any: T, |_| None;
+}
+
+/// Messages from one rank to another in one scope match in the order of their calls.
+impl Communicator {
+    /// Sends `data` to rank `to`, which may be this one.
+    ///
+    /// Once it resolves, the data arrives unless a rank fails or the receiver leaves. It may not resolve until it is
+    /// received, so ranks that exchange messages start both operations before they await either, or use
+    /// [`sendrecv`](Self::sendrecv).
+    #[inline]
+    pub fn send(&self, to: Rank, tag: Tag, data: impl Payload) -> Operation<()> {
+        self.send_with(to, tag, data, operation::unit)
+    }
+
+    /// Receives the bytes of a message of any element type.
+    ///
+    /// With [`Any`] source, it fails only once every other member is gone.
+    pub fn recv(&self, from: impl Select<Rank>, tag: impl Select<Tag>) -> Operation<Message> {
+        self.receive(from, tag, Ok(Expects::Anything), Sink::Data, message)
+    }
+
+    /// Receives a message of `T`.
+    ///
+    /// # Errors
+    /// [`Mismatch`](crate::ErrorKind::Mismatch) unless `T` is the element type sent. The message stays receivable.
+    pub fn recv_as<T: Element>(&self, from: impl Select<Rank>, tag: impl Select<Tag>) -> Operation<Message<T>> {
+        self.receive(from, tag, element_type::<T>().map(Expects::Elements), Sink::Data, message)
+    }
+
+    /// Receives a message into the front of `buffer`, whose length is the room that it offers and does not change.
+    ///
+    /// # Errors
+    /// [`Mismatch`](crate::ErrorKind::Mismatch) for another element type, and [`TooLarge`](crate::ErrorKind::TooLarge)
+    /// for a longer message. The message stays receivable, and the error [holds the buffer](crate::Error::take_buffer).
+    #[inline]
+    pub fn recv_into<B: Target>(
+        &self,
+        from: impl Select<Rank>,
+        tag: impl Select<Tag>,
+        buffer: B,
+    ) -> Operation<(B, Status)> {
+        let expects = element_type::<B::Item>().map(Expects::Elements);
+        self.receive(from, tag, expects, Sink::Target(B::into_region(buffer)), |done| {
+            Ok((operation::target(done.error, done.content)?, status(&done.label)))
+        })
+    }
+
+    /// Waits for a message without receiving it. Another task's receive may take it first.
+    pub fn probe(&self, from: impl Select<Rank>, tag: impl Select<Tag>) -> Operation<Status> {
+        self.receive(from, tag, Ok(Expects::Anything), Sink::Probe, |done| {
+            done.error.map_or(Ok(status(&done.label)), Err)
+        })
+    }
+
+    /// Sends to one rank while it receives from another, so it cannot deadlock round a ring.
+    ///
+    /// `None` is an absent neighbour: nothing is sent, or the result is empty. If the send fails, nothing is received.
+    pub fn sendrecv<P: Payload>(
+        &self,
+        to: impl Into<Option<Rank>>,
+        from: impl Into<Option<Rank>>,
+        tag: Tag,
+        data: P,
+    ) -> Operation<Data<P::Item>> {
+        let nothing: Output<_> = |done| operation::unit(done).map(|()| Data::default());
+        let elements: Output<_> = |done| message(done).map(|message| message.data);
+        match (to.into(), from.into()) {
+            (None, None) => self.ended(Ok(0), Content::Nothing, nothing),
+            (Some(to), None) => self.send_with(to, tag, data, nothing),
+            (None, Some(from)) => {
+                self.receive(from, tag, element_type::<P::Item>().map(Expects::Elements), Sink::Data, elements)
+            }
+            (Some(to), Some(from)) => {
+                let exchange = || {
+                    self.check_rank(from)?;
+                    let expects = Expects::Elements(element_type::<P::Item>()?);
+                    let send = self.start_send(to, tag, data)?;
+                    let receive = self.start_receive(Some(from), Some(tag), expects, Sink::Data);
+                    Ok(self.wait_for(receive, send, Purpose::Exchange { to, from, tag }, elements))
+                };
+                exchange().unwrap_or_else(|error| self.ended(Err(error), Content::Nothing, elements))
+            }
+        }
+    }
+
+    #[inline]
+    fn send_with<P: Payload, T>(&self, to: Rank, tag: Tag, data: P, output: Output<T>) -> Operation<T> {
+        let len = P::bytes_of(&data).len();
+        match self.start_send(to, tag, data) {
+            Ok(Some(op)) => self.wait_for(op, None, Purpose::Send { to, tag }, output),
+            ended => self.ended(ended.map(|_| len), Content::Nothing, output),
+        }
+    }
+
+    /// `None` if the message is out of this rank's hands already.
+    #[inline]
+    fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
+        self.check_rank(to)?;
+        let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, collective: None };
+        Ok(match self.engine().send_now(to, envelope, P::bytes_of(&data), None) {
+            Some(Sent::Already) => None,
+            Some(Sent::Underway(op)) => Some(op),
+            None => Some(self.engine().send(to, envelope, self.keep(data), None)),
+        })
+    }
+
+    /// The payload in a form that outlives its call. A borrowed one is copied to where neighbours can read it in place.
+    pub(super) fn keep<P: Payload>(&self, data: P) -> Span {
+        P::into_span(data).unwrap_or_else(|borrowed| self.engine().arena.copy_of(P::bytes_of(&borrowed)))
+    }
+
+    #[inline]
+    fn receive<F: Select<Rank>, G: Select<Tag>, T>(
+        &self,
+        from: F,
+        tag: G,
+        expects: Result<Expects>,
+        sink: Sink,
+        output: Output<T>,
+    ) -> Operation<T> {
+        let (from, tag) = (F::chosen(from), G::chosen(tag));
+        match (from.map_or(Ok(()), |from| self.check_rank(from)).and(expects), sink) {
+            (Ok(expects), sink) => self.wait_for(
+                self.start_receive(from, tag, expects, sink),
+                None,
+                Purpose::Receive { from, tag },
+                output,
+            ),
+            (Err(error), Sink::Target(target)) => self.ended(Err(error), Content::Target(target), output),
+            (Err(error), _) => self.ended(Err(error), Content::Nothing, output),
+        }
+    }
+
+    #[inline]
+    fn start_receive(&self, source: Option<Rank>, tag: Option<Tag>, expects: Expects, sink: Sink) -> OpId {
+        let pattern = Pattern { scope: self.scope, collective: false, source, tag };
+        self.engine().receive(Receive { pattern, expects, sink }, None)
+    }
+}
+
+#[inline]
+fn status(label: &Label) -> Status {
+    Status { source: label.source, tag: label.envelope.tag, bytes: label.len }
+}
+
+fn message<T: Element>(Completion { error, label, content }: Completion) -> Result<Message<T>> {
+    let data = if let Content::Data(data) = content { data } else { Span::default() };
+    error.map_or(Ok(()), Err)?;
+    Ok(Message { source: label.source, tag: label.envelope.tag, data: Data::from_span(data)? })
+}

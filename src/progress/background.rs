@@ -1,0 +1,112 @@
+//! The thread that drives the executor when no task does.
+//!
+//! While tasks drive, the executor is disarmed: peers ring no doorbell, and this thread only naps. After a nap in which
+//! no task took a turn, it takes over. Once nothing is left to do it arms the links, and sleeps until one is ready.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{Core, Engine, Pace, Seat};
+use crate::{Error, Result};
+
+/// Work that a task leaves behind waits for at most two of these. Each costs a busy core about half a percent.
+const NAP: Duration = Duration::from_millis(1);
+
+impl Engine {
+    /// An executor with a background thread, which ends once the rank has left its job.
+    pub fn start(seat: Seat) -> Result<Arc<Self>> {
+        let start = || {
+            let pace = if seat.crowded { Pace::CROWDED } else { Pace::OWN_CORE };
+            let engine = Arc::new(Self::new(seat, pace)?);
+            let background = engine.clone();
+            thread::Builder::new().name("allhands".into()).spawn(move || background.run())?;
+            Ok(engine)
+        };
+        start().map_err(|error| Error::io("start the executor", &error))
+    }
+
+    fn run(&self) {
+        loop {
+            self.alarm.wait();
+            if self.driven.swap(false, Ordering::Relaxed) {
+                // Taking the lock could stall the task that holds it, on the very core that it was just denied.
+                self.chores_due.store(true, Ordering::Relaxed);
+                continue;
+            }
+            while self.work() {}
+            let mut core = self.lock();
+            if core.protocol.is_closed() {
+                core.dials = None;
+                return self.alarm.ring_after(None);
+            }
+        }
+    }
+
+    /// Takes one turn in the background. Returns false once the executor is armed, or a task has taken over.
+    pub fn work(&self) -> bool {
+        let (mut core, happened) = self.turn(self.lock(), true);
+        if self.driven.load(Ordering::Relaxed) {
+            return false;
+        }
+        happened || !self.arm(&mut core)
+    }
+
+    /// Hands the executor to the background thread, unless a link has work. It must follow a turn in which nothing
+    /// happened, under the same hold of the lock.
+    pub(super) fn arm(&self, core: &mut Core) -> bool {
+        if !core.ports.arm() {
+            return false;
+        }
+        self.driven.store(false, Ordering::Relaxed);
+        (core.spinners, core.epoch) = (0, core.epoch + 1);
+        if !std::mem::replace(&mut core.armed, true) {
+            self.alarm.watch(core.ports.descriptor(), true);
+        }
+        self.set_alarm(core);
+        true
+    }
+
+    pub(super) fn set_alarm(&self, core: &Core) {
+        let delay = core.deadlines.first().map(|(deadline, _)| deadline.saturating_duration_since(Instant::now()));
+        // A closed executor has no link left to wake its thread, which must end.
+        self.alarm.ring_after(if core.protocol.is_closed() { Some(Duration::ZERO) } else { delay });
+    }
+
+    /// A task is driving, or is about to.
+    #[inline]
+    pub(super) fn disarm(&self, core: &mut Core) {
+        if core.armed && core.dials.is_some() {
+            core.armed = false;
+            core.ports.disarm();
+            self.alarm.watch(core.ports.descriptor(), false);
+            self.alarm.ring_every(NAP);
+        }
+    }
+
+    /// Makes a change that no task is going to follow up.
+    pub fn intervene<R>(&self, change: impl FnOnce(&mut Core) -> R) -> R {
+        let mut core = self.lock();
+        let result = change(&mut core);
+        core.push_out();
+        if core.armed {
+            self.alarm.ring_after(Some(Duration::ZERO));
+        }
+        result
+    }
+}
+
+#[cfg(test)]
+impl Engine {
+    /// As the background thread after a quiet nap: one turn. Returns false once armed.
+    pub fn work_after_nap(&self) -> bool {
+        self.driven.store(false, Ordering::Relaxed);
+        self.work()
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.lock().armed
+    }
+}

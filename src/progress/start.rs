@@ -1,0 +1,71 @@
+//! Beginning operations. Each is on its link, as far as that has room, before its call returns.
+
+use std::{sync::Arc, task::Poll};
+
+use futures::future::BoxFuture;
+
+use super::{Core, Engine, Task};
+use crate::{
+    Rank, Result,
+    memory::Span,
+    protocol::{Completion, OpId, Protocol, Receive, Sent, Waiter},
+    wire::{CallId, Envelope},
+};
+
+impl Engine {
+    /// Makes a change that a task is about to wait for.
+    #[inline]
+    pub fn begin<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
+        let mut core = self.lock();
+        let result = change(&mut core.protocol);
+        core.push_out();
+        self.disarm(&mut core);
+        result
+    }
+
+    /// Sends a small message by copying it to its link. With `None` nothing has happened: use [`Self::send`].
+    #[inline]
+    pub fn send_now(&self, to: Rank, envelope: Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
+        let mut core = self.lock();
+        let Core { ports, protocol, .. } = &mut *core;
+        let sent = protocol.send_now(ports.link(to)?, to, envelope, bytes, parent)?;
+        // Nothing is pushed out, so that the link can gather a burst of these into one write.
+        if matches!(sent, Sent::Underway(_)) {
+            self.disarm(&mut core);
+        }
+        Some(sent)
+    }
+
+    pub fn send(&self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
+        self.begin(|protocol| protocol.send(to, envelope, data, parent))
+    }
+
+    #[inline]
+    pub fn receive(&self, receive: Receive, parent: Option<OpId>) -> OpId {
+        self.begin(|protocol| protocol.receive(receive, parent))
+    }
+
+    /// Begins a collective, which `algorithm` makes from its operation.
+    pub fn call(
+        self: &Arc<Self>,
+        call: CallId,
+        algorithm: impl FnOnce(OpId) -> BoxFuture<'static, Completion>,
+    ) -> Result<OpId> {
+        let mut core = self.lock();
+        let (op, is_first) = core.protocol.begin_call(call)?;
+        core.tasks.insert(op, Task::default());
+        drop(core);
+        let mut core = if is_first { self.run_task(op, algorithm(op)) } else { self.shelve(op, algorithm(op)) };
+        self.disarm(&mut core);
+        Ok(op)
+    }
+
+    /// Polls a step of a collective. If it is pending, the collective becomes runnable when it is not.
+    pub fn poll_step(&self, step: OpId) -> Poll<Completion> {
+        let operations = &mut self.lock().protocol.operations;
+        operations.take(step).map(Poll::Ready).unwrap_or_else(|| {
+            operations.set_waiter(step, Waiter::Parent);
+            Poll::Pending
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The collectives under way, and their common end once one has failed anywhere.
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Completion, OpId, Protocol,
+    leaving::Phase,
+    lists::{Lists, Place},
+    operations::State,
+};
+use crate::{
+    Error, ErrorKind,
+    wire::{CallId, Cause, Departure, Frame},
+};
+
+#[derive(Default)]
+pub struct Calls {
+    /// Only the first call of each queue runs. There are more when a scope's key is used again.
+    live: Lists<CallId, OpId>,
+    places: FxHashMap<OpId, Place>,
+    broken: Option<(Cause, Error)>,
+    /// Operations under way have yet to hear of that.
+    news: bool,
+}
+
+impl Calls {
+    pub fn is_live(&self, call: CallId) -> bool {
+        self.live.front(&call).is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.news
+    }
+
+    #[inline]
+    pub fn cause(&self) -> Option<Cause> {
+        self.broken.as_ref().map(|(cause, _)| *cause)
+    }
+
+    #[inline]
+    pub fn error(&self) -> Option<&Error> {
+        self.broken.as_ref().map(|(_, error)| error)
+    }
+}
+
+impl Protocol {
+    /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
+    pub fn begin_call(&mut self, call: CallId) -> Result<(OpId, bool), Error> {
+        if self.phase != Phase::Running {
+            return Err(self.closed());
+        }
+        if let Some(error) = self.calls.error() {
+            return Err(error.clone());
+        }
+        let op = self.operations.begin(State::Running, None, 0, usize::MAX);
+        let is_first = !self.calls.is_live(call);
+        self.calls.places.insert(op, self.calls.live.insert(call, self.mailbox.tick(), op));
+        Ok((op, is_first))
+    }
+
+    pub fn end_call(&mut self, op: OpId, completion: Completion) {
+        if let Some(place) = self.calls.places.remove(&op) {
+            let call = self.calls.live.remove(place);
+            self.operations.runnable.extend(self.calls.live.front(&call).map(|(_, next)| next));
+        }
+        if let Some(error) = &completion.error {
+            self.break_for(error);
+        }
+        self.complete(op, completion, State::Done);
+    }
+
+    /// Ends collectives everywhere, because one has failed here.
+    #[cold]
+    pub fn break_for(&mut self, error: &Error) {
+        let cause = match (error.kind(), error.ranks()) {
+            (ErrorKind::PeerFailed, &[rank]) => Cause::Departed { rank, how: Departure::Failed },
+            (ErrorKind::PeerLeft, &[rank]) => Cause::Departed { rank, how: Departure::Left },
+            (ErrorKind::TooLarge, _) => Cause::TooLarge { rank: self.rank },
+            _ => Cause::Local { rank: self.rank },
+        };
+        self.break_by(cause);
+    }
+
+    /// Ends collectives, and returns the error of the first cause.
+    #[cold]
+    pub(super) fn break_by(&mut self, cause: Cause) -> Error {
+        if let Some(error) = self.calls.error() {
+            return error.clone();
+        }
+        // At once, so that on each link the cause comes before any refusal that it leads to.
+        for rank in self.peers.linked() {
+            self.peers.tell(rank, Frame::Broken { cause });
+        }
+        let error = self.error_of(cause);
+        (self.calls.broken, self.calls.news) = (Some((cause, error.clone())), true);
+        error
+    }
+
+    #[cold]
+    pub(super) fn announce_break(&mut self) {
+        self.calls.news = false;
+        let Some(error) = self.calls.error().cloned() else { return };
+        self.fail_receives(&error, |pattern| pattern.collective);
+        let ranks: Vec<_> = self.peers.iter().map(|(rank, _)| rank).collect();
+        ranks.into_iter().for_each(|rank| self.fail_queued(rank, &error, |collective| collective));
+        self.turn_away_unwanted();
+    }
+
+    fn error_of(&self, cause: Cause) -> Error {
+        let others = |ranks: &[_]| Vec::from_iter(ranks.iter().copied().filter(|&rank| rank != self.rank));
+        match cause {
+            Cause::Departed { rank, how: Departure::Left } if rank == self.rank => self.closed(),
+            Cause::Departed { rank, how } => self.reported(rank, how),
+            Cause::Mismatch { order, first, second } => {
+                let [first, second] = if first.rank < second.rank { [first, second] } else { [second, first] };
+                let message = format!(
+                    "ranks disagree on collective number {order} of a scope: rank {} called {}, and rank {} called {}; \
+                     every rank must make the same calls in the same order",
+                    first.rank, first.signature, second.rank, second.signature
+                );
+                Error::blaming(ErrorKind::Mismatch, others(&[first.rank, second.rank]), message)
+            }
+            Cause::TooLarge { rank } => {
+                let message =
+                    format!("collectives have ended: rank {rank} met a part too large for its receiver's memory");
+                Error::blaming(ErrorKind::TooLarge, others(&[rank]), message)
+            }
+            Cause::Local { rank } => {
+                let message =
+                    format!("collectives have ended, because one failed on rank {rank}; its error there says why");
+                Error::blaming(ErrorKind::Revoked, others(&[rank]), message)
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The receiver's side of a transfer: it chooses the path, and counts the bytes in.
+
+use std::{mem, ops::Range};
+
+use super::{
+    Content, Label, OpId, Protocol,
+    claims::{self, LARGEST_CHUNK, Portion, SMALLEST_CHUNK},
+    copies::Direct,
+    intake::Violation,
+    locate,
+    mailbox::Offer,
+    peer::{Connection, Peer},
+};
+use crate::{
+    Error, ErrorKind, Rank,
+    memory::{Landing, Region},
+    transport::{CLAIM_SLOTS, Direction},
+    wire::{Extent, Frame, Location, Refusal, TransferId},
+};
+
+/// Anything shorter goes through the link, which then costs less than a system call or a lease.
+const SMALLEST_DIRECT: usize = 8 << 10;
+
+pub struct Incoming {
+    receive: OpId,
+    pub label: Label,
+    pub landing: Landing,
+    missing: usize,
+    /// The landing is the receive's own target.
+    in_target: bool,
+    /// Where the landing is, for a sender that could write there.
+    destination: Option<Location>,
+    /// The sender has been told that.
+    exposed: bool,
+    claim_slot: Option<u8>,
+    /// A piece of the landing is out with the executor.
+    pub reading: bool,
+}
+
+impl Peer {
+    /// A claim word, if one is free and the sender is likely to have time to help with `len` bytes.
+    fn take_claim_slot(&mut self, len: usize) -> Option<u8> {
+        let sender_is_receiving_too = !self.outgoing.is_empty() || !self.sends.is_empty();
+        let worth_sharing = len > if sender_is_receiving_too { LARGEST_CHUNK } else { SMALLEST_CHUNK };
+        let slot = self.claim_slots.trailing_ones() as usize;
+        (worth_sharing && slot < CLAIM_SLOTS).then(|| {
+            self.claim_slots |= 1 << slot;
+            slot as u8
+        })
+    }
+}
+
+impl Protocol {
+    /// Moves an offered message that `receive` has matched, by the cheapest path there is.
+    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, lendable }: Offer) {
+        let Label { source: rank, len, .. } = label;
+        let target = self.operations.take_target(receive);
+        let peer = self.peers.at(rank);
+        let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT);
+        if let (None, true, Some(memory), Some(source)) = (&target, lendable, &memory, source)
+            && let Some((data, lease)) = memory.clone().borrow(source, len, id)
+        {
+            peer.stats.received.lent += len as u64;
+            self.peers.tell(rank, Frame::Done { id, lease: Some(lease) });
+            return self.received(receive, label, Content::Data(data));
+        }
+
+        let in_target = target.is_some();
+        let Some(region) = target.or_else(|| self.arena.allocate(len, 1)) else {
+            self.peers.tell(rank, Frame::Refuse { id, why: Refusal::TooLarge });
+            let message =
+                format!("rank {} has no memory for {len} bytes from rank {rank}; send them in parts", self.rank);
+            return self.fail_receive(receive, Error::blaming(ErrorKind::TooLarge, [rank], message));
+        };
+        let destination = memory.is_some().then(|| locate(&self.arena, region.address()));
+        let readable = memory.zip(source).filter(|(memory, source)| memory.reach(*source, Direction::In).is_some());
+        let claim_slot = readable.as_ref().and_then(|_| peer.take_claim_slot(len));
+        let landing = Landing::new(region, len);
+        let (missing, exposed, reading) = (len, claim_slot.is_some(), false);
+        let incoming =
+            Incoming { receive, label, landing, missing, in_target, destination, exposed, claim_slot, reading };
+        peer.incoming.insert(id, incoming);
+
+        match (readable, claim_slot.zip(destination)) {
+            (Some((memory, source)), Some((slot, destination))) => {
+                claims::open(&memory.claims(Direction::In)[usize::from(slot)], id, len);
+                self.peers.tell(rank, Frame::Share { id, slot, destination });
+                self.copies.add(Direct::new(rank, id, Direction::In, source, Portion::Claims { slot }));
+            }
+            (Some((_, source)), None) => {
+                self.copies.add(Direct::new(rank, id, Direction::In, source, Portion::Range(0..len)));
+            }
+            (None, _) if len == 0 => self.filled(rank, id, 0),
+            (None, _) => self.request(rank, id, 0..len),
+        }
+    }
+
+    /// Asks the sender to move `range` by its own means.
+    pub(super) fn request(&mut self, rank: Rank, id: TransferId, range: Range<usize>) {
+        let peer = self.peers.at(rank);
+        if let Some(incoming) = peer.incoming.get_mut(&id).filter(|_| peer.connection == Connection::Open) {
+            let destination = incoming.destination;
+            incoming.exposed |= destination.is_some();
+            self.peers.tell(rank, Frame::Request { id, extent: range.into(), destination });
+        }
+    }
+
+    /// The place of `len` bytes of a transfer, unless they lie outside it or have come before.
+    pub(super) fn place_of(&mut self, rank: Rank, id: TransferId, offset: usize, len: usize) -> Option<Region> {
+        self.peers.at(rank).incoming.get_mut(&id)?.landing.take(offset..offset.checked_add(len)?)
+    }
+
+    pub(super) fn on_fragment(
+        &mut self,
+        rank: Rank,
+        id: TransferId,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        self.place_of(rank, id, offset, bytes.len())
+            .ok_or("it sent a fragment that belongs nowhere")?
+            .copy_from_slice(bytes);
+        self.fragment_landed(rank, id, bytes.len());
+        Ok(())
+    }
+
+    pub(super) fn fragment_landed(&mut self, rank: Rank, id: TransferId, len: usize) {
+        self.peers.at(rank).stats.received.fragments += len as u64;
+        self.filled(rank, id, len);
+    }
+
+    pub(super) fn on_placed(
+        &mut self,
+        rank: Rank,
+        id: TransferId,
+        extent: Extent,
+        mapped: bool,
+    ) -> Result<(), Violation> {
+        let peer = self.peers.at(rank);
+        let incoming = peer.incoming.get_mut(&id).filter(|incoming| incoming.exposed);
+        let piece = incoming.and_then(|incoming| incoming.landing.take(extent.within(incoming.label.len)?));
+        let len = piece.ok_or("it placed bytes that belong nowhere")?.len();
+        let paths = &mut peer.stats.received;
+        *if mapped { &mut paths.mapped_written } else { &mut paths.cma_written } += len as u64;
+        self.filled(rank, id, len);
+        Ok(())
+    }
+
+    /// Counts bytes that are in place, and ends the transfer once it is whole or cannot become so.
+    pub(super) fn filled(&mut self, rank: Rank, id: TransferId, bytes: usize) {
+        let peer = self.peers.at(rank);
+        let Some(incoming) = peer.incoming.get_mut(&id) else { return };
+        incoming.missing -= bytes;
+        self.operations.advance(incoming.receive, bytes);
+        if incoming.reading || incoming.missing > 0 && peer.connection != Connection::Closed {
+            return;
+        }
+        let Some(Incoming { receive, label, landing, missing, in_target, exposed, claim_slot, .. }) =
+            peer.incoming.remove(&id)
+        else {
+            return;
+        };
+        peer.claim_slots &= !claim_slot.map_or(0, |slot| 1 << slot);
+        let region = if missing > 0 && exposed && peer.may_touch_memory() {
+            // A rank that was cut off may only be stopped, and write here when it resumes.
+            mem::forget(landing);
+            None
+        } else {
+            landing.finish()
+        };
+        match region {
+            Some(region) if missing == 0 => {
+                self.peers.tell(rank, Frame::Done { id, lease: None });
+                self.received(
+                    receive,
+                    label,
+                    if in_target { Content::Target(region) } else { Content::Data(region.into()) },
+                );
+            }
+            region => self.lose(receive, rank, in_target.then_some(region)),
+        }
+    }
+
+    /// Ends every transfer from a rank whose link is gone.
+    pub(super) fn end_transfers_from(&mut self, rank: Rank) {
+        let transfers: Vec<_> = self.peers.at(rank).incoming.keys().copied().collect();
+        transfers.into_iter().for_each(|id| self.filled(rank, id, 0));
+    }
+}

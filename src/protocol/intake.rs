@@ -1,0 +1,119 @@
+//! Frames from a link: each is checked, then passed to the part that it concerns.
+
+use super::{
+    Label, Protocol,
+    leaving::Phase,
+    mailbox::{Body, Offer},
+    peer::{Connection, cost},
+};
+use crate::{
+    Rank,
+    memory::Region,
+    transport::{Flow, Inbox, Ticket},
+    wire::{Departure, Frame, Wire},
+};
+
+/// What a peer did that the wire format does not allow.
+pub type Violation = &'static str;
+
+/// The inbox for one link.
+pub struct Intake<'a> {
+    protocol: &'a mut Protocol,
+    rank: Rank,
+}
+
+impl Protocol {
+    #[inline]
+    pub fn intake(&mut self, rank: Rank) -> Intake<'_> {
+        Intake { protocol: self, rank }
+    }
+
+    #[inline]
+    fn on_frame(&mut self, rank: Rank, header: &[u8], payload: &[u8]) -> Result<(), Violation> {
+        let frame = Frame::from_bytes(header).map_err(|_| "it sent a malformed frame")?;
+        let window = self.peers.window;
+        let peer = self.peers.at(rank);
+        match frame {
+            Frame::Goodbye => self.cut(rank, Departure::Left, self.left(rank)),
+            _ if self.phase >= Phase::Parting => {}
+            Frame::Eager { envelope } => {
+                peer.spent += cost(payload.len());
+                if peer.spent > window {
+                    return Err("it sent more than its credit");
+                }
+                peer.stats.received.eager += payload.len() as u64;
+                let label = Label { source: rank, envelope, len: payload.len(), order: self.mailbox.tick() };
+                self.arrive_eagerly(label, payload);
+            }
+            Frame::Fragment { id, offset } => self.on_fragment(rank, id, offset, payload)?,
+            _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
+            Frame::Offer { envelope, id, len, source, lendable } => {
+                if id.checked_sub(1) != Some(peer.last_offer) {
+                    return Err("it numbered a transfer out of turn");
+                }
+                peer.last_offer = id;
+                let label = Label { source: rank, envelope, len, order: self.mailbox.tick() };
+                self.arrive(label, Body::Offered(Offer { id, source, lendable }));
+            }
+            Frame::Request { id, extent, destination } => self.on_request(rank, id, extent, destination)?,
+            Frame::Share { id, slot, destination } => self.on_share(rank, id, slot, destination)?,
+            Frame::Placed { id, extent, mapped } => self.on_placed(rank, id, extent, mapped)?,
+            Frame::Done { id, lease } => self.on_done(rank, id, lease)?,
+            Frame::Refuse { id, why } => self.on_refuse(rank, id, why)?,
+            Frame::Credit { bytes } if bytes > window - peer.credit => {
+                return Err("it gave back credit that was not spent");
+            }
+            Frame::Credit { bytes } => peer.credit += bytes,
+            Frame::Leaving => self.on_leaving(rank),
+            Frame::Departed { rank, .. } if rank >= self.size => {
+                return Err("it named a rank that the job does not have");
+            }
+            Frame::Departed { rank, how } => self.on_rumour(rank, how),
+            Frame::Broken { cause } => drop(self.break_by(cause)),
+            Frame::Ask { call } => self.peers.tell(rank, Frame::Answer { call, called: self.calls.is_live(call) }),
+            Frame::Answer { call, called } => self.on_answer(rank, call, called),
+        }
+        Ok(())
+    }
+}
+
+impl Intake<'_> {
+    #[inline]
+    fn is_open(&mut self) -> bool {
+        self.protocol.peers.at(self.rank).connection == Connection::Open
+    }
+}
+
+impl Inbox for Intake<'_> {
+    fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow {
+        if !self.is_open() {
+            return Flow::Pause;
+        }
+        let protocol = &mut *self.protocol;
+        let had_receives = protocol.mailbox.has_receives();
+        if let Err(violation) = protocol.on_frame(self.rank, header, payload) {
+            protocol.reject(self.rank, violation);
+        }
+        // The program is about to post its next receive, which saves the next message a copy into the mailbox.
+        if had_receives && !protocol.mailbox.has_receives() { Flow::Pause } else { Flow::Continue }
+    }
+
+    fn destination(&mut self, header: &[u8], len: usize) -> Option<Region> {
+        match Frame::from_bytes(header) {
+            Ok(Frame::Fragment { id, offset }) if self.is_open() => self.protocol.place_of(self.rank, id, offset, len),
+            _ => None,
+        }
+    }
+
+    fn landed(&mut self, header: &[u8], payload: Region) {
+        let len = payload.len();
+        drop(payload);
+        if let Ok(Frame::Fragment { id, .. }) = Frame::from_bytes(header) {
+            self.protocol.fragment_landed(self.rank, id, len);
+        }
+    }
+
+    fn completed(&mut self, ticket: Ticket) {
+        self.protocol.frame_completed(self.rank, ticket);
+    }
+}

@@ -1,0 +1,106 @@
+//! How this rank leaves the job, and turns away what it will never receive.
+
+use super::{
+    Content, Label, OpId, Protocol, Waiter,
+    mailbox::{Body, Debt},
+    operations::State,
+    peer::Connection,
+};
+use crate::{
+    Error, ErrorKind,
+    wire::{Cause, Departure, Frame, Refusal},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Running,
+    /// Starts nothing more, and finishes what it began.
+    Leaving,
+    /// Has said goodbye, and waits for each peer to close its link. Closing first could reset unread data.
+    Parting,
+    Closed,
+}
+
+impl Protocol {
+    /// Begins to leave, if this rank has not yet. The operation completes once it has left.
+    pub fn shutdown(&mut self) -> OpId {
+        let op = self.operations.begin(State::Running, None, 0, 0);
+        self.shutdowns.push(op);
+        if self.phase == Phase::Running {
+            self.phase = Phase::Leaving;
+            self.fail_receives(&self.closed(), |pattern| !pattern.collective);
+            self.turn_away_unwanted();
+            for rank in self.peers.linked() {
+                self.peers.at(rank).announce_leaving = true;
+                self.peers.make_due(rank);
+            }
+        }
+        op
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.phase == Phase::Closed
+    }
+
+    pub(super) fn advance_shutdown(&mut self) {
+        let finished_here = self.calls.is_empty() && self.copies.locals == 0;
+        if self.phase == Phase::Leaving && finished_here && self.peers.iter().all(|(_, peer)| peer.is_idle()) {
+            self.phase = Phase::Parting;
+            for rank in self.peers.linked() {
+                self.peers.tell(rank, Frame::Goodbye);
+                let peer = self.peers.at(rank);
+                (peer.announce_leaving, peer.said_goodbye) = (false, true);
+            }
+        }
+        let linked = |connection| matches!(connection, Connection::Open | Connection::Closing);
+        if self.phase == Phase::Parting && !self.peers.iter().any(|(_, peer)| linked(peer.connection)) {
+            self.phase = Phase::Closed;
+        }
+        while self.phase == Phase::Closed
+            && let Some(op) = self.shutdowns.pop()
+        {
+            self.succeed(op, Content::Nothing);
+        }
+    }
+
+    #[cold]
+    pub fn closed(&self) -> Error {
+        Error::new(ErrorKind::Closed, format!("rank {} has shut down", self.rank))
+    }
+
+    /// Why no receive will ever take this message, if that is so.
+    #[inline]
+    pub(super) fn refusal(&mut self, label: &Label) -> Option<Refusal> {
+        let Some(call) = label.envelope.call() else {
+            return (self.phase != Phase::Running).then_some(Refusal::Leaving);
+        };
+        if self.phase != Phase::Running && !self.calls.is_live(call) {
+            // Its sender waits for a call that this rank will never make.
+            self.break_by(Cause::Departed { rank: self.rank, how: Departure::Left });
+        }
+        self.calls.cause().map(|_| Refusal::Broken)
+    }
+
+    pub(super) fn turn_away_unwanted(&mut self) {
+        let messages: Vec<_> = self.mailbox.messages().map(|(id, label)| (id, *label)).collect();
+        for (id, label) in messages {
+            if let Some(why) = self.refusal(&label) {
+                let (_, body) = self.mailbox.take(id);
+                self.turn_away(label, body, why);
+            }
+        }
+    }
+
+    pub(super) fn turn_away(&mut self, label: Label, body: Body, why: Refusal) {
+        match body {
+            Body::Here { data, debt: Debt::Send(op) } => self.fail(op, self.closed(), Content::Data(data)),
+            Body::Here { data, debt } => {
+                self.repay(&label, debt);
+                self.operations.discard(Content::Data(data));
+            }
+            Body::Offered(offer) => self.peers.tell(label.source, Frame::Refuse { id: offer.id, why }),
+            Body::Arriving { carrier } => self.operations[carrier].waiter = Waiter::Nobody,
+            Body::Lost => {}
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Which ranks are still there, and what becomes of operations that need one that is not.
+
+use std::{fmt, io, mem};
+
+use super::{
+    LinkStats, Protocol,
+    intake::Violation,
+    leaving::Phase,
+    peer::{Connection, Peer},
+};
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    transport::Link,
+    wire::{Departure, Frame},
+};
+
+impl Peer {
+    /// Whether a peer whose link is gone could still read or write this rank's memory. One that left has finished.
+    pub(super) fn may_touch_memory(&self) -> bool {
+        !matches!(self.departure, Some((Departure::Left, _)))
+            && self.memory.as_ref().is_some_and(|memory| !memory.has_let_go())
+    }
+
+    fn is_silent(&self) -> bool {
+        self.leaving || self.departure.is_some()
+    }
+}
+
+impl Protocol {
+    /// The ranks that need a link, and those whose link is to be closed and reported to [`Self::link_closed`].
+    #[inline]
+    pub fn take_link_changes(&mut self) -> Option<(Vec<Rank>, Vec<Rank>)> {
+        let peers = &mut self.peers;
+        (!peers.to_dial.is_empty() || !peers.to_close.is_empty())
+            .then(|| (mem::take(&mut peers.to_dial), mem::take(&mut peers.to_close)))
+    }
+
+    /// Lets `rank` set up a link. If not, says how that rank departed, or `None` if this one has.
+    pub fn admit(&mut self, rank: Rank) -> Result<(), Option<Departure>> {
+        let peer = self.peers.at(rank);
+        if self.phase >= Phase::Parting {
+            return Err(None);
+        }
+        if let Some((how, _)) = peer.departure {
+            return Err(Some(how));
+        }
+        peer.admitted += 1;
+        Ok(())
+    }
+
+    pub fn link_abandoned(&mut self, rank: Rank) {
+        let peer = self.peers.at(rank);
+        peer.admitted = peer.admitted.saturating_sub(1);
+        if let Some(how) = peer.rumour {
+            self.on_rumour(rank, how);
+        }
+    }
+
+    /// Returns false if the link is not wanted, as one of its ends has departed.
+    pub fn link_opened(&mut self, rank: Rank, link: &dyn Link, backend: &'static str, max_msg_size: usize) -> bool {
+        let peer = self.peers.at(rank);
+        peer.admitted = 0;
+        if self.phase >= Phase::Parting || !matches!(peer.connection, Connection::Absent | Connection::Requested) {
+            return false;
+        }
+        peer.connection = Connection::Open;
+        peer.memory = link.peer_memory();
+        peer.announce_leaving = self.phase == Phase::Leaving;
+        (peer.stats.peer, peer.stats.backend) = (rank, backend);
+        self.fit_frames(rank, link.capabilities(), max_msg_size);
+        if let Some(cause) = self.calls.cause() {
+            self.peers.tell(rank, Frame::Broken { cause });
+        }
+        self.peers.make_due(rank);
+        true
+    }
+
+    /// Dialling showed that `rank` has left, or else failed for `reason`.
+    pub fn dial_found_departure(&mut self, rank: Rank, reason: Option<String>) {
+        let peer = self.peers.at(rank);
+        if peer.connection == Connection::Requested {
+            match reason.filter(|_| peer.rumour != Some(Departure::Left)) {
+                Some(reason) => self.depart(rank, Departure::Failed, self.failed(rank, reason)),
+                None => self.depart(rank, Departure::Left, self.left(rank)),
+            }
+        }
+    }
+
+    /// Dialling failed through no fault of `rank`. What waited for the link fails, and the next operation tries again.
+    pub fn dial_failed(&mut self, rank: Rank, error: &Error) {
+        let peer = self.peers.at(rank);
+        if peer.connection == Connection::Requested {
+            peer.connection = Connection::Absent;
+            self.fail_queued(rank, error, |_| true);
+            let watched = (rank == self.sentinel).then_some(rank);
+            self.fail_receives(error, |pattern| pattern.source.or(watched) == Some(rank));
+        }
+    }
+
+    pub fn link_failed(&mut self, rank: Rank, error: &io::Error) {
+        if error.kind() == io::ErrorKind::InvalidData {
+            self.cut(rank, Departure::Failed, self.broke_protocol(rank, error));
+        } else {
+            self.cut(rank, Departure::Failed, self.failed(rank, error));
+        }
+    }
+
+    pub(super) fn reject(&mut self, rank: Rank, violation: Violation) {
+        self.cut(rank, Departure::Failed, self.broke_protocol(rank, violation));
+    }
+
+    /// Has the executor close an open link. The first reason given stands.
+    pub(super) fn cut(&mut self, rank: Rank, how: Departure, error: Error) {
+        let peer = self.peers.at(rank);
+        if peer.connection == Connection::Open {
+            self.silent_ranks += usize::from(!peer.is_silent());
+            peer.connection = Connection::Closing;
+            peer.departure = Some((how, error));
+            self.peers.to_close.push(rank);
+        }
+    }
+
+    /// The link is gone, and holds no memory any more.
+    pub fn link_closed(&mut self, rank: Rank) {
+        if let Some((how, error)) = self.peers.at(rank).departure.clone() {
+            self.depart(rank, how, error);
+        }
+    }
+
+    pub(super) fn on_rumour(&mut self, rank: Rank, how: Departure) {
+        let peer = self.peers.at(rank);
+        peer.rumour.get_or_insert(how);
+        if rank != self.rank && peer.connection == Connection::Absent && peer.admitted == 0 {
+            self.depart(rank, how, self.reported(rank, how));
+        }
+    }
+
+    fn depart(&mut self, rank: Rank, how: Departure, error: Error) {
+        let peer = self.peers.at(rank);
+        self.silent_ranks += usize::from(!peer.is_silent());
+        peer.connection = Connection::Closed;
+        peer.departure = Some((how, error.clone()));
+        peer.announce_leaving = false;
+        peer.control.clear();
+        let still_reading = peer.may_touch_memory();
+        self.end_sends(rank, &error, still_reading);
+        self.end_transfers_from(rank);
+        // A read that is out on another thread ends its transfer later, and asks then whether the peer has let go.
+        let peer = self.peers.at(rank);
+        peer.memory.take_if(|_| peer.incoming.is_empty());
+        self.fail_receives(&error, |pattern| pattern.source == Some(rank));
+        self.check_on_receives_from_anyone();
+        // Every rank tells its neighbours once, so the news reaches those that had no link.
+        for neighbour in self.peers.linked() {
+            self.peers.tell(neighbour, Frame::Departed { rank, how });
+        }
+    }
+
+    pub(super) fn on_leaving(&mut self, rank: Rank) {
+        let peer = self.peers.at(rank);
+        self.silent_ranks += usize::from(!peer.is_silent());
+        peer.leaving = true;
+        let error = self.left(rank);
+        self.fail_queued(rank, &error, |collective| !collective);
+        self.fail_receives(&error, |pattern| pattern.source == Some(rank) && !pattern.collective);
+        self.check_on_receives_from_anyone();
+    }
+
+    fn check_on_receives_from_anyone(&mut self) {
+        if self.mailbox.has_receives_from_anyone()
+            && let Err(error) = self.watch_sentinel()
+        {
+            self.fail_receives(&error, |pattern| pattern.source.is_none());
+        }
+    }
+
+    /// Keeps a link to one rank that can still send, and fails if there is none. Alone in its job, a rank can only be
+    /// waiting for itself.
+    pub(super) fn watch_sentinel(&mut self) -> Result<()> {
+        if self.size == 1 {
+            return Ok(());
+        }
+        if self.silent_ranks == self.size - 1 {
+            return Err(self.everyone_gone());
+        }
+        while self.sentinel == self.rank || self.peers.at(self.sentinel).is_silent() {
+            self.sentinel = (self.sentinel + 1) % self.size;
+        }
+        self.peers.connect(self.sentinel);
+        Ok(())
+    }
+
+    /// How many linked ranks can reach this one's memory.
+    pub fn neighbours_in_memory(&self) -> usize {
+        self.peers.iter().filter(|(_, peer)| peer.memory.is_some()).count()
+    }
+
+    pub fn links(&self) -> Vec<LinkStats> {
+        let linked = self.peers.iter().map(|(_, peer)| &peer.stats).filter(|stats| !stats.backend.is_empty());
+        let mut links: Vec<_> = linked.cloned().collect();
+        links.sort_by_key(|stats| stats.peer);
+        links
+    }
+}
+
+/// The errors that name a departed rank.
+impl Protocol {
+    #[cold]
+    pub(super) fn left(&self, rank: Rank) -> Error {
+        Error::blaming(
+            ErrorKind::PeerLeft,
+            [rank],
+            format!("rank {} needs rank {rank}, which has left the job", self.rank),
+        )
+    }
+
+    fn failed(&self, rank: Rank, reason: impl fmt::Display) -> Error {
+        let message = format!("rank {} needs rank {rank}, which has failed: {reason}", self.rank);
+        Error::blaming(ErrorKind::PeerFailed, [rank], message)
+    }
+
+    fn broke_protocol(&self, rank: Rank, violation: impl fmt::Display) -> Error {
+        Error::blaming(ErrorKind::Protocol, [rank], format!("rank {} has cut rank {rank} off: {violation}", self.rank))
+    }
+
+    pub(super) fn reported(&self, rank: Rank, how: Departure) -> Error {
+        match how {
+            Departure::Left => self.left(rank),
+            Departure::Failed => self.failed(rank, "another rank lost its connection to it"),
+        }
+    }
+
+    pub(super) fn departure_of(&self, rank: Rank) -> Error {
+        match self.peers.get(rank).and_then(|peer| peer.departure.as_ref()) {
+            Some((_, error)) => error.clone(),
+            None => self.failed(rank, "its link kept a part of the message"),
+        }
+    }
+
+    #[cold]
+    fn everyone_gone(&self) -> Error {
+        let has_failed = |peer: &Peer| matches!(peer.departure, Some((Departure::Failed, _)));
+        let mut ranks: Vec<_> = self.peers.iter().filter(|(_, peer)| has_failed(peer)).map(|(rank, _)| rank).collect();
+        ranks.sort_unstable();
+        let message = format!("rank {} waits for a message from any rank, but every other is gone", self.rank);
+        if ranks.is_empty() {
+            return Error::blaming(
+                ErrorKind::PeerLeft,
+                Vec::from_iter((0..self.size).filter(|&rank| rank != self.rank)),
+                message,
+            );
+        }
+        let message = format!("{message}; {} failed", crate::error::Ranks(&ranks));
+        Error::blaming(ErrorKind::PeerFailed, ranks, message)
+    }
+}

@@ -1,0 +1,97 @@
+//! One rank's side of every conversation: matching, credits, the fragmenting scheduler and membership.
+//!
+//! It makes no system call and reads no clock. The executor feeds it calls and frames, and asks what is due: frames to
+//! [transmit](Protocol::transmit), [copies](Protocol::next_copy) to run, links to open or close, tasks to wake.
+
+mod calls;
+mod claims;
+mod copies;
+mod incoming;
+mod inquiry;
+mod intake;
+mod leaving;
+mod lists;
+mod mailbox;
+mod membership;
+mod operations;
+mod outgoing;
+mod peer;
+mod receive;
+mod scheduler;
+mod send;
+mod stats;
+mod tally;
+
+use std::sync::Arc;
+
+use self::{
+    calls::Calls, copies::Copies, inquiry::Inquiry, leaving::Phase, mailbox::Mailbox, operations::Operations,
+    peer::Peers,
+};
+pub use self::{
+    inquiry::Findings,
+    mailbox::{Label, Pattern},
+    operations::{Completion, Content, OpId, Waiter},
+    receive::{Expects, Receive, Sink},
+    send::Sent,
+    stats::{LinkStats, Paths},
+    tally::Progress,
+};
+use crate::{Rank, memory::Arena, wire::Location};
+
+pub struct Protocol {
+    rank: Rank,
+    size: usize,
+    arena: Arc<Arena>,
+    /// The user's limit on eager messages. `None` sends none.
+    eager_limit: Option<usize>,
+    phase: Phase,
+    /// The operations that wait for the last phase.
+    shutdowns: Vec<OpId>,
+    pub operations: Operations,
+    mailbox: Mailbox,
+    peers: Peers,
+    /// How many other ranks can send no more messages.
+    silent_ranks: usize,
+    /// The rank whose departure a receive from any source waits to see next.
+    sentinel: Rank,
+    copies: Copies,
+    calls: Calls,
+    inquiries: Vec<Inquiry>,
+}
+
+impl Protocol {
+    pub fn new(rank: Rank, size: usize, arena: Arc<Arena>, eager_limit: Option<usize>) -> Self {
+        Self {
+            rank,
+            size,
+            arena,
+            eager_limit: Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0),
+            phase: Phase::Running,
+            shutdowns: Vec::new(),
+            operations: Operations::default(),
+            mailbox: Mailbox::default(),
+            peers: Peers::new(size),
+            silent_ranks: 0,
+            sentinel: (rank + 1) % size,
+            copies: Copies::default(),
+            calls: Calls::default(),
+            inquiries: Vec::new(),
+        }
+    }
+
+    /// Does what had to wait until no other change was half made.
+    #[inline]
+    pub fn tend(&mut self) {
+        if self.calls.has_news() {
+            self.announce_break();
+        }
+        if self.phase != Phase::Running {
+            self.advance_shutdown();
+        }
+    }
+}
+
+fn locate(arena: &Arena, address: usize) -> Location {
+    Location { address, arena_offset: arena.offset_of(address) }
+}

@@ -1,0 +1,148 @@
+//! The sender's side of a transfer, from its offer to the receiver's last word.
+
+use std::mem;
+
+use super::{
+    Completion, Content, OpId, Protocol, claims::Portion, copies::Direct, intake::Violation, operations::State,
+    scheduler::Awaited,
+};
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    memory::Span,
+    transport::{CLAIM_SLOTS, Direction},
+    wire::{Extent, Location, Refusal, TransferId},
+};
+
+pub struct Outgoing {
+    pub op: OpId,
+    pub data: Span,
+    /// Fragments and copies that still hold some of the data.
+    pub in_use: usize,
+    pub outcome: Option<Result<()>>,
+}
+
+impl Outgoing {
+    pub fn new(op: OpId, data: Span) -> Self {
+        Self { op, data, in_use: 0, outcome: None }
+    }
+}
+
+const UNKNOWN_TRANSFER: Violation = "it named a transfer that is not under way";
+
+impl Protocol {
+    fn outgoing(&mut self, rank: Rank, id: TransferId) -> Result<&mut Outgoing, Violation> {
+        self.peers.at(rank).outgoing.get_mut(&id).filter(|outgoing| outgoing.outcome.is_none()).ok_or(UNKNOWN_TRANSFER)
+    }
+
+    pub(super) fn on_request(
+        &mut self,
+        rank: Rank,
+        id: TransferId,
+        extent: Extent,
+        destination: Option<Location>,
+    ) -> Result<(), Violation> {
+        let range = extent.within(self.outgoing(rank, id)?.data.len()).ok_or("it asked for bytes outside a message")?;
+        match destination.filter(|&destination| self.can_write(rank, destination)) {
+            Some(remote) => self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Range(range))),
+            None => {
+                self.peers.at(rank).streams.push_back((id, range));
+                self.peers.make_due(rank);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_share(&mut self, rank: Rank, id: TransferId, slot: u8, remote: Location) -> Result<(), Violation> {
+        self.outgoing(rank, id)?;
+        if usize::from(slot) >= CLAIM_SLOTS {
+            return Err("it named a claim word that does not exist");
+        }
+        if self.can_write(rank, remote) {
+            self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Claims { slot }));
+        }
+        Ok(())
+    }
+
+    fn can_write(&mut self, rank: Rank, destination: Location) -> bool {
+        self.peers.at(rank).memory.as_ref().is_some_and(|memory| memory.reach(destination, Direction::Out).is_some())
+    }
+
+    pub(super) fn on_done(&mut self, rank: Rank, id: TransferId, lease: Option<u16>) -> Result<(), Violation> {
+        let lease = lease.map(|number| self.peers.at(rank).memory.as_ref()?.lease(number, id));
+        let outgoing = self.outgoing(rank, id)?;
+        match lease {
+            Some(Some(lease)) if outgoing.data.is_lendable() => outgoing.data.lend(lease),
+            Some(_) => return Err("it borrowed memory that was not on offer"),
+            None => {}
+        }
+        outgoing.outcome = Some(Ok(()));
+        self.settle_outgoing(rank, id);
+        Ok(())
+    }
+
+    pub(super) fn on_refuse(&mut self, rank: Rank, id: TransferId, why: Refusal) -> Result<(), Violation> {
+        let len = self.outgoing(rank, id)?.data.len();
+        let error = match why {
+            Refusal::Leaving => self.left(rank),
+            Refusal::Broken => self.calls.error().ok_or("it refused a collective for no cause")?.clone(),
+            Refusal::TooLarge => {
+                let message =
+                    format!("rank {rank} has no memory for {len} bytes from rank {}; send them in parts", self.rank);
+                Error::blaming(ErrorKind::TooLarge, [rank], message)
+            }
+        };
+        self.outgoing(rank, id)?.outcome = Some(Err(error));
+        self.settle_outgoing(rank, id);
+        Ok(())
+    }
+
+    /// A fragment or a copy has let go of the data, having moved `bytes` of it.
+    pub(super) fn release_outgoing(&mut self, rank: Rank, id: TransferId, bytes: usize) {
+        if let Some(outgoing) = self.peers.at(rank).outgoing.get_mut(&id) {
+            outgoing.in_use -= 1;
+            self.operations.advance(outgoing.op, bytes);
+            self.settle_outgoing(rank, id);
+        }
+    }
+
+    fn settle_outgoing(&mut self, rank: Rank, id: TransferId) {
+        let transfers = &mut self.peers.at(rank).outgoing;
+        if transfers.get(&id).is_some_and(|outgoing| outgoing.in_use == 0 && outgoing.outcome.is_some())
+            && let Some(Outgoing { op, data, outcome: Some(outcome), .. }) = transfers.remove(&id)
+        {
+            self.complete(op, Completion { error: outcome.err(), ..Completion::of(Content::Data(data)) }, State::Done);
+        }
+    }
+
+    /// Fails the queued sends to `rank` that `chosen` picks by whether they belong to a collective.
+    pub(super) fn fail_queued(&mut self, rank: Rank, error: &Error, chosen: impl Fn(bool) -> bool) {
+        for queued in mem::take(&mut self.peers.at(rank).sends) {
+            if chosen(queued.envelope.collective.is_some()) {
+                self.fail(queued.op, error.clone(), Content::Data(queued.data));
+            } else {
+                self.peers.at(rank).sends.push_back(queued);
+            }
+        }
+    }
+
+    /// Ends every send to a rank whose link is gone. If it is `still_reading`, what it was offered is never freed.
+    pub(super) fn end_sends(&mut self, rank: Rank, error: &Error, still_reading: bool) {
+        self.fail_queued(rank, error, |_| true);
+        let peer = self.peers.at(rank);
+        peer.streams.clear();
+        for outgoing in peer.outgoing.values_mut().filter(|outgoing| outgoing.outcome.is_none()) {
+            outgoing.outcome = Some(Err(error.clone()));
+            if still_reading {
+                mem::forget(outgoing.data.clone());
+            }
+        }
+        let transfers: Vec<_> = peer.outgoing.keys().copied().collect();
+        for (_, awaited) in mem::take(&mut peer.awaited) {
+            match awaited {
+                Awaited::Message(op, content) => self.fail(op, error.clone(), content),
+                Awaited::Fragment { id, .. } => self.release_outgoing(rank, id, 0),
+            }
+        }
+        transfers.into_iter().for_each(|id| self.settle_outgoing(rank, id));
+    }
+}

@@ -1,0 +1,173 @@
+//! What this rank keeps for each rank that it deals with.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::{LinkStats, incoming::Incoming, outgoing::Outgoing, scheduler::Awaited, send::Queued};
+use crate::{
+    Error, Rank,
+    transport::PeerMemory,
+    wire::{Departure, Frame, TransferId},
+};
+
+/// The most unmatched payload that one peer may leave with this rank: some round trips' worth on a fast network.
+const WINDOW: usize = 4 << 20;
+/// The same for all peers together.
+const BUDGET: usize = 64 << 20;
+/// What a message costs beyond its payload, so that empty ones are bounded too: about its size in the mailbox.
+const MESSAGE_COST: usize = 256;
+
+/// The credit that an eager message of `len` bytes uses.
+#[inline]
+pub fn cost(len: usize) -> usize {
+    len.saturating_add(MESSAGE_COST)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Connection {
+    #[default]
+    Absent,
+    Requested,
+    Open,
+    /// Its frames are ignored until the executor has closed it.
+    Closing,
+    Closed,
+}
+
+#[derive(Default)]
+pub struct Peer {
+    pub connection: Connection,
+    /// How many connections from it are being turned into a link.
+    pub admitted: usize,
+    /// It has announced that it starts nothing more.
+    pub leaving: bool,
+    pub departure: Option<(Departure, Error)>,
+    /// What others say became of it. A link of this rank's own may still hold its last messages.
+    pub rumour: Option<Departure>,
+    pub memory: Option<Arc<dyn PeerMemory>>,
+    pub stats: LinkStats,
+
+    /// The largest payloads of an eager message and of a fragment. `None` allows no eager message.
+    pub eager_size: Option<usize>,
+    pub fragment_size: usize,
+    /// What this rank may still send eagerly.
+    pub credit: usize,
+    /// What the peer has spent, and how much of that it is due back.
+    pub spent: usize,
+    pub refund: usize,
+
+    /// These three queues go out in this order.
+    pub control: VecDeque<Frame>,
+    pub sends: VecDeque<Queued>,
+    pub streams: VecDeque<(TransferId, Range<usize>)>,
+    /// `Leaving` is to follow the last of `sends`.
+    pub announce_leaving: bool,
+    pub said_goodbye: bool,
+    /// Frames that the link has yet to complete, by ticket.
+    pub awaited: Slab<Awaited>,
+    due: bool,
+
+    /// The ids of the latest transfers to and from it.
+    pub last_transfer: TransferId,
+    pub last_offer: TransferId,
+    pub outgoing: FxHashMap<TransferId, Outgoing>,
+    pub incoming: FxHashMap<TransferId, Incoming>,
+    /// A bit for each claim word in use.
+    pub claim_slots: u64,
+}
+
+impl Peer {
+    pub fn has_frames(&self) -> bool {
+        !self.control.is_empty() || !self.sends.is_empty() || !self.streams.is_empty() || self.announce_leaving
+    }
+
+    /// Whether nothing that has begun involves this peer.
+    pub fn is_idle(&self) -> bool {
+        let connecting = self.admitted > 0 || self.connection == Connection::Requested;
+        let transferring = !self.outgoing.is_empty() || !self.incoming.is_empty();
+        !connecting && !transferring && self.sends.is_empty() && self.awaited.is_empty()
+    }
+}
+
+/// A rank costs one pointer until this one first deals with it.
+pub struct Peers {
+    table: Vec<Option<Box<Peer>>>,
+    known: Vec<Rank>,
+    /// The credit that each peer starts with.
+    pub window: usize,
+    /// What the executor is to do: transmit to, dial, and close the links of these ranks.
+    pub due: VecDeque<Rank>,
+    pub to_dial: Vec<Rank>,
+    pub to_close: Vec<Rank>,
+}
+
+impl Peers {
+    pub fn new(size: usize) -> Self {
+        Self {
+            table: (0..size).map(|_| None).collect(),
+            known: Vec::new(),
+            window: WINDOW.min(BUDGET / size),
+            due: VecDeque::new(),
+            to_dial: Vec::new(),
+            to_close: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, rank: Rank) -> Option<&Peer> {
+        self.table[rank].as_deref()
+    }
+
+    #[inline]
+    pub fn at(&mut self, rank: Rank) -> &mut Peer {
+        self.table[rank].get_or_insert_with(|| {
+            self.known.push(rank);
+            Box::new(Peer { credit: self.window, ..Peer::default() })
+        })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Rank, &Peer)> {
+        self.known.iter().filter_map(|&rank| Some((rank, self.get(rank)?)))
+    }
+
+    pub fn linked(&self) -> Vec<Rank> {
+        self.iter().filter(|(_, peer)| peer.connection == Connection::Open).map(|(rank, _)| rank).collect()
+    }
+
+    /// Asks for a link, unless there is or was one.
+    #[inline]
+    pub fn connect(&mut self, rank: Rank) {
+        if self.at(rank).connection == Connection::Absent {
+            self.at(rank).connection = Connection::Requested;
+            self.to_dial.push(rank);
+        }
+    }
+
+    /// Notes that there is something to transmit to `rank`, once it has a link.
+    #[inline]
+    pub fn make_due(&mut self, rank: Rank) {
+        let peer = self.at(rank);
+        if peer.connection == Connection::Open && !peer.due {
+            peer.due = true;
+            self.due.push_back(rank);
+        }
+    }
+
+    #[inline]
+    pub fn next_due(&mut self) -> Option<Rank> {
+        let rank = self.due.pop_front()?;
+        self.at(rank).due = false;
+        Some(rank)
+    }
+
+    /// Queues a control frame, unless nobody would read it.
+    pub fn tell(&mut self, rank: Rank, frame: Frame) {
+        let peer = self.at(rank);
+        if peer.departure.is_none() && !peer.said_goodbye {
+            peer.control.push_back(frame);
+            self.make_due(rank);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The start of a send: straight onto the link, into its peer's queue, or into this rank's own mailbox.
+
+use super::{
+    Content, Label, OpId, Protocol,
+    leaving::Phase,
+    mailbox::{Body, Debt},
+    operations::State,
+    peer::{Connection, Peer, cost},
+    scheduler::Awaited,
+};
+use crate::{
+    Error, Rank,
+    memory::Span,
+    transport::{Link, Submitted, Ticket},
+    wire::{Envelope, Frame},
+};
+
+/// A send that waits for its link.
+pub struct Queued {
+    pub op: OpId,
+    pub envelope: Envelope,
+    pub data: Span,
+}
+
+pub enum Sent {
+    /// It is out of this rank's hands, and needed no operation.
+    Already,
+    Underway(OpId),
+}
+
+impl Peer {
+    #[inline]
+    pub(super) fn takes_eagerly(&self, len: usize) -> bool {
+        self.eager_size.is_some_and(|size| len <= size) && cost(len) <= self.credit
+    }
+
+    /// Sends a whole message against credit. If it completes later, its ticket is the next of `awaited`.
+    #[inline]
+    pub(super) fn inject(&mut self, link: &mut dyn Link, envelope: Envelope, bytes: &[u8]) -> Submitted {
+        let ticket = Ticket(self.awaited.vacant_key() as u64);
+        let submitted = link.inject(&Frame::Eager { envelope }.header(), bytes, Some(ticket));
+        if submitted != Submitted::Busy {
+            self.credit -= cost(bytes.len());
+        }
+        submitted
+    }
+}
+
+impl Protocol {
+    /// Sends a small message without keeping its bytes, if nothing stands in its way. Otherwise use [`Self::send`].
+    #[inline]
+    pub fn send_now(
+        &mut self,
+        link: &mut dyn Link,
+        to: Rank,
+        envelope: Envelope,
+        bytes: &[u8],
+        parent: Option<OpId>,
+    ) -> Option<Sent> {
+        let allowed = self.obstacle(to, parent.is_some()).is_none();
+        let peer = self.peers.at(to);
+        if !allowed || peer.connection != Connection::Open || !peer.sends.is_empty() || !peer.takes_eagerly(bytes.len())
+        {
+            return None;
+        }
+        match peer.inject(link, envelope, bytes) {
+            Submitted::Busy => None,
+            Submitted::Done => {
+                self.operations.moved = self.operations.moved.wrapping_add(bytes.len());
+                Some(Sent::Already)
+            }
+            Submitted::Later => {
+                let op = self.operations.begin(State::Running, parent, bytes.len(), 0);
+                peer.awaited.insert(Awaited::Message(op, Content::Nothing));
+                self.peers.make_due(to);
+                Some(Sent::Underway(op))
+            }
+        }
+    }
+
+    /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
+    pub fn send(&mut self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
+        let op = self.operations.begin(State::Running, parent, data.len(), 0);
+        if let Some(error) = self.obstacle(to, parent.is_some()) {
+            self.fail(op, error, Content::Data(data));
+        } else if to == self.rank {
+            self.send_to_self(op, envelope, data);
+        } else {
+            self.peers.at(to).sends.push_back(Queued { op, envelope, data });
+            self.peers.connect(to);
+            self.peers.make_due(to);
+        }
+        op
+    }
+
+    fn send_to_self(&mut self, op: OpId, envelope: Envelope, data: Span) {
+        let label = Label { source: self.rank, envelope, len: data.len(), order: self.mailbox.tick() };
+        let own = self.peers.at(self.rank);
+        let mut debt = Debt::Send(op);
+        if self.eager_limit.is_some_and(|limit| label.len <= limit) && cost(label.len) <= own.credit {
+            own.credit -= cost(label.len);
+            debt = Debt::Credit;
+            self.succeed(op, Content::Nothing);
+        }
+        self.arrive(label, Body::Here { data, debt });
+    }
+
+    /// Why no new message can pass between this rank and `other`, if so. Collectives go on while a rank is leaving.
+    #[inline]
+    pub(super) fn obstacle(&self, other: Rank, collective: bool) -> Option<Error> {
+        if collective {
+            if let Some(error) = self.calls.error() {
+                return Some(error.clone());
+            }
+        } else if self.phase != Phase::Running {
+            return Some(self.closed());
+        }
+        let peer = self.peers.get(other)?;
+        match &peer.departure {
+            Some((_, error)) => Some(error.clone()),
+            None => (peer.leaving && !collective).then(|| self.left(other)),
+        }
+    }
+}
