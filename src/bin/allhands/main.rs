@@ -1,5 +1,6 @@
 //! The `allhands` program.
 
+mod bench;
 mod info;
 mod run;
 
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Command {
     /// Start copies of a program on this host, as the ranks of one job
     Run(run::Options),
+    /// Time operations between ranks. Started by hand, it runs two
+    Bench(bench::Options),
     /// Show what each backend can do on this host, or why it is unavailable
     Info,
     /// Print a new secret, for ALLHANDS_SECRET under another launcher
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
 fn execute(command: Command) -> Outcome {
     match command {
         Command::Run(options) => Ok(options.launcher().run()?.into()),
+        Command::Bench(options) => bench::run(options),
         Command::Info => print(&info::report()),
         Command::Secret => print(&allhands::new_secret()?),
     }

@@ -1,0 +1,118 @@
+//! What can be timed.
+
+use std::{fmt, str::FromStr};
+
+use bytesize::ByteSize;
+use clap::ValueEnum;
+
+/// How many messages of a stream are under way at once.
+pub const WINDOW: usize = 32;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Op {
+    /// A message from rank 0 to rank 1 and back; the time of one way
+    Pingpong,
+    /// As pingpong, writing each message before it leaves and reading it when it arrives
+    Handoff,
+    /// 32 messages at once from rank 0 to rank 1; the time of one
+    Stream,
+    /// Each rank sends to the next and receives from the one before
+    Sendrecv,
+    /// Every rank waits for every other
+    Barrier,
+    /// BYTES from each rank to every other
+    Allgather,
+    /// As allgather, writing the rank's own part before and reading every part after
+    Allhandoff,
+}
+
+impl Op {
+    fn usual_sizes(self) -> &'static [usize] {
+        match self {
+            Self::Pingpong | Self::Allgather => &[8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB],
+            Self::Handoff | Self::Allhandoff => &[64 * KIB, MIB, 16 * MIB, 128 * MIB],
+            Self::Stream => &[8, KIB, 64 * KIB, MIB],
+            Self::Sendrecv => &[8, 64 * KIB, 16 * MIB],
+            Self::Barrier => &[0],
+        }
+    }
+
+    /// How many transfers one call counts as.
+    pub fn transfers(self) -> usize {
+        match self {
+            Self::Pingpong | Self::Handoff => 2,
+            Self::Stream => WINDOW,
+            Self::Sendrecv | Self::Barrier | Self::Allgather | Self::Allhandoff => 1,
+        }
+    }
+
+    /// Whether a call writes what it sends and reads what it receives.
+    pub fn touches_data(self) -> bool {
+        matches!(self, Self::Handoff | Self::Allhandoff)
+    }
+
+    /// Whether a rank receives from every other.
+    pub fn gathers(self) -> bool {
+        matches!(self, Self::Allgather | Self::Allhandoff)
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+pub fn help() -> String {
+    let describe = |op: &Op| Some(format!("\n{op:<12}{}", op.to_possible_value()?.get_help()?));
+    let ops: String = Op::value_variants().iter().filter_map(describe).collect();
+    format!(
+        "What to time, such as `allgather` or `pingpong:64KiB`. By default, every operation at its usual sizes\n{ops}"
+    )
+}
+
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub op: Op,
+    pub bytes: usize,
+}
+
+/// An operation, at one size or at its usual ones.
+#[derive(Clone)]
+pub struct Selection {
+    op: Op,
+    bytes: Option<usize>,
+}
+
+impl Selection {
+    pub fn cases(self) -> Vec<Case> {
+        let sizes = if self.bytes.is_some() { self.bytes.as_slice() } else { self.op.usual_sizes() };
+        sizes.iter().map(|&bytes| Case { op: self.op, bytes }).collect()
+    }
+}
+
+impl From<Op> for Selection {
+    fn from(op: Op) -> Self {
+        Self { op, bytes: None }
+    }
+}
+
+impl FromStr for Selection {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, bytes) = text.split_once(':').map_or((text, None), |(name, bytes)| (name, Some(bytes.trim())));
+        let op = Op::from_str(name.trim(), true).map_err(|_| {
+            let names: Vec<_> = Op::value_variants().iter().map(Op::to_string).collect();
+            format!("no such operation; choose from {}", names.join(", "))
+        })?;
+        let bytes = bytes.map(ByteSize::from_str).transpose().map_err(|_| "give a size such as `4096` or `64KiB`")?;
+        match bytes.map(|bytes| bytes.as_u64() as usize) {
+            Some(1..) if op == Op::Barrier => Err("a barrier carries no bytes; leave the size out".into()),
+            bytes => Ok(Self { op, bytes }),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! `allhands bench`. `docs/performance.md` gives the method.
+
+mod case;
+mod report;
+mod workload;
+
+use std::{process::ExitCode, time::Instant};
+
+use allhands::Communicator;
+use clap::ValueEnum;
+
+use self::{
+    case::{Case, Op, Selection},
+    report::Report,
+    workload::{Buffers, Workload},
+};
+use crate::Outcome;
+
+/// Long enough that the barrier before a batch does not count.
+const BATCH_SECONDS: f64 = 0.02;
+const BATCHES: usize = 7;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print lines of `op,bytes,ranks,usec` instead of a table
+    #[arg(long)]
+    csv: bool,
+    /// Where the data lies
+    #[arg(long, value_enum, default_value = "heap", ignore_case = true)]
+    buffers: Buffers,
+    /// What to time, such as `allgather` or `pingpong:64KiB`. By default, every operation at its usual sizes
+    #[arg(value_name = "OP[:BYTES]", long_help = case::help())]
+    cases: Vec<Selection>,
+}
+
+pub fn run(options: Options) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // In a task, as a service's code is.
+    runtime.block_on(runtime.spawn(bench(options)))?.map_err(|error| error.to_string())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn bench(Options { csv, buffers, cases }: Options) -> Result<()> {
+    let selections = if cases.is_empty() { Op::value_variants().iter().map(|&op| op.into()).collect() } else { cases };
+    let cases: Vec<_> = selections.into_iter().flat_map(Selection::cases).collect();
+    let world = allhands::join_or_spawn(2).await?;
+    if world.size() < 2 {
+        return Err("a benchmark needs at least 2 ranks; start it with `allhands run -n 2`".into());
+    }
+    let mut report = (world.rank() == 0).then(|| Report::new(csv, cases.len(), world.size()));
+    for case in cases {
+        report.iter().for_each(|report| report.begin(case));
+        let seconds = measure(&world, case, buffers).await?;
+        report.iter_mut().try_for_each(|report| report.add(case, seconds))?;
+    }
+    let links = world.links();
+    world.shutdown().await?;
+    Ok(report.map_or(Ok(()), |report| report.finish(&links))?)
+}
+
+/// The seconds that one transfer takes.
+async fn measure(world: &Communicator, case: Case, buffers: Buffers) -> Result<f64> {
+    let mut workload = Workload::new(world, case, buffers)?;
+    time(world, &mut workload, 1).await?;
+    let mut calls = 1;
+    while time(world, &mut workload, calls).await? < BATCH_SECONDS {
+        calls *= 2;
+    }
+    let mut batches = [0.0; BATCHES];
+    for batch in &mut batches {
+        *batch = time(world, &mut workload, calls).await?;
+    }
+    workload.check().await?;
+    batches.sort_by(f64::total_cmp);
+    Ok(batches[BATCHES / 2] / (calls * case.op.transfers()) as f64)
+}
+
+/// The seconds that the slowest rank takes.
+async fn time(world: &Communicator, workload: &mut Workload, calls: usize) -> Result<f64> {
+    world.barrier().await?;
+    let start = Instant::now();
+    for _ in 0..calls {
+        workload.call().await?;
+    }
+    let seconds = world.allgather(start.elapsed().as_secs_f64()).await?;
+    Ok(seconds.iter().flatten().copied().fold(0.0, f64::max))
+}
