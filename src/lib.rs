@@ -30,6 +30,8 @@ mod launcher;
 mod memory;
 mod progress;
 mod protocol;
+#[cfg(test)]
+mod simulator;
 mod sync;
 #[allow(unsafe_code)]
 mod transport;
@@ -49,3 +51,8 @@ pub use self::{
 pub type Rank = usize;
 /// A number of the sender's choice, by which a receive picks its message.
 pub type Tag = u64;
+
+/// The code in the manual compiles.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+struct Manual;

@@ -88,7 +88,7 @@ impl Communicator {
         let engine = self.engine();
         let id = CallId { scope: self.scope, order: self.calls.fetch_add(1, Ordering::Relaxed) };
         // The other ranks would wait for this one for ever.
-        let signature = signature.inspect_err(|error| engine.intervene(|core| core.protocol.break_for(error)));
+        let signature = signature.inspect_err(|error| drop(engine.intervene(|core| core.protocol.break_for(error))));
         let started = signature.and_then(|signature| {
             let call = |op| Call { engine: engine.clone(), op, id, signature };
             let op = engine.call(id, |op| Box::pin(algorithm(call(op), buffer.take())))?;

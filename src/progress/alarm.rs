@@ -15,6 +15,9 @@ use rustix::{
 pub struct Alarm {
     epoll: OwnedFd,
     timer: OwnedFd,
+    /// Whether it was last set to ring at once. The simulator has no clock to tell that by.
+    #[cfg(test)]
+    pub is_due: std::sync::atomic::AtomicBool,
 }
 
 const NO_DATA: EventData = EventData::new_u64(0);
@@ -26,7 +29,12 @@ impl Alarm {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
         epoll::add(&epoll, &timer, NO_DATA, EventFlags::IN)?;
         epoll::add(&epoll, links, NO_DATA, EventFlags::IN)?;
-        Ok(Self { epoll, timer })
+        Ok(Self {
+            epoll,
+            timer,
+            #[cfg(test)]
+            is_due: false.into(),
+        })
     }
 
     /// It may return early.
@@ -47,6 +55,8 @@ impl Alarm {
 
     /// Rings once, or with `None` never.
     pub fn ring_after(&self, delay: Option<Duration>) {
+        #[cfg(test)]
+        self.is_due.store(delay == Some(Duration::ZERO), std::sync::atomic::Ordering::Relaxed);
         // The kernel takes zero for never.
         self.set(delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1))), Duration::ZERO);
     }

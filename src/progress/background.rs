@@ -106,7 +106,8 @@ impl Engine {
         self.work()
     }
 
-    pub fn is_armed(&self) -> bool {
-        self.lock().armed
+    /// Whether the background thread would wake even if no link were ready.
+    pub fn has_alarm(&self) -> bool {
+        !self.lock().armed || self.alarm.is_due.load(Ordering::Relaxed)
     }
 }

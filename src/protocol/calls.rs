@@ -63,27 +63,31 @@ impl Protocol {
         Ok((op, is_first))
     }
 
-    pub fn end_call(&mut self, op: OpId, completion: Completion) {
+    pub fn end_call(&mut self, op: OpId, mut completion: Completion) {
         if let Some(place) = self.calls.places.remove(&op) {
             let call = self.calls.live.remove(place);
             self.operations.runnable.extend(self.calls.live.front(&call).map(|(_, next)| next));
         }
-        if let Some(error) = &completion.error {
-            self.break_for(error);
+        if let Some(error) = &mut completion.error {
+            let first = self.break_for(error);
+            // A rank that leaves because collectives have ended is not their cause.
+            if error.kind() == ErrorKind::PeerLeft {
+                *error = first;
+            }
         }
         self.complete(op, completion, State::Done);
     }
 
-    /// Ends collectives everywhere, because one has failed here.
+    /// Ends collectives everywhere, because one has failed here. Returns the error of the first cause.
     #[cold]
-    pub fn break_for(&mut self, error: &Error) {
+    pub fn break_for(&mut self, error: &Error) -> Error {
         let cause = match (error.kind(), error.ranks()) {
             (ErrorKind::PeerFailed, &[rank]) => Cause::Departed { rank, how: Departure::Failed },
             (ErrorKind::PeerLeft, &[rank]) => Cause::Departed { rank, how: Departure::Left },
             (ErrorKind::TooLarge, _) => Cause::TooLarge { rank: self.rank },
             _ => Cause::Local { rank: self.rank },
         };
-        self.break_by(cause);
+        self.break_by(cause)
     }
 
     /// Ends collectives, and returns the error of the first cause.

@@ -221,7 +221,7 @@ impl Protocol {
                 completion.label.len = total;
                 self.operations.advance(op, rest);
             }
-            Some(error) if parent.is_some() => self.break_for(error),
+            Some(error) if parent.is_some() => drop(self.break_for(error)),
             Some(_) => {}
         }
         let operations = &mut self.operations;

@@ -139,6 +139,8 @@ impl Protocol {
         let transfers: Vec<_> = peer.outgoing.keys().copied().collect();
         for (_, awaited) in mem::take(&mut peer.awaited) {
             match awaited {
+                // It may have been received before its rank left, and a resolved send promises no more.
+                Awaited::Message(op, content) if error.kind() == ErrorKind::PeerLeft => self.succeed(op, content),
                 Awaited::Message(op, content) => self.fail(op, error.clone(), content),
                 Awaited::Fragment { id, .. } => self.release_outgoing(rank, id, 0),
             }

@@ -7,6 +7,8 @@ pub mod handshake;
 mod link;
 mod peer_memory;
 mod shm;
+#[cfg(test)]
+pub mod simulated;
 mod tcp;
 
 use std::{io, net::IpAddr, sync::Arc};

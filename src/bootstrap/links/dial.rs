@@ -2,6 +2,7 @@
 
 use std::{io, time::Duration};
 
+use futures::FutureExt;
 use futures::{StreamExt, TryStreamExt, stream::FuturesUnordered};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -120,6 +121,8 @@ impl Links<'_> {
             let outcome = timeout_at(self.deadline(), self.try_backends(rank, peer)).await;
             let failure = match outcome.unwrap_or_else(|_| Err(Miss::NoAnswer("it did not answer in time".into()))) {
                 Ok(()) => return Ok(()),
+                // It may have left because collectives have ended, and the notice of that names the true cause.
+                Err(Miss::Final(Unreachable::Left)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Left).await,
                 Err(Miss::Final(failure)) => failure,
                 Err(Miss::NoAnswer(why)) => {
                     sleep(NOTICE_DELAY).await;

@@ -1,0 +1,138 @@
+//! Runs whole jobs on one thread: the real verbs, executor and protocol, over simulated links.
+//!
+//! A seed decides every link's limits and faults, and which rank, background thread or connection moves next. So a
+//! failure replays: `ALLHANDS_TEST_SEED=<seed> cargo test --lib <test>`. Only what would really be woken is run, so a
+//! lost wake-up is a hang, and a hang is a failure.
+
+mod network;
+mod tests;
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Wake},
+    thread,
+};
+
+use fastrand::Rng;
+use futures::{FutureExt, future::LocalBoxFuture};
+
+use self::network::Network;
+use crate::{Communicator, Rank};
+
+/// The deadline of a simulated job. The longest takes about a tenth of it.
+const MOST_STEPS: usize = 20_000_000;
+
+#[derive(Clone, Default)]
+struct Simulation {
+    seed: u64,
+    ranks: usize,
+    /// This rank dies after that many steps.
+    crash: Option<(Rank, usize)>,
+    /// One frame in this many is corrupted. The job may then hang, as a lost frame is beyond the protocol.
+    corruption: Option<usize>,
+}
+
+/// Runs `test` with each seed, and names the one that fails.
+fn for_seeds(seeds: Range<u64>, test: impl Fn(u64)) {
+    struct Culprit(u64);
+    impl Drop for Culprit {
+        fn drop(&mut self) {
+            if thread::panicking() {
+                eprintln!("replay with ALLHANDS_TEST_SEED={}", self.0);
+            }
+        }
+    }
+    let chosen = std::env::var("ALLHANDS_TEST_SEED").ok().map(|seed| seed.trim().parse().expect("a seed is a number"));
+    for seed in chosen.map_or(seeds, |seed| seed..seed + 1) {
+        let _culprit = Culprit(seed);
+        test(seed);
+    }
+}
+
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Move {
+    Program(Rank),
+    Background(Rank),
+    Connection,
+}
+
+impl Simulation {
+    fn new(seed: u64, ranks: usize) -> Self {
+        Self { seed, ranks, ..Self::default() }
+    }
+
+    /// Runs `program` on every rank, until each has dropped its communicator and left. Returns a hash of all traffic.
+    fn run(&self, program: &impl AsyncFn(Communicator)) -> u64 {
+        let mut random = Rng::with_seed(self.seed);
+        let mut network = Network::new(self.ranks, random.fork(), self.corruption);
+        let engines = network.engines.clone();
+        let mut programs: Vec<Option<LocalBoxFuture<()>>> =
+            engines.iter().map(|engine| Some(program(Communicator::new(engine.clone())).boxed_local())).collect();
+        let woken: Vec<_> = engines.iter().map(|_| Arc::new(Woken(true.into()))).collect();
+
+        let mut moves: Vec<_> =
+            (0..self.ranks).flat_map(|rank| [Move::Program(rank), Move::Background(rank)]).collect();
+        moves.push(Move::Connection);
+        let mut steps = 0;
+        loop {
+            let steps_before = steps;
+            random.shuffle(&mut moves);
+            // Some sit a round out, and some get many turns, so that ranks drift far apart.
+            let mut skipped = false;
+            for &next in &moves {
+                let turns = [0, 1, 1, 20][random.usize(..4)];
+                for turn in 0..turns.max(1) {
+                    let can_move = match next {
+                        Move::Program(rank) => {
+                            network.is_alive(rank) && programs[rank].is_some() && woken[rank].0.load(Ordering::Relaxed)
+                        }
+                        Move::Background(rank) => network.would_wake(rank),
+                        Move::Connection => network.is_connecting(),
+                    };
+                    if !can_move || turn == turns {
+                        skipped |= can_move;
+                        break;
+                    }
+                    match next {
+                        Move::Program(rank) => {
+                            woken[rank].0.store(false, Ordering::Relaxed);
+                            let waker = woken[rank].clone().into();
+                            let poll = programs[rank].as_mut().unwrap().poll_unpin(&mut Context::from_waker(&waker));
+                            programs[rank].take_if(|_| poll.is_ready());
+                        }
+                        Move::Background(rank) => network.work(rank),
+                        Move::Connection => network.connect(),
+                    }
+                    steps += 1;
+                    if let Some((rank, _)) = self.crash.filter(|&(_, step)| step == steps) {
+                        network.kill(rank);
+                    }
+                }
+            }
+            assert!(steps < MOST_STEPS, "the job never ends");
+            if steps == steps_before && !skipped && !network.let_time_pass() {
+                break;
+            }
+        }
+
+        for rank in (0..self.ranks).filter(|&rank| network.is_alive(rank) && self.corruption.is_none()) {
+            assert!(programs[rank].is_none(), "rank {rank} hangs");
+            let protocol = &engines[rank].lock().protocol;
+            assert!(protocol.is_closed(), "rank {rank} never finishes leaving");
+            assert!(protocol.operations.is_empty(), "rank {rank} leaks an operation");
+        }
+        network.trace()
+    }
+}

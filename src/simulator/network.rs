@@ -1,0 +1,149 @@
+//! The simulated ranks' executors, and the links between them as they are dialled, opened and lost.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use fastrand::Rng;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::{
+    Rank,
+    memory::Arena,
+    progress::{Denial, Engine, NewLink, Pace, Seat, Switchboard, Unreachable},
+    sync::lock,
+    transport::{Link, simulated::Cable},
+};
+
+enum Event {
+    Dial {
+        from: Rank,
+        to: Rank,
+    },
+    /// Each end of a link learns of it in its own time.
+    Open {
+        at: Rank,
+        to: Rank,
+        link: Box<dyn Link>,
+    },
+}
+
+pub struct Network {
+    random: Rng,
+    corruption: Option<usize>,
+    pub engines: Vec<Arc<Engine>>,
+    dials: Vec<UnboundedReceiver<Rank>>,
+    events: Vec<Event>,
+    /// Dials that have failed. The connector gives notices a moment to arrive before it reports one.
+    failed_dials: Vec<(Rank, Rank, Unreachable)>,
+    /// By rank and peer. The lower rank has end 0.
+    cables: Vec<BTreeMap<Rank, Arc<Mutex<Cable>>>>,
+    open: Vec<Vec<Rank>>,
+    alive: Vec<bool>,
+    /// Its background thread is between two turns.
+    working: Vec<bool>,
+}
+
+impl Network {
+    /// A job that has just formed, with its overlay open.
+    pub fn new(size: usize, mut random: Rng, corruption: Option<usize>) -> Self {
+        let eager_limit = [None, None, Some(0), Some(100)][random.usize(..4)];
+        let arena = Arc::new(Arena::new(0));
+        let start = |rank| {
+            let (dials, requests) = unbounded_channel();
+            let seat = Seat { rank, size, arena: arena.clone(), eager_limit, crowded: false, dials };
+            (Arc::new(Engine::new(seat, Pace::default()).unwrap()), requests)
+        };
+        let (engines, dials) = (0..size).map(start).unzip();
+        let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
+        let overlay = distances
+            .flat_map(|distance| (0..size).map(move |from| Event::Dial { from, to: (from + distance) % size }));
+        let mut network = Self {
+            random,
+            corruption,
+            engines,
+            dials,
+            events: overlay.collect(),
+            failed_dials: Vec::new(),
+            cables: vec![BTreeMap::new(); size],
+            open: vec![Vec::new(); size],
+            alive: vec![true; size],
+            working: vec![false; size],
+        };
+        while network.is_connecting() {
+            network.connect();
+        }
+        network
+    }
+
+    pub fn is_alive(&self, rank: Rank) -> bool {
+        self.alive[rank]
+    }
+
+    pub fn kill(&mut self, rank: Rank) {
+        self.alive[rank] = false;
+        for (&peer, cable) in &self.cables[rank] {
+            lock(cable).close(usize::from(rank > peer));
+        }
+    }
+
+    /// Whether the background thread of `rank` would be running.
+    pub fn would_wake(&self, rank: Rank) -> bool {
+        let is_ready = |&peer: &Rank| lock(&self.cables[rank][&peer]).is_ready(usize::from(rank > peer));
+        let engine = &self.engines[rank];
+        let has_ended = || engine.lock().protocol.is_closed();
+        self.alive[rank]
+            && (self.working[rank] || engine.has_alarm() || self.open[rank].iter().any(is_ready))
+            && !has_ended()
+    }
+
+    pub fn work(&mut self, rank: Rank) {
+        self.working[rank] = self.engines[rank].work_after_nap();
+    }
+
+    pub fn is_connecting(&mut self) -> bool {
+        for (from, dials) in self.dials.iter_mut().enumerate() {
+            self.events.extend(std::iter::from_fn(|| dials.try_recv().ok()).map(|to| Event::Dial { from, to }));
+        }
+        !self.events.is_empty()
+    }
+
+    /// Takes one connection one step further.
+    pub fn connect(&mut self) {
+        match self.events.swap_remove(self.random.usize(..self.events.len())) {
+            Event::Open { at, .. } | Event::Dial { from: at, .. } if !self.alive[at] => {}
+            Event::Open { at, to, link } => {
+                self.open[at].push(to);
+                self.engines[at].opened(to, NewLink { link, backend: "simulated", max_msg_size: usize::MAX });
+            }
+            Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
+            Event::Dial { from, to } => match self.alive[to].then(|| self.engines[to].admit(from)) {
+                Some(Ok(())) => self.lay_cable(from.min(to), from.max(to)),
+                Some(Err(Denial::Leaving)) => self.failed_dials.push((from, to, Unreachable::Left)),
+                _ => self.failed_dials.push((from, to, Unreachable::Gone("nobody answers".into()))),
+            },
+        }
+    }
+
+    /// Lets that moment pass. Says whether anything waited for it.
+    pub fn let_time_pass(&mut self) -> bool {
+        let waited = !self.failed_dials.is_empty();
+        self.failed_dials.drain(..).for_each(|(from, to, why)| self.engines[from].unreachable(to, why));
+        waited
+    }
+
+    fn lay_cable(&mut self, low: Rank, high: Rank) {
+        let mut cable = Cable::new(self.random.fork());
+        self.corruption.inspect(|&one_in| cable.corrupt(one_in));
+        let cable = Arc::new(Mutex::new(cable));
+        for ((at, to), link) in [(low, high), (high, low)].into_iter().zip(Cable::ends(&cable)) {
+            self.cables[at].insert(to, cable.clone());
+            self.events.push(Event::Open { at, to, link });
+        }
+    }
+
+    pub fn trace(&self) -> u64 {
+        self.cables.iter().flat_map(BTreeMap::values).fold(0, |trace, cable| trace.rotate_left(7) ^ lock(cable).trace)
+    }
+}

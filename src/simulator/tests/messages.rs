@@ -1,0 +1,130 @@
+//! Point-to-point messages, on links that do their worst.
+
+use futures::future::{join_all, try_join_all};
+
+use super::*;
+use crate::{Any, Communicator, ErrorKind};
+
+const MESSAGES: usize = 6;
+
+/// Every rank sends to every rank, itself too, and receives in every way, dropping receives at every stage.
+async fn all_to_all(world: Communicator, seed: u64) {
+    let (rank, size) = (world.rank(), world.size());
+    let mut random = Rng::with_seed(seed + rank as u64);
+    let mut sends = Vec::new();
+    for number in 0..MESSAGES {
+        for to in 0..size {
+            let send = world.send(to, number as u64 % 2, pattern(rank, number, length(seed, rank, number)));
+            sends.extend(random.bool().then_some(send));
+        }
+    }
+    let mut received = vec![0; size];
+    while let Some(from) = random.choice(Vec::from_iter((0..size).filter(|&from| received[from] < MESSAGES))) {
+        let polls = [0, 1, 2, 5, 30, 300][random.usize(..6)];
+        let (source, tag, bytes) = match random.u8(..4) {
+            0 => match give_up_after(polls, world.recv(from, received[from] as u64 % 2)).await {
+                Some(message) => message.map(|message| (message.source, message.tag, message.data.to_vec())).unwrap(),
+                None => continue,
+            },
+            1 => match give_up_after(polls, world.recv_into(Any, Any, vec![0u8; 70_000])).await {
+                Some(done) => {
+                    done.map(|(target, status)| (status.source, status.tag, target[..status.bytes].to_vec())).unwrap()
+                }
+                None => continue,
+            },
+            2 => {
+                let status = world.probe(from, Any).await.unwrap();
+                if let Some(room) = status.bytes.checked_sub(1) {
+                    let error = world.recv_into(from, Any, vec![0u8; room]).await.unwrap_err();
+                    assert_eq!((error.kind(), error.take_buffer()), (ErrorKind::TooLarge, Some(vec![0u8; room])));
+                }
+                (from, status.tag, world.recv_into(from, Any, vec![0u8; status.bytes]).await.unwrap().0)
+            }
+            _ => {
+                world.recv(Any, Any).await.map(|message| (message.source, message.tag, message.data.to_vec())).unwrap()
+            }
+        };
+        let number = received[source];
+        assert_eq!(tag, number as u64 % 2);
+        assert!(bytes == pattern(source, number, length(seed, source, number)), "message {number} from rank {source}");
+        received[source] += 1;
+    }
+    try_join_all(sends).await.unwrap();
+}
+
+#[test]
+fn messages_arrive_once_whole_and_in_order_however_receives_are_dropped() {
+    for_seeds(0..400, |seed| {
+        _ = Simulation::new(seed, 1 + seed as usize % 6).run(&async |world| all_to_all(world, seed).await)
+    });
+}
+
+#[test]
+fn a_seed_replays_the_same_run() {
+    let trace = |seed| Simulation::new(seed, 4).run(&async |world| all_to_all(world, 0).await);
+    assert_eq!(trace(1), trace(1));
+    assert_ne!(trace(1), trace(2));
+}
+
+#[test]
+fn a_thousand_transfers_at_once_each_land_in_their_own_place() {
+    for_seeds(0..12, |seed| {
+        Simulation::new(seed, 2).run(&async |world| {
+            let (rank, other) = (world.rank(), 1 - world.rank());
+            let len = |rank, number| length(seed, rank, number) % 20_000;
+            let receives: Vec<_> = (0..1000).rev().map(|number| world.recv(other, number as u64)).collect();
+            let sends =
+                (0..1000).map(|number| world.send(other, number as u64, pattern(rank, number, len(rank, number))));
+            let sends: Vec<_> = sends.collect();
+            for (number, message) in (0..1000).rev().zip(join_all(receives).await) {
+                assert!(message.unwrap().data == pattern(other, number, len(other, number)), "message {number}");
+            }
+            try_join_all(sends).await.unwrap();
+            assert_eq!(
+                world.links()[0].received.total(),
+                (0..1000).map(|number| len(other, number) as u64).sum::<u64>()
+            );
+        });
+    });
+}
+
+#[test]
+fn past_its_credit_a_sender_waits_and_a_posted_receive_still_completes() {
+    const SENDS: usize = 20_000;
+    for_seeds(0..8, |seed| {
+        Simulation::new(seed, 2).run(&async |world| {
+            if world.rank() == 0 {
+                let mut sends: Vec<_> = (0..SENDS).map(|number| world.send(1, 0, number)).collect();
+                world.send(1, 1, "behind them all").await.unwrap();
+                assert!((&mut sends[SENDS - 1]).now_or_never().is_none(), "the last send has no credit");
+                world.barrier().await.unwrap();
+                try_join_all(sends).await.unwrap();
+            } else {
+                assert_eq!(world.recv(0, 1).await.unwrap().data, "behind them all");
+                world.barrier().await.unwrap();
+                for number in 0..SENDS {
+                    assert_eq!(world.recv_into(0, 0, 0usize).await.unwrap().0, number);
+                }
+            }
+        });
+    });
+}
+
+#[test]
+fn corrupted_frames_cause_no_panic_and_cut_their_sender_off() {
+    let cut_off = std::cell::Cell::new(0);
+    for_seeds(0..500, |seed| {
+        Simulation { corruption: Some(2 + seed as usize % 40), ..Simulation::new(seed, 3) }.run(&async |world| {
+            let (rank, size) = (world.rank(), world.size());
+            for number in 0..4 {
+                let part = pattern(rank, number, length(seed, rank, number) % 5000);
+                let exchange = world.sendrecv((rank + 1) % size, (rank + size - 1) % size, 0, &part);
+                let (gather, in_place) = (world.allgather(part), world.allgather_in_place(vec![0u8; 9000]));
+                for error in [exchange.await.err(), gather.await.err(), in_place.await.err()].into_iter().flatten() {
+                    cut_off.set(cut_off.get() + usize::from(error.kind() == ErrorKind::Protocol));
+                }
+            }
+        });
+    });
+    assert!(cut_off.get() > 0);
+}

@@ -1,0 +1,83 @@
+//! Cross-memory attach for the simulator, whose ranks share one heap. Permission may vanish at any byte.
+
+use std::{
+    ptr,
+    sync::{Arc, Mutex, atomic::AtomicU64},
+};
+
+use fastrand::Rng;
+
+use super::Cable;
+use crate::{
+    memory::{Lease, Span},
+    sync::lock,
+    transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
+    wire::{Location, TransferId},
+};
+
+/// The claim words of each end.
+pub struct Words([[AtomicU64; CLAIM_SLOTS]; 2]);
+
+impl Default for Words {
+    fn default() -> Self {
+        Self([(); 2].map(|()| std::array::from_fn(|_| 0.into())))
+    }
+}
+
+pub struct Copier {
+    cable: Arc<Mutex<Cable>>,
+    end: usize,
+    words: Arc<Words>,
+    /// The bytes that may still move, by direction.
+    allowance: Mutex<[usize; 2]>,
+}
+
+impl Copier {
+    pub fn new(cable: Arc<Mutex<Cable>>, end: usize, words: Arc<Words>, random: &mut Rng) -> Self {
+        let allowance = [(); 2].map(|()| [0, random.usize(..200_000), usize::MAX][random.usize(..3)]);
+        Self { cable, end, words, allowance: Mutex::new(allowance) }
+    }
+
+    fn permit(&self, direction: Direction, len: usize) -> usize {
+        let left = &mut lock(&self.allowance)[direction as usize];
+        let permitted = if self.has_let_go() { 0 } else { len.min(*left) };
+        *left -= permitted;
+        permitted
+    }
+}
+
+impl PeerMemory for Copier {
+    fn reach(&self, _: Location, direction: Direction) -> Option<Reach> {
+        (lock(&self.allowance)[direction as usize] > 0).then_some(Reach::Cma)
+    }
+
+    fn read(&self, from: Location, into: &mut [u8]) -> usize {
+        let len = self.permit(Direction::In, into.len());
+        // SAFETY: the peer's link is open, so its transfer still holds the source.
+        unsafe { ptr::copy_nonoverlapping(ptr::with_exposed_provenance(from.address), into.as_mut_ptr(), len) };
+        len
+    }
+
+    fn write(&self, from: &[u8], to: Location) -> usize {
+        let len = self.permit(Direction::Out, from.len());
+        // SAFETY: the peer's link is open, so its transfer still holds the destination.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), ptr::with_exposed_provenance_mut(to.address), len) };
+        len
+    }
+
+    fn borrow(self: Arc<Self>, _: Location, _: usize, _: TransferId) -> Option<(Span, u16)> {
+        None
+    }
+
+    fn lease(&self, _: u16, _: TransferId) -> Option<Box<dyn Lease>> {
+        None
+    }
+
+    fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS] {
+        &self.words.0[if direction == Direction::In { self.end } else { 1 - self.end }]
+    }
+
+    fn has_let_go(&self) -> bool {
+        lock(&self.cable).lanes[1 - self.end].closed
+    }
+}
