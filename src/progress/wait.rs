@@ -41,6 +41,8 @@ const BYTES_READ_PER_NS: usize = 4;
 const BULK: usize = 16 << 10;
 /// After this much effort, some 100 µs, a task lets its runtime see to timers and sockets.
 const EFFORT_PER_YIELD: usize = 1 << 20;
+/// Higher, so that a task which does wait now and then yields there, where the runtime is sure to see to its timers.
+const EFFORT_WITHOUT_WAITING: usize = 3 * EFFORT_PER_YIELD;
 const EFFORT_PER_POLL: usize = 1 << 10;
 
 /// One task's wait for an operation.
@@ -81,8 +83,9 @@ impl Engine {
         _old_wakers = core.withdraw(wait);
 
         if core.is_finished(wait) {
-            if self.cooperate(0, cx).is_pending() {
-                return Poll::Pending;
+            if self.exert(0) >= EFFORT_WITHOUT_WAITING {
+                drop(core);
+                return self.step_aside(cx);
             }
             return Poll::Ready(Some(self.finish(core, wait)));
         }
@@ -168,9 +171,10 @@ impl Engine {
     /// For an operation that is complete already: now and then, makes a task that never has to wait yield anyway.
     #[inline]
     pub fn cooperate(&self, bytes: usize, cx: &mut Context) -> Poll<()> {
-        if self.exert(bytes) < 3 * EFFORT_PER_YIELD {
-            return Poll::Ready(());
-        }
+        if self.exert(bytes) < EFFORT_WITHOUT_WAITING { Poll::Ready(()) } else { self.step_aside(cx) }
+    }
+
+    fn step_aside<T>(&self, cx: &mut Context) -> Poll<T> {
         self.effort.store(0, Ordering::Relaxed);
         cx.waker().wake_by_ref();
         Poll::Pending

@@ -1,5 +1,7 @@
 //! The collectives under way, and their common end once one has failed anywhere.
 
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -13,11 +15,15 @@ use crate::{
     wire::{CallId, Cause, Departure, Frame},
 };
 
+/// A rank that has finished more calls than this since the one asked about is reported as not having made it.
+const ENDED_CALLS_KEPT: usize = 256;
+
 #[derive(Default)]
 pub struct Calls {
     /// Only the first call of each queue runs. There are more when a scope's key is used again.
     live: Lists<CallId, OpId>,
     places: FxHashMap<OpId, Place>,
+    ended: VecDeque<CallId>,
     broken: Option<(Cause, Error)>,
     /// Operations under way have yet to hear of that.
     news: bool,
@@ -26,6 +32,10 @@ pub struct Calls {
 impl Calls {
     pub fn is_live(&self, call: CallId) -> bool {
         self.live.front(&call).is_some()
+    }
+
+    pub fn was_made(&self, call: CallId) -> bool {
+        self.is_live(call) || self.ended.contains(&call)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,6 +77,10 @@ impl Protocol {
         if let Some(place) = self.calls.places.remove(&op) {
             let call = self.calls.live.remove(place);
             self.operations.runnable.extend(self.calls.live.front(&call).map(|(_, next)| next));
+            if self.calls.ended.len() == ENDED_CALLS_KEPT {
+                self.calls.ended.pop_front();
+            }
+            self.calls.ended.push_back(call);
         }
         if let Some(error) = &mut completion.error {
             let first = self.break_for(error);
@@ -76,6 +90,10 @@ impl Protocol {
             }
         }
         self.complete(op, completion, State::Done);
+        if self.phase != Phase::Running {
+            // Messages of a later use of the scope's key looked wanted until now.
+            self.turn_away_unwanted();
+        }
     }
 
     /// Ends collectives everywhere, because one has failed here. Returns the error of the first cause.

@@ -168,6 +168,7 @@ impl Protocol {
         } else {
             landing.finish()
         };
+        peer.release_memory();
         match region {
             Some(region) if missing == 0 => {
                 self.peers.tell(rank, Frame::Done { id, lease: None });
@@ -177,7 +178,7 @@ impl Protocol {
                     if in_target { Content::Target(region) } else { Content::Data(region.into()) },
                 );
             }
-            region => self.lose(receive, rank, in_target.then_some(region)),
+            region => self.lose(receive, label, in_target.then_some(region)),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::{
 const LARGEST_JOB_ASKED_WHOLE: usize = 64;
 
 pub struct Inquiry {
-    op: OpId,
+    pub op: OpId,
     call: CallId,
     silent: BTreeSet<Rank>,
     absent: Vec<Rank>,

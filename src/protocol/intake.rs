@@ -70,7 +70,7 @@ impl Protocol {
             }
             Frame::Departed { rank, how } => self.on_rumour(rank, how),
             Frame::Broken { cause } => drop(self.break_by(cause)),
-            Frame::Ask { call } => self.peers.tell(rank, Frame::Answer { call, called: self.calls.is_live(call) }),
+            Frame::Ask { call } => self.peers.tell(rank, Frame::Answer { call, called: self.calls.was_made(call) }),
             Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }
         Ok(())

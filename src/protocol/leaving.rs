@@ -52,6 +52,12 @@ impl Protocol {
                 (peer.announce_leaving, peer.said_goodbye) = (false, true);
             }
         }
+        // No answer is read any more, and soon no thread is left to tell the time.
+        while self.phase >= Phase::Parting
+            && let Some(inquiry) = self.inquiries.last()
+        {
+            self.conclude(inquiry.op);
+        }
         let linked = |connection| matches!(connection, Connection::Open | Connection::Closing);
         if self.phase == Phase::Parting && !self.peers.iter().any(|(_, peer)| linked(peer.connection)) {
             self.phase = Phase::Closed;

@@ -21,6 +21,11 @@ impl Peer {
             && self.memory.as_ref().is_some_and(|memory| !memory.has_let_go())
     }
 
+    /// Lets go of a departed peer's memory, unless a transfer has yet to ask whether the peer has let go of this rank's.
+    pub(super) fn release_memory(&mut self) {
+        self.memory.take_if(|_| self.connection == Connection::Closed && self.incoming.is_empty());
+    }
+
     fn is_silent(&self) -> bool {
         self.leaving || self.departure.is_some()
     }
@@ -70,6 +75,13 @@ impl Protocol {
         self.fit_frames(rank, link.capabilities(), max_msg_size);
         if let Some(cause) = self.calls.cause() {
             self.peers.tell(rank, Frame::Broken { cause });
+        }
+        let departed = self
+            .peers
+            .iter()
+            .filter_map(|(rank, peer)| Some(Frame::Departed { rank, how: peer.departure.as_ref()?.0 }));
+        for notice in departed.collect::<Vec<_>>() {
+            self.peers.tell(rank, notice);
         }
         self.peers.make_due(rank);
         true
@@ -145,11 +157,9 @@ impl Protocol {
         let still_reading = peer.may_touch_memory();
         self.end_sends(rank, &error, still_reading);
         self.end_transfers_from(rank);
-        // A read that is out on another thread ends its transfer later, and asks then whether the peer has let go.
-        let peer = self.peers.at(rank);
-        peer.memory.take_if(|_| peer.incoming.is_empty());
+        self.peers.at(rank).release_memory();
         self.fail_receives(&error, |pattern| pattern.source == Some(rank));
-        self.check_on_receives_from_anyone();
+        self.close_ranks();
         // Every rank tells its neighbours once, so the news reaches those that had no link.
         for neighbour in self.peers.linked() {
             self.peers.tell(neighbour, Frame::Departed { rank, how });
@@ -163,19 +173,20 @@ impl Protocol {
         let error = self.left(rank);
         self.fail_queued(rank, &error, |collective| !collective);
         self.fail_receives(&error, |pattern| pattern.source == Some(rank) && !pattern.collective);
-        self.check_on_receives_from_anyone();
+        self.close_ranks();
     }
 
-    fn check_on_receives_from_anyone(&mut self) {
-        if self.mailbox.has_receives_from_anyone()
+    fn close_ranks(&mut self) {
+        if self.phase == Phase::Running
             && let Err(error) = self.watch_sentinel()
+            && self.mailbox.has_receives_from_anyone()
         {
             self.fail_receives(&error, |pattern| pattern.source.is_none());
         }
     }
 
-    /// Keeps a link to one rank that can still send, and fails if there is none. Alone in its job, a rank can only be
-    /// waiting for itself.
+    /// Keeps a link to the next rank that can still send, so that notices go round however many ranks depart. Fails if
+    /// there is none, but for a rank alone in its job, which can only be waiting for itself.
     pub(super) fn watch_sentinel(&mut self) -> Result<()> {
         if self.size == 1 {
             return Ok(());

@@ -53,7 +53,7 @@ pub struct Protocol {
     peers: Peers,
     /// How many other ranks can send no more messages.
     silent_ranks: usize,
-    /// The rank whose departure a receive from any source waits to see next.
+    /// The next rank round the ring that can.
     sentinel: Rank,
     copies: Copies,
     calls: Calls,

@@ -256,8 +256,8 @@ impl Protocol {
             State::Receiving(_) => return self.abandon_receive(op),
             State::Done(_) => return self.operations.take(op).unwrap_or_default().content,
             State::Received(_) => {
-                let Completion { label, content, .. } = self.operations.take(op).unwrap_or_default();
-                self.put_back(label, content);
+                let completion = self.operations.take(op).unwrap_or_default();
+                return self.put_back(completion);
             }
         }
         Content::Nothing

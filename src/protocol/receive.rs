@@ -11,7 +11,7 @@ use super::{
     peer::{Connection, cost},
 };
 use crate::{
-    Error, ErrorKind, Rank,
+    Error, ErrorKind,
     memory::{ElementType, Region, Span},
     wire::{Cause, Frame, Party, Signature},
 };
@@ -98,9 +98,13 @@ impl Protocol {
                 Body::Here { .. } | Body::Arriving { .. } => false,
             };
             if lost {
+                let is_probe = matches!(self.operations.receiving(op).receive.sink, Sink::Probe);
+                if is_probe && pattern.source.is_some() {
+                    return self.fail_receive(op, self.departure_of(label.source));
+                }
                 self.mailbox.take(id);
                 if pattern.source.is_some() {
-                    return self.fail_receive(op, self.departure_of(label.source));
+                    return self.report_loss(op, label);
                 }
             } else {
                 if self.takes(op, &label) {
@@ -243,7 +247,7 @@ impl Protocol {
                 self.operations.receiving(op).stage = Stage::Following { carrier, label };
                 self.operations[carrier].waiter = Waiter::Heir(op);
             }
-            Body::Lost => self.lose(op, label.source, None),
+            Body::Lost => self.lose(op, label, None),
         }
     }
 
@@ -299,7 +303,7 @@ impl Protocol {
 
     /// The sender of a matched message departed before it was whole. If it was landing in the receive's own target,
     /// `target` holds that, or `None` where it cannot be had back.
-    pub(super) fn lose(&mut self, op: OpId, source: Rank, target: Option<Option<Region>>) {
+    pub(super) fn lose(&mut self, op: OpId, label: Label, target: Option<Option<Region>>) {
         let target_is_gone = matches!(target, Some(None));
         let receiving = self.operations.receiving(op);
         receiving.stage = Stage::Loose;
@@ -309,14 +313,20 @@ impl Protocol {
         let from_anyone = receiving.receive.pattern.source.is_none();
         match self.operations[op].waiter {
             Waiter::Mailbox(id) => self.mailbox.message(id).body = Body::Lost,
-            Waiter::Heir(heir) => self.lose(heir, source, None),
+            Waiter::Heir(heir) => self.lose(heir, label, None),
             Waiter::Owner | Waiter::Task(_) if from_anyone && !target_is_gone => {
                 self.operations[op].tally.expect(0, 1);
                 return self.seek(op);
             }
             _ => {}
         }
-        self.fail_receive(op, self.departure_of(source));
+        self.report_loss(op, label);
+    }
+
+    /// Fails a receive in place of its lost message. If nobody sees that, the loss returns to the mailbox.
+    fn report_loss(&mut self, op: OpId, label: Label) {
+        let content = self.operations.take_target(op).map_or(Content::Nothing, Content::Target);
+        self.complete(op, Completion { error: Some(self.departure_of(label.source)), label, content }, State::Received);
     }
 
     /// Fails a receive that is posted or loose.
@@ -345,9 +355,14 @@ impl Protocol {
         target.map_or(Content::Nothing, Content::Target)
     }
 
-    /// Returns a received message that nobody took to its place.
-    pub(super) fn put_back(&mut self, label: Label, content: Content) {
+    /// Returns a received message that nobody took to its place. Returns the memory that is free.
+    pub(super) fn put_back(&mut self, Completion { error, label, content }: Completion) -> Content {
+        if error.is_some() {
+            self.keep(label, Body::Lost);
+            return content;
+        }
         self.arrive(label, Body::Here { data: message_in(content, label.len), debt: Debt::Nothing });
+        Content::Nothing
     }
 }
 

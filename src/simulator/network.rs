@@ -81,6 +81,10 @@ impl Network {
         self.alive[rank]
     }
 
+    fn listens(&self, rank: Rank) -> bool {
+        self.alive[rank] && !self.engines[rank].lock().protocol.is_closed()
+    }
+
     pub fn kill(&mut self, rank: Rank) {
         self.alive[rank] = false;
         for (&peer, cable) in &self.cables[rank] {
@@ -92,10 +96,9 @@ impl Network {
     pub fn would_wake(&self, rank: Rank) -> bool {
         let is_ready = |&peer: &Rank| lock(&self.cables[rank][&peer]).is_ready(usize::from(rank > peer));
         let engine = &self.engines[rank];
-        let has_ended = || engine.lock().protocol.is_closed();
         self.alive[rank]
             && (self.working[rank] || engine.has_alarm() || self.open[rank].iter().any(is_ready))
-            && !has_ended()
+            && self.listens(rank)
     }
 
     pub fn work(&mut self, rank: Rank) {
@@ -118,7 +121,7 @@ impl Network {
                 self.engines[at].opened(to, NewLink { link, backend: "simulated", max_msg_size: usize::MAX });
             }
             Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
-            Event::Dial { from, to } => match self.alive[to].then(|| self.engines[to].admit(from)) {
+            Event::Dial { from, to } => match self.listens(to).then(|| self.engines[to].admit(from)) {
                 Some(Ok(())) => self.lay_cable(from.min(to), from.max(to)),
                 Some(Err(Denial::Leaving)) => self.failed_dials.push((from, to, Unreachable::Left)),
                 _ => self.failed_dials.push((from, to, Unreachable::Gone("nobody answers".into()))),

@@ -36,7 +36,7 @@ impl From<io::Error> for Miss {
     fn from(error: io::Error) -> Self {
         match error.raw_os_error() {
             // This rank's own shortages must not be blamed on the other.
-            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS) => {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EADDRNOTAVAIL) => {
                 Self::Final(Unreachable::Local(Error::io("open a link", &error)))
             }
             _ => Self::NoAnswer(error.to_string()),

@@ -128,3 +128,38 @@ fn ranks_that_leave_with_unmatched_sends_and_unlike_collectives_do_not_wait_for_
         });
     });
 }
+
+#[test]
+fn a_rank_that_outlives_all_its_neighbours_still_knows_who_left() {
+    for_seeds(0..100, |seed| {
+        // Rank 0 starts with links to all but ranks 3 and 5. One rank leaves at a time, those two last.
+        let order = [1, 2, 4, 6, 7, 3, 5, 0];
+        let (turn, waiting) = tokio::sync::watch::channel(0);
+        Simulation::new(seed, 8).run(&async |world| {
+            let place = order.iter().position(|&rank| rank == world.rank()).unwrap();
+            waiting.clone().wait_for(|&turn| turn == place).await.unwrap();
+            while [3, 5].contains(&world.rank()) && world.links()[0].peer != 0 {
+                tokio::task::yield_now().await;
+            }
+            for rank in (1..8).filter(|_| world.rank() == 0) {
+                assert_names(&world.recv(rank, 0).await.unwrap_err(), ErrorKind::PeerLeft, rank);
+            }
+            world.shutdown().await.unwrap();
+            turn.send_modify(|turn| *turn += 1);
+        });
+    });
+}
+
+#[test]
+fn a_leaving_rank_turns_away_the_next_use_of_a_key() {
+    for_seeds(0..300, |seed| {
+        Simulation::new(seed, 2).run(&async |world| {
+            let first = world.scope("key").barrier();
+            if world.rank() == 0 {
+                return drop(world.send(1, 0, vec![0u8; 70_000]));
+            }
+            first.await.unwrap();
+            assert_names(&world.scope("key").barrier().await.unwrap_err(), ErrorKind::PeerLeft, 0);
+        });
+    });
+}
