@@ -1,0 +1,46 @@
+//! What the public API promises, checked over every backend and every path through it.
+//!
+//! A test is an `async fn` that takes a [`Setup`](harness::Setup), and is listed in its file's `over_every_setup!`.
+//! That makes one test of each pair, named `topic::sentence::setup`. In some setups no send resolves before it is
+//! received, so a test starts both sides before it awaits either.
+
+/// Runs each of the named functions over each setup. A new backend is one more line here.
+macro_rules! over_every_setup {
+    ($($test:ident),* $(,)?) => { $(
+        mod $test {
+            fn run(builder: allhands::Builder) {
+                crate::harness::run(async || super::$test(crate::harness::Setup(builder)).await);
+            }
+
+            over_every_setup! { @
+                shm = "shm";
+                shm_without_cma = "shm", cma(false);
+                shm_without_cma_or_arena = "shm", cma(false), arena_size(0);
+                shm_in_tiny_frames = "shm", max_msg_size(128);
+                shm_never_eager = "shm", eager_limit(0);
+                tcp = "tcp";
+                tcp_with_least_socket_buffers = "tcp", socket_buffer(1);
+                tcp_in_tiny_frames = "tcp", max_msg_size(128);
+                tcp_never_eager = "tcp", eager_limit(0);
+            }
+        }
+    )* };
+    (@ $($setup:ident = $backend:literal $(, $setter:ident($value:expr))*;)*) => { $(
+        #[test]
+        fn $setup() {
+            run(crate::harness::builder($backend)$(.$setter($value))*);
+        }
+    )* };
+}
+
+mod bad_input;
+mod cancel;
+mod collectives;
+mod harness;
+mod leaving;
+mod matching;
+mod operations;
+mod paths;
+mod payloads;
+mod scopes;
+mod timeouts;
