@@ -26,6 +26,9 @@ pub const NAME: &str = "tcp";
 /// The payload's length in four bytes, and the header's in one.
 const PREFIX: usize = 5;
 
+/// Below this the kernel's window can stick under one segment, and then data moves only every 200 ms.
+const LEAST_RECEIVE_BUFFER: usize = 4096;
+
 const CAPABILITIES: Capabilities = Capabilities {
     max_msg_size: u32::MAX as usize,
     // Below this, the round trip of an offer costs more than the receiver's extra copy.
@@ -46,7 +49,7 @@ fn socket(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpSocket> {
     if let Some(bytes) = buffer {
         let bytes = bytes.min(i32::MAX as usize);
         socket.set_send_buffer_size(bytes)?;
-        socket.set_recv_buffer_size(bytes)?;
+        socket.set_recv_buffer_size(bytes.max(LEAST_RECEIVE_BUFFER))?;
     }
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
