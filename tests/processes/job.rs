@@ -1,0 +1,184 @@
+//! Runs a closure as the ranks of a job.
+//!
+//! Each rank runs the calling test from its start, passes over the jobs before its own, and exits when that one ends.
+//! So a test does nothing outside its jobs but start them.
+//!
+//! Ranks keep in step through marks, which are files, so that doing so opens no link and moves no counter.
+
+use std::{
+    cell::Cell,
+    env, fs,
+    path::PathBuf,
+    process, thread,
+    time::{Duration, Instant},
+};
+
+use allhands::{Communicator, Operation, Rank};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::{ALLHANDS, BACKENDS, DEADLINE, Process, command, status_field, this_test, within};
+
+/// Which of the test's jobs a rank belongs to.
+const JOB: &str = "PROCESSES_JOB";
+const MARKS: &str = "PROCESSES_MARKS";
+const KILLED: i32 = 128 + Signal::KILL.as_raw();
+
+thread_local! {
+    static JOBS_SO_FAR: Cell<usize> = const { Cell::new(0) };
+}
+
+#[must_use]
+pub struct Job {
+    size: usize,
+    backends: Vec<&'static str>,
+    variables: Vec<(&'static str, String)>,
+    victims: Vec<Rank>,
+    deadline: Duration,
+}
+
+impl Job {
+    /// A job that runs once over each backend.
+    pub fn of(size: usize) -> Self {
+        Self { size, backends: BACKENDS.into(), variables: Vec::new(), victims: Vec::new(), deadline: DEADLINE }
+    }
+
+    pub fn over(self, backend: &'static str) -> Self {
+        Self { backends: vec![backend], ..self }
+    }
+
+    pub fn with(mut self, variable: &'static str, value: impl ToString) -> Self {
+        self.variables.push((variable, value.to_string()));
+        self
+    }
+
+    /// These ranks must end by [`kill`]. All others must reach their end.
+    pub fn losing(self, victims: &[Rank]) -> Self {
+        Self { victims: victims.into(), ..self }
+    }
+
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Each rank joins, runs `body`, shuts down and exits at once.
+    pub fn run(self, body: impl AsyncFn(&Communicator)) {
+        self.run_unjoined(async || {
+            let world = allhands::join().await.unwrap();
+            body(&world).await;
+            assert!(world.links().iter().all(|link| link.backend == backend()), "{:?}", world.links());
+            world.shutdown().await.unwrap();
+        });
+    }
+
+    /// For ranks that have something to do before they join or after they leave.
+    pub fn run_unjoined(self, body: impl AsyncFn()) {
+        for backend in &self.backends {
+            let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
+            match env::var(JOB) {
+                Err(_) => self.launch(&number, backend),
+                Ok(own) if own == number => be_a_rank(&body),
+                Ok(_) => {}
+            }
+        }
+    }
+
+    fn launch(&self, number: &str, backend: &str) {
+        let marks = TempDir::new().unwrap();
+        let mut launcher = command(ALLHANDS);
+        launcher
+            .args(["run", "--no-bind", "--label", "-n", &self.size.to_string()])
+            .args((!self.victims.is_empty()).then_some("--keep-going"))
+            .arg("--")
+            .arg(env::current_exe().unwrap())
+            .args(this_test())
+            .envs([(JOB, number), ("ALLHANDS_TRANSPORTS", backend)])
+            .envs(self.variables.clone())
+            .env(MARKS, marks.path());
+        println!("job {number}, over {backend}");
+        let outcome = Process::start(&mut launcher).finish(self.deadline);
+        print!("{}", outcome.stderr);
+        // A copy of this program that found no test to run exits with 0 too.
+        for rank in 0..self.size {
+            let end = if self.victims.contains(&rank) { "killed" } else { "finished" };
+            assert!(marks.path().join(format!("{end}.{rank}")).exists(), "rank {rank} has not {end} as it should");
+        }
+        outcome.with_status(if self.victims.is_empty() { 0 } else { KILLED });
+    }
+}
+
+fn be_a_rank(body: impl AsyncFn()) -> ! {
+    fs::write(path("pid", rank()), process::id().to_string()).unwrap();
+    mark("started");
+    block_on(body());
+    mark("finished");
+    process::exit(0)
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
+
+fn number(variable: &str) -> usize {
+    env::var(variable).unwrap().parse().unwrap()
+}
+
+fn rank() -> Rank {
+    number("ALLHANDS_RANK")
+}
+
+pub fn backend() -> String {
+    env::var("ALLHANDS_TRANSPORTS").unwrap()
+}
+
+fn path(mark: &str, rank: Rank) -> PathBuf {
+    PathBuf::from(env::var_os(MARKS).unwrap()).join(format!("{mark}.{rank}"))
+}
+
+pub fn mark(name: &str) {
+    fs::write(path(name, rank()), "").unwrap();
+}
+
+/// Blocks the rank's runtime, which must not hold up its operations.
+pub fn wait_for_mark(name: &str, rank: Rank) {
+    assert!(within(DEADLINE, || path(name, rank).exists()), "rank {rank} never marked {name:?}");
+}
+
+/// Waits until every rank has come here.
+pub fn meet(name: &str) {
+    mark(name);
+    (0..number("ALLHANDS_SIZE")).for_each(|rank| wait_for_mark(name, rank));
+}
+
+fn pid(rank: Rank) -> String {
+    wait_for_mark("started", rank);
+    fs::read_to_string(path("pid", rank)).unwrap()
+}
+
+/// Sends `SIGKILL` to a rank, which may be this one.
+pub fn kill(victim: Rank) {
+    fs::write(path("killed", victim), "").unwrap();
+    kill_process(Pid::from_raw(pid(victim).parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+}
+
+/// Keeps a victim from ending in any other way.
+pub fn wait_to_be_killed() -> ! {
+    thread::sleep(DEADLINE);
+    panic!("no rank has killed this one")
+}
+
+/// Waits until the last thread of a rank has gone, and with it the rank's memory and descriptors.
+pub fn wait_for_end(rank: Rank) {
+    let pid = pid(rank);
+    let is = |field, value| status_field(&pid, field).is_none_or(|found| found == value);
+    assert!(within(DEADLINE, || is("State", "Z") && is("Threads", "1")), "rank {rank} still runs");
+}
+
+/// Returns once some of an operation's bytes have come. It never sleeps, so as not to miss the moment.
+pub fn wait_for_first_bytes<T>(operation: &Operation<T>) {
+    let (progress, start) = (operation.progress(), Instant::now());
+    while progress.done() == 0 {
+        assert!(start.elapsed() < DEADLINE, "no byte has come");
+        thread::yield_now();
+    }
+}

@@ -1,0 +1,82 @@
+//! Lengths past 2^31 and 2^32 bytes.
+
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use crate::{assert_words, cma::assert_came_by_cma, fill, job::Job, received_from, word};
+
+/// A virtual machine can take minutes to fault in 16 GiB.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+/// Two of these tests at once would exhaust the host.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static MEMORY: Mutex<()> = Mutex::new(());
+    MEMORY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn gather_past_4_gib(backend: &'static str, max_msg_size: Option<usize>) {
+    const BYTES: usize = (1 << 32) + 65_536;
+    const LEN: usize = BYTES / size_of::<u64>();
+    let _turn = take_turn();
+    // An empty variable counts as unset.
+    let limit = max_msg_size.map_or(String::new(), |bytes| bytes.to_string());
+    Job::of(2).over(backend).with("ALLHANDS_MAX_MSG_SIZE", limit).deadline(DEADLINE).run(async |world| {
+        let mut buffer = vec![0; 2 * LEN];
+        fill(&mut buffer[world.rank() * LEN..][..LEN], world.rank(), 0);
+        world.barrier().await.unwrap();
+        let start = Instant::now();
+        let buffer = world.allgather_in_place(buffer).await.unwrap();
+        eprintln!("gathered in {:.1?}", start.elapsed());
+
+        assert_words(&buffer[..LEN], 0, 0, LEN);
+        assert_words(&buffer[LEN..], 1, 0, LEN);
+        assert_eq!(received_from(world, 1 - world.rank()).total(), BYTES as u64);
+        if let Some(limit) = max_msg_size {
+            assert_eq!(world.links()[0].max_msg_size, limit);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs 16 GiB of memory"]
+fn parts_past_4_gib_are_gathered_over_tcp_limited_to_2_gib() {
+    gather_past_4_gib("tcp", Some(1 << 31));
+}
+
+#[test]
+#[ignore = "needs 16 GiB of memory"]
+fn parts_past_4_gib_are_gathered_over_tcp_limited_to_a_byte_under_4_gib() {
+    gather_past_4_gib("tcp", Some((1 << 32) - 1));
+}
+
+#[test]
+#[ignore = "needs 16 GiB of memory"]
+fn parts_past_4_gib_are_gathered_over_shm() {
+    gather_past_4_gib("shm", None);
+}
+
+#[test]
+#[ignore = "needs 4 GiB of memory"]
+fn a_message_past_2_gib_goes_by_cma_with_nothing_resent() {
+    const BYTES: usize = (1 << 31) + 100;
+    const LEN: usize = BYTES / size_of::<u64>();
+    const TAIL: usize = BYTES % size_of::<u64>();
+    let _turn = take_turn();
+    Job::of(2).over("shm").deadline(DEADLINE).run(async |world| {
+        let mut bytes = vec![0u8; BYTES];
+        let tail = &word(0, LEN).to_le_bytes()[..TAIL];
+        if world.rank() == 0 {
+            fill(bytemuck::cast_slice_mut(&mut bytes[..BYTES - TAIL]), 0, 0);
+            bytes[BYTES - TAIL..].copy_from_slice(tail);
+            return world.send(1, 0, bytes).await.unwrap();
+        }
+        let (bytes, status) = world.recv_into(0, 0, bytes).await.unwrap();
+        assert_eq!(status.bytes, BYTES);
+        assert_words(bytemuck::cast_slice(&bytes[..BYTES - TAIL]), 0, 0, LEN);
+        assert_eq!(&bytes[BYTES - TAIL..], tail);
+        eprintln!("{:?}", received_from(world, 0));
+        assert_came_by_cma(received_from(world, 0), BYTES as u64);
+    });
+}

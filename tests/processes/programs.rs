@@ -1,0 +1,107 @@
+//! The example and `allhands bench`, started as a user starts them.
+
+use std::{env, path::PathBuf};
+
+use crate::{ALLHANDS, BACKENDS, DEADLINE, Outcome, Process, assert_contains, command};
+
+/// This program is in `deps`, beside `examples`.
+fn example(name: &str) -> PathBuf {
+    let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(
+        path.exists(),
+        "{} is not built; run `cargo test` without `--test`, or `cargo build --profile test --examples` first",
+        path.display()
+    );
+    path
+}
+
+fn allhands(backend: &str, arguments: &[&str]) -> Outcome {
+    Process::start(command(ALLHANDS).args(arguments).env("ALLHANDS_TRANSPORTS", backend)).finish(DEADLINE)
+}
+
+#[test]
+fn the_example_starts_four_ranks_that_each_report_every_part() {
+    for (transports, backend) in [(None, "shm"), (Some(("ALLHANDS_TRANSPORTS", "tcp")), "tcp")] {
+        let outcome = Process::start(command(example("allgather")).envs(transports)).finish(DEADLINE).with_status(0);
+        let mut lines: Vec<_> = outcome.stdout.lines().collect();
+        lines.sort();
+        assert_eq!(lines.len(), 4, "{}", outcome.stdout);
+        for (rank, line) in lines.into_iter().enumerate() {
+            assert_contains(line, &format!("rank {rank} got and checked parts of [8, 16, 24, 32] MiB over {backend}"));
+            assert_contains(line, "GiB/s");
+        }
+        assert_eq!(outcome.stderr, "");
+    }
+}
+
+/// Each row is its entry in `starts`, and a time.
+#[track_caller]
+fn assert_rows(outcome: Outcome, starts: &[&str]) {
+    let Outcome { stdout, stderr, .. } = outcome.with_status(0);
+    let (found, times): (Vec<_>, Vec<_>) = stdout.lines().map(|row| row.rsplit_once(',').unwrap_or((row, ""))).unzip();
+    assert_eq!(found, starts);
+    assert!(times.iter().all(|time| time.parse().is_ok_and(|time: f64| time.is_finite() && time > 0.0)), "{stdout}");
+    assert_eq!(stderr, "");
+}
+
+#[test]
+fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
+    let cases = ["pingpong:8", "handoff:64KiB", "stream:1001", "allgather:0"];
+    let rows = ["pingpong,8,2", "handoff,65536,2", "stream,1001,2", "allgather,0,2"];
+    for backend in BACKENDS {
+        for buffers in ["heap", "shared"] {
+            assert_rows(allhands(backend, &[&["bench", "--csv", "--buffers", buffers], &cases[..]].concat()), &rows);
+        }
+    }
+}
+
+#[test]
+fn bench_under_the_launcher_uses_all_its_ranks() {
+    let launch = ["run", "--no-bind", "-n", "3", "--", ALLHANDS];
+    let bench = ["bench", "--csv", "barrier", "sendrecv:1KiB", "allhandoff:64KiB"];
+    let rows = ["barrier,0,3", "sendrecv,1024,3", "allhandoff,65536,3"];
+    assert_rows(allhands("shm", &[&launch[..], &bench].concat()), &rows);
+}
+
+#[test]
+fn the_table_of_bench_has_a_header_and_names_the_backend() {
+    for backend in BACKENDS {
+        let table = allhands(backend, &["bench", "pingpong:1KiB"]).with_status(0).stdout;
+        let lines: Vec<_> = table.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect();
+        let [title, header, row] = &lines[..] else { panic!("not three lines:\n{table}") };
+        assert_eq!(*title, format!("2 ranks over {backend}"));
+        assert_eq!(header, "operation size µs into a rank");
+        assert!(row.starts_with("pingpong 1.0 KiB ") && row.ends_with("B/s"), "{row}");
+    }
+}
+
+#[test]
+fn bench_says_what_is_wrong_with_a_case_and_what_would_be_right() {
+    for (case, remedy) in [
+        ("pongping", "choose from pingpong, "),
+        (":8", "choose from pingpong, "),
+        ("pingpong:", "a size such as"),
+        ("pingpong:lots", "a size such as"),
+        ("pingpong:-1", "a size such as"),
+        ("barrier:8", "leave the size out"),
+    ] {
+        let outcome = allhands("shm", &["bench", case]).with_status(2);
+        assert_contains(&outcome.stderr, &format!("'{case}'"));
+        assert_contains(&outcome.stderr, remedy);
+        assert_eq!(outcome.stdout, "");
+    }
+}
+
+#[test]
+fn bench_refuses_a_size_that_no_host_can_hold() {
+    for buffers in ["heap", "shared"] {
+        let outcome = allhands("shm", &["bench", "--buffers", buffers, "pingpong:1PiB"]).with_status(1);
+        assert_contains(&outcome.stderr, "memory");
+    }
+}
+
+#[test]
+fn bench_with_one_rank_says_how_to_get_two() {
+    let outcome = allhands("shm", &["run", "--no-bind", "-n", "1", "--", ALLHANDS, "bench", "barrier"]).with_status(1);
+    assert_contains(&outcome.stderr, "allhands run -n 2");
+}
