@@ -73,6 +73,12 @@ impl Error {
         Self::new(ErrorKind::Io, format!("cannot {doing}: {}", explain(error)))
     }
 
+    /// The error for a message of a collective that its algorithm cannot have sent.
+    #[cold]
+    pub(crate) fn garbled(from: Rank, call: impl fmt::Display) -> Self {
+        Self::blaming(ErrorKind::Protocol, [from], format!("rank {from} sent a malformed message in {call}"))
+    }
+
     /// A copy of this error that hands `buffer` back. Other clones of the error do not see it.
     #[cold]
     pub(crate) fn returning(&self, buffer: impl Target) -> Self {

@@ -4,26 +4,23 @@
 //! - Large parts: straight from each rank to every other while that takes few links, and round a ring beyond that.
 //!   Either way each byte moves once, into its place.
 
-use std::mem;
+use std::{mem, ops::Range};
 
 use super::{
-    Call,
+    Call, Ring,
     allgather::{RANKS_LINKED_WHOLE, SMALL_PART},
     call::finish,
-    doubling,
 };
 use crate::{
     Result,
     memory::{Region, Span},
+    protocol::{Round, Rounds},
 };
 
 /// The buffer holds one part for each rank. It is left empty only if a peer may still touch it.
 pub async fn allgather_in_place(call: &Call, buffer: &mut Option<Region>) -> Result<()> {
     let Some(mut region) = buffer.take() else { return Ok(()) };
     let part_len = region.len() / call.size();
-    if part_len <= SMALL_PART {
-        return bruck(call, buffer.insert(region), part_len).await;
-    }
     call.expect(region.len() - part_len, 0);
     let whole;
     (whole, region) = region.divide();
@@ -58,27 +55,59 @@ async fn ring(call: &Call, mut places: Vec<Region>) -> Result<()> {
 }
 
 /// After each round a rank has twice as many of the parts of the ranks behind it.
-async fn bruck(call: &Call, buffer: &mut [u8], part_len: usize) -> Result<()> {
-    let place = |distance| call.behind(distance) * part_len..(call.behind(distance) + 1) * part_len;
-    let mut bundle = Vec::new();
-    for distance in doubling(call.size()) {
-        let count = distance.min(call.size() - distance);
-        let send = if count == 1 {
-            call.send_copy(call.ahead(distance), &buffer[place(0)])
-        } else {
-            bundle.clear();
-            (0..count).for_each(|part| bundle.extend_from_slice(&buffer[place(part)]));
-            call.send_copy(call.ahead(distance), &bundle)
-        };
-        let from = call.behind(distance);
-        let parts = call.receive(from).data().await?;
-        if parts.len() != count * part_len {
-            return Err(call.garbled(from));
-        }
-        for part in 0..count {
-            buffer[place(distance + part)].copy_from_slice(&parts[part * part_len..][..part_len]);
-        }
-        send.await?;
+pub struct SmallAllgather {
+    ring: Ring,
+    part_len: usize,
+    distance: usize,
+    bundle: Vec<u8>,
+}
+
+impl SmallAllgather {
+    /// `None` unless the parts of a buffer this long are small.
+    #[inline]
+    pub fn new(ring: Ring, len: usize) -> Option<Self> {
+        let part_len = len / ring.size;
+        (part_len <= SMALL_PART).then(|| Self { ring, part_len, distance: 1, bundle: Vec::new() })
     }
-    Ok(())
+
+    fn place(&self, distance: usize) -> Range<usize> {
+        let start = self.ring.behind(distance) * self.part_len;
+        start..start + self.part_len
+    }
+
+    /// How many parts this round's messages hold.
+    fn count(&self) -> usize {
+        self.distance.min(self.ring.size.saturating_sub(self.distance))
+    }
+}
+
+impl Rounds for SmallAllgather {
+    fn next<'a>(&'a mut self, buffer: &'a mut [u8]) -> Option<Round<'a>> {
+        let message = match self.count() {
+            0 => return None,
+            1 => &buffer[self.place(0)],
+            count => {
+                self.bundle.clear();
+                for part in 0..count {
+                    self.bundle.extend_from_slice(&buffer[self.place(part)]);
+                }
+                &self.bundle
+            }
+        };
+        Some(Round {
+            send: Some((self.ring.ahead(self.distance), message)),
+            from: Some(self.ring.behind(self.distance)),
+        })
+    }
+
+    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> bool {
+        if message.len() != self.count() * self.part_len {
+            return false;
+        }
+        for part in 0..self.count() {
+            buffer[self.place(self.distance + part)].copy_from_slice(&message[part * self.part_len..][..self.part_len]);
+        }
+        self.distance *= 2;
+        true
+    }
 }

@@ -1,11 +1,28 @@
 //! Dissemination: in round k each rank signals the rank 2^k ahead, and waits for the one 2^k behind.
 
-use super::{Call, call::finish, doubling};
-use crate::Result;
+use super::Ring;
+use crate::protocol::{Round, Rounds};
 
-pub async fn barrier(call: &Call) -> Result<()> {
-    for distance in doubling(call.size()) {
-        finish([call.send_copy(call.ahead(distance), &[]), call.receive(call.behind(distance))]).await?;
+pub struct Barrier {
+    ring: Ring,
+    distance: usize,
+}
+
+impl Barrier {
+    pub fn new(ring: Ring) -> Self {
+        Self { ring, distance: 1 }
     }
-    Ok(())
+}
+
+impl Rounds for Barrier {
+    fn next(&mut self, _: &mut [u8]) -> Option<Round<'_>> {
+        let Self { ring, distance } = *self;
+        (distance < ring.size)
+            .then(|| Round { send: Some((ring.ahead(distance), &[])), from: Some(ring.behind(distance)) })
+    }
+
+    fn absorb(&mut self, _: &mut [u8], message: &[u8]) -> bool {
+        self.distance *= 2;
+        message.is_empty()
+    }
 }

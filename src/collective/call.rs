@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    Error, ErrorKind, Rank, Result,
+    Error, Rank, Result,
     memory::{Region, Span},
     progress::Engine,
     protocol::{Content, Expects, OpId, Pattern, Receive, Sent, Sink},
@@ -57,7 +57,7 @@ impl Call {
 
     fn send_with(&self, to: Rank, bytes: &[u8], keep: impl FnOnce() -> Span) -> Step<'_> {
         let envelope = Envelope::of_call(self.id, self.signature);
-        let op = match self.engine.send_now(to, envelope, bytes, Some(self.op)) {
+        let op = match self.engine.send_now(to, &envelope, bytes, Some(self.op)) {
             Some(Sent::Already) => None,
             Some(Sent::Underway(op)) => Some(op),
             None => Some(self.engine.send(to, envelope, keep(), Some(self.op))),
@@ -75,18 +75,14 @@ impl Call {
     }
 
     fn receive_with(&self, from: Rank, sink: Sink) -> Step<'_> {
-        let pattern = Pattern { scope: self.id.scope, collective: true, source: Some(from), tag: Some(self.id.order) };
+        let pattern = Pattern::of_call(self.id, from);
         let receive = Receive { pattern, expects: Expects::Call(self.signature), sink };
         Step { engine: &self.engine, op: Some(self.engine.receive(receive, Some(self.op))) }
     }
 
     /// The error for a message that the algorithm cannot have sent.
     pub fn garbled(&self, from: Rank) -> Error {
-        Error::blaming(
-            ErrorKind::Protocol,
-            [from],
-            format!("rank {from} sent a malformed message in {}", self.signature),
-        )
+        Error::garbled(from, self.signature)
     }
 }
 

@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     Data, Error, ErrorKind, Payload, Result, Target,
-    collective::{self, Call},
+    collective::{self, Barrier, Call, Ring, SmallAllgather},
     memory::{ElementType, Region},
-    protocol::{Completion, Content},
+    protocol::{Completion, Content, Rounds, Schedule},
     wire::{CallId, Collective, Signature},
 };
 
@@ -21,9 +21,7 @@ impl Communicator {
     /// Resolves once every rank has called it.
     pub fn barrier(&self) -> Operation<()> {
         let signature = Signature { collective: Collective::Barrier, element: ElementType::default() };
-        self.call(Ok(signature), None, operation::unit, |call, _| async move {
-            Completion { error: collective::barrier(&call).await.err(), ..Completion::default() }
-        })
+        self.call_in_rounds(signature, Region::default(), operation::unit, Barrier::new(self.ring()))
     }
 
     /// Gives every rank the parts of all ranks, in rank order.
@@ -61,6 +59,9 @@ impl Communicator {
             Ok(Signature { collective: Collective::AllgatherInPlace { bytes }, element })
         });
         let output = |done: Completion| operation::target(done.error, done.content);
+        if let (Ok(signature), Some(rounds)) = (&signature, SmallAllgather::new(self.ring(), bytes)) {
+            return self.call_in_rounds(*signature, buffer, output, rounds);
+        }
         self.call(signature, Some(buffer), output, |call, mut buffer| async move {
             let error = collective::allgather_in_place(&call, &mut buffer).await.err();
             Completion { error, ..Completion::of(buffer.map_or(Content::Nothing, Content::Target)) }
@@ -76,6 +77,31 @@ impl Communicator {
         Err(Error::new(ErrorKind::InvalidArgument, message))
     }
 
+    #[inline]
+    fn ring(&self) -> Ring {
+        Ring { rank: self.rank(), size: self.size() }
+    }
+
+    #[inline]
+    fn next_call(&self) -> CallId {
+        CallId { scope: self.scope, order: self.calls.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    #[inline]
+    fn call_in_rounds<T>(
+        &self,
+        signature: Signature,
+        buffer: Region,
+        output: Output<T>,
+        rounds: impl Rounds + 'static,
+    ) -> Operation<T> {
+        let call = self.next_call();
+        match self.engine().call_in_rounds(Schedule::new(call, signature, buffer, rounds)) {
+            Ok(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
+            Err((error, buffer)) => self.ended(Err(error), Content::Target(buffer), output),
+        }
+    }
+
     /// Starts `algorithm` on `buffer`, unless the arguments gave no signature.
     #[inline]
     fn call<T, F: Future<Output = Completion> + Send + 'static>(
@@ -86,7 +112,7 @@ impl Communicator {
         algorithm: impl FnOnce(Call, Option<Region>) -> F,
     ) -> Operation<T> {
         let engine = self.engine();
-        let id = CallId { scope: self.scope, order: self.calls.fetch_add(1, Ordering::Relaxed) };
+        let id = self.next_call();
         // The other ranks would wait for this one for ever.
         let signature = signature.inspect_err(|error| drop(engine.intervene(|core| core.protocol.break_for(error))));
         let started = signature.and_then(|signature| {

@@ -104,9 +104,7 @@ impl<T> Operation<T> {
             State::Waiting(wait) => ready!(engine.poll(wait, cx)).map_or_else(|| self.time_out(cx), Poll::Ready),
             State::Ended(Ok(sent), _) => {
                 ready!(engine.cooperate(*sent, cx));
-                let mut completion = Completion::default();
-                completion.label.len = *sent;
-                Poll::Ready(completion)
+                Poll::Ready(Completion { len: *sent, ..Completion::default() })
             }
             State::Ended(Err(error), content) => Poll::Ready(Completion::failed(error.clone(), mem::take(content))),
             State::Inquiring(wait) => {
@@ -126,7 +124,7 @@ impl<T> Future for Operation<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T>> {
         let completion = ready!(self.poll_completion(cx));
-        self.state = State::Resolved(completion.error.is_none().then_some(completion.label.len));
+        self.state = State::Resolved(completion.error.is_none().then_some(completion.len));
         Poll::Ready((self.output)(completion))
     }
 }

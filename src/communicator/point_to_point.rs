@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Data, Element, Payload, Rank, Result, Tag, Target,
     memory::Span,
-    protocol::{Completion, Content, Expects, Label, OpId, Pattern, Receive, Sent, Sink},
+    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sent, Sink},
     wire::Envelope,
 };
 
@@ -110,14 +110,16 @@ impl Communicator {
     ) -> Operation<(B, Status)> {
         let expects = element_type::<B::Item>().map(Expects::Elements);
         self.receive(from, tag, expects, Sink::Target(B::into_region(buffer)), |done| {
-            Ok((operation::target(done.error, done.content)?, status(&done.label)))
+            let status = status(&done);
+            Ok((operation::target(done.error, done.content)?, status))
         })
     }
 
     /// Waits for a message without receiving it. Another task's receive may take it first.
     pub fn probe(&self, from: impl Select<Rank>, tag: impl Select<Tag>) -> Operation<Status> {
         self.receive(from, tag, Ok(Expects::Anything), Sink::Probe, |done| {
-            done.error.map_or(Ok(status(&done.label)), Err)
+            let status = status(&done);
+            done.error.map_or(Ok(status), Err)
         })
     }
 
@@ -166,7 +168,7 @@ impl Communicator {
     fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
         self.check_rank(to)?;
         let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, collective: None };
-        Ok(match self.engine().send_now(to, envelope, P::bytes_of(&data), None) {
+        Ok(match self.engine().send_now(to, &envelope, P::bytes_of(&data), None) {
             Some(Sent::Already) => None,
             Some(Sent::Underway(op)) => Some(op),
             None => Some(self.engine().send(to, envelope, self.keep(data), None)),
@@ -202,18 +204,18 @@ impl Communicator {
 
     #[inline]
     fn start_receive(&self, source: Option<Rank>, tag: Option<Tag>, expects: Expects, sink: Sink) -> OpId {
-        let pattern = Pattern { scope: self.scope, collective: false, source, tag };
+        let pattern = Pattern::new(self.scope, source, tag);
         self.engine().receive(Receive { pattern, expects, sink }, None)
     }
 }
 
 #[inline]
-fn status(label: &Label) -> Status {
-    Status { source: label.source, tag: label.envelope.tag, bytes: label.len }
+fn status(done: &Completion) -> Status {
+    Status { source: done.source, tag: done.tag, bytes: done.len }
 }
 
-fn message<T: Element>(Completion { error, label, content }: Completion) -> Result<Message<T>> {
+fn message<T: Element>(Completion { error, content, source, tag, .. }: Completion) -> Result<Message<T>> {
     let data = if let Content::Data(data) = content { data } else { Span::default() };
     error.map_or(Ok(()), Err)?;
-    Ok(Message { source: label.source, tag: label.envelope.tag, data: Data::from_span(data)? })
+    Ok(Message { source, tag, data: Data::from_span(data)? })
 }

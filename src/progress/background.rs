@@ -78,7 +78,14 @@ impl Engine {
     /// A task is driving, or is about to.
     #[inline]
     pub(super) fn disarm(&self, core: &mut Core) {
-        if core.armed && core.dials.is_some() {
+        if core.armed {
+            self.take_over(core);
+        }
+    }
+
+    #[cold]
+    fn take_over(&self, core: &mut Core) {
+        if core.dials.is_some() {
             core.armed = false;
             core.ports.disarm();
             self.alarm.watch(core.ports.descriptor(), false);

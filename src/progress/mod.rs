@@ -131,9 +131,17 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(deferred) = self.protocol.operations.take_deferred() {
-            self.0 = None;
-            deferred.run();
+        if self.protocol.operations.has_deferred() {
+            self.run_deferred();
         }
+    }
+}
+
+impl Locked<'_> {
+    #[inline(never)]
+    fn run_deferred(&mut self) {
+        let deferred = self.protocol.operations.take_deferred();
+        self.0 = None;
+        deferred.run();
     }
 }

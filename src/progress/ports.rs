@@ -13,7 +13,7 @@ use rustix::event::{
 
 use crate::{
     Rank,
-    protocol::Protocol,
+    protocol::{Links, Protocol},
     transport::{Link, Sleep},
 };
 
@@ -63,13 +63,23 @@ impl Ports {
         }
     }
 
+    /// Watches the links that are in memory until one delivers, for about `polls` polls or until `interrupted`.
+    /// Does nothing if that would keep a socket waiting.
     #[inline]
-    pub fn link(&mut self, rank: Rank) -> Option<&mut dyn Link> {
-        Some(&mut *self.by_rank[rank].as_mut()?.link)
+    pub fn watch(&mut self, protocol: &mut Protocol, polls: usize, interrupted: impl Fn() -> bool) -> usize {
+        let mut polled = if self.on_sockets.is_empty() { 0 } else { polls };
+        while polled < polls && !interrupted() {
+            for &rank in &self.in_memory {
+                if let Some(moved @ 1..) = self.by_rank[rank].as_mut().map(|port| port.poll(rank, protocol)) {
+                    return moved;
+                }
+            }
+            polled += self.in_memory.len().max(1);
+        }
+        0
     }
 
     /// Delivers what has arrived. Only a `thorough` poll is sure to notice a death. Returns zero if nothing happened.
-    #[inline]
     pub fn poll(&mut self, protocol: &mut Protocol, thorough: bool) -> usize {
         let mut moved = 0;
         let mut blind = &self.on_sockets[..];
@@ -122,6 +132,13 @@ impl Ports {
                 port.link.disarm();
             }
         }
+    }
+}
+
+impl Links for Ports {
+    #[inline]
+    fn link(&mut self, rank: Rank) -> Option<&mut dyn Link> {
+        Some(&mut *self.by_rank[rank].as_mut()?.link)
     }
 }
 

@@ -6,9 +6,9 @@ use futures::future::BoxFuture;
 
 use super::{Core, Engine, Task};
 use crate::{
-    Rank, Result,
-    memory::Span,
-    protocol::{Completion, OpId, Protocol, Receive, Sent, Waiter},
+    Error, Rank, Result,
+    memory::{Region, Span},
+    protocol::{Completion, Links, OpId, Protocol, Receive, Schedule, Sent},
     wire::{CallId, Envelope},
 };
 
@@ -25,7 +25,7 @@ impl Engine {
 
     /// Sends a small message by copying it to its link. With `None` nothing has happened: use [`Self::send`].
     #[inline]
-    pub fn send_now(&self, to: Rank, envelope: Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
+    pub fn send_now(&self, to: Rank, envelope: &Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
         let mut core = self.lock();
         let Core { ports, protocol, .. } = &mut *core;
         let sent = protocol.send_now(ports.link(to)?, to, envelope, bytes, parent)?;
@@ -60,12 +60,18 @@ impl Engine {
         Ok(op)
     }
 
+    /// Begins a collective that the protocol runs itself.
+    pub fn call_in_rounds(&self, schedule: Box<Schedule>) -> Result<OpId, (Error, Region)> {
+        let mut core = self.lock();
+        let Core { ports, protocol, .. } = &mut *core;
+        let op = protocol.begin_rounds(schedule, ports)?;
+        core.push_out();
+        self.disarm(&mut core);
+        Ok(op)
+    }
+
     /// Polls a step of a collective. If it is pending, the collective becomes runnable when it is not.
     pub fn poll_step(&self, step: OpId) -> Poll<Completion> {
-        let operations = &mut self.lock().protocol.operations;
-        operations.take(step).map(Poll::Ready).unwrap_or_else(|| {
-            operations.set_waiter(step, Waiter::Parent);
-            Poll::Pending
-        })
+        self.lock().protocol.operations.take_step(step).map_or(Poll::Pending, Poll::Ready)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use futures::future::BoxFuture;
 
 use super::{Core, Engine, Locked};
-use crate::protocol::{Completion, OpId};
+use crate::protocol::{Completion, Links, OpId};
 
 /// A collective. It needs no waker: the protocol makes it runnable when the step that it awaits has completed.
 #[derive(Default)]
@@ -21,7 +21,6 @@ pub struct Task {
 
 impl Engine {
     /// Says whether anything happened. If not, the lock was held throughout.
-    #[inline]
     pub(super) fn turn<'a>(&'a self, mut core: Locked<'a>, with_chores: bool) -> (Locked<'a>, bool) {
         let Core { ports, protocol, .. } = &mut *core;
         let mut happened = ports.poll(protocol, with_chores) > 0;
@@ -47,6 +46,11 @@ impl Engine {
     }
 
     fn resume<'a>(&'a self, mut core: Locked<'a>, op: OpId) -> Locked<'a> {
+        let Core { ports, protocol, .. } = &mut *core;
+        if protocol.resume_rounds(op, ports) {
+            core.push_out();
+            return core;
+        }
         let task = core.tasks.get_mut(&op).expect("a collective awaits one step at a time");
         let Some(future) = task.future.take() else {
             task.again = true;
@@ -64,7 +68,7 @@ impl Engine {
         drop(future);
         let mut core = self.lock();
         core.tasks.remove(&op);
-        core.protocol.end_call(op, completion);
+        core.protocol.end_call(op, completion.error, completion.content);
         core.push_out();
         core
     }
@@ -83,6 +87,11 @@ impl Core {
     /// Does what the protocol asks of links. Says whether anything happened.
     #[inline]
     pub(super) fn push_out(&mut self) -> bool {
+        self.protocol.has_errands() && self.run_errands()
+    }
+
+    #[inline(never)]
+    fn run_errands(&mut self) -> bool {
         let mut happened = false;
         loop {
             self.protocol.tend();

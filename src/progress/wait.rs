@@ -2,7 +2,7 @@
 
 use std::{
     pin::pin,
-    sync::atomic::Ordering,
+    sync::atomic::{AtomicBool, Ordering},
     task::{Context, Poll, Waker},
     thread,
     time::{Duration, Instant},
@@ -14,6 +14,8 @@ use crate::protocol::{Completion, Content, OpId, Waiter};
 /// How long a waiting task keeps its core.
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
+    /// How often a fresh wait polls the links in memory before it so much as reads the clock.
+    sprint: usize,
     /// How long one poll may spin.
     spin: Duration,
     /// How long a task goes on polling before it parks.
@@ -26,13 +28,21 @@ pub struct Pace {
 impl Pace {
     /// The patience outlasts a parked peer's waking. With less, two ranks keep each other parking by turns.
     pub(super) const OWN_CORE: Self = Self {
+        sprint: 400,
         spin: Duration::from_micros(5),
         patience: Duration::from_micros(100),
         extension: Duration::from_millis(2),
         shares_core: false,
     };
     /// The time passes mostly in other ranks, to which the core is offered after every idle turn.
-    pub(super) const CROWDED: Self = Self { patience: Duration::from_micros(300), shares_core: true, ..Self::OWN_CORE };
+    pub(super) const CROWDED: Self =
+        Self { sprint: 0, patience: Duration::from_micros(300), shares_core: true, ..Self::OWN_CORE };
+
+    /// One that never looks at the time.
+    #[cfg(test)]
+    pub fn simulated(sprint: usize) -> Self {
+        Self { sprint, ..Self::default() }
+    }
 }
 
 /// After moving bulk data, a task expects its peer to take as long to answer as reading that data takes.
@@ -71,7 +81,49 @@ impl Wait {
 impl Engine {
     /// Drives the executor until the operation completes, for a bounded time. `None` means that its deadline has
     /// passed: then [`abandon`](Self::abandon) it.
+    #[inline]
     pub fn poll(&self, wait: &mut Wait, cx: &mut Context) -> Poll<Option<Completion>> {
+        if let (Stance::Fresh, None) = (wait.state, wait.companion)
+            && let Some(completion) = self.sprint(wait.op)
+        {
+            return Poll::Ready(Some(completion));
+        }
+        self.poll_patiently(wait, cx)
+    }
+
+    /// The short way to a small message that is about to arrive. It gives up as soon as there is anything else to do.
+    fn sprint(&self, op: OpId) -> Option<Completion> {
+        let is_set = |hint: &AtomicBool| hint.load(Ordering::Relaxed);
+        if self.pace.sprint == 0 || self.effort.load(Ordering::Relaxed) >= EFFORT_PER_YIELD || is_set(&self.chores_due)
+        {
+            return None;
+        }
+        let mut core = self.lock();
+        let Core { ports, protocol, armed, spinners, .. } = &mut *core;
+        if protocol.operations.succeeded(op).is_none() {
+            let has_work = protocol.has_errands() || protocol.has_copies() || !protocol.operations.runnable.is_empty();
+            if *armed || *spinners > 0 || has_work {
+                return None;
+            }
+            self.driven.store(true, Ordering::Relaxed);
+            while ports.watch(protocol, self.pace.sprint, || self.contenders.load(Ordering::Relaxed) > 0) > 0
+                && protocol.operations.runnable.front() == Some(&op)
+                && protocol.resume_rounds(op, ports)
+            {
+                protocol.operations.runnable.pop_front();
+                if protocol.operations.succeeded(op).is_some() || protocol.has_errands() {
+                    break;
+                }
+            }
+            core.push_out();
+        }
+        let completion = core.protocol.operations.take(op)?;
+        self.exert(completion.len);
+        core.note_bulk(self.pace.extension);
+        Some(completion)
+    }
+
+    fn poll_patiently(&self, wait: &mut Wait, cx: &mut Context) -> Poll<Option<Completion>> {
         // Declared first to be dropped last: dropping a waker can drop a task, and with it an operation.
         let _old_wakers;
         let mut core = self.lock();
@@ -185,7 +237,7 @@ impl Engine {
     fn finish(&self, mut core: Locked, wait: &mut Wait) -> Completion {
         let protocol = &mut core.protocol;
         let Some(companion) = wait.companion else { return protocol.operations.take(wait.op).unwrap_or_default() };
-        let companion_failed = protocol.operations.peek(companion).is_some_and(|done| done.error.is_some());
+        let companion_failed = protocol.operations.succeeded(companion) == Some(false);
         let (telling, other) = if companion_failed { (companion, wait.op) } else { (wait.op, companion) };
         let completion = protocol.operations.take(telling).unwrap_or_default();
         let content = protocol.abandon(other);
@@ -212,7 +264,7 @@ impl Engine {
     /// Whether the operation is unfinished, and whether its companion is.
     pub fn unfinished(&self, wait: &Wait) -> [bool; 2] {
         let core = self.lock();
-        [Some(wait.op), wait.companion].map(|op| op.is_some_and(|op| core.protocol.operations.peek(op).is_none()))
+        [Some(wait.op), wait.companion].map(|op| op.is_some_and(|op| core.protocol.operations.succeeded(op).is_none()))
     }
 }
 
@@ -250,7 +302,7 @@ impl Core {
     /// Both operations are complete, or one has failed.
     #[inline]
     fn is_finished(&self, wait: &Wait) -> bool {
-        let succeeded = |op| self.protocol.operations.peek(op).map(|done| done.error.is_none());
+        let succeeded = |op| self.protocol.operations.succeeded(op);
         matches!(
             (succeeded(wait.op), wait.companion.map_or(Some(true), succeeded)),
             (Some(_), Some(_)) | (Some(false), _) | (_, Some(false))

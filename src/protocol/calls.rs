@@ -2,14 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
-
-use super::{
-    Completion, OpId, Protocol,
-    leaving::Phase,
-    lists::{Lists, Place},
-    operations::State,
-};
+use super::{Content, OpId, Protocol, leaving::Phase, lists::Lists, operations::State};
 use crate::{
     Error, ErrorKind,
     wire::{CallId, Cause, Departure, Frame},
@@ -22,7 +15,6 @@ const ENDED_CALLS_KEPT: usize = 256;
 pub struct Calls {
     /// Only the first call of each queue runs. There are more when a scope's key is used again.
     live: Lists<CallId, OpId>,
-    places: FxHashMap<OpId, Place>,
     ended: VecDeque<CallId>,
     broken: Option<(Cause, Error)>,
     /// Operations under way have yet to hear of that.
@@ -30,6 +22,7 @@ pub struct Calls {
 }
 
 impl Calls {
+    #[inline]
     pub fn is_live(&self, call: CallId) -> bool {
         self.live.front(&call).is_some()
     }
@@ -60,6 +53,7 @@ impl Calls {
 
 impl Protocol {
     /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
+    #[inline]
     pub fn begin_call(&mut self, call: CallId) -> Result<(OpId, bool), Error> {
         if self.phase != Phase::Running {
             return Err(self.closed());
@@ -69,27 +63,35 @@ impl Protocol {
         }
         let op = self.operations.begin(State::Running, None, 0, usize::MAX);
         let is_first = !self.calls.is_live(call);
-        self.calls.places.insert(op, self.calls.live.insert(call, self.mailbox.tick(), op));
+        self.operations[op].state = State::Calling(self.calls.live.insert(call, self.mailbox.tick(), op));
         Ok((op, is_first))
     }
 
-    pub fn end_call(&mut self, op: OpId, mut completion: Completion) {
-        if let Some(place) = self.calls.places.remove(&op) {
-            let call = self.calls.live.remove(place);
-            self.operations.runnable.extend(self.calls.live.front(&call).map(|(_, next)| next));
+    pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
+        self.operations[op].content = content;
+        self.end_call_in_place(op, error);
+    }
+
+    #[inline]
+    pub(super) fn end_call_in_place(&mut self, op: OpId, mut error: Option<Error>) {
+        if let State::Calling(place) = self.operations[op].state {
+            let (call, has_successor) = self.calls.live.remove(place);
+            if has_successor {
+                self.operations.runnable.extend(self.calls.live.front(&call).map(|(_, next)| next));
+            }
             if self.calls.ended.len() == ENDED_CALLS_KEPT {
                 self.calls.ended.pop_front();
             }
             self.calls.ended.push_back(call);
         }
-        if let Some(error) = &mut completion.error {
+        if let Some(error) = &mut error {
             let first = self.break_for(error);
             // A rank that leaves because collectives have ended is not their cause.
             if error.kind() == ErrorKind::PeerLeft {
                 *error = first;
             }
         }
-        self.complete(op, completion, State::Done);
+        self.complete(op, error, State::Done);
         if self.phase != Phase::Running {
             // Messages of a later use of the scope's key looked wanted until now.
             self.turn_away_unwanted();

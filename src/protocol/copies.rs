@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use super::{
-    Content, Label, OpId, Protocol,
+    Content, OpId, Protocol,
     claims::{LARGEST_CHUNK, Portion},
     peer::Connection,
 };
@@ -33,7 +33,6 @@ impl Direct {
 /// A message that is already here, on its way into a receive's target.
 pub struct Local {
     pub receive: OpId,
-    pub label: Label,
     pub data: Span,
     pub target: Region,
     pub copied: usize,
@@ -147,7 +146,7 @@ impl Protocol {
             });
         }
         let incoming = peer.incoming.get_mut(&id)?;
-        let len = incoming.label.len;
+        let len = incoming.len;
         let range = direct.portion.take(&*memory, direction, id, len, false)?;
         let Some(into) = incoming.landing.take(range.clone()) else {
             self.reject(rank, "it sent bytes that this rank was to read");
@@ -172,7 +171,7 @@ impl Protocol {
                     return self.copies.add_local(local);
                 }
                 self.operations.discard(Content::Data(local.data));
-                self.received(local.receive, local.label, Content::Target(local.target));
+                self.received(local.receive, Content::Target(local.target));
             }
         }
     }

@@ -23,7 +23,7 @@ const SMALLEST_DIRECT: usize = 8 << 10;
 
 pub struct Incoming {
     receive: OpId,
-    pub label: Label,
+    pub len: usize,
     pub landing: Landing,
     missing: usize,
     /// The landing is the receive's own target.
@@ -54,7 +54,7 @@ impl Protocol {
     /// Moves an offered message that `receive` has matched, by the cheapest path there is.
     pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, lendable }: Offer) {
         let Label { source: rank, len, .. } = label;
-        let target = self.operations.take_target(receive);
+        let target = self.operations[receive].take_target();
         let peer = self.peers.at(rank);
         let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT);
         if let (None, true, Some(memory), Some(source)) = (&target, lendable, &memory, source)
@@ -62,7 +62,7 @@ impl Protocol {
         {
             peer.stats.received.lent += len as u64;
             self.peers.tell(rank, Frame::Done { id, lease: Some(lease) });
-            return self.received(receive, label, Content::Data(data));
+            return self.received(receive, Content::Data(data));
         }
 
         let in_target = target.is_some();
@@ -78,7 +78,7 @@ impl Protocol {
         let landing = Landing::new(region, len);
         let (missing, exposed, reading) = (len, claim_slot.is_some(), false);
         let incoming =
-            Incoming { receive, label, landing, missing, in_target, destination, exposed, claim_slot, reading };
+            Incoming { receive, len, landing, missing, in_target, destination, exposed, claim_slot, reading };
         peer.incoming.insert(id, incoming);
 
         match (readable, claim_slot.zip(destination)) {
@@ -138,7 +138,7 @@ impl Protocol {
     ) -> Result<(), Violation> {
         let peer = self.peers.at(rank);
         let incoming = peer.incoming.get_mut(&id).filter(|incoming| incoming.exposed);
-        let piece = incoming.and_then(|incoming| incoming.landing.take(extent.within(incoming.label.len)?));
+        let piece = incoming.and_then(|incoming| incoming.landing.take(extent.within(incoming.len)?));
         let len = piece.ok_or("it placed bytes that belong nowhere")?.len();
         let paths = &mut peer.stats.received;
         *if mapped { &mut paths.mapped_written } else { &mut paths.cma_written } += len as u64;
@@ -155,7 +155,7 @@ impl Protocol {
         if incoming.reading || incoming.missing > 0 && peer.connection != Connection::Closed {
             return;
         }
-        let Some(Incoming { receive, label, landing, missing, in_target, exposed, claim_slot, .. }) =
+        let Some(Incoming { receive, landing, missing, in_target, exposed, claim_slot, .. }) =
             peer.incoming.remove(&id)
         else {
             return;
@@ -172,13 +172,9 @@ impl Protocol {
         match region {
             Some(region) if missing == 0 => {
                 self.peers.tell(rank, Frame::Done { id, lease: None });
-                self.received(
-                    receive,
-                    label,
-                    if in_target { Content::Target(region) } else { Content::Data(region.into()) },
-                );
+                self.received(receive, if in_target { Content::Target(region) } else { Content::Data(region.into()) });
             }
-            region => self.lose(receive, label, in_target.then_some(region)),
+            region => self.lose(receive, in_target.then_some(region)),
         }
     }
 

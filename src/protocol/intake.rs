@@ -10,7 +10,7 @@ use crate::{
     Rank,
     memory::Region,
     transport::{Flow, Inbox, Ticket},
-    wire::{Departure, Frame, Wire},
+    wire::{Departure, Envelope, Frame, Wire},
 };
 
 /// What a peer did that the wire format does not allow.
@@ -29,6 +29,20 @@ impl Protocol {
     }
 
     #[inline]
+    fn on_message(&mut self, rank: Rank, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
+        let window = self.peers.window;
+        let peer = self.peers.at(rank);
+        peer.spent += cost(payload.len());
+        if peer.spent > window {
+            return Err("it sent more than its credit");
+        }
+        peer.stats.received.eager += payload.len() as u64;
+        let label = Label { source: rank, envelope, len: payload.len(), order: self.mailbox.tick() };
+        self.arrive_eagerly(&label, payload);
+        Ok(())
+    }
+
+    #[inline(never)]
     fn on_frame(&mut self, rank: Rank, header: &[u8], payload: &[u8]) -> Result<(), Violation> {
         let frame = Frame::from_bytes(header).map_err(|_| "it sent a malformed frame")?;
         let window = self.peers.window;
@@ -36,15 +50,7 @@ impl Protocol {
         match frame {
             Frame::Goodbye => self.cut(rank, Departure::Left, self.left(rank)),
             _ if self.phase >= Phase::Parting => {}
-            Frame::Eager { envelope } => {
-                peer.spent += cost(payload.len());
-                if peer.spent > window {
-                    return Err("it sent more than its credit");
-                }
-                peer.stats.received.eager += payload.len() as u64;
-                let label = Label { source: rank, envelope, len: payload.len(), order: self.mailbox.tick() };
-                self.arrive_eagerly(label, payload);
-            }
+            Frame::Eager { .. } => unreachable!("taken as a message"),
             Frame::Fragment { id, offset } => self.on_fragment(rank, id, offset, payload)?,
             _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
             Frame::Offer { envelope, id, len, source, lendable } => {
@@ -91,7 +97,11 @@ impl Inbox for Intake<'_> {
         }
         let protocol = &mut *self.protocol;
         let had_receives = protocol.mailbox.has_receives();
-        if let Err(violation) = protocol.on_frame(self.rank, header, payload) {
+        let outcome = match Frame::read_eager(header) {
+            Some(envelope) if protocol.phase < Phase::Parting => protocol.on_message(self.rank, envelope, payload),
+            _ => protocol.on_frame(self.rank, header, payload),
+        };
+        if let Err(violation) = outcome {
             protocol.reject(self.rank, violation);
         }
         // The program is about to post its next receive, which saves the next message a copy into the mailbox.

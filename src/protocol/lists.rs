@@ -1,6 +1,6 @@
 //! Many ordered queues in one table.
 
-use std::{collections::hash_map::Entry, hash::Hash};
+use std::{hash::Hash, mem};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -11,6 +11,9 @@ pub struct Place(usize);
 
 /// A queue for each key. An empty queue costs nothing, and steady use allocates nothing.
 pub struct Lists<K, V> {
+    /// The head of the queue that began last. Most programs have one queue at a time, and so hash nothing.
+    newest: Option<usize>,
+    /// The heads of the others.
     heads: FxHashMap<K, usize>,
     nodes: Slab<Node<K, V>>,
 }
@@ -26,54 +29,89 @@ struct Node<K, V> {
 
 impl<K, V> Default for Lists<K, V> {
     fn default() -> Self {
-        Self { heads: FxHashMap::default(), nodes: Slab::new() }
+        Self { newest: None, heads: FxHashMap::default(), nodes: Slab::new() }
     }
 }
 
 impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
+    #[inline]
+    fn head(&self, key: &K) -> Option<usize> {
+        match self.newest {
+            Some(head) if self.nodes[head].key == *key => Some(head),
+            _ if self.heads.is_empty() => None,
+            _ => self.older_head(key),
+        }
+    }
+
+    #[inline(never)]
+    fn older_head(&self, key: &K) -> Option<usize> {
+        self.heads.get(key).copied()
+    }
+
     /// Inserts by `order`. It takes constant time at the back, and little near the front.
     #[inline]
     pub fn insert(&mut self, key: K, order: u64, value: V) -> Place {
-        let new = self.nodes.vacant_key();
+        let (head, new) = (self.head(&key), self.nodes.vacant_key());
         self.nodes.insert(Node { key, order, value, previous: new, next: new });
-        let head = match self.heads.entry(key) {
-            Entry::Occupied(head) => head.into_mut(),
-            Entry::Vacant(empty) => return Place(*empty.insert(new)),
-        };
-        let mut next = *head;
-        if order < self.nodes[self.nodes[next].previous].order {
-            while self.nodes[next].order <= order {
-                next = self.nodes[next].next;
-            }
-            if next == *head {
-                *head = new;
-            }
+        if let Some(head) = head {
+            self.link(new, head);
+        } else if let Some(older) = self.newest.replace(new) {
+            self.retire(older);
         }
-        let previous = std::mem::replace(&mut self.nodes[next].previous, new);
-        self.nodes[previous].next = new;
-        (self.nodes[new].previous, self.nodes[new].next) = (previous, next);
         Place(new)
     }
 
-    #[inline]
-    pub fn remove(&mut self, Place(place): Place) -> K {
-        let Node { key, previous, next, .. } = self.nodes.remove(place);
-        if next == place {
-            self.heads.remove(&key);
-        } else {
-            self.nodes[previous].next = next;
-            self.nodes[next].previous = previous;
-            if let Some(head) = self.heads.get_mut(&key).filter(|head| **head == place) {
-                *head = next;
+    #[inline(never)]
+    fn retire(&mut self, head: usize) {
+        self.heads.insert(self.nodes[head].key, head);
+    }
+
+    fn link(&mut self, new: usize, head: usize) {
+        let (order, mut next) = (self.nodes[new].order, head);
+        if order < self.nodes[self.nodes[head].previous].order {
+            while self.nodes[next].order <= order {
+                next = self.nodes[next].next;
+            }
+            if next == head {
+                self.replace_head(head, Some(new));
             }
         }
-        key
+        let previous = mem::replace(&mut self.nodes[next].previous, new);
+        self.nodes[previous].next = new;
+        (self.nodes[new].previous, self.nodes[new].next) = (previous, next);
+    }
+
+    /// Does nothing unless `old` is a head.
+    #[inline]
+    fn replace_head(&mut self, old: usize, new: Option<usize>) {
+        if self.newest == Some(old) { self.newest = new } else { self.replace_older_head(old, new) }
+    }
+
+    #[inline(never)]
+    fn replace_older_head(&mut self, old: usize, new: Option<usize>) {
+        let key = &self.nodes[old].key;
+        match new {
+            Some(new) => self.heads.get_mut(key).filter(|head| **head == old).into_iter().for_each(|head| *head = new),
+            None => _ = self.heads.remove(key),
+        }
+    }
+
+    /// Returns the item's key, and whether others remain in its queue.
+    #[inline]
+    pub fn remove(&mut self, Place(place): Place) -> (K, bool) {
+        let Node { previous, next, .. } = self.nodes[place];
+        self.replace_head(place, (next != place).then_some(next));
+        if next != place {
+            self.nodes[previous].next = next;
+            self.nodes[next].previous = previous;
+        }
+        (self.nodes.remove(place).key, next != place)
     }
 
     /// The first item of a queue, with its order.
     #[inline]
     pub fn front(&self, key: &K) -> Option<(u64, V)> {
-        let node = &self.nodes[*self.heads.get(key)?];
+        let node = &self.nodes[self.head(key)?];
         Some((node.order, node.value))
     }
 
@@ -100,7 +138,7 @@ mod tests {
         for _ in 0..20_000 {
             let (key, order) = (random.u8(..3), random.u64(..12));
             match model.remove(&(key, order)) {
-                Some(place) => assert_eq!(lists.remove(place), key),
+                Some(place) => assert_eq!(lists.remove(place).0, key),
                 None => drop(model.insert((key, order), lists.insert(key, order, order))),
             }
             let lowest = model.keys().find(|(of, _)| *of == key).map(|&(_, order)| (order, order));
@@ -109,6 +147,6 @@ mod tests {
         for place in model.into_values() {
             lists.remove(place);
         }
-        assert!(lists.is_empty() && lists.heads.is_empty());
+        assert!(lists.is_empty() && lists.heads.is_empty() && lists.newest.is_none());
     }
 }

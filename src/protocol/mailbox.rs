@@ -11,37 +11,54 @@ use super::{
 use crate::{
     Rank, Tag,
     memory::Span,
-    wire::{Envelope, Location, ScopeId, TransferId},
+    wire::{CallId, Envelope, Location, ScopeId, TransferId},
 };
 
-/// Which messages a receive takes. `None` is any.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Which messages a receive takes. Compact, since it is compared for every message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pattern {
     pub scope: ScopeId,
+    /// Zero where the shape leaves them open.
+    tag: Tag,
+    source: u32,
+    shape: u8,
     pub collective: bool,
-    pub source: Option<Rank>,
-    pub tag: Option<Tag>,
 }
 
 /// A pattern's shape says which of source and tag it leaves open. One pattern of each shape fits a given message.
 const SHAPES: usize = 4;
+const EXACT: usize = 0;
 const ANY_SOURCE: usize = 1;
 const ANY_TAG: usize = 2;
 
 impl Pattern {
+    /// For the user's messages. `None` is any.
     #[inline]
-    fn shape(&self) -> usize {
-        usize::from(self.source.is_none()) * ANY_SOURCE + usize::from(self.tag.is_none()) * ANY_TAG
+    pub fn new(scope: ScopeId, source: Option<Rank>, tag: Option<Tag>) -> Self {
+        let shape = usize::from(source.is_none()) * ANY_SOURCE + usize::from(tag.is_none()) * ANY_TAG;
+        Self { scope, tag: tag.unwrap_or(0), source: source.unwrap_or(0) as u32, shape: shape as u8, collective: false }
     }
 
     #[inline]
-    fn fitting(label: &Label, shape: usize) -> Self {
-        Self {
-            scope: label.envelope.scope,
-            collective: label.envelope.collective.is_some(),
-            source: (shape & ANY_SOURCE == 0).then_some(label.source),
-            tag: (shape & ANY_TAG == 0).then_some(label.envelope.tag),
-        }
+    pub fn of_call(call: CallId, source: Rank) -> Self {
+        Self { collective: true, ..Self::new(call.scope, Some(source), Some(call.order)) }
+    }
+
+    #[inline]
+    pub fn source(&self) -> Option<Rank> {
+        (self.shape() & ANY_SOURCE == 0).then_some(self.source as Rank)
+    }
+
+    #[inline]
+    fn shape(&self) -> usize {
+        usize::from(self.shape) % SHAPES
+    }
+
+    #[inline]
+    fn fitting(Label { source, envelope, .. }: &Label, shape: usize) -> Self {
+        let (source, tag) =
+            ((shape & ANY_SOURCE == 0).then_some(*source), (shape & ANY_TAG == 0).then_some(envelope.tag));
+        Self { collective: envelope.collective.is_some(), ..Self::new(envelope.scope, source, tag) }
     }
 }
 
@@ -121,17 +138,26 @@ impl Mailbox {
 
     #[inline]
     pub fn unpost(&mut self, place: Place) {
-        self.posted_by_shape[self.posted.remove(place).shape()] -= 1;
+        self.posted_by_shape[self.posted.remove(place).0.shape()] -= 1;
     }
 
     /// The earliest receive that fits the message.
     #[inline]
     pub fn first_receive(&self, label: &Label) -> Option<OpId> {
+        if self.posted_by_shape[EXACT + 1..] == [0; SHAPES - 1] {
+            return self.posted.front(&Pattern::fitting(label, EXACT)).map(|(_, receive)| receive);
+        }
+        self.first_receive_of_any_shape(label)
+    }
+
+    #[inline(never)]
+    fn first_receive_of_any_shape(&self, label: &Label) -> Option<OpId> {
         let shapes = (0..SHAPES).filter(|&shape| self.posted_by_shape[shape] > 0);
         let fronts = shapes.filter_map(|shape| self.posted.front(&Pattern::fitting(label, shape)));
         fronts.min_by_key(|&(order, _)| order).map(|(_, receive)| receive)
     }
 
+    #[inline]
     pub fn has_receives(&self) -> bool {
         !self.posted.is_empty()
     }
@@ -167,9 +193,11 @@ impl Mailbox {
     /// The earliest message that fits the pattern.
     #[inline]
     pub fn first_message(&mut self, pattern: &Pattern) -> Option<MessageId> {
-        if self.messages.is_empty() {
-            return None;
-        }
+        if self.messages.is_empty() { None } else { self.look_up(pattern) }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, pattern: &Pattern) -> Option<MessageId> {
         if !self.indexed[pattern.shape()] {
             self.index_by(pattern.shape());
         }

@@ -33,7 +33,6 @@ impl Peer {
 
 impl Protocol {
     /// The ranks that need a link, and those whose link is to be closed and reported to [`Self::link_closed`].
-    #[inline]
     pub fn take_link_changes(&mut self) -> Option<(Vec<Rank>, Vec<Rank>)> {
         let peers = &mut self.peers;
         (!peers.to_dial.is_empty() || !peers.to_close.is_empty())
@@ -105,7 +104,7 @@ impl Protocol {
             peer.connection = Connection::Absent;
             self.fail_queued(rank, error, |_| true);
             let watched = (rank == self.sentinel).then_some(rank);
-            self.fail_receives(error, |pattern| pattern.source.or(watched) == Some(rank));
+            self.fail_receives(error, |pattern| pattern.source().or(watched) == Some(rank));
         }
     }
 
@@ -158,7 +157,7 @@ impl Protocol {
         self.end_sends(rank, &error, still_reading);
         self.end_transfers_from(rank);
         self.peers.at(rank).release_memory();
-        self.fail_receives(&error, |pattern| pattern.source == Some(rank));
+        self.fail_receives(&error, |pattern| pattern.source() == Some(rank));
         self.close_ranks();
         // Every rank tells its neighbours once, so the news reaches those that had no link.
         for neighbour in self.peers.linked() {
@@ -172,7 +171,7 @@ impl Protocol {
         peer.leaving = true;
         let error = self.left(rank);
         self.fail_queued(rank, &error, |collective| !collective);
-        self.fail_receives(&error, |pattern| pattern.source == Some(rank) && !pattern.collective);
+        self.fail_receives(&error, |pattern| pattern.source() == Some(rank) && !pattern.collective);
         self.close_ranks();
     }
 
@@ -181,7 +180,7 @@ impl Protocol {
             && let Err(error) = self.watch_sentinel()
             && self.mailbox.has_receives_from_anyone()
         {
-            self.fail_receives(&error, |pattern| pattern.source.is_none());
+            self.fail_receives(&error, |pattern| pattern.source().is_none());
         }
     }
 

@@ -17,6 +17,7 @@ mod operations;
 mod outgoing;
 mod peer;
 mod receive;
+mod rounds;
 mod scheduler;
 mod send;
 mod stats;
@@ -33,6 +34,7 @@ pub use self::{
     mailbox::{Label, Pattern},
     operations::{Completion, Content, OpId, Waiter},
     receive::{Expects, Receive, Sink},
+    rounds::{Links, Round, Rounds, Schedule},
     send::Sent,
     stats::{LinkStats, Paths},
     tally::Progress,
@@ -80,8 +82,14 @@ impl Protocol {
         }
     }
 
-    /// Does what had to wait until no other change was half made.
+    /// Whether anything is to be [tended](Self::tend), transmitted, dialled or closed.
     #[inline]
+    pub fn has_errands(&self) -> bool {
+        let Peers { due, to_dial, to_close, .. } = &self.peers;
+        self.calls.has_news() || self.phase != Phase::Running || due.len() + to_dial.len() + to_close.len() > 0
+    }
+
+    /// Does what had to wait until no other change was half made.
     pub fn tend(&mut self) {
         if self.calls.has_news() {
             self.announce_break();

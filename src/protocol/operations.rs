@@ -7,11 +7,11 @@ use std::{
     task::Waker,
 };
 
-use slab::Slab;
-
-use super::{Findings, Label, Protocol, mailbox::MessageId, receive::Receiving, tally::Tally};
+use super::{
+    Findings, Label, Protocol, lists::Place, mailbox::MessageId, receive::Wanted, rounds::Schedule, tally::Tally,
+};
 use crate::{
-    Error,
+    Error, Rank, Tag,
     memory::{Region, Span},
 };
 
@@ -33,9 +33,12 @@ pub enum Content {
 #[derive(Debug, Default)]
 pub struct Completion {
     pub error: Option<Error>,
-    /// Of the message received. Other operations set only its length, to their total.
-    pub label: Label,
     pub content: Content,
+    /// The payload bytes of the whole operation.
+    pub len: usize,
+    /// These two mean something only for a receive.
+    pub source: Rank,
+    pub tag: Tag,
 }
 
 impl Completion {
@@ -64,19 +67,47 @@ pub enum Waiter {
     Heir(OpId),
 }
 
+#[derive(Clone, Copy, Default)]
 pub(super) enum State {
+    #[default]
     Running,
-    Receiving(Receiving),
-    Done(Completion),
+    /// A collective, with its place among the live ones.
+    Calling(Place),
+    /// A receive that is neither posted nor matched.
+    Loose,
+    Posted(Place),
+    /// Its message is on its way into this receive's memory.
+    Moving,
+    /// Its message is on its way into the memory of a dropped receive.
+    Following {
+        carrier: OpId,
+    },
+    Done,
     /// Done, with a message that returns to the mailbox unless the completion is taken.
-    Received(Completion),
+    Received,
 }
 
+/// Flat, and changed in place: moving its parts about would be most of the cost of a small message.
+#[derive(Default)]
 pub struct Entry {
     pub(super) state: State,
     pub(super) waiter: Waiter,
     pub(super) parent: Option<OpId>,
     pub tally: Tally,
+    pub(super) error: Option<Error>,
+    /// A target is here from the start, unless a transfer has it.
+    pub(super) content: Content,
+    /// For a receive: what it takes, and the message that it has matched.
+    pub(super) wanted: Wanted,
+    pub(super) label: Label,
+    pub(super) schedule: Option<Box<Schedule>>,
+}
+
+impl Entry {
+    #[inline]
+    pub(super) fn take_target(&mut self) -> Option<Region> {
+        if let Content::Target(target) = mem::take(&mut self.content) { Some(target) } else { None }
+    }
 }
 
 /// What must happen outside the executor's lock, because it runs the user's code or takes long.
@@ -95,8 +126,10 @@ impl Deferred {
 
 #[derive(Default)]
 pub struct Operations {
-    entries: Slab<Entry>,
-    deferred: Deferred,
+    entries: Vec<Entry>,
+    /// Entries that hold no error, content or schedule, and are not in use.
+    free: Vec<OpId>,
+    deferred: Option<Deferred>,
     /// Collectives that can go on.
     pub runnable: VecDeque<OpId>,
     /// Tasks ever woken, and payload bytes ever moved. Both wrap.
@@ -108,33 +141,50 @@ impl Operations {
     /// Adds an operation whose total is `bytes` plus the lengths of `messages`.
     #[inline]
     pub(super) fn begin(&mut self, state: State, parent: Option<OpId>, bytes: usize, messages: usize) -> OpId {
-        let mut tally = Tally::default();
-        tally.expect(bytes, messages);
-        OpId(self.entries.insert(Entry { state, waiter: Waiter::Owner, parent, tally }))
+        let op = self.free.pop().unwrap_or_else(|| self.grow());
+        let entry = &mut self[op];
+        (entry.state, entry.waiter, entry.parent) = (state, Waiter::Owner, parent);
+        entry.tally = Tally::default();
+        entry.tally.expect(bytes, messages);
+        op
     }
 
-    #[inline]
-    pub(super) fn remove(&mut self, op: OpId) -> Entry {
-        self.entries.remove(op.0)
+    #[cold]
+    fn grow(&mut self) -> OpId {
+        self.entries.push(Entry::default());
+        OpId(self.entries.len() - 1)
     }
 
-    /// The completion, which stays in the table.
+    /// Ends an operation, complete or not.
     #[inline]
-    pub fn peek(&self, op: OpId) -> Option<&Completion> {
-        match &self[op].state {
-            State::Done(completion) | State::Received(completion) => Some(completion),
-            State::Running | State::Receiving(_) => None,
-        }
+    pub(super) fn remove(&mut self, op: OpId) -> Completion {
+        self.free.push(op);
+        let Entry { error, content, tally, label, .. } = &mut self[op];
+        let (source, tag) = (label.source, label.envelope.tag);
+        Completion { error: error.take(), content: mem::take(content), len: tally.total(), source, tag }
+    }
+
+    /// Whether the operation has succeeded, once it is complete.
+    #[inline]
+    pub fn succeeded(&self, op: OpId) -> Option<bool> {
+        let entry = &self[op];
+        matches!(entry.state, State::Done | State::Received).then_some(entry.error.is_none())
     }
 
     /// Ends the operation if it is complete.
     #[inline]
     pub fn take(&mut self, op: OpId) -> Option<Completion> {
-        self.peek(op)?;
-        match self.remove(op).state {
-            State::Done(completion) | State::Received(completion) => Some(completion),
-            State::Running | State::Receiving(_) => None,
+        self.succeeded(op).map(|_| self.remove(op))
+    }
+
+    /// Ends a step of a collective if it is complete. If not, the collective becomes runnable when it is.
+    #[inline]
+    pub fn take_step(&mut self, step: OpId) -> Option<Completion> {
+        if self.succeeded(step).is_some() {
+            return Some(self.remove(step));
         }
+        self[step].waiter = Waiter::Parent;
+        None
     }
 
     /// Returns the waker that waited before, to be dropped outside the lock.
@@ -153,16 +203,33 @@ impl Operations {
         }
     }
 
+    /// Tells whoever waits for `op` that it is complete.
+    fn notify(&mut self, op: OpId) {
+        let entry = &mut self[op];
+        let parent = entry.parent;
+        match mem::take(&mut entry.waiter) {
+            Waiter::Owner => {}
+            Waiter::Task(waker) => self.wake_later(waker),
+            Waiter::Parent => self.runnable.extend(parent),
+            Waiter::Nobody | Waiter::Mailbox(_) | Waiter::Heir(_) => {
+                let content = self.remove(op).content;
+                self.discard(content);
+            }
+        }
+    }
+
     fn wake_later(&mut self, waker: Waker) {
         self.woken = self.woken.wrapping_add(1);
-        self.deferred.wakers.push(waker);
+        self.deferred.get_or_insert_default().wakers.push(waker);
     }
 
     /// A receive has learnt its length.
     #[inline]
     pub(super) fn size(&mut self, receive: OpId, len: usize) {
-        for op in [Some(receive), self[receive].parent].into_iter().flatten() {
-            self[op].tally.size(len);
+        let entry = &mut self[receive];
+        entry.tally.size(len);
+        if let Some(parent) = entry.parent {
+            self[parent].tally.size(len);
         }
     }
 
@@ -171,25 +238,29 @@ impl Operations {
         self.moved = self.moved.wrapping_add(bytes);
         let entry = &mut self[op];
         entry.tally.advance(bytes);
-        if let (State::Receiving(_), Some(parent)) = (&entry.state, entry.parent) {
+        if let (State::Loose | State::Moving, Some(parent)) = (entry.state, entry.parent) {
             self[parent].tally.advance(bytes);
         }
     }
 
     pub fn discard(&mut self, content: Content) {
         if !matches!(content, Content::Nothing) {
-            self.deferred.garbage.push(content);
+            self.deferred.get_or_insert_default().garbage.push(content);
         }
     }
 
     #[inline]
-    pub fn take_deferred(&mut self) -> Option<Deferred> {
-        (!self.deferred.wakers.is_empty() || !self.deferred.garbage.is_empty()).then(|| mem::take(&mut self.deferred))
+    pub fn has_deferred(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    pub fn take_deferred(&mut self) -> Deferred {
+        self.deferred.take().unwrap_or_default()
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.len() == self.free.len()
     }
 }
 
@@ -210,39 +281,42 @@ impl IndexMut<OpId> for Operations {
 }
 
 impl Protocol {
-    /// Completes an operation. `done` is the state that it waits in for its owner.
+    /// Completes an operation whose content is in place. `done` is the state that it waits in for its owner.
     #[inline]
-    pub(super) fn complete(&mut self, op: OpId, mut completion: Completion, done: fn(Completion) -> State) {
-        let entry = &mut self.operations[op];
-        let parent = entry.parent;
-        match &completion.error {
+    pub(super) fn complete(&mut self, op: OpId, error: Option<Error>, done: State) {
+        match error {
             None => {
-                let (total, rest) = entry.tally.finish();
-                completion.label.len = total;
+                let rest = self.operations[op].tally.finish();
                 self.operations.advance(op, rest);
             }
-            Some(error) if parent.is_some() => drop(self.break_for(error)),
-            Some(_) => {}
+            Some(error) => self.note_failure(op, error),
         }
-        let operations = &mut self.operations;
-        match mem::take(&mut operations[op].waiter) {
-            Waiter::Owner => {}
-            Waiter::Task(waker) => operations.wake_later(waker),
-            Waiter::Parent => operations.runnable.extend(parent),
-            Waiter::Nobody | Waiter::Mailbox(_) | Waiter::Heir(_) => {
-                operations.remove(op);
-                return operations.discard(completion.content);
-            }
+        let entry = &mut self.operations[op];
+        entry.state = done;
+        if !matches!(entry.waiter, Waiter::Owner) {
+            self.operations.notify(op);
         }
-        operations[op].state = done(completion);
+    }
+
+    #[cold]
+    fn note_failure(&mut self, op: OpId, error: Error) {
+        if self.operations[op].parent.is_some() {
+            self.break_for(&error);
+        }
+        self.operations[op].error = Some(error);
+    }
+
+    pub(super) fn end(&mut self, op: OpId, error: Option<Error>, content: Content) {
+        self.operations[op].content = content;
+        self.complete(op, error, State::Done);
     }
 
     pub(super) fn succeed(&mut self, op: OpId, content: Content) {
-        self.complete(op, Completion::of(content), State::Done);
+        self.end(op, None, content);
     }
 
     pub(super) fn fail(&mut self, op: OpId, error: Error, content: Content) {
-        self.complete(op, Completion::failed(error, content), State::Done);
+        self.end(op, Some(error), content);
     }
 
     /// Gives an operation up. A receive consumes nothing, and anything else finishes unwatched.
@@ -252,14 +326,13 @@ impl Protocol {
         let entry = &mut self.operations[op];
         entry.parent = None;
         match entry.state {
-            State::Running => entry.waiter = Waiter::Nobody,
-            State::Receiving(_) => return self.abandon_receive(op),
-            State::Done(_) => return self.operations.take(op).unwrap_or_default().content,
-            State::Received(_) => {
-                let completion = self.operations.take(op).unwrap_or_default();
-                return self.put_back(completion);
+            State::Running | State::Calling(_) => {
+                entry.waiter = Waiter::Nobody;
+                Content::Nothing
             }
+            State::Loose | State::Posted(_) | State::Moving | State::Following { .. } => self.abandon_receive(op),
+            State::Done => self.operations.remove(op).content,
+            State::Received => self.put_back(op),
         }
-        Content::Nothing
     }
 }

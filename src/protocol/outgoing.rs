@@ -2,10 +2,7 @@
 
 use std::mem;
 
-use super::{
-    Completion, Content, OpId, Protocol, claims::Portion, copies::Direct, intake::Violation, operations::State,
-    scheduler::Awaited,
-};
+use super::{Content, OpId, Protocol, claims::Portion, copies::Direct, intake::Violation, scheduler::Awaited};
 use crate::{
     Error, ErrorKind, Rank, Result,
     memory::Span,
@@ -110,7 +107,7 @@ impl Protocol {
         if transfers.get(&id).is_some_and(|outgoing| outgoing.in_use == 0 && outgoing.outcome.is_some())
             && let Some(Outgoing { op, data, outcome: Some(outcome), .. }) = transfers.remove(&id)
         {
-            self.complete(op, Completion { error: outcome.err(), ..Completion::of(Content::Data(data)) }, State::Done);
+            self.end(op, outcome.err(), Content::Data(data));
         }
     }
 

@@ -122,10 +122,16 @@ impl Peers {
 
     #[inline]
     pub fn at(&mut self, rank: Rank) -> &mut Peer {
-        self.table[rank].get_or_insert_with(|| {
-            self.known.push(rank);
-            Box::new(Peer { credit: self.window, ..Peer::default() })
-        })
+        #[cold]
+        #[inline(never)]
+        fn meet(known: &mut Vec<Rank>, rank: Rank, credit: usize) -> Box<Peer> {
+            known.push(rank);
+            Box::new(Peer { credit, ..Peer::default() })
+        }
+        match &mut self.table[rank] {
+            Some(peer) => peer,
+            unknown => unknown.insert(meet(&mut self.known, rank, self.window)),
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Rank, &Peer)> {

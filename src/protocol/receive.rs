@@ -3,11 +3,10 @@
 use std::mem;
 
 use super::{
-    Completion, Content, Label, OpId, Pattern, Protocol, Waiter,
+    Content, Label, OpId, Pattern, Protocol, Waiter,
     copies::Local,
-    lists::Place,
-    mailbox::{Body, Debt},
-    operations::{Operations, State},
+    mailbox::{Body, Debt, MessageId},
+    operations::State,
     peer::{Connection, cost},
 };
 use crate::{
@@ -25,8 +24,9 @@ pub struct Receive {
     pub sink: Sink,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub enum Expects {
+    #[default]
     Anything,
     Elements(ElementType),
     Call(Signature),
@@ -40,81 +40,38 @@ pub enum Sink {
     Probe,
 }
 
-pub(super) struct Receiving {
-    receive: Receive,
+/// What a receive's entry keeps of its [`Receive`].
+#[derive(Default)]
+pub(super) struct Wanted {
+    pattern: Pattern,
+    expects: Expects,
+    is_probe: bool,
+    /// Its place among this rank's receives.
     order: u64,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy)]
-enum Stage {
-    Loose,
-    Posted(Place),
-    /// Its message is on its way into this receive's memory.
-    Moving(Label),
-    /// Its message is on its way into the memory of a dropped receive.
-    Following {
-        carrier: OpId,
-        label: Label,
-    },
-}
-
-impl Operations {
-    #[inline]
-    fn receiving(&mut self, op: OpId) -> &mut Receiving {
-        match &mut self[op].state {
-            State::Receiving(receiving) => receiving,
-            _ => unreachable!("only an unfinished receive is posted or matched"),
-        }
-    }
-
-    #[inline]
-    pub(super) fn take_target(&mut self, op: OpId) -> Option<Region> {
-        match mem::replace(&mut self.receiving(op).receive.sink, Sink::Data) {
-            Sink::Target(target) => Some(target),
-            Sink::Data | Sink::Probe => None,
-        }
-    }
 }
 
 impl Protocol {
     #[inline]
-    pub fn receive(&mut self, receive: Receive, parent: Option<OpId>) -> OpId {
-        let receiving = Receiving { receive, order: self.mailbox.tick(), stage: Stage::Loose };
-        let op = self.operations.begin(State::Receiving(receiving), parent, 0, 1);
+    pub fn receive(&mut self, Receive { pattern, expects, sink }: Receive, parent: Option<OpId>) -> OpId {
+        let op = self.operations.begin(State::Loose, parent, 0, 1);
+        let entry = &mut self.operations[op];
+        entry.wanted = Wanted { pattern, expects, is_probe: matches!(sink, Sink::Probe), order: self.mailbox.tick() };
+        if let Sink::Target(target) = sink {
+            entry.content = Content::Target(target);
+        }
         self.seek(op);
         op
     }
 
     /// Matches a loose receive to the earliest message that fits, or posts it if one may yet come.
     fn seek(&mut self, op: OpId) {
-        let Receiving { receive: Receive { pattern, .. }, order, .. } = *self.operations.receiving(op);
+        let Wanted { pattern, order, .. } = self.operations[op].wanted;
         while let Some(id) = self.mailbox.first_message(&pattern) {
-            let message = self.mailbox.message(id);
-            let label = message.label;
-            let lost = match message.body {
-                Body::Lost => true,
-                Body::Offered(_) => self.peers.at(label.source).connection != Connection::Open,
-                Body::Here { .. } | Body::Arriving { .. } => false,
-            };
-            if lost {
-                let is_probe = matches!(self.operations.receiving(op).receive.sink, Sink::Probe);
-                if is_probe && pattern.source.is_some() {
-                    return self.fail_receive(op, self.departure_of(label.source));
-                }
-                self.mailbox.take(id);
-                if pattern.source.is_some() {
-                    return self.report_loss(op, label);
-                }
-            } else {
-                if self.takes(op, &label) {
-                    let (_, body) = self.mailbox.take(id);
-                    self.pair(op, label, body);
-                }
+            if self.meet(op, id) {
                 return;
             }
         }
-        let obstacle = match pattern.source {
+        let obstacle = match pattern.source() {
             Some(source) => self.obstacle(source, pattern.collective),
             None => self.obstacle(self.rank, false).or_else(|| self.watch_sentinel().err()),
         };
@@ -122,10 +79,41 @@ impl Protocol {
             return self.fail_receive(op, error);
         }
         // Without a link, this rank might never learn that the source has died.
-        if let Some(source) = pattern.source.filter(|&source| source != self.rank) {
+        if let Some(source) = pattern.source().filter(|&source| source != self.rank) {
             self.peers.connect(source);
         }
-        self.operations.receiving(op).stage = Stage::Posted(self.mailbox.post(pattern, order, op));
+        self.operations[op].state = State::Posted(self.mailbox.post(pattern, order, op));
+    }
+
+    /// Shows a loose receive a message that fits. Returns false if it is to look further.
+    #[inline(never)]
+    fn meet(&mut self, op: OpId, id: MessageId) -> bool {
+        let message = self.mailbox.message(id);
+        let label = message.label;
+        let lost = match message.body {
+            Body::Lost => true,
+            Body::Offered(_) => self.peers.at(label.source).connection != Connection::Open,
+            Body::Here { .. } | Body::Arriving { .. } => false,
+        };
+        let wanted = &self.operations[op].wanted;
+        match (lost, wanted.pattern.source(), wanted.is_probe) {
+            (false, ..) => {
+                if self.takes(op, &label) {
+                    let (_, body) = self.mailbox.take(id);
+                    self.pair(op, body);
+                }
+            }
+            (true, Some(source), true) => self.fail_receive(op, self.departure_of(source)),
+            (true, Some(_), false) => {
+                self.operations[op].label = self.mailbox.take(id).0;
+                self.report_loss(op);
+            }
+            (true, None, _) => {
+                self.mailbox.take(id);
+                return false;
+            }
+        }
+        true
     }
 
     /// The earliest posted receive that takes the message. Probes and unfit receives before it end on the way.
@@ -142,7 +130,7 @@ impl Protocol {
 
     #[inline]
     fn unpost(&mut self, op: OpId) {
-        if let Stage::Posted(place) = mem::replace(&mut self.operations.receiving(op).stage, Stage::Loose) {
+        if let State::Posted(place) = mem::replace(&mut self.operations[op].state, State::Loose) {
             self.mailbox.unpost(place);
         }
     }
@@ -150,31 +138,37 @@ impl Protocol {
     /// Whether a receive takes the message that it matched. If not, the receive has ended and the message stays.
     #[inline]
     fn takes(&mut self, op: OpId, label: &Label) -> bool {
-        let Receive { expects, ref sink, .. } = self.operations.receiving(op).receive;
-        let (is_probe, room) =
-            (matches!(sink, Sink::Probe), if let Sink::Target(target) = sink { Some(target.len()) } else { None });
-        let fits = match expects {
+        let entry = &mut self.operations[op];
+        entry.label = *label;
+        let room = if let Content::Target(target) = &entry.content { Some(target.len()) } else { None };
+        let fits = match &entry.wanted.expects {
             Expects::Anything => true,
             Expects::Elements(element) => {
-                element == label.envelope.element && room.is_none_or(|room| label.len <= room)
+                *element == label.envelope.element && room.is_none_or(|room| label.len <= room)
             }
             Expects::Call(ours) => {
-                label.envelope.signature() == Some(ours) && room.is_none_or(|room| label.len == room)
+                label.envelope.signature() == Some(*ours) && room.is_none_or(|room| label.len == room)
             }
         };
-        if !fits {
-            let error = self.misfit(expects, room.unwrap_or(0), label);
-            self.fail_receive(op, error);
+        if !fits || entry.wanted.is_probe {
+            self.end_without_taking(op, fits, room.unwrap_or(0));
             return false;
         }
         self.operations.size(op, label.len);
-        if is_probe {
-            self.complete(op, Completion { label: *label, ..Completion::default() }, State::Done);
-        }
-        !is_probe
+        true
     }
 
     #[cold]
+    fn end_without_taking(&mut self, op: OpId, fits: bool, room: usize) {
+        let (expects, label) = (self.operations[op].wanted.expects, self.operations[op].label);
+        if fits {
+            self.operations.size(op, label.len);
+            return self.succeed(op, Content::Nothing);
+        }
+        let error = self.misfit(expects, room, &label);
+        self.fail_receive(op, error);
+    }
+
     fn misfit(&mut self, expects: Expects, room: usize, &Label { source, envelope, len, .. }: &Label) -> Error {
         let message = format!("the message with tag {} from rank {source} to rank {}", envelope.tag, self.rank);
         let (kind, message) = match (expects, envelope.signature()) {
@@ -201,24 +195,24 @@ impl Protocol {
 
     /// Takes in an eager message. Its bytes go straight to a posted receive if there is one.
     #[inline]
-    pub(super) fn arrive_eagerly(&mut self, label: Label, bytes: &[u8]) {
-        let Some(op) = self.claimant(&label) else {
-            return self.keep(label, Body::Here { data: Span::copy_of(bytes), debt: Debt::Credit });
+    pub(super) fn arrive_eagerly(&mut self, label: &Label, bytes: &[u8]) {
+        let Some(op) = self.claimant(label) else {
+            return self.keep(*label, Body::Here { data: Span::copy_of(bytes), debt: Debt::Credit });
         };
-        self.repay(&label, Debt::Credit);
-        let content = match self.operations.take_target(op) {
-            Some(mut target) => {
-                target[..bytes.len()].copy_from_slice(bytes);
-                Content::Target(target)
-            }
-            None => Content::Data(Span::copy_of(bytes)),
-        };
-        self.received(op, label, content);
+        self.refund(label);
+        if let Some(call) = self.operations[op].parent.filter(|&call| self.operations[call].schedule.is_some()) {
+            return self.end_round(call, bytes);
+        }
+        match &mut self.operations[op].content {
+            Content::Target(target) => target[..bytes.len()].copy_from_slice(bytes),
+            content => *content = Content::Data(Span::copy_of(bytes)),
+        }
+        self.complete(op, None, State::Received);
     }
 
     pub(super) fn arrive(&mut self, label: Label, body: Body) {
         match self.claimant(&label) {
-            Some(op) => self.pair(op, label, body),
+            Some(op) => self.pair(op, body),
             None => self.keep(label, body),
         }
     }
@@ -235,105 +229,111 @@ impl Protocol {
         }
     }
 
-    fn pair(&mut self, op: OpId, label: Label, body: Body) {
-        self.operations.receiving(op).stage = Stage::Moving(label);
+    /// Gives a receive the body of the message that it takes.
+    fn pair(&mut self, op: OpId, body: Body) {
+        self.operations[op].state = State::Moving;
+        let label = self.operations[op].label;
         match body {
             Body::Here { data, debt } => {
                 self.repay(&label, debt);
-                self.hand_over(op, label, data);
+                self.hand_over(op, data);
             }
             Body::Offered(offer) => self.accept(op, label, offer),
             Body::Arriving { carrier } => {
-                self.operations.receiving(op).stage = Stage::Following { carrier, label };
+                self.operations[op].state = State::Following { carrier };
                 self.operations[carrier].waiter = Waiter::Heir(op);
             }
-            Body::Lost => self.lose(op, label, None),
+            Body::Lost => self.lose(op, None),
         }
     }
 
-    fn hand_over(&mut self, receive: OpId, label: Label, data: Span) {
-        self.operations.receiving(receive).stage = Stage::Moving(label);
-        let Some(mut target) = self.operations.take_target(receive) else {
-            return self.received(receive, label, Content::Data(data));
+    fn hand_over(&mut self, receive: OpId, data: Span) {
+        self.operations[receive].state = State::Moving;
+        let Some(mut target) = self.operations[receive].take_target() else {
+            return self.received(receive, Content::Data(data));
         };
         if data.len() > SMALL_COPY {
-            return self.copies.add_local(Local { receive, label, data, target, copied: 0 });
+            return self.copies.add_local(Local { receive, data, target, copied: 0 });
         }
         target[..data.len()].copy_from_slice(&data);
         self.operations.discard(Content::Data(data));
-        self.received(receive, label, Content::Target(target));
+        self.received(receive, Content::Target(target));
     }
 
-    #[inline]
     pub(super) fn repay(&mut self, label: &Label, debt: Debt) {
-        let window = self.peers.window;
-        let peer = self.peers.at(label.source);
         match debt {
             Debt::Nothing => {}
             Debt::Send(op) => self.succeed(op, Content::Nothing),
-            Debt::Credit if label.source == self.rank => peer.credit += cost(label.len),
-            Debt::Credit => {
-                peer.refund += cost(label.len);
-                // Seldom enough to cost nothing, and soon enough that a steady sender never runs out.
-                if peer.refund >= window / 4 {
-                    let bytes = mem::take(&mut peer.refund);
-                    peer.spent -= bytes;
-                    self.peers.tell(label.source, Frame::Credit { bytes });
-                }
-            }
+            Debt::Credit if label.source == self.rank => self.peers.at(self.rank).credit += cost(label.len),
+            Debt::Credit => self.refund(label),
+        }
+    }
+
+    /// Gives another rank the credit for a message back.
+    #[inline]
+    fn refund(&mut self, label: &Label) {
+        let window = self.peers.window;
+        let peer = self.peers.at(label.source);
+        peer.refund += cost(label.len);
+        // Seldom enough to cost nothing, and soon enough that a steady sender never runs out.
+        if peer.refund >= window / 4 {
+            let bytes = mem::take(&mut peer.refund);
+            peer.spent -= bytes;
+            self.peers.tell(label.source, Frame::Credit { bytes });
         }
     }
 
     /// The whole message is in `content`.
-    #[inline]
-    pub(super) fn received(&mut self, op: OpId, label: Label, content: Content) {
-        match self.operations[op].waiter {
+    pub(super) fn received(&mut self, op: OpId, content: Content) {
+        let entry = &mut self.operations[op];
+        let len = entry.label.len;
+        match entry.waiter {
             Waiter::Mailbox(id) => {
                 self.operations.remove(op);
-                self.mailbox.message(id).body =
-                    Body::Here { data: message_in(content, label.len), debt: Debt::Nothing };
+                self.mailbox.message(id).body = Body::Here { data: message_in(content, len), debt: Debt::Nothing };
             }
             Waiter::Heir(heir) => {
                 self.operations.remove(op);
-                self.hand_over(heir, label, message_in(content, label.len));
+                self.hand_over(heir, message_in(content, len));
             }
-            _ => self.complete(op, Completion { error: None, label, content }, State::Received),
+            _ => {
+                entry.content = content;
+                self.complete(op, None, State::Received);
+            }
         }
     }
 
     /// The sender of a matched message departed before it was whole. If it was landing in the receive's own target,
     /// `target` holds that, or `None` where it cannot be had back.
-    pub(super) fn lose(&mut self, op: OpId, label: Label, target: Option<Option<Region>>) {
+    pub(super) fn lose(&mut self, op: OpId, target: Option<Option<Region>>) {
         let target_is_gone = matches!(target, Some(None));
-        let receiving = self.operations.receiving(op);
-        receiving.stage = Stage::Loose;
+        let entry = &mut self.operations[op];
+        entry.state = State::Loose;
         if let Some(target) = target.flatten() {
-            receiving.receive.sink = Sink::Target(target);
+            entry.content = Content::Target(target);
         }
-        let from_anyone = receiving.receive.pattern.source.is_none();
-        match self.operations[op].waiter {
+        match entry.waiter {
             Waiter::Mailbox(id) => self.mailbox.message(id).body = Body::Lost,
-            Waiter::Heir(heir) => self.lose(heir, label, None),
-            Waiter::Owner | Waiter::Task(_) if from_anyone && !target_is_gone => {
-                self.operations[op].tally.expect(0, 1);
+            Waiter::Heir(heir) => self.lose(heir, None),
+            Waiter::Owner | Waiter::Task(_) if entry.wanted.pattern.source().is_none() && !target_is_gone => {
+                entry.tally.expect(0, 1);
                 return self.seek(op);
             }
             _ => {}
         }
-        self.report_loss(op, label);
+        self.report_loss(op);
     }
 
     /// Fails a receive in place of its lost message. If nobody sees that, the loss returns to the mailbox.
-    fn report_loss(&mut self, op: OpId, label: Label) {
-        let content = self.operations.take_target(op).map_or(Content::Nothing, Content::Target);
-        self.complete(op, Completion { error: Some(self.departure_of(label.source)), label, content }, State::Received);
+    fn report_loss(&mut self, op: OpId) {
+        self.complete(op, Some(self.departure_of(self.operations[op].label.source)), State::Received);
     }
 
     /// Fails a receive that is posted or loose.
+    #[cold]
     pub(super) fn fail_receive(&mut self, op: OpId, error: Error) {
         self.unpost(op);
-        let content = self.operations.take_target(op).map_or(Content::Nothing, Content::Target);
-        self.fail(op, error, content);
+        self.complete(op, Some(error), State::Done);
     }
 
     pub(super) fn fail_receives(&mut self, error: &Error, chosen: impl Fn(&Pattern) -> bool) {
@@ -341,27 +341,28 @@ impl Protocol {
     }
 
     pub(super) fn abandon_receive(&mut self, op: OpId) -> Content {
-        let stage = self.operations.receiving(op).stage;
-        if let Stage::Moving(label) = stage {
+        let (state, label) = (self.operations[op].state, self.operations[op].label);
+        if let State::Moving = state {
             self.arrive(label, Body::Arriving { carrier: op });
             return Content::Nothing;
         }
         self.unpost(op);
-        let target = self.operations.take_target(op);
-        self.operations.remove(op);
-        if let Stage::Following { carrier, label } = stage {
+        let content = self.operations.remove(op).content;
+        if let State::Following { carrier } = state {
             self.arrive(label, Body::Arriving { carrier });
         }
-        target.map_or(Content::Nothing, Content::Target)
+        content
     }
 
     /// Returns a received message that nobody took to its place. Returns the memory that is free.
-    pub(super) fn put_back(&mut self, Completion { error, label, content }: Completion) -> Content {
-        if error.is_some() {
+    pub(super) fn put_back(&mut self, op: OpId) -> Content {
+        let label = self.operations[op].label;
+        let done = self.operations.remove(op);
+        if done.error.is_some() {
             self.keep(label, Body::Lost);
-            return content;
+            return done.content;
         }
-        self.arrive(label, Body::Here { data: message_in(content, label.len), debt: Debt::Nothing });
+        self.arrive(label, Body::Here { data: message_in(done.content, label.len), debt: Debt::Nothing });
         Content::Nothing
     }
 }

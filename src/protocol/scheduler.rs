@@ -80,7 +80,7 @@ impl Protocol {
         let Queued { op, envelope, ref data } = queued;
         let len = data.len();
         if peer.takes_eagerly(len) {
-            match peer.inject(link, envelope, data) {
+            match peer.inject(link, &envelope, data) {
                 Submitted::Busy => {
                     peer.sends.push_front(queued);
                     return None;

@@ -36,9 +36,9 @@ impl Peer {
 
     /// Sends a whole message against credit. If it completes later, its ticket is the next of `awaited`.
     #[inline]
-    pub(super) fn inject(&mut self, link: &mut dyn Link, envelope: Envelope, bytes: &[u8]) -> Submitted {
+    pub(super) fn inject(&mut self, link: &mut dyn Link, envelope: &Envelope, bytes: &[u8]) -> Submitted {
         let ticket = Ticket(self.awaited.vacant_key() as u64);
-        let submitted = link.inject(&Frame::Eager { envelope }.header(), bytes, Some(ticket));
+        let submitted = link.inject(&Frame::eager_header(envelope), bytes, Some(ticket));
         if submitted != Submitted::Busy {
             self.credit -= cost(bytes.len());
         }
@@ -53,7 +53,7 @@ impl Protocol {
         &mut self,
         link: &mut dyn Link,
         to: Rank,
-        envelope: Envelope,
+        envelope: &Envelope,
         bytes: &[u8],
         parent: Option<OpId>,
     ) -> Option<Sent> {
@@ -108,6 +108,17 @@ impl Protocol {
     /// Why no new message can pass between this rank and `other`, if so. Collectives go on while a rank is leaving.
     #[inline]
     pub(super) fn obstacle(&self, other: Rank, collective: bool) -> Option<Error> {
+        if self.is_untroubled() { None } else { self.trouble(other, collective) }
+    }
+
+    /// Whether no rank has begun to leave or failed, and no collective has.
+    #[inline]
+    fn is_untroubled(&self) -> bool {
+        self.phase == Phase::Running && self.silent_ranks == 0 && self.calls.error().is_none()
+    }
+
+    #[inline(never)]
+    fn trouble(&self, other: Rank, collective: bool) -> Option<Error> {
         if collective {
             if let Some(error) = self.calls.error() {
                 return Some(error.clone());

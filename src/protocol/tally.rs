@@ -70,13 +70,18 @@ impl Tally {
         self.publish();
     }
 
-    /// Returns the total, and how much of it had not been counted.
     #[inline]
-    pub fn finish(&mut self) -> (usize, usize) {
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    /// Returns how much of the total had not been counted.
+    #[inline]
+    pub fn finish(&mut self) -> usize {
         let rest = self.total.saturating_sub(self.done);
         (self.done, self.unsized_messages) = (self.total, 0);
         self.publish();
-        (self.total, rest)
+        rest
     }
 
     pub fn watch(&mut self) -> Progress {

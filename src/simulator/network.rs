@@ -49,11 +49,12 @@ impl Network {
     /// A job that has just formed, with its overlay open.
     pub fn new(size: usize, mut random: Rng, corruption: Option<usize>) -> Self {
         let eager_limit = [None, None, Some(0), Some(100)][random.usize(..4)];
+        let pace = Pace::simulated(random.usize(..3) * size);
         let arena = Arc::new(Arena::new(0));
         let start = |rank| {
             let (dials, requests) = unbounded_channel();
             let seat = Seat { rank, size, arena: arena.clone(), eager_limit, crowded: false, dials };
-            (Arc::new(Engine::new(seat, Pace::default()).unwrap()), requests)
+            (Arc::new(Engine::new(seat, pace).unwrap()), requests)
         };
         let (engines, dials) = (0..size).map(start).unzip();
         let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);

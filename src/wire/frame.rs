@@ -123,7 +123,20 @@ wire_enum! {
 }
 
 impl Frame {
+    /// The envelope, if this is the header of an `Eager` frame. Quicker than reading a frame of any kind.
     #[inline]
+    pub fn read_eager(header: &[u8]) -> Option<Envelope> {
+        if let [0, envelope @ ..] = header { Envelope::from_bytes(envelope).ok() } else { None }
+    }
+
+    /// The header of an `Eager` frame, likewise.
+    #[inline]
+    pub fn eager_header(envelope: &Envelope) -> Header {
+        let mut header = Header { bytes: [0; MAX_HEADER], len: 1 };
+        envelope.write(&mut header);
+        header
+    }
+
     pub fn header(&self) -> Header {
         let mut header = Header { bytes: [0; MAX_HEADER], len: 0 };
         self.write(&mut header);

@@ -6,7 +6,8 @@
 use std::{
     io,
     os::fd::{AsFd, OwnedFd},
-    ptr, slice,
+    ptr::{self, NonNull},
+    slice,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering, fence},
@@ -27,7 +28,16 @@ const LEASES_AT: usize = CLAIMS_AT + CLAIM_SLOTS * size_of::<u64>();
 const FILE_LEN: usize = LEASES_AT + LEASES * size_of::<u64>();
 
 #[derive(Clone)]
-pub struct Lane(Arc<Mapping>);
+pub struct Lane {
+    /// Of the mapping, which is `FILE_LEN` long. Knowing both spares every access a look at it.
+    start: NonNull<u8>,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointer is the mapping's, which is both.
+unsafe impl Send for Lane {}
+// SAFETY: as above.
+unsafe impl Sync for Lane {}
 
 impl Lane {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
@@ -38,7 +48,7 @@ impl Lane {
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let mapping = Mapping::new(file)?;
         if mapping.len() == FILE_LEN {
-            Ok(Self(Arc::new(mapping)))
+            Ok(Self { start: mapping.start(), _mapping: Arc::new(mapping) })
         } else {
             Err(corrupt("its ring has the wrong size"))
         }
@@ -55,7 +65,9 @@ impl Lane {
 
     #[inline]
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        self.0.at(offset, len).expect("offsets are computed from checked lengths").as_ptr()
+        assert!(offset <= FILE_LEN && len <= FILE_LEN - offset, "offsets are computed from checked lengths");
+        // SAFETY: the offset is within the mapping.
+        unsafe { self.start.as_ptr().add(offset) }
     }
 
     #[inline]

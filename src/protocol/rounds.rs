@@ -1,0 +1,147 @@
+//! Collectives of small messages, which the protocol runs itself.
+//!
+//! A collective that is an `async fn` leaves the executor's lock and takes it again at every step, which costs more
+//! than a small message does. One that is a series of [`Rounds`] reads each message where it arrives, and goes straight
+//! on to the next.
+
+use super::{Content, Expects, OpId, Pattern, Protocol, Receive, Sent, Sink};
+use crate::{
+    Error, Rank, Result,
+    memory::{Region, Span},
+    transport::Link,
+    wire::{CallId, Envelope, Signature},
+};
+
+/// An algorithm that works within one buffer, and in each round sends a message and then receives one.
+///
+/// No method may take long, or run the user's code.
+pub trait Rounds: Send {
+    /// Begins the next round, or returns `None` now and from then on.
+    fn next<'a>(&'a mut self, buffer: &'a mut [u8]) -> Option<Round<'a>>;
+
+    /// Takes in the round's message. Returns false if the algorithm cannot have sent it.
+    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> bool;
+}
+
+pub struct Round<'a> {
+    pub send: Option<(Rank, &'a [u8])>,
+    pub from: Option<Rank>,
+}
+
+/// The executor's open links.
+pub trait Links {
+    fn link(&mut self, rank: Rank) -> Option<&mut dyn Link>;
+}
+
+/// A collective call that runs as rounds, and its steps under way.
+pub struct Schedule<R: ?Sized = dyn Rounds> {
+    call: CallId,
+    signature: Signature,
+    buffer: Region,
+    receive: Option<OpId>,
+    sends: Vec<OpId>,
+    error: Option<Error>,
+    rounds: R,
+}
+
+impl Schedule {
+    #[inline]
+    pub fn new(call: CallId, signature: Signature, buffer: Region, rounds: impl Rounds + 'static) -> Box<Self> {
+        Box::new(Schedule { call, signature, buffer, receive: None, sends: Vec::new(), error: None, rounds })
+    }
+
+    #[inline]
+    fn absorb(&mut self, from: Rank, message: &[u8]) {
+        self.receive = None;
+        if !self.rounds.absorb(&mut self.buffer, message) {
+            self.error = Some(Error::garbled(from, self.signature));
+        }
+    }
+}
+
+impl Protocol {
+    /// Begins a collective, whose completion hands the buffer back. So does an error here.
+    #[inline]
+    pub fn begin_rounds(&mut self, schedule: Box<Schedule>, links: &mut impl Links) -> Result<OpId, (Error, Region)> {
+        let (op, is_first) = match self.begin_call(schedule.call) {
+            Ok(begun) => begun,
+            Err(error) => return Err((error, std::mem::take(&mut { schedule }.buffer))),
+        };
+        if is_first {
+            self.run(op, schedule, links);
+        } else {
+            self.operations[op].schedule = Some(schedule);
+        }
+        Ok(op)
+    }
+
+    /// Takes a runnable collective as far as it can go. Returns false if it does not run as rounds.
+    #[inline]
+    pub fn resume_rounds(&mut self, op: OpId, links: &mut impl Links) -> bool {
+        self.operations[op].schedule.take().map(|schedule| self.run(op, schedule, links)).is_some()
+    }
+
+    /// The message that a round waits for has come, and need not be kept.
+    #[inline]
+    pub(super) fn end_round(&mut self, op: OpId, message: &[u8]) {
+        let entry = &mut self.operations[op];
+        entry.tally.advance(message.len());
+        let mut schedule = entry.schedule.take().expect("its receive is a step of rounds");
+        let from = self.operations.remove(schedule.receive.expect("it waits for this message")).source;
+        schedule.absorb(from, message);
+        self.operations[op].schedule = Some(schedule);
+        self.operations.runnable.push_back(op);
+    }
+
+    fn run(&mut self, op: OpId, mut schedule: Box<Schedule>, links: &mut impl Links) {
+        if !self.take_steps(op, &mut schedule, links) {
+            self.operations[op].schedule = Some(schedule);
+            return;
+        }
+        for send in schedule.sends.drain(..) {
+            let content = self.abandon(send);
+            self.operations.discard(content);
+        }
+        self.operations[op].content = Content::Target(std::mem::take(&mut schedule.buffer));
+        self.end_call_in_place(op, schedule.error.take());
+    }
+
+    /// Returns true once the collective has ended, and false if it waits for a step.
+    #[inline]
+    fn take_steps(&mut self, op: OpId, schedule: &mut Schedule, links: &mut impl Links) -> bool {
+        loop {
+            if let Some(receive) = schedule.receive {
+                let Some(done) = self.operations.take_step(receive) else { return false };
+                match (done.error, &done.content) {
+                    (None, Content::Data(message)) => schedule.absorb(done.source, message),
+                    (error, _) => (schedule.receive, schedule.error) = (None, error),
+                }
+                self.operations.discard(done.content);
+            }
+            if schedule.error.is_some() {
+                return true;
+            }
+            let Some(Round { send, from }) = schedule.rounds.next(&mut schedule.buffer) else { break };
+            if let Some((to, bytes)) = send {
+                let envelope = Envelope::of_call(schedule.call, schedule.signature);
+                match links.link(to).and_then(|link| self.send_now(link, to, &envelope, bytes, Some(op))) {
+                    Some(Sent::Already) => {}
+                    Some(Sent::Underway(send)) => schedule.sends.push(send),
+                    None => schedule.sends.push(self.send(to, envelope, Span::copy_of(bytes), Some(op))),
+                }
+            }
+            if let Some(from) = from {
+                let (pattern, expects) = (Pattern::of_call(schedule.call, from), Expects::Call(schedule.signature));
+                schedule.receive = Some(self.receive(Receive { pattern, expects, sink: Sink::Data }, Some(op)));
+            }
+        }
+        while schedule.error.is_none()
+            && let Some(&send) = schedule.sends.last()
+        {
+            let Some(done) = self.operations.take_step(send) else { return false };
+            schedule.sends.pop();
+            schedule.error = done.error;
+        }
+        true
+    }
+}
