@@ -28,6 +28,7 @@ mod error;
 mod launcher;
 #[allow(unsafe_code)]
 mod memory;
+pub mod op;
 mod progress;
 mod protocol;
 #[cfg(test)]

@@ -3,6 +3,8 @@
 use std::{any::TypeId, fmt};
 
 use bytemuck::Pod;
+#[cfg(feature = "half")]
+use half::{bf16, f16};
 
 /// A type whose values can travel as plain bytes: every [`Pod`] type. Zero-sized ones cannot be sent.
 pub trait Element: Pod + Send + Sync {}
@@ -16,12 +18,13 @@ const COMPOUND: u32 = 1 << 31;
 const SIZE_BITS: u32 = 26;
 const LARGEST_SIZE: u32 = (1 << SIZE_BITS) - 1;
 
+/// A type behind a feature is printed in every build, since a peer may have the feature.
 macro_rules! primitives {
-    ($($number:literal $name:ident)*) => {
+    ($($(#[$feature:meta])? $number:literal $name:ident)*) => {
         impl ElementType {
             #[inline]
             pub fn of<T: Element>() -> Self {
-                $(if TypeId::of::<T>() == TypeId::of::<$name>() {
+                $($(#[$feature])? if TypeId::of::<T>() == TypeId::of::<$name>() {
                     return Self($number);
                 })*
                 let size = size_of::<T>().min(LARGEST_SIZE as usize) as u32;
@@ -44,7 +47,11 @@ macro_rules! primitives {
 }
 
 // These numbers are part of the wire format.
-primitives!(0 u8 1 u16 2 u32 3 u64 4 u128 5 usize 6 i8 7 i16 8 i32 9 i64 10 i128 11 isize 12 f32 13 f64);
+primitives! {
+    0 u8 1 u16 2 u32 3 u64 4 u128 5 usize 6 i8 7 i16 8 i32 9 i64 10 i128 11 isize 12 f32 13 f64
+    #[cfg(feature = "half")] 14 f16
+    #[cfg(feature = "half")] 15 bf16
+}
 
 /// Views bytes as elements. Empty bytes need no alignment.
 #[inline]
@@ -66,4 +73,16 @@ pub(super) fn preview<T: fmt::Debug>(elements: &[T], f: &mut fmt::Formatter) -> 
         list.entry(&format_args!("... {} in all", elements.len()));
     }
     list.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_precision_types_are_named_in_every_build() {
+        assert_eq!([14, 15].map(|number| ElementType(number).to_string()), ["f16", "bf16"]);
+        #[cfg(feature = "half")]
+        assert_eq!([ElementType::of::<f16>(), ElementType::of::<bf16>()], [14, 15].map(ElementType));
+    }
 }

@@ -95,3 +95,5 @@ macro_rules! scalars {
 }
 
 scalars!(u8 u16 u32 u64 usize i8 i16 i32 i64 f32 f64);
+#[cfg(feature = "half")]
+scalars!(half::f16 half::bf16);

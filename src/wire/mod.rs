@@ -5,6 +5,7 @@
 mod codec;
 mod envelope;
 mod frame;
+mod operator;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ pub use self::{
     codec::{Malformed, Output, Wire},
     envelope::{CallId, Collective, Envelope, ScopeId, Signature},
     frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
+    operator::OperatorName,
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
