@@ -1,7 +1,7 @@
 //! The pool of memory that ranks on one host map from each other.
 //!
 //! A range of the pool is free, or belongs to one [`Block`]. A block that a peer may still read waits in `lent` until
-//! its leases end. Once the [`Arena`] is dropped nothing is allocated again, and such a block is left as it is.
+//! its leases end, and then in `cooling` until it has left that peer's cache. Once the [`Arena`] is dropped nothing is allocated again, and such a block is left as it is.
 
 use std::{
     collections::VecDeque,
@@ -32,6 +32,9 @@ const ALIGN: usize = 64;
 const SMALLEST_BLOCK: usize = 4096;
 /// How many lent blocks one allocation looks at, so that its cost does not grow with their number.
 const SWEPT_PER_ALLOCATION: usize = 16;
+/// A block that a neighbour has read is reused only after this many bytes of others. Writing to lines that are still in
+/// another core's cache takes up to five times as long as writing to cold ones.
+const COOLING: usize = 16 << 20;
 /// How many calls of `tidy` without an allocation count as idle.
 const IDLE_TICKS: u32 = 3;
 
@@ -59,11 +62,24 @@ pub(super) struct Pool {
 #[derive(Default)]
 struct Space {
     free: FreeList,
+    /// Unused ranges that are not yet free, oldest first, and their bytes.
+    cooling: VecDeque<Range<usize>>,
+    cooling_bytes: usize,
     /// No page above this has been handed out.
     high_water: usize,
     quiet_ticks: u32,
     freed_since_trim: bool,
     closed: bool,
+}
+
+impl Space {
+    /// Frees the ranges that have cooled longest, until at most `bytes` remain.
+    fn cool_down_to(&mut self, bytes: usize) {
+        while let Some(range) = self.cooling.pop_front_if(|_| self.cooling_bytes > bytes) {
+            self.cooling_bytes -= range.len();
+            self.free.put(range);
+        }
+    }
 }
 
 impl Arena {
@@ -103,6 +119,7 @@ impl Arena {
         pool.sweep(SWEPT_PER_ALLOCATION);
         let block = pool.take(len).or_else(|| {
             pool.sweep(usize::MAX);
+            lock(&pool.space).cool_down_to(0);
             pool.take(len)
         })?;
         Some(Region::from_block(block, len))
@@ -157,7 +174,7 @@ impl Pool {
         let range = space.free.take(len.checked_next_multiple_of(self.page)?)?;
         space.high_water = space.high_water.max(range.end);
         space.quiet_ticks = 0;
-        Some(Block { pool: self.clone(), range, abandoned: AtomicBool::new(false) })
+        Some(Block { pool: self.clone(), range, abandoned: false.into(), offered: false.into() })
     }
 
     /// Holds `region` until `leases` have ended.
@@ -188,6 +205,7 @@ impl Pool {
         if !mem::take(&mut space.freed_since_trim) {
             return;
         }
+        space.cool_down_to(0);
         let high_water = space.high_water;
         let unused = space.free.take_below(high_water);
         // Discarding gibibytes takes a while, and allocations should not wait for it.
@@ -214,6 +232,7 @@ pub(super) struct Block {
     range: Range<usize>,
     /// A peer may read it for as long as it likes.
     abandoned: AtomicBool,
+    offered: AtomicBool,
 }
 
 impl Block {
@@ -223,6 +242,12 @@ impl Block {
 
     pub fn len(&self) -> usize {
         self.range.len()
+    }
+
+    /// A neighbour is about to read it.
+    pub fn note_offer(&self) {
+        // Relaxed: the block's `Arc` orders this before its drop.
+        self.offered.store(true, Ordering::Relaxed);
     }
 
     pub fn pool(&self) -> Arc<Pool> {
@@ -240,9 +265,16 @@ impl Drop for Block {
             drop(space);
             // SAFETY: this was the last handle, and a block with a live lease is kept or abandoned.
             unsafe { self.pool.discard(&self.range) };
+            return;
+        }
+        space.freed_since_trim = true;
+        // A larger block pushes its own beginning out of the cache.
+        if *self.offered.get_mut() && self.len() < COOLING {
+            space.cooling.push_back(self.range.clone());
+            space.cooling_bytes += self.len();
+            space.cool_down_to(COOLING);
         } else {
             space.free.put(self.range.clone());
-            space.freed_since_trim = true;
         }
     }
 }
@@ -288,6 +320,21 @@ mod tests {
         assert!(arena.allocate_shared(MIB).is_none());
         released.store(true, Ordering::Release);
         assert!(arena.allocate_shared(MIB).is_some());
+    }
+
+    #[test]
+    fn memory_that_a_neighbour_has_read_is_reused_last_and_within_bounds() {
+        for (capacity, blocks_used) in [(4 * COOLING, COOLING / MIB + 1), (3 * MIB, 3)] {
+            let arena = Arena::new(capacity);
+            let offer = |_| {
+                let span = Span::from(arena.allocate_shared(MIB).unwrap());
+                assert!(span.offer_in_place());
+                span.address()
+            };
+            let addresses: Vec<_> = (0..100).map(offer).collect();
+            assert_ne!(addresses[0], addresses[1]);
+            assert_eq!(std::collections::BTreeSet::from_iter(addresses).len(), blocks_used);
+        }
     }
 
     #[test]

@@ -101,6 +101,11 @@ impl Span {
         self.lendable().is_some()
     }
 
+    /// As [`Self::is_lendable`], for a span that a neighbour is about to read.
+    pub fn offer_in_place(&self) -> bool {
+        self.lendable().and_then(|frozen| frozen.region.block()).inspect(|block| block.note_offer()).is_some()
+    }
+
     /// Keeps a [lendable](Self::is_lendable) span's memory from being reused until `lease` is released.
     pub fn lend(&self, lease: Box<dyn Lease>) {
         let mut leases = lock(&self.lendable().expect("only arena memory is lent").leases);

@@ -41,7 +41,7 @@ impl Peer {
     /// A claim word, if one is free and the sender is likely to have time to help with `len` bytes.
     fn take_claim_slot(&mut self, len: usize) -> Option<u8> {
         let sender_is_receiving_too = !self.outgoing.is_empty() || !self.sends.is_empty();
-        let worth_sharing = len > if sender_is_receiving_too { LARGEST_CHUNK } else { SMALLEST_CHUNK };
+        let worth_sharing = len > if sender_is_receiving_too { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
         let slot = self.claim_slots.trailing_ones() as usize;
         (worth_sharing && slot < CLAIM_SLOTS).then(|| {
             self.claim_slots |= 1 << slot;

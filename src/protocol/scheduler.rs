@@ -95,7 +95,7 @@ impl Protocol {
         let id = peer.last_transfer + 1;
         let source = peer.memory.is_some().then(|| locate(&self.arena, data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
-        let lendable = data.is_lendable() && source.is_some_and(|source| source.arena_offset.is_some());
+        let lendable = source.is_some_and(|source| source.arena_offset.is_some()) && data.offer_in_place();
         if link.inject(&Frame::Offer { envelope, id, len, source, lendable }.header(), &[], None) == Submitted::Busy {
             peer.sends.push_front(queued);
             return None;

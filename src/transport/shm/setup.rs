@@ -44,7 +44,8 @@ pub struct ShmConnection {
 impl Connection for ShmConnection {
     async fn into_link(self: Box<Self>) -> io::Result<Box<dyn Link>> {
         let Self { mut stream, resources } = *self;
-        let guard = resources.cma.then(Guard::new).transpose()?;
+        // Without a guard, the peer does not attach to this rank.
+        let guard = resources.cma.then(Guard::new).and_then(Result::ok);
         let (ours, file) = Lane::create()?;
         let files: Vec<_> = [file.as_fd()].into_iter().chain(resources.arena.file()).collect();
         let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();

@@ -62,7 +62,11 @@ impl Contents {
                 return Err(format!("{op} of {len} bytes brought wrong data from rank {from}").into());
             }
         } else if self.are_touched() {
-            black_box(bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).fold(0, u64::wrapping_add));
+            // With the widest vectors there are, as a C program built for this processor would.
+            black_box(pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).fold(0, u64::wrapping_add),
+            ));
         }
         Ok(())
     }
