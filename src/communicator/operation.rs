@@ -48,7 +48,7 @@ enum State {
 }
 
 impl Communicator {
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait_for<T>(
         &self,
         op: OpId,
@@ -62,7 +62,7 @@ impl Communicator {
         Operation { job: self.job.clone(), state: State::Waiting(Wait::new(op, companion, deadline)), timeout, output }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn ended<T>(&self, sent: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
         Operation { job: self.job.clone(), state: State::Ended(sent, content), timeout: None, output }
     }
@@ -97,7 +97,7 @@ impl<T> Operation<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_completion(&mut self, cx: &mut Context) -> Poll<Completion> {
         let engine = &self.job.0;
         match &mut self.state {
@@ -136,7 +136,7 @@ impl<T> FusedFuture for Operation<T> {
 }
 
 impl<T> Drop for Operation<T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let State::Waiting(wait) | State::Inquiring(wait) = &mut self.state {
             self.job.0.abandon(wait);
@@ -156,7 +156,7 @@ pub(super) fn unit(completion: Completion) -> Result<()> {
 }
 
 /// The caller's buffer, or the error with that buffer in it where it is free.
-#[inline]
+#[inline(always)]
 pub(super) fn target<B: crate::Target>(error: Option<Error>, content: Content) -> Result<B> {
     match (error, content) {
         (None, Content::Target(region)) => Ok(B::from_region(region)),

@@ -164,7 +164,7 @@ impl Communicator {
     }
 
     /// `None` if the message is out of this rank's hands already.
-    #[inline]
+    #[inline(always)]
     fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
         self.check_rank(to)?;
         let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, collective: None };
@@ -180,7 +180,7 @@ impl Communicator {
         P::into_span(data).unwrap_or_else(|borrowed| self.engine().arena.copy_of(P::bytes_of(&borrowed)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive<F: Select<Rank>, G: Select<Tag>, T>(
         &self,
         from: F,
@@ -202,7 +202,7 @@ impl Communicator {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_receive(&self, source: Option<Rank>, tag: Option<Tag>, expects: Expects, sink: Sink) -> OpId {
         let pattern = Pattern::new(self.scope, source, tag);
         self.engine().receive(Receive { pattern, expects, sink }, None)

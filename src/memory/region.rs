@@ -82,16 +82,20 @@ impl Region {
     }
 
     /// Copies only if the bytes are not the front of a block that suits a `Vec<T>`.
-    #[inline]
+    #[inline(always)]
     pub fn into_vec<T: Element>(self) -> Vec<T> {
         match self.keeper {
             Keeper::Sole(allocation) if allocation.suits::<T>() => {
                 // SAFETY: a sole region starts where its allocation does, and is initialised.
                 unsafe { allocation.into_vec(self.len) }
             }
-            _ if self.len == 0 => Vec::new(),
-            _ => bytemuck::pod_collect_to_vec(&self),
+            _ => self.copy_to_vec(),
         }
+    }
+
+    #[cold]
+    fn copy_to_vec<T: Element>(self) -> Vec<T> {
+        if self.len == 0 { Vec::new() } else { bytemuck::pod_collect_to_vec(&self) }
     }
 
     /// Copies only if this is not the whole of a `BytesMut`.

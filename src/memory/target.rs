@@ -17,23 +17,31 @@ pub(super) mod sealed {
     use crate::memory::Region;
 
     pub trait Target {
+        #[inline(always)]
         fn into_region(target: Self) -> Region;
         /// Undoes `into_region`.
+        #[inline(always)]
         fn from_region(region: Region) -> Self;
     }
+}
+
+/// Gives a closure in the table below its types.
+#[inline(always)]
+fn convert<A, B>(value: A, conversion: impl FnOnce(A) -> B) -> B {
+    conversion(value)
 }
 
 macro_rules! targets {
     ($([$($generics:tt)*] $type:ty => $item:ty, $into:expr, $from:expr;)*) => { $(
         impl<$($generics)*> sealed::Target for $type {
-            #[inline]
-            fn into_region(target: Self) -> Region {
-                ($into as fn(Self) -> Region)(target)
+        #[inline(always)]
+fn into_region(target: Self) -> Region {
+                convert(target, $into)
             }
 
-            #[inline]
-            fn from_region(region: Region) -> Self {
-                ($from as fn(Region) -> Self)(region)
+        #[inline(always)]
+fn from_region(region: Region) -> Self {
+                convert(region, $from)
             }
         }
 
@@ -54,7 +62,7 @@ fn unbox_inline<V: Element>(region: Region) -> V {
 
 targets! {
     [T: Element] Vec<T> => T, Region::from_vec, Region::into_vec;
-    [T: Element] Box<[T]> => T, |boxed| Region::from_vec(boxed.into_vec()), |region| region.into_vec().into();
+    [T: Element] Box<[T]> => T, |boxed: Self| Region::from_vec(boxed.into_vec()), |region: Region| region.into_vec().into();
     [T: Element] Buffer<T> => T, Buffer::into_region, Buffer::new;
     [T: Element, const N: usize] [T; N] => T, box_inline, unbox_inline;
     [] BytesMut => u8, Region::from_bytes, Region::into_bytes;

@@ -95,7 +95,7 @@ impl Engine {
         Ok(Self { rank, size, arena, pace, core: Mutex::new(core), alarm, contenders, driven, chores_due, effort })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
         Locked(Some(self.core.try_lock().unwrap_or_else(|_| self.contend())))
     }
@@ -129,7 +129,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.protocol.operations.has_deferred() {
             self.run_deferred();

@@ -65,7 +65,7 @@ impl Ports {
 
     /// Watches the links that are in memory until one delivers, for about `polls` polls or until `interrupted`.
     /// Does nothing if that would keep a socket waiting.
-    #[inline]
+    #[inline(always)]
     pub fn watch(&mut self, protocol: &mut Protocol, polls: usize, interrupted: impl Fn() -> bool) -> usize {
         let mut polled = if self.on_sockets.is_empty() { 0 } else { polls };
         while polled < polls && !interrupted() {

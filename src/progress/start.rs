@@ -14,7 +14,7 @@ use crate::{
 
 impl Engine {
     /// Makes a change that a task is about to wait for.
-    #[inline]
+    #[inline(always)]
     pub fn begin<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut core = self.lock();
         let result = change(&mut core.protocol);
@@ -24,7 +24,7 @@ impl Engine {
     }
 
     /// Sends a small message by copying it to its link. With `None` nothing has happened: use [`Self::send`].
-    #[inline]
+    #[inline(always)]
     pub fn send_now(&self, to: Rank, envelope: &Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
         let mut core = self.lock();
         let Core { ports, protocol, .. } = &mut *core;
@@ -40,7 +40,7 @@ impl Engine {
         self.begin(|protocol| protocol.send(to, envelope, data, parent))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&self, receive: Receive, parent: Option<OpId>) -> OpId {
         self.begin(|protocol| protocol.receive(receive, parent))
     }

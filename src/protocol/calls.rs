@@ -53,7 +53,7 @@ impl Calls {
 
 impl Protocol {
     /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
-    #[inline]
+    #[inline(always)]
     pub fn begin_call(&mut self, call: CallId) -> Result<(OpId, bool), Error> {
         if self.phase != Phase::Running {
             return Err(self.closed());
@@ -72,7 +72,7 @@ impl Protocol {
         self.end_call_in_place(op, error);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_call_in_place(&mut self, op: OpId, mut error: Option<Error>) {
         if let State::Calling(place) = self.operations[op].state {
             let (call, has_successor) = self.calls.live.remove(place);

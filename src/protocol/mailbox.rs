@@ -142,7 +142,7 @@ impl Mailbox {
     }
 
     /// The earliest receive that fits the message.
-    #[inline]
+    #[inline(always)]
     pub fn first_receive(&self, label: &Label) -> Option<OpId> {
         if self.posted_by_shape[EXACT + 1..] == [0; SHAPES - 1] {
             return self.posted.front(&Pattern::fitting(label, EXACT)).map(|(_, receive)| receive);

@@ -139,7 +139,7 @@ pub struct Operations {
 
 impl Operations {
     /// Adds an operation whose total is `bytes` plus the lengths of `messages`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&mut self, state: State, parent: Option<OpId>, bytes: usize, messages: usize) -> OpId {
         let op = self.free.pop().unwrap_or_else(|| self.grow());
         let entry = &mut self[op];
@@ -156,7 +156,7 @@ impl Operations {
     }
 
     /// Ends an operation, complete or not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, op: OpId) -> Completion {
         self.free.push(op);
         let Entry { error, content, tally, label, .. } = &mut self[op];
@@ -172,7 +172,7 @@ impl Operations {
     }
 
     /// Ends the operation if it is complete.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, op: OpId) -> Option<Completion> {
         self.succeeded(op).map(|_| self.remove(op))
     }
@@ -282,7 +282,7 @@ impl IndexMut<OpId> for Operations {
 
 impl Protocol {
     /// Completes an operation whose content is in place. `done` is the state that it waits in for its owner.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, op: OpId, error: Option<Error>, done: State) {
         match error {
             None => {

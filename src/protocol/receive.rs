@@ -51,7 +51,7 @@ pub(super) struct Wanted {
 }
 
 impl Protocol {
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, Receive { pattern, expects, sink }: Receive, parent: Option<OpId>) -> OpId {
         let op = self.operations.begin(State::Loose, parent, 0, 1);
         let entry = &mut self.operations[op];
@@ -64,6 +64,7 @@ impl Protocol {
     }
 
     /// Matches a loose receive to the earliest message that fits, or posts it if one may yet come.
+    #[inline(always)]
     fn seek(&mut self, op: OpId) {
         let Wanted { pattern, order, .. } = self.operations[op].wanted;
         while let Some(id) = self.mailbox.first_message(&pattern) {
@@ -117,7 +118,7 @@ impl Protocol {
     }
 
     /// The earliest posted receive that takes the message. Probes and unfit receives before it end on the way.
-    #[inline]
+    #[inline(always)]
     fn claimant(&mut self, label: &Label) -> Option<OpId> {
         loop {
             let op = self.mailbox.first_receive(label)?;
@@ -128,7 +129,7 @@ impl Protocol {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unpost(&mut self, op: OpId) {
         if let State::Posted(place) = mem::replace(&mut self.operations[op].state, State::Loose) {
             self.mailbox.unpost(place);
@@ -136,7 +137,7 @@ impl Protocol {
     }
 
     /// Whether a receive takes the message that it matched. If not, the receive has ended and the message stays.
-    #[inline]
+    #[inline(always)]
     fn takes(&mut self, op: OpId, label: &Label) -> bool {
         let entry = &mut self.operations[op];
         entry.label = *label;
@@ -270,7 +271,7 @@ impl Protocol {
     }
 
     /// Gives another rank the credit for a message back.
-    #[inline]
+    #[inline(always)]
     fn refund(&mut self, label: &Label) {
         let window = self.peers.window;
         let peer = self.peers.at(label.source);

@@ -35,7 +35,7 @@ impl Peer {
     }
 
     /// Sends a whole message against credit. If it completes later, its ticket is the next of `awaited`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn inject(&mut self, link: &mut dyn Link, envelope: &Envelope, bytes: &[u8]) -> Submitted {
         let ticket = Ticket(self.awaited.vacant_key() as u64);
         let submitted = link.inject(&Frame::eager_header(envelope), bytes, Some(ticket));
@@ -48,7 +48,7 @@ impl Peer {
 
 impl Protocol {
     /// Sends a small message without keeping its bytes, if nothing stands in its way. Otherwise use [`Self::send`].
-    #[inline]
+    #[inline(always)]
     pub fn send_now(
         &mut self,
         link: &mut dyn Link,

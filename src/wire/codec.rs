@@ -31,7 +31,7 @@ pub trait Wire: Sized {
     }
 
     /// Reads one value that fills `bytes` exactly.
-    #[inline]
+    #[inline(always)]
     fn from_bytes(mut bytes: &[u8]) -> Result<Self, Malformed> {
         let value = Self::read(&mut bytes)?;
         if bytes.is_empty() { Ok(value) } else { Err(Malformed) }
@@ -39,12 +39,12 @@ pub trait Wire: Sized {
 }
 
 impl<const N: usize> Wire for [u8; N] {
-    #[inline]
+    #[inline(always)]
     fn write(&self, output: &mut impl Output) {
         output.put(self);
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
         let (value, rest) = input.split_first_chunk().ok_or(Malformed)?;
         *input = rest;
@@ -56,12 +56,12 @@ impl<const N: usize> Wire for [u8; N] {
 macro_rules! wire_via {
     ($($type:ty: $via:ty, $into:expr, $from:expr;)*) => { $(
         impl Wire for $type {
-            #[inline]
+            #[inline(always)]
             fn write(&self, output: &mut impl Output) {
                 ($into as fn(&Self) -> $via)(self).write(output);
             }
 
-            #[inline]
+            #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
                 ($from as fn($via) -> Option<Self>)(Wire::read(input)?).ok_or(Malformed)
             }
@@ -81,7 +81,7 @@ wire_via! {
 }
 
 impl<T: Wire> Wire for Option<T> {
-    #[inline]
+    #[inline(always)]
     fn write(&self, output: &mut impl Output) {
         self.is_some().write(output);
         if let Some(value) = self {
@@ -89,7 +89,7 @@ impl<T: Wire> Wire for Option<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
         if bool::read(input)? { T::read(input).map(Some) } else { Ok(None) }
     }
@@ -114,12 +114,12 @@ macro_rules! wire_struct {
         $visibility struct $name { $($(#[$doc])* pub $field: $type,)* }
 
         impl $crate::wire::Wire for $name {
-            #[inline]
+            #[inline(always)]
             fn write(&self, output: &mut impl $crate::wire::Output) {
                 $($crate::wire::Wire::write(&self.$field, output);)*
             }
 
-            #[inline]
+            #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, $crate::wire::Malformed> {
                 Ok(Self { $($field: $crate::wire::Wire::read(input)?,)* })
             }
@@ -136,7 +136,7 @@ macro_rules! wire_enum {
         $visibility enum $name { $($(#[$doc])* $variant $({ $($field: $type),* })?,)* }
 
         impl $crate::wire::Wire for $name {
-            #[inline]
+            #[inline(always)]
             fn write(&self, output: &mut impl $crate::wire::Output) {
                 match self {
                     $(Self::$variant $({ $($field),* })? => {
@@ -146,7 +146,7 @@ macro_rules! wire_enum {
                 }
             }
 
-            #[inline]
+            #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, $crate::wire::Malformed> {
                 match <u8 as $crate::wire::Wire>::read(input)? {
                     $($number => Ok(Self::$variant $({ $($field: $crate::wire::Wire::read(input)?),* })?),)*

@@ -103,6 +103,20 @@ impl Memory for Lane {
         fence(Ordering::SeqCst);
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline]
+    fn prefetch(&self, offset: usize, for_writing: bool) {
+        let line = self.start.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch changes nothing and never faults. The intrinsic for writing would need a build flag.
+        unsafe {
+            if for_writing {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            } else {
+                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            }
+        }
+    }
+
     #[inline]
     unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8] {
         // SAFETY: mapped while `self` lives, and the caller's alone.

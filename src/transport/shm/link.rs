@@ -68,6 +68,9 @@ impl Link for ShmLink {
         if self.producer.must_wake() {
             self.signal(DOORBELL);
         }
+        // In an exchange, the peer has just done the same.
+        self.consumer.expect_more();
+        self.producer.expect_more(header.len(), payload.len());
         Submitted::Done
     }
 

@@ -16,6 +16,9 @@ pub const SLOT: usize = 128;
 const STAMP: usize = 8;
 const CACHE_LINE: usize = 64;
 
+/// How much of a payload is prefetched. The processor finds the rest by itself.
+const PREFETCHED: usize = 2 << 10;
+
 const CONSUMED_FRAMES: usize = 0;
 const CONSUMED_SPILL: usize = 8;
 const CONSUMER_ASLEEP: usize = SLOT;
@@ -36,6 +39,9 @@ pub trait Memory {
     fn store(&self, offset: usize, value: u64, order: Ordering);
     fn swap(&self, offset: usize, value: u64) -> u64;
     fn full_fence();
+
+    /// Starts to bring a cache line to this core. Only a hint.
+    fn prefetch(&self, _offset: usize, _for_writing: bool) {}
 
     /// # Safety
     /// The bytes belong to the caller for as long as it uses the slice.
@@ -77,6 +83,13 @@ impl Position {
         let start = if wraps { self.spill.next_multiple_of(area) } else { self.spill };
         let spill = start + payload.next_multiple_of(CACHE_LINE) as u64;
         (M::LEN - M::SPILL + (start % area) as usize, Self { spill, ..next })
+    }
+}
+
+#[inline]
+fn prefetch_payload<M: Memory>(memory: &M, offset: usize, len: usize, for_writing: bool) {
+    for line in (offset..offset + len.min(PREFETCHED)).step_by(CACHE_LINE) {
+        memory.prefetch(line, for_writing);
     }
 }
 
@@ -128,6 +141,15 @@ impl<M: Memory> Producer<M> {
         self.memory.store(slot, stamp, Ordering::Release);
         self.at = next;
         true
+    }
+
+    /// Takes the place of another such frame out of the consumer's cache now, so that its push need not wait for that.
+    #[inline]
+    pub fn expect_more(&self, header: usize, payload: usize) {
+        // The consumer is watching the slot, and would take it straight back.
+        if STAMP + header + payload > SLOT {
+            prefetch_payload(&self.memory, self.at.place::<M>(header, payload).0, payload, true);
+        }
     }
 
     /// Whether the consumer has left room up to `end`.
@@ -194,6 +216,8 @@ impl<M: Memory> Consumer<M> {
             }
             let (offset, next) = self.at.place::<M>(header, payload);
             let slot = self.at.slot::<M>();
+            // It arrives while the header is matched.
+            prefetch_payload(&self.memory, offset, payload, false);
             // SAFETY: the stamp gave these bytes to the consumer, and the counters below give them back.
             let flow = unsafe { deliver(self.memory.bytes(slot + STAMP, header), self.memory.bytes(offset, payload)) };
             self.at = next;
@@ -206,6 +230,12 @@ impl<M: Memory> Consumer<M> {
             }
         }
         Ok(moved)
+    }
+
+    /// Starts to fetch the next frame, in case it has come.
+    #[inline]
+    pub fn expect_more(&self) {
+        self.memory.prefetch(self.at.slot::<M>(), false);
     }
 
     pub fn is_empty(&self) -> bool {
