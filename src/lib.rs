@@ -21,6 +21,10 @@
 
 #![deny(unsafe_code)]
 
+// The simulator shares its serial reference with the integration tests.
+#[cfg(test)]
+extern crate self as allhands;
+
 mod bootstrap;
 mod collective;
 mod communicator;

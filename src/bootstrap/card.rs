@@ -1,12 +1,13 @@
 //! What each rank tells the others of itself, and what follows from a table of that.
 
-use std::{collections::BTreeMap, fs, sync::Arc};
+use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, sync::Arc};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::{
     Error, ErrorKind, Rank, Result,
     error::{explain, is_out_of_descriptors},
+    progress::Hosts,
     transport::{self, Backend, Options},
     wire::wire_struct,
 };
@@ -26,18 +27,21 @@ wire_struct! {
         pub endpoints: Vec<Endpoint>,
         /// The kernel's boot id, which containers on one host share, as they do its CPUs.
         pub host: String,
+        /// The inode of its network namespace. Ranks in different ones count as on different hosts.
+        pub network: u64,
         /// One bit for each CPU that the rank may run on.
         pub cpus: Vec<u64>,
     }
 }
 
 impl Card {
-    /// This rank's card. Host and CPUs only tune the waiting, so they are left empty where they cannot be found.
+    /// This rank's card. What it cannot find out stays empty.
     pub fn new(backends: &[Arc<dyn Backend>]) -> Self {
         let endpoint =
             |backend: &Arc<dyn Backend>| Endpoint { backend: backend.name().into(), address: backend.address() };
         let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into();
-        Self { endpoints: backends.iter().map(endpoint).collect(), host, cpus: cpu_mask() }
+        let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
+        Self { endpoints: backends.iter().map(endpoint).collect(), host, network, cpus: cpu_mask() }
     }
 
     pub fn address(&self, backend: &str) -> Option<&[u8]> {
@@ -50,6 +54,18 @@ impl Card {
         let rivals = table.iter().filter(|other| other.host == self.host && overlaps(other)).count();
         rivals > self.cpus.iter().map(|word| word.count_ones() as usize).sum()
     }
+}
+
+/// Numbers each host by its first rank. A rank that does not know its host is taken to be alone there.
+pub fn hosts_in(table: &[Card]) -> Hosts {
+    let mut first_ranks = BTreeMap::new();
+    let of_rank = table.iter().zip(0..).map(|(card, rank)| match &*card.host {
+        "" => rank,
+        host => *first_ranks.entry((host, card.network)).or_insert(rank),
+    });
+    let prefers_memory =
+        |card: &Card| card.endpoints.first().is_some_and(|first| first.backend == transport::IN_MEMORY);
+    Hosts { of_rank: of_rank.collect(), share_memory: table.iter().all(prefers_memory) }
 }
 
 fn cpu_mask() -> Vec<u64> {

@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     Start,
-    card::{Card, open_backends},
+    card::{Card, hosts_in, open_backends},
     clock::deadline_after,
     links::Links,
     rendezvous::{self, Job, Route, Venue},
@@ -111,7 +111,8 @@ impl Connector {
         let Settings { rank, size, eager_limit, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
         let crowded = job.table[rank].is_crowded_in(&job.table);
-        let executor = match start(Seat { rank, size, arena: self.arena.clone(), eager_limit, crowded, dials }) {
+        let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
+        let executor = match start(Seat { rank, size, arena, eager_limit, crowded, hosts, dials }) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };

@@ -1,119 +1,85 @@
 //! Allgather of parts of any lengths.
 //!
 //! - Few ranks: each sends its part straight to every other.
-//! - More: Bruck's algorithm spreads all lengths, and the small parts with them, in log P rounds. Large parts follow,
-//!   straight to every rank while that takes few links, and round a ring beyond that.
+//! - More: Bruck's algorithm takes all lengths, and the small parts with them, to every rank in log P rounds. Then the
+//!   large parts [spread](super::patterns::spread).
+//! - Across hosts: each host gathers its own parts, and its leader exchanges them with the other leaders.
 
-use super::{Call, call::finish, doubling};
-use crate::{Rank, Result, memory::Span, wire::Wire};
-
-/// Up to here, sending to every rank takes at most one message more than the rounds of Bruck's algorithm.
-const FEW_RANKS: usize = 4;
-/// Up to here, a rank can afford a link to every other.
-pub(super) const RANKS_LINKED_WHOLE: usize = 16;
-/// A part up to this long costs less to copy in each round than to send by itself.
-pub(super) const SMALL_PART: usize = 2 << 10;
-/// Small parts lie at multiples of this in a bundle, so that they are aligned for any primitive.
-const ALIGN: usize = 16;
+use super::{
+    Call, Team, Tiers, broadcast,
+    patterns::{Bundle, Part, Unbundler, exchange, spread, spread_across_hosts},
+};
+use crate::{Result, memory::Span};
 
 pub async fn allgather(call: &Call, part: Span) -> Result<Vec<Span>> {
-    let mut parts = vec![Span::default(); call.size()];
-    parts[call.rank()] = part;
-    if call.size() <= FEW_RANKS {
-        call.expect(0, call.size() - 1);
-        direct(call, &mut parts, |_| true).await?;
-        return Ok(parts);
+    match &call.roster.by_host {
+        None => among(call.everyone(), part).await,
+        Some(tiers) => Box::pin(across_hosts(call, tiers, part)).await,
     }
-    let lens = bruck(call, &mut parts).await?;
-    let is_large = |rank: Rank| lens[rank] > SMALL_PART;
-    let awaited = (1..call.size()).map(|distance| call.behind(distance)).filter(|&rank| is_large(rank));
-    if (0..call.size()).any(is_large) {
-        call.expect(awaited.fold(0, |sum, rank| lens[rank].saturating_add(sum)), 0);
-        if call.size() <= RANKS_LINKED_WHOLE {
-            direct(call, &mut parts, is_large).await?;
-        } else {
-            ring(call, &mut parts, is_large).await?;
-        }
-    }
-    Ok(parts)
 }
 
-/// Exchanges the parts of the ranks that are `chosen`.
-async fn direct(call: &Call, parts: &mut [Span], chosen: impl Fn(Rank) -> bool) -> Result<()> {
-    let distances = 1..call.size();
-    let mut sends = Vec::new();
-    if chosen(call.rank()) {
-        let part = staged(call, &parts[call.rank()]);
-        sends.extend(distances.clone().map(|distance| call.send(call.ahead(distance), &part)));
-    }
-    let sources = distances.map(|distance| call.behind(distance)).filter(|&rank| chosen(rank));
-    let receives: Vec<_> = sources.map(|rank| (rank, call.receive(rank))).collect();
-    for (rank, receive) in receives {
-        parts[rank] = receive.data().await?;
-    }
-    finish(sends).await
-}
-
-/// The part, or a copy in the arena if several neighbours can then read it in place. One would copy it as fast itself.
-fn staged(call: &Call, part: &Span) -> Span {
-    // A copy is made in one go, inside a poll. This much takes about 100 µs.
-    const LARGEST_STAGED: usize = 1 << 20;
-    let pays = (SMALL_PART..=LARGEST_STAGED).contains(&part.len()) && !part.is_lendable();
-    if pays && call.engine.lock().protocol.neighbours_in_memory() > 1 {
-        call.engine.arena.copy_of(part)
+async fn among(team: Team<'_>, part: Span) -> Result<Vec<Span>> {
+    let mut parts: Vec<_> = (0..team.size()).map(|_| Part::Awaited).collect();
+    let is_linked_whole = team.size() <= team.cut_overs().linked_whole;
+    let offered = team.staged(&part, if is_linked_whole { team.last() } else { 1 }).await?;
+    parts[team.rank()] = Part::Here(offered.clone());
+    if team.size() <= team.cut_overs().few_ranks {
+        team.expect(0, team.last());
+        exchange(team, |_| Some(offered.clone()), &mut parts).await?;
     } else {
-        part.clone()
+        bruck(team, &mut parts).await?;
+        team.expect(Part::len_of_others(&parts, team.rank()), 0);
+        spread(team, &mut parts).await?;
     }
+    Ok(parts.iter().map(Part::data).collect())
 }
 
-/// Passes each part that is `chosen` from rank to rank. On one host, each hop after the first copies once.
-async fn ring(call: &Call, parts: &mut [Span], chosen: impl Fn(Rank) -> bool) -> Result<()> {
-    let mut sends = Vec::new();
-    for distance in 1..call.size() {
-        let (passed, due) = (call.behind(distance - 1), call.behind(distance));
-        sends.extend(chosen(passed).then(|| call.send(call.ahead(1), &parts[passed])));
-        if chosen(due) {
-            parts[due] = call.receive(call.behind(1)).data().await?;
+/// After each round a rank knows twice as many of the ranks behind it.
+async fn bruck(team: Team<'_>, parts: &mut [Part]) -> Result<()> {
+    let (ring, limit) = (team.ring, team.cut_overs().small_part);
+    for distance in ring.doubling() {
+        let count = distance.min(team.size() - distance);
+        let mut bundle = Bundle::new(limit);
+        (0..count).for_each(|place| bundle.push(&parts[ring.behind(place)]));
+        team.send_copy(ring.ahead(distance), &bundle).leave();
+        let from = ring.behind(distance);
+        let mut bundle = Unbundler::new(team.receive(from).data().await?, limit);
+        for place in distance..distance + count {
+            parts[ring.behind(place)] = bundle.part().ok_or_else(|| team.garbled(from))?;
         }
     }
-    finish(sends).await
+    Ok(())
 }
 
-/// Fills in the small parts, and returns every part's length. After each round a rank knows twice as many of the ranks
-/// behind it.
-async fn bruck(call: &Call, parts: &mut [Span]) -> Result<Vec<usize>> {
-    let mut lens = vec![0; call.size()];
-    lens[call.rank()] = parts[call.rank()].len();
-    for distance in doubling(call.size()) {
-        let count = distance.min(call.size() - distance);
-        let mut bundle = Vec::new();
-        for rank in (0..count).map(|place| call.behind(place)) {
-            lens[rank].write(&mut bundle);
-            if lens[rank] <= SMALL_PART {
-                bundle.resize(bundle.len().next_multiple_of(ALIGN), 0);
-                bundle.extend_from_slice(&parts[rank]);
+async fn across_hosts(call: &Call, tiers: &Tiers, part: Span) -> Result<Vec<Span>> {
+    let (everyone, locals) = (call.everyone(), call.locals(tiers));
+    let limit = everyone.cut_overs().small_part;
+    everyone.greet().await?;
+    let local_parts: Vec<_> = among(locals, part).await?.into_iter().map(Part::Here).collect();
+
+    // The leaders tell each other, and then their followers, of all lengths and of the small parts.
+    let mut of_all_hosts = Bundle::new(limit);
+    if let Some(leaders) = call.team(&tiers.leaders) {
+        let mut of_this_host = Bundle::new(limit);
+        local_parts.iter().for_each(|part| of_this_host.push(part));
+        for (host, bundle) in among(leaders, Span::copy_of(&of_this_host)).await?.into_iter().enumerate() {
+            let mut bundle = Unbundler::new(bundle, limit);
+            for _ in &tiers.sets[host] {
+                of_all_hosts.push(&bundle.part().ok_or_else(|| leaders.garbled(host))?);
             }
         }
-        let from = call.behind(distance);
-        let send = call.send_copy(call.ahead(distance), &bundle);
-        let bundle = call.receive(from).data().await?;
-        let mut at = 0;
-        for rank in (distance..distance + count).map(|place| call.behind(place)) {
-            (lens[rank], parts[rank]) = unbundle(&bundle, &mut at).ok_or_else(|| call.garbled(from))?;
-        }
-        send.await?;
     }
-    Ok(lens)
-}
+    let bundle = broadcast::among(locals, locals.last(), Span::copy_of(&of_all_hosts)).await?;
+    let mut bundle = Unbundler::new(bundle, limit);
+    let mut parts: Vec<_> = (0..everyone.size()).map(|_| Part::Awaited).collect();
+    for &rank in tiers.sets.iter().flatten() {
+        parts[rank] = bundle.part().ok_or_else(|| locals.garbled(locals.last()))?;
+    }
+    for (&rank, part) in tiers.sets[tiers.own_set].iter().zip(local_parts) {
+        parts[rank] = part;
+    }
 
-/// The length that stands `at` in a bundle, and the part if it is small. Advances past them.
-fn unbundle(bundle: &Span, at: &mut usize) -> Option<(usize, Span)> {
-    let len = usize::read(&mut bundle.get(*at..)?).ok()?;
-    *at += size_of::<u64>();
-    if len > SMALL_PART {
-        return Some((len, Span::default()));
-    }
-    let start = at.next_multiple_of(ALIGN);
-    *at = start + len;
-    (*at <= bundle.len()).then(|| (len, bundle.slice(start..*at)))
+    everyone.expect(Part::len_of_others(&parts, everyone.rank()), 0);
+    spread_across_hosts(call, tiers, &mut parts).await?;
+    Ok(parts.iter().map(Part::data).collect())
 }

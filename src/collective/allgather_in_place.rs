@@ -1,57 +1,62 @@
 //! Allgather of equal parts, within the caller's buffer.
 //!
 //! - Small parts: Bruck's algorithm, in log P rounds.
-//! - Large parts: straight from each rank to every other while that takes few links, and round a ring beyond that.
-//!   Either way each byte moves once, into its place.
+//! - Large parts [spread](super::patterns::spread), so that each byte moves once, into its place.
+//! - Across hosts: within each host first, and then through the leaders.
 
 use std::{mem, ops::Range};
 
 use super::{
-    Call, Ring,
-    allgather::{RANKS_LINKED_WHOLE, SMALL_PART},
-    call::finish,
+    Call, Ring, Roster, Tiers, allgather,
+    patterns::{Part, spread, spread_across_hosts},
 };
 use crate::{
     Result,
     memory::{Region, Span},
-    protocol::{Round, Rounds},
+    protocol::{Fault, Round, Rounds},
 };
 
-/// The buffer holds one part for each rank. It is left empty only if a peer may still touch it.
-pub async fn allgather_in_place(call: &Call, buffer: &mut Option<Region>) -> Result<()> {
-    let Some(mut region) = buffer.take() else { return Ok(()) };
-    let part_len = region.len() / call.size();
-    call.expect(region.len() - part_len, 0);
-    let whole;
-    (whole, region) = region.divide();
-    let places: Vec<_> = (0..call.size()).map(|_| region.split_to(part_len)).collect();
-    drop(region);
-    let outcome = if call.size() <= RANKS_LINKED_WHOLE { direct(call, places).await } else { ring(call, places).await };
-    *buffer = whole.reclaim();
-    outcome
-}
-
-async fn direct(call: &Call, mut places: Vec<Region>) -> Result<()> {
-    let own = Span::from(mem::take(&mut places[call.rank()]));
-    let mut steps = Vec::with_capacity(2 * call.size());
-    steps.extend((1..call.size()).map(|distance| call.send(call.ahead(distance), &own)));
-    for from in (1..call.size()).map(|distance| call.behind(distance)) {
-        steps.push(call.receive_into(from, mem::take(&mut places[from])));
+/// The buffer holds one part for each rank.
+pub async fn allgather_in_place(call: &Call, buffer: &mut Region) -> Result<()> {
+    let team = call.everyone();
+    let part_len = buffer.len() / team.size();
+    if part_len <= team.cut_overs().small_part {
+        return Box::pin(by_copies(call, buffer, part_len)).await;
     }
-    finish(steps).await
-}
-
-async fn ring(call: &Call, mut places: Vec<Region>) -> Result<()> {
-    let mut latest = mem::take(&mut places[call.rank()]);
-    let mut sends = Vec::with_capacity(call.size());
-    for due in (1..call.size()).map(|distance| call.behind(distance)) {
-        sends.push(call.send(call.ahead(1), &latest.into()));
-        match call.receive_into(call.behind(1), mem::take(&mut places[due])).target().await {
-            Ok(part) => latest = part,
-            Err(error) => return finish(sends).await.and(Err(error)),
+    team.expect(buffer.len() - part_len, 0);
+    let fill = |region| async move {
+        let mut parts = Part::places(region, team.size(), team.rank());
+        match &call.roster.by_host {
+            None => spread(team, &mut parts).await,
+            Some(tiers) => Box::pin(across_hosts(call, tiers, &mut parts)).await,
         }
+    };
+    call.divided(buffer, false, fill).await
+}
+
+/// For small parts across hosts.
+async fn by_copies(call: &Call, buffer: &mut [u8], part_len: usize) -> Result<()> {
+    let team = call.everyone();
+    let place = |rank| rank * part_len..(rank + 1) * part_len;
+    let parts = allgather(call, Span::copy_of(&buffer[place(team.rank())])).await?;
+    for (rank, part) in parts.iter().enumerate() {
+        if part.len() != part_len {
+            return Err(team.garbled(rank));
+        }
+        buffer[place(rank)].copy_from_slice(part);
     }
-    finish(sends).await
+    Ok(())
+}
+
+async fn across_hosts(call: &Call, tiers: &Tiers, parts: &mut [Part]) -> Result<()> {
+    call.everyone().greet().await?;
+    let locals = &tiers.sets[tiers.own_set];
+    let mut local_parts: Vec<_> = locals.iter().map(|&rank| mem::take(&mut parts[rank])).collect();
+    spread(call.locals(tiers), &mut local_parts).await?;
+    for (&rank, part) in locals.iter().zip(local_parts) {
+        parts[rank] = part;
+    }
+    spread_across_hosts(call, tiers, parts).await
 }
 
 /// After each round a rank has twice as many of the parts of the ranks behind it.
@@ -63,11 +68,13 @@ pub struct SmallAllgather {
 }
 
 impl SmallAllgather {
-    /// `None` unless the parts of a buffer this long are small.
+    /// `None` unless it suits a buffer this long.
     #[inline]
-    pub fn new(ring: Ring, len: usize) -> Option<Self> {
+    pub fn chosen(roster: &Roster, len: usize) -> Option<Self> {
+        let ring = roster.ring();
         let part_len = len / ring.size;
-        (part_len <= SMALL_PART).then(|| Self { ring, part_len, distance: 1, bundle: Vec::new() })
+        let suits = part_len <= roster.cut_overs.small_part && roster.by_host.is_none();
+        suits.then(|| Self { ring, part_len, distance: 1, bundle: Vec::new() })
     }
 
     fn place(&self, distance: usize) -> Range<usize> {
@@ -94,20 +101,15 @@ impl Rounds for SmallAllgather {
                 &self.bundle
             }
         };
-        Some(Round {
-            send: Some((self.ring.ahead(self.distance), message)),
-            from: Some(self.ring.behind(self.distance)),
-        })
+        self.ring.round(self.distance, message)
     }
 
-    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> bool {
-        if message.len() != self.count() * self.part_len {
-            return false;
-        }
+    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> Result<(), Fault> {
+        Fault::unless_len(message, self.count() * self.part_len)?;
         for part in 0..self.count() {
             buffer[self.place(self.distance + part)].copy_from_slice(&message[part * self.part_len..][..self.part_len]);
         }
         self.distance *= 2;
-        true
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Dissemination: in round k each rank signals the rank 2^k ahead, and waits for the one 2^k behind.
 
 use super::Ring;
-use crate::protocol::{Round, Rounds};
+use crate::protocol::{Fault, Round, Rounds};
 
 pub struct Barrier {
     ring: Ring,
@@ -16,13 +16,11 @@ impl Barrier {
 
 impl Rounds for Barrier {
     fn next(&mut self, _: &mut [u8]) -> Option<Round<'_>> {
-        let Self { ring, distance } = *self;
-        (distance < ring.size)
-            .then(|| Round { send: Some((ring.ahead(distance), &[])), from: Some(ring.behind(distance)) })
+        self.ring.round(self.distance, &[])
     }
 
-    fn absorb(&mut self, _: &mut [u8], message: &[u8]) -> bool {
+    fn absorb(&mut self, _: &mut [u8], message: &[u8]) -> Result<(), Fault> {
         self.distance *= 2;
-        message.is_empty()
+        Fault::unless_len(message, 0)
     }
 }

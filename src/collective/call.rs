@@ -1,117 +1,143 @@
-//! What an algorithm has to work with: its place among the ranks, and steps.
+//! One collective call on one rank, and its steps.
 
 use std::{
+    mem,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Mutex},
     task::{Context, Poll, ready},
 };
 
+use super::Roster;
 use crate::{
-    Error, Rank, Result,
+    Error, ErrorKind, Rank, Result,
     memory::{Region, Span},
     progress::Engine,
-    protocol::{Content, Expects, OpId, Pattern, Receive, Sent, Sink},
+    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sent, Sink},
+    sync::lock,
     wire::{CallId, Envelope, Signature},
 };
 
-/// One collective call on one rank. Its messages between two ranks match in the order of their steps.
+/// Its messages between two ranks match in the order of their steps. Ranks here are ranks of the job.
 pub struct Call {
-    pub engine: Arc<Engine>,
-    pub op: OpId,
-    pub id: CallId,
-    pub signature: Signature,
+    pub(super) engine: Arc<Engine>,
+    pub(super) roster: Arc<Roster>,
+    pub(super) signature: Signature,
+    op: OpId,
+    id: CallId,
+    /// Steps that the algorithm has let go of unfinished.
+    strays: Mutex<Vec<OpId>>,
 }
 
 impl Call {
-    pub fn rank(&self) -> Rank {
-        self.engine.rank
-    }
-
-    pub fn size(&self) -> usize {
-        self.engine.size
-    }
-
-    /// The rank `distance` places on, round the ring. The distance is at most the size.
-    pub fn ahead(&self, distance: usize) -> Rank {
-        let rank = self.rank() + distance;
-        if rank < self.size() { rank } else { rank - self.size() }
-    }
-
-    pub fn behind(&self, distance: usize) -> Rank {
-        self.ahead(self.size() - distance)
+    pub fn new(engine: Arc<Engine>, roster: Arc<Roster>, op: OpId, id: CallId, signature: Signature) -> Self {
+        Self { engine, roster, signature, op, id, strays: Mutex::default() }
     }
 
     /// States how much this rank will receive: `bytes`, and whatever its next `messages` turn out to hold.
-    pub fn expect(&self, bytes: usize, messages: usize) {
+    pub(super) fn expect(&self, bytes: usize, messages: usize) {
         self.engine.lock().protocol.operations[self.op].tally.expect(bytes, messages);
     }
 
-    pub fn send(&self, to: Rank, data: &Span) -> Step<'_> {
-        self.send_with(to, data, || data.clone())
-    }
-
-    /// Sends bytes that the algorithm goes on to change.
-    pub fn send_copy(&self, to: Rank, bytes: &[u8]) -> Step<'_> {
-        self.send_with(to, bytes, || self.engine.arena.copy_of(bytes))
-    }
-
-    fn send_with(&self, to: Rank, bytes: &[u8], keep: impl FnOnce() -> Span) -> Step<'_> {
+    /// Sends `bytes` at once if the link takes them, and otherwise what `keep` makes of them.
+    pub(super) fn send(&self, to: Rank, bytes: &[u8], keep: impl FnOnce() -> Span) -> Step<'_> {
         let envelope = Envelope::of_call(self.id, self.signature);
         let op = match self.engine.send_now(to, &envelope, bytes, Some(self.op)) {
             Some(Sent::Already) => None,
             Some(Sent::Underway(op)) => Some(op),
             None => Some(self.engine.send(to, envelope, keep(), Some(self.op))),
         };
-        Step { engine: &self.engine, op }
+        Step { call: self, op, len: None }
     }
 
-    pub fn receive(&self, from: Rank) -> Step<'_> {
-        self.receive_with(from, Sink::Data)
+    /// A message of another length than `len` is an error.
+    pub(super) fn receive(&self, from: Rank, sink: Sink, len: Option<usize>) -> Step<'_> {
+        let receive =
+            Receive { pattern: Pattern::of_call(self.id, from), expects: Expects::Call(self.signature), sink };
+        Step { call: self, op: Some(self.engine.receive(receive, Some(self.op))), len }
     }
 
-    /// Receives exactly as many bytes as `target` holds.
-    pub fn receive_into(&self, from: Rank, target: Region) -> Step<'_> {
-        self.receive_with(from, Sink::Target(target))
+    /// Memory of unspecified contents, in the arena if there is room.
+    pub(super) fn allocate(&self, len: usize, align: usize) -> Result<Region> {
+        self.engine.arena.allocate(len, align).ok_or_else(|| {
+            let (rank, signature) = (self.engine.rank, self.signature);
+            Error::new(ErrorKind::TooLarge, format!("rank {rank} has no memory for {len} bytes in {signature}"))
+        })
     }
 
-    fn receive_with(&self, from: Rank, sink: Sink) -> Step<'_> {
-        let pattern = Pattern::of_call(self.id, from);
-        let receive = Receive { pattern, expects: Expects::Call(self.signature), sink };
-        Step { engine: &self.engine, op: Some(self.engine.receive(receive, Some(self.op))) }
+    /// Copies a chunk at a time, between the executor's other work. The two are equally long.
+    pub(super) fn copy(&self, source: &Span, target: Region) -> Step<'_> {
+        let receive = self.receive(self.engine.rank, Sink::Target(target), None);
+        self.send(self.engine.rank, source, || source.clone()).leave();
+        receive
     }
 
-    /// The error for a message that the algorithm cannot have sent.
-    pub fn garbled(&self, from: Rank) -> Error {
-        Error::garbled(from, self.signature)
+    /// Awaits every stray step, so that none holds any memory afterwards. The first error wins.
+    pub(super) async fn settle<T>(&self, mut outcome: Result<T>) -> Result<T> {
+        if let Err(error) = &outcome {
+            // Otherwise a step might wait for ever.
+            self.engine.intervene(|core| core.protocol.break_for(self.roster.group.id, error));
+        }
+        let strays = mem::take(&mut *lock(&self.strays));
+        for op in strays {
+            let ended = Step { call: self, op: Some(op), len: None }.await;
+            outcome = outcome.and_then(|value| ended.map(|_| value));
+        }
+        outcome
+    }
+
+    /// Lets `work` split the buffer and hand its pieces to steps, and puts it together again afterwards.
+    /// It is left empty only after an error, if a peer may still touch it.
+    pub(super) async fn divided<F: Future<Output = Result<()>>>(
+        &self,
+        buffer: &mut Region,
+        lendable: bool,
+        work: impl FnOnce(Region) -> F,
+    ) -> Result<()> {
+        let (whole, pieces) = mem::take(buffer).divide(lendable);
+        let outcome = self.settle(work(pieces).await).await;
+        let Some(whole) = whole.reclaim() else { return outcome.and_then(|()| Err(self.still_lent())) };
+        *buffer = whole;
+        outcome
+    }
+
+    #[cold]
+    pub(super) fn still_lent(&self) -> Error {
+        Error::new(ErrorKind::Protocol, format!("a rank has kept memory that it borrowed in {}", self.signature))
+    }
+
+    /// Ends a call that makes its own result.
+    pub async fn end(&self, outcome: Result<Content>) -> Completion {
+        self.settle(outcome).await.map_or_else(|error| Completion::failed(error, Content::Nothing), Completion::of)
+    }
+
+    /// Ends a call that has worked in `buffer`, which had `len` bytes.
+    pub async fn end_in(&self, buffer: Region, len: usize, outcome: Result<()>) -> Completion {
+        let error = self.settle(outcome).await.err();
+        let content = if buffer.len() == len { Content::Target(buffer) } else { Content::Nothing };
+        Completion { error, ..Completion::of(content) }
     }
 }
 
-/// A send or receive that has begun. An algorithm awaits one at a time.
+/// A send or receive that has begun. An algorithm awaits one at a time. The call awaits those that are dropped.
 #[must_use]
 pub struct Step<'a> {
-    engine: &'a Engine,
+    call: &'a Call,
     op: Option<OpId>,
+    len: Option<usize>,
 }
 
 impl Step<'_> {
-    /// The message of a [`Call::receive`].
+    /// Lets it finish by the end of the call.
+    pub fn leave(self) {}
+
+    /// What a receive has brought, in memory of its own or in its target.
     pub async fn data(self) -> Result<Span> {
-        Ok(if let Content::Data(data) = self.await? { data } else { Span::default() })
+        Ok(match self.await? {
+            Content::Data(data) => data,
+            Content::Target(target) => target.into(),
+            _ => Span::default(),
+        })
     }
-
-    /// The target of a [`Call::receive_into`].
-    pub async fn target(self) -> Result<Region> {
-        Ok(if let Content::Target(target) = self.await? { target } else { Region::default() })
-    }
-}
-
-/// Awaits every step, failed or not, so that none holds any memory afterwards. Returns the first error.
-pub async fn finish<'a>(steps: impl IntoIterator<Item = Step<'a>>) -> Result<()> {
-    let mut outcome = Ok(());
-    for step in steps {
-        outcome = outcome.and(step.await.map(drop));
-    }
-    outcome
 }
 
 impl Future for Step<'_> {
@@ -119,16 +145,22 @@ impl Future for Step<'_> {
 
     fn poll(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<Self::Output> {
         let Some(op) = self.op else { return Poll::Ready(Ok(Content::Nothing)) };
-        let completion = ready!(self.engine.poll_step(op));
+        let done = ready!(self.call.engine.poll_step(op));
         self.op = None;
-        Poll::Ready(completion.error.map_or(Ok(completion.content), Err))
+        Poll::Ready(match done.error {
+            Some(error) => Err(error),
+            None if self.len.is_some_and(|len| len != done.len) => {
+                Err(Error::garbled(done.source, self.call.signature))
+            }
+            None => Ok(done.content),
+        })
     }
 }
 
 impl Drop for Step<'_> {
     fn drop(&mut self) {
         if let Some(op) = self.op {
-            self.engine.intervene(|core| core.protocol.abandon(op));
+            lock(&self.call.strays).push(op);
         }
     }
 }

@@ -1,43 +1,49 @@
-//! Collectives, each a plain `async fn` over point-to-point steps.
+//! Collectives, one a file, each a plain `async fn` over point-to-point steps. The small forms of those that work in
+//! place are [`Rounds`](crate::protocol::Rounds) instead, which the protocol can run without leaving its lock.
 //!
-//! Every algorithm begins by sending to the next rank and receiving from the one before. So if any two ranks disagree
-//! on a call, two neighbours do, and one of them sees the other's signature.
+//! Every algorithm keeps two rules, which together catch any mismatch on every rank:
+//!
+//! - It sends to the next rank, and posts a receive from the one before, ahead of any wait for another rank. If any two
+//!   ranks disagree on a call, two neighbours do, and one of them sees the other's signature.
+//! - It ends only when it has heard from every rank, directly or through others. So no rank gets a result from a call
+//!   that another rank made differently.
 
 mod allgather;
 mod allgather_in_place;
+mod allreduce;
+mod alltoall;
+mod alltoall_into;
 mod barrier;
+mod broadcast;
+mod broadcast_in_place;
 mod call;
+mod cut_overs;
+mod gather;
+mod patterns;
+mod reduce;
+mod ring;
+mod roster;
+mod scan;
+mod scatter;
+mod split;
+mod team;
 
 pub use self::{
     allgather::allgather,
     allgather_in_place::{SmallAllgather, allgather_in_place},
+    allreduce::{SmallAllreduce, allreduce},
+    alltoall::alltoall,
+    alltoall_into::{SmallAlltoall, alltoall_into},
     barrier::Barrier,
+    broadcast::broadcast,
+    broadcast_in_place::{SmallBroadcast, broadcast_in_place},
     call::Call,
+    cut_overs::CutOvers,
+    gather::gather,
+    reduce::{reduce, reduce_scatter},
+    roster::Roster,
+    scan::{Prefix, SmallScan, scan},
+    scatter::scatter,
+    split::split,
 };
-use crate::Rank;
-
-/// A rank's place among the others, round a ring.
-#[derive(Clone, Copy)]
-pub struct Ring {
-    pub rank: Rank,
-    pub size: usize,
-}
-
-impl Ring {
-    /// The rank `distance` places on. The distance is at most the size.
-    #[inline]
-    fn ahead(self, distance: usize) -> Rank {
-        let rank = self.rank + distance;
-        if rank < self.size { rank } else { rank - self.size }
-    }
-
-    #[inline]
-    fn behind(self, distance: usize) -> Rank {
-        self.ahead(self.size - distance)
-    }
-}
-
-/// The distances 1, 2, 4, ... below `size`: the rounds after which every rank has heard from every other.
-fn doubling(size: usize) -> impl Iterator<Item = usize> {
-    (0..usize::BITS).map(|round| 1 << round).take_while(move |&distance| distance < size)
-}
+use self::{call::Step, ring::Ring, roster::Tiers, team::Team};

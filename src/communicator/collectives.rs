@@ -1,27 +1,91 @@
-//! Operations that every rank calls.
-
-use std::sync::atomic::Ordering;
+//! Collectives that move data unchanged.
 
 use super::{
-    Communicator, Operation, element_type,
-    operation::{self, Output},
-    timeout::Purpose,
+    Communicator, Operation,
+    calls::{self, signature},
+    operation,
 };
 use crate::{
-    Data, Error, ErrorKind, Payload, Result, Target,
-    collective::{self, Barrier, Call, Ring, SmallAllgather},
-    memory::{ElementType, Region},
-    protocol::{Completion, Content, Rounds, Schedule},
-    wire::{CallId, Collective, Signature},
+    Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
+    collective::{self, Barrier, SmallAllgather, SmallAlltoall, SmallBroadcast},
+    memory::{ElementType, Region, Span},
+    protocol::Content,
+    wire::{Collective, Signature},
 };
 
-/// Collectives pair up by scope and by the order of their calls. One that fails on any rank, for a bad argument too,
-/// ends the collectives of the job on every rank; messages go on.
+/// Collectives pair up by scope and by the order of their calls, and none resolves before every rank has called it.
+///
+/// Ranks that disagree on a call's kind, root, element type, operator or fixed length all get
+/// [`Mismatch`](ErrorKind::Mismatch). A collective that fails on any rank, for a bad argument too, ends the collectives
+/// of this communicator and its scopes on every rank. Messages go on, and so do other groups.
 impl Communicator {
     /// Resolves once every rank has called it.
     pub fn barrier(&self) -> Operation<()> {
         let signature = Signature { collective: Collective::Barrier, element: ElementType::default() };
-        self.call_in_rounds(signature, Region::default(), operation::unit, Barrier::new(self.ring()))
+        self.call_in_rounds(signature, Region::default(), operation::unit, Barrier::new(self.roster().ring()))
+    }
+
+    /// Gives every rank the root's data. No other rank needs to know its length, and what they pass is ignored.
+    ///
+    /// The ranks of one host read a large message in place, from at most one copy.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the root passes `None`.
+    pub fn broadcast<T: Element>(&self, root: Rank, data: Option<Data<T>>) -> Operation<Data<T>> {
+        let signature = self.check_root(root).and_then(|narrow_root| {
+            self.check_given(root, data.is_some(), "data")?;
+            signature::<T>(Collective::Broadcast { root: narrow_root })
+        });
+        let data = data.unwrap_or_default().into_span();
+        self.call(signature, calls::data, |call| async move {
+            call.end(collective::broadcast(&call, root, data).await.map(Content::Data)).await
+        })
+    }
+
+    /// Fills every rank's `buffer` with the root's. All are equally long.
+    pub fn broadcast_in_place<B: Target>(&self, root: Rank, buffer: B) -> Operation<B> {
+        let buffer = B::into_region(buffer);
+        let bytes = buffer.len();
+        let checked =
+            self.check_root(root).and_then(|root| signature::<B::Item>(Collective::BroadcastInPlace { root, bytes }));
+        let signature = match checked {
+            Ok(signature) => signature,
+            Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
+        };
+        if let Some(rounds) = SmallBroadcast::chosen(self.roster(), root, bytes) {
+            return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
+        }
+        self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {
+            let outcome = collective::broadcast_in_place(&call, root, &mut buffer).await;
+            call.end_in(buffer, bytes, outcome).await
+        })
+    }
+
+    /// Gives the root the parts of all ranks, in rank order, and the others `None`. Parts may differ in length.
+    pub fn gather<P: Payload>(&self, root: Rank, part: P) -> Operation<Option<Vec<Data<P::Item>>>> {
+        let signature = self.check_root(root).and_then(|root| signature::<P::Item>(Collective::Gather { root }));
+        let part = self.keep(part);
+        self.call(signature, calls::parts_if_any, |call| async move {
+            let parts = collective::gather(&call, root, part).await;
+            call.end(parts.map(|parts| parts.map_or(Content::Nothing, Content::Parts))).await
+        })
+    }
+
+    /// Gives each rank its one of the root's `parts`, which may differ in length. What other ranks pass is ignored.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless the root passes one part for each rank.
+    pub fn scatter<T: Element>(&self, root: Rank, parts: Option<Vec<Data<T>>>) -> Operation<Data<T>> {
+        let parts = parts.filter(|_| self.rank() == root);
+        let signature = self.check_root(root).and_then(|narrow_root| {
+            self.check_given(root, parts.is_some(), "parts")?;
+            parts.as_ref().map_or(Ok(()), |parts| self.check_part_count(parts.len(), true))?;
+            signature::<T>(Collective::Scatter { root: narrow_root })
+        });
+        let parts = parts.into_iter().flatten().map(Data::into_span).collect();
+        self.call(signature, calls::data, |call| async move {
+            call.end(collective::scatter(&call, root, parts).await.map(Content::Data)).await
+        })
     }
 
     /// Gives every rank the parts of all ranks, in rank order.
@@ -29,19 +93,9 @@ impl Communicator {
     /// Parts may differ in length, and no rank needs to know another's. A part from [`alloc`](Self::alloc) reaches the
     /// ranks on this host without a copy.
     pub fn allgather<P: Payload>(&self, part: P) -> Operation<Vec<Data<P::Item>>> {
-        let signature =
-            element_type::<P::Item>().map(|element| Signature { collective: Collective::Allgather, element });
-        let output = |done: Completion| match (done.error, done.content) {
-            (Some(error), _) => Err(error),
-            (None, Content::Parts(parts)) => parts.into_iter().map(Data::from_span).collect(),
-            (None, _) => unreachable!("an allgather ends with its parts"),
-        };
         let part = self.keep(part);
-        self.call(signature, None, output, |call, _| async move {
-            match collective::allgather(&call, part).await {
-                Ok(parts) => Completion::of(Content::Parts(parts)),
-                Err(error) => Completion::failed(error, Content::Nothing),
-            }
+        self.call(signature::<P::Item>(Collective::Allgather), calls::parts, |call| async move {
+            call.end(collective::allgather(&call, part).await.map(Content::Parts)).await
         })
     }
 
@@ -49,77 +103,92 @@ impl Communicator {
     /// already in its place.
     ///
     /// # Errors
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the length is not a multiple of the size, and
-    /// [`Mismatch`](ErrorKind::Mismatch) if it differs between ranks.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the length is not a multiple of the size.
     pub fn allgather_in_place<B: Target>(&self, buffer: B) -> Operation<B> {
         let buffer = B::into_region(buffer);
         let bytes = buffer.len();
-        let signature = element_type::<B::Item>().and_then(|element| {
-            self.check_divides(bytes / size_of::<B::Item>())?;
-            Ok(Signature { collective: Collective::AllgatherInPlace { bytes }, element })
-        });
-        let output = |done: Completion| operation::target(done.error, done.content);
-        if let (Ok(signature), Some(rounds)) = (&signature, SmallAllgather::new(self.ring(), bytes)) {
-            return self.call_in_rounds(*signature, buffer, output, rounds);
+        let checked = self
+            .check_divides::<B::Item>(bytes)
+            .and_then(|()| signature::<B::Item>(Collective::AllgatherInPlace { bytes }));
+        let signature = match checked {
+            Ok(signature) => signature,
+            Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
+        };
+        if let Some(rounds) = SmallAllgather::chosen(self.roster(), bytes) {
+            return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
         }
-        self.call(signature, Some(buffer), output, |call, mut buffer| async move {
-            let error = collective::allgather_in_place(&call, &mut buffer).await.err();
-            Completion { error, ..Completion::of(buffer.map_or(Content::Nothing, Content::Target)) }
+        self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {
+            let outcome = collective::allgather_in_place(&call, &mut buffer).await;
+            call.end_in(buffer, bytes, outcome).await
         })
     }
 
-    fn check_divides(&self, len: usize) -> Result<()> {
-        let size = self.size();
-        if len.is_multiple_of(size) {
+    /// Sends each rank its one of `parts`, and returns the part from each, both in rank order. Parts may differ in length.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless there is one part for each rank.
+    pub fn alltoall<P: Payload>(&self, parts: impl IntoIterator<Item = P>) -> Operation<Vec<Data<P::Item>>> {
+        // The iterator may be endless.
+        let parts: Vec<Span> = parts.into_iter().take(self.size() + 1).map(|part| self.keep(part)).collect();
+        let counted = self.check_part_count(parts.len(), parts.len() <= self.size());
+        self.call(counted.and_then(|()| signature::<P::Item>(Collective::Alltoall)), calls::parts, |call| async move {
+            call.end(collective::alltoall(&call, parts).await.map(Content::Parts)).await
+        })
+    }
+
+    /// As [`alltoall`](Self::alltoall), for equal parts that lie end to end, in `parts` and in `buffer`.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless the two have one length, a multiple of the size.
+    pub fn alltoall_into<B: Target>(&self, parts: impl Payload<Item = B::Item>, buffer: B) -> Operation<B> {
+        self.alltoall_payload_into(parts, B::into_region(buffer))
+    }
+
+    fn alltoall_payload_into<P: Payload, B: Target>(&self, parts: P, mut buffer: Region) -> Operation<B> {
+        let bytes = buffer.len();
+        let checked = signature::<P::Item>(Collective::AlltoallInto { bytes }).and_then(|signature| {
+            check_same_len(size_of::<P::Item>(), P::bytes_of(&parts).len(), bytes)?;
+            self.check_divides::<P::Item>(bytes).map(|()| signature)
+        });
+        let signature = match checked {
+            Ok(signature) => signature,
+            Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
+        };
+        if let Some(rounds) = SmallAlltoall::chosen(self.roster(), P::bytes_of(&parts), &mut buffer) {
+            return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
+        }
+        let parts = self.keep(parts);
+        self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {
+            let outcome = collective::alltoall_into(&call, parts, &mut buffer).await;
+            call.end_in(buffer, bytes, outcome).await
+        })
+    }
+
+    fn check_given(&self, root: Rank, is_given: bool, what: &str) -> Result<()> {
+        if is_given || self.rank() != root {
             return Ok(());
         }
-        let message = format!("a buffer of {len} elements does not divide among {size} ranks; give each an equal part");
+        let message = format!("rank {root} is the root, but passed `None`; the root must pass `Some({what})`");
         Err(Error::new(ErrorKind::InvalidArgument, message))
     }
 
-    #[inline]
-    fn ring(&self) -> Ring {
-        Ring { rank: self.rank(), size: self.size() }
-    }
-
-    #[inline]
-    fn next_call(&self) -> CallId {
-        CallId { scope: self.scope, order: self.calls.fetch_add(1, Ordering::Relaxed) }
-    }
-
-    #[inline]
-    fn call_in_rounds<T>(
-        &self,
-        signature: Signature,
-        buffer: Region,
-        output: Output<T>,
-        rounds: impl Rounds + 'static,
-    ) -> Operation<T> {
-        let call = self.next_call();
-        match self.engine().call_in_rounds(Schedule::new(call, signature, buffer, rounds)) {
-            Ok(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
-            Err((error, buffer)) => self.ended(Err(error), Content::Target(buffer), output),
+    fn check_part_count(&self, count: usize, is_exact: bool) -> Result<()> {
+        let size = self.size();
+        if count == size {
+            return Ok(());
         }
+        let count = if is_exact { count.to_string() } else { format!("more than {size}") };
+        let message =
+            format!("the number of parts is {count}, for {size} ranks; give one for each rank, empty if need be");
+        Err(Error::new(ErrorKind::InvalidArgument, message))
     }
+}
 
-    /// Starts `algorithm` on `buffer`, unless the arguments gave no signature.
-    #[inline]
-    fn call<T, F: Future<Output = Completion> + Send + 'static>(
-        &self,
-        signature: Result<Signature>,
-        mut buffer: Option<Region>,
-        output: Output<T>,
-        algorithm: impl FnOnce(Call, Option<Region>) -> F,
-    ) -> Operation<T> {
-        let engine = self.engine();
-        let id = self.next_call();
-        // The other ranks would wait for this one for ever.
-        let signature = signature.inspect_err(|error| drop(engine.intervene(|core| core.protocol.break_for(error))));
-        let started = signature.and_then(|signature| {
-            let call = |op| Call { engine: engine.clone(), op, id, signature };
-            let op = engine.call(id, |op| Box::pin(algorithm(call(op), buffer.take())))?;
-            Ok(self.wait_for(op, None, Purpose::Collective { call: id, signature }, output))
-        });
-        started.unwrap_or_else(|error| self.ended(Err(error), buffer.map_or(Content::Nothing, Content::Target), output))
+fn check_same_len(element: usize, parts_bytes: usize, buffer_bytes: usize) -> Result<()> {
+    if parts_bytes == buffer_bytes {
+        return Ok(());
     }
+    let (parts, buffer) = (parts_bytes / element, buffer_bytes / element);
+    let message = format!("the parts have {parts} elements in all, and the buffer {buffer}; make them equally long");
+    Err(Error::new(ErrorKind::InvalidArgument, message))
 }

@@ -4,8 +4,10 @@ use std::{env, process};
 
 use futures::channel::oneshot;
 
+use std::sync::Arc;
+
 use super::Communicator;
-use crate::{Builder, Error, Launcher, Result, progress::Engine};
+use crate::{Builder, Error, Launcher, Result, collective::CutOvers, progress::Engine};
 
 /// Joins the job that this process was launched into, with the settings in its environment.
 ///
@@ -47,11 +49,15 @@ impl Builder {
     /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size or version, or has this rank.
     /// - [`Timeout`](crate::ErrorKind::Timeout), naming the ranks that did not come.
     pub async fn join(self) -> Result<Communicator> {
-        self.form(Engine::start).await.map(Communicator::new)
+        self.form(Engine::start).await.map(whole_job)
     }
 
     /// A whole job inside this process, with these settings and a secret of its own. Element `i` is rank `i`.
     pub async fn local(self, ranks: usize) -> Result<Vec<Communicator>> {
-        Ok(self.form_local(ranks, Engine::start).await?.into_iter().map(Communicator::new).collect())
+        Ok(self.form_local(ranks, Engine::start).await?.into_iter().map(whole_job).collect())
     }
+}
+
+fn whole_job(engine: Arc<Engine>) -> Communicator {
+    Communicator::new(engine, CutOvers::default())
 }

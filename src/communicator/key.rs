@@ -23,7 +23,7 @@ const TUPLE: u8 = 3;
 pub(super) fn derive<K: Key>(parent: ScopeId, key: &K) -> ScopeId {
     let mut bytes = parent.to_bytes();
     K::encode(key, &mut bytes);
-    ScopeId::read(&mut blake3::hash(&bytes).as_slice()).expect("a hash is longer than an id")
+    ScopeId::read(&mut blake3::hash(&bytes).as_slice()).expect("a hash is longer than an id").within(parent.group())
 }
 
 fn encode_bytes(bytes: &[u8], into: &mut Vec<u8>) {

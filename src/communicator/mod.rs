@@ -1,10 +1,13 @@
 //! The public verbs. Each checks its arguments and starts an operation.
 
+mod calls;
 mod collectives;
 mod join;
 mod key;
 mod operation;
 mod point_to_point;
+mod reductions;
+mod subgroups;
 mod timeout;
 
 use std::{
@@ -23,9 +26,10 @@ pub use self::{
 };
 use crate::{
     Buffer, Element, Error, ErrorKind, LinkStats, Rank, Result,
+    collective::{CutOvers, Roster},
     memory::{ElementType, host_memory},
     progress::{Engine, Switchboard},
-    protocol::Protocol,
+    protocol::{Group, Protocol},
     wire::ScopeId,
 };
 
@@ -35,7 +39,7 @@ use crate::{
 /// dropped, the rank leaves the job in the background. Await [`shutdown`](Self::shutdown) before the process exits.
 #[derive(Clone)]
 pub struct Communicator {
-    job: Arc<Job>,
+    member: Arc<Member>,
     scope: ScopeId,
     /// How many collectives have been called in this use of the scope.
     calls: Arc<AtomicU64>,
@@ -51,26 +55,70 @@ impl Drop for Job {
     }
 }
 
+/// This rank's place in one group, which all its scopes and operations share.
+struct Member {
+    job: Arc<Job>,
+    roster: Arc<Roster>,
+}
+
+impl Member {
+    #[inline]
+    fn engine(&self) -> &Arc<Engine> {
+        &self.job.0
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.engine().lock().protocol.forget_group(self.roster.group.id);
+    }
+}
+
 impl Communicator {
-    pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self { job: Arc::new(Job(engine)), scope: ScopeId::default(), calls: Arc::default(), timeout: None }
+    pub(crate) fn new(engine: Arc<Engine>, cut_overs: CutOvers) -> Self {
+        let roster = Roster::new(Group::whole_job(engine.rank, engine.size), &engine.hosts, cut_overs);
+        Self::of_group(Arc::new(Job(engine)), roster, None)
+    }
+
+    fn of_group(job: Arc<Job>, roster: Roster, timeout: Option<Duration>) -> Self {
+        if !roster.group.is_whole_job() {
+            job.0.lock().protocol.remember_group(roster.group.clone());
+        }
+        let scope = ScopeId::default().within(roster.group.id);
+        Self { member: Arc::new(Member { job, roster: Arc::new(roster) }), scope, calls: Arc::default(), timeout }
     }
 
     #[inline]
     fn engine(&self) -> &Arc<Engine> {
-        &self.job.0
+        self.member.engine()
+    }
+
+    #[inline]
+    fn roster(&self) -> &Roster {
+        &self.member.roster
+    }
+
+    #[inline]
+    fn group(&self) -> &Group {
+        &self.roster().group
     }
 
     /// This member's number, from 0.
     #[inline]
     pub fn rank(&self) -> Rank {
-        self.engine().rank
+        self.group().rank
     }
 
     /// How many members there are.
     #[inline]
     pub fn size(&self) -> usize {
-        self.engine().size
+        self.members().len()
+    }
+
+    /// Each member's rank in the job as it first formed. [`split`](Self::split) does not change these.
+    #[inline]
+    pub fn members(&self) -> &[Rank] {
+        &self.group().members
     }
 
     /// The same ranks, with messages and an order of collectives of its own. Communicates nothing.
@@ -80,7 +128,7 @@ impl Communicator {
     #[must_use]
     pub fn scope(&self, key: impl Key) -> Self {
         Self {
-            job: self.job.clone(),
+            member: self.member.clone(),
             scope: key::derive(self.scope, &key),
             calls: Arc::default(),
             timeout: self.timeout,
@@ -88,7 +136,7 @@ impl Communicator {
     }
 
     /// A clone whose operations fail with [`Timeout`](ErrorKind::Timeout) when they take longer, counted from their
-    /// call. Its scopes inherit that.
+    /// call. Its scopes and subgroups inherit that.
     ///
     /// A timeout acts as dropping the [`Operation`] does. A collective that times out takes up to 250 ms more to ask
     /// which ranks are absent.
@@ -122,7 +170,7 @@ impl Communicator {
         Ok(buffer)
     }
 
-    /// Leaves the job: delivers what was sent, says goodbye, and ends every clone and scope on this rank.
+    /// Leaves the job: delivers what was sent, says goodbye, and ends every clone, scope and subgroup on this rank.
     ///
     /// Sends and collectives that have begun are finished first, so it waits for their other ends. It does not wait for
     /// other ranks to shut down. Unmatched receives here fail with [`Closed`](ErrorKind::Closed), and unmatched sends
@@ -131,14 +179,15 @@ impl Communicator {
         self.wait_for(self.engine().begin(Protocol::shutdown), None, Purpose::Shutdown, operation::unit)
     }
 
-    /// The links that this rank has opened so far, by peer, and the bytes that each has brought.
+    /// The links that this rank has opened so far, and the bytes that each has brought. Peers are ranks of the job.
     pub fn links(&self) -> Vec<LinkStats> {
         self.engine().lock().protocol.links()
     }
 
+    /// A member's rank in the job, which is how all lower layers know it.
     #[inline]
-    fn check_rank(&self, rank: Rank) -> Result<()> {
-        if rank < self.size() { Ok(()) } else { Err(self.no_such_rank(rank)) }
+    fn in_job(&self, rank: Rank) -> Result<Rank> {
+        self.members().get(rank).copied().ok_or_else(|| self.no_such_rank(rank))
     }
 
     #[cold]

@@ -11,7 +11,7 @@ use std::{
 use futures::future::FusedFuture;
 
 use super::{
-    Communicator, Job,
+    Communicator, Member,
     timeout::{INQUIRY_TIME, Purpose, Timeout},
 };
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
 /// - A dropped receive consumes nothing. Its message returns to its place, and is matched again.
 #[must_use = "an operation goes on without being awaited, but its result and any error are lost"]
 pub struct Operation<T> {
-    job: Arc<Job>,
+    member: Arc<Member>,
     state: State,
     timeout: Option<Box<Timeout>>,
     /// Turns the completion into what the verb returns.
@@ -59,12 +59,17 @@ impl Communicator {
         // A deadline beyond the end of the clock is none.
         let deadline = self.timeout.and_then(|limit| Instant::now().checked_add(limit));
         let timeout = self.timeout.map(|limit| Box::new(Timeout { limit, purpose }));
-        Operation { job: self.job.clone(), state: State::Waiting(Wait::new(op, companion, deadline)), timeout, output }
+        Operation {
+            member: self.member.clone(),
+            state: State::Waiting(Wait::new(op, companion, deadline)),
+            timeout,
+            output,
+        }
     }
 
     #[inline(always)]
     pub(super) fn ended<T>(&self, sent: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
-        Operation { job: self.job.clone(), state: State::Ended(sent, content), timeout: None, output }
+        Operation { member: self.member.clone(), state: State::Ended(sent, content), timeout: None, output }
     }
 }
 
@@ -72,7 +77,7 @@ impl<T> Operation<T> {
     /// A live count of this operation's bytes. It outlasts the operation, and does not borrow it.
     pub fn progress(&self) -> Progress {
         match &self.state {
-            State::Waiting(wait) => self.job.0.lock().protocol.operations[wait.op].tally.watch(),
+            State::Waiting(wait) => self.member.engine().lock().protocol.operations[wait.op].tally.watch(),
             &State::Ended(Ok(total), _) | &State::Resolved(Some(total)) => Progress::new(total, Some(total)),
             State::Ended(Err(_), _) | State::Inquiring(_) | State::Resolved(None) => Progress::new(0, None),
         }
@@ -80,12 +85,12 @@ impl<T> Operation<T> {
 
     #[cold]
     fn time_out(&mut self, cx: &mut Context) -> Poll<Completion> {
-        let engine = &self.job.0;
+        let engine = self.member.engine();
         let timeout = self.timeout.as_ref().expect("only a timeout sets a deadline");
         match (mem::replace(&mut self.state, State::Resolved(None)), timeout.purpose) {
             (State::Waiting(mut wait), Purpose::Collective { call, .. }) => {
                 engine.abandon(&mut wait);
-                let inquiry = engine.begin(|protocol| protocol.inquire(call));
+                let inquiry = engine.begin(|protocol| protocol.inquire(call, &self.member.roster.group));
                 self.state = State::Inquiring(Wait::new(inquiry, None, Some(Instant::now() + INQUIRY_TIME)));
                 self.poll_completion(cx)
             }
@@ -99,7 +104,7 @@ impl<T> Operation<T> {
 
     #[inline(always)]
     fn poll_completion(&mut self, cx: &mut Context) -> Poll<Completion> {
-        let engine = &self.job.0;
+        let engine = self.member.engine();
         match &mut self.state {
             State::Waiting(wait) => ready!(engine.poll(wait, cx)).map_or_else(|| self.time_out(cx), Poll::Ready),
             State::Ended(Ok(sent), _) => {
@@ -109,7 +114,7 @@ impl<T> Operation<T> {
             State::Ended(Err(error), content) => Poll::Ready(Completion::failed(error.clone(), mem::take(content))),
             State::Inquiring(wait) => {
                 let content = ready!(engine.poll(wait, cx)).map_or_else(|| engine.abandon(wait), |done| done.content);
-                let findings = if let Content::Findings(findings) = content { *findings } else { Findings::default() };
+                let findings = content.into_value::<Findings>().unwrap_or_default();
                 let timeout = self.timeout.as_ref().expect("only a timeout leads to an inquiry");
                 Poll::Ready(Completion::failed(timeout.of_collective(engine.rank, findings), Content::Nothing))
             }
@@ -123,7 +128,12 @@ impl<T> Future for Operation<T> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T>> {
-        let completion = ready!(self.poll_completion(cx));
+        let mut completion = ready!(self.poll_completion(cx));
+        let group = &self.member.roster.group;
+        if !group.is_whole_job() {
+            completion.source = group.place_of(completion.source).unwrap_or_default();
+            completion.error = completion.error.map(|error| group.renumber(&error));
+        }
         self.state = State::Resolved(completion.error.is_none().then_some(completion.len));
         Poll::Ready((self.output)(completion))
     }
@@ -139,7 +149,7 @@ impl<T> Drop for Operation<T> {
     #[inline(always)]
     fn drop(&mut self) {
         if let State::Waiting(wait) | State::Inquiring(wait) = &mut self.state {
-            self.job.0.abandon(wait);
+            self.member.engine().abandon(wait);
         }
     }
 }

@@ -143,7 +143,7 @@ impl Communicator {
             }
             (Some(to), Some(from)) => {
                 let exchange = || {
-                    self.check_rank(from)?;
+                    let (to, from) = (self.in_job(to)?, self.in_job(from)?);
                     let expects = Expects::Elements(element_type::<P::Item>()?);
                     let send = self.start_send(to, tag, data)?;
                     let receive = self.start_receive(Some(from), Some(tag), expects, Sink::Data);
@@ -157,16 +157,15 @@ impl Communicator {
     #[inline]
     fn send_with<P: Payload, T>(&self, to: Rank, tag: Tag, data: P, output: Output<T>) -> Operation<T> {
         let len = P::bytes_of(&data).len();
-        match self.start_send(to, tag, data) {
-            Ok(Some(op)) => self.wait_for(op, None, Purpose::Send { to, tag }, output),
+        match self.in_job(to).and_then(|to| Ok((to, self.start_send(to, tag, data)?))) {
+            Ok((to, Some(op))) => self.wait_for(op, None, Purpose::Send { to, tag }, output),
             ended => self.ended(ended.map(|_| len), Content::Nothing, output),
         }
     }
 
-    /// `None` if the message is out of this rank's hands already.
+    /// `to` is a rank of the job. `None` if the message is out of this rank's hands already.
     #[inline(always)]
     fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
-        self.check_rank(to)?;
         let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, collective: None };
         Ok(match self.engine().send_now(to, &envelope, P::bytes_of(&data), None) {
             Some(Sent::Already) => None,
@@ -189,9 +188,9 @@ impl Communicator {
         sink: Sink,
         output: Output<T>,
     ) -> Operation<T> {
-        let (from, tag) = (F::chosen(from), G::chosen(tag));
-        match (from.map_or(Ok(()), |from| self.check_rank(from)).and(expects), sink) {
-            (Ok(expects), sink) => self.wait_for(
+        let (from, tag) = (F::chosen(from).map(|from| self.in_job(from)).transpose(), G::chosen(tag));
+        match (from.and_then(|from| Ok((from, expects?))), sink) {
+            (Ok((from, expects)), sink) => self.wait_for(
                 self.start_receive(from, tag, expects, sink),
                 None,
                 Purpose::Receive { from, tag },

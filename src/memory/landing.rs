@@ -14,7 +14,7 @@ pub struct Landing {
 impl Landing {
     /// A landing for `len` bytes at the front of `destination`.
     pub fn new(destination: Region, len: usize) -> Self {
-        let (whole, mut hole) = destination.divide();
+        let (whole, mut hole) = destination.divide(false);
         hole.truncate(len);
         Self { whole, holes: BTreeMap::from([(0, hole)]) }
     }

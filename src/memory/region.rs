@@ -38,7 +38,7 @@ enum Backing {
     Heap(Allocation),
     Arena(Block),
     Bytes(BytesMut),
-    Divided(Region),
+    Divided { whole: Region, lendable: bool },
 }
 
 impl Region {
@@ -162,19 +162,21 @@ impl Region {
     }
 
     /// Returns the same bytes to be split and handed out, and the means to get this region back afterwards.
-    pub fn divide(self) -> (Whole, Self) {
+    /// A piece that is `lendable` may be out for as long as a peer likes.
+    pub fn divide(self, lendable: bool) -> (Whole, Self) {
         let (start, len) = (self.start, self.len);
-        let backing = Arc::new(Backing::Divided(self));
+        let backing = Arc::new(Backing::Divided { whole: self, lendable });
         (Whole(backing.clone()), Self { start, len, keeper: Keeper::Shared(backing) })
     }
 
-    /// The arena block of these bytes. A piece of a divided region has none, as its owner wants it back.
+    /// The arena block of these bytes. Only then can they be lent.
     pub(super) fn block(&self) -> Option<&Block> {
         match &self.keeper {
             Keeper::Shared(backing) => match &**backing {
                 Backing::Arena(block) => Some(block),
                 Backing::Heap(_kept) => None,
-                Backing::Bytes(_) | Backing::Divided(_) => None,
+                Backing::Divided { whole, lendable: true } => whole.block(),
+                Backing::Bytes(_) | Backing::Divided { .. } => None,
             },
             Keeper::Sole(_) => None,
         }
@@ -224,7 +226,7 @@ impl Whole {
     /// The region as it was divided, or `None` while any piece of it lives.
     pub fn reclaim(self) -> Option<Region> {
         match Arc::into_inner(self.0)? {
-            Backing::Divided(region) => Some(region),
+            Backing::Divided { whole, .. } => Some(whole),
             _ => unreachable!("only `divide` makes a `Whole`"),
         }
     }

@@ -96,7 +96,7 @@ impl Span {
         }
     }
 
-    /// Whether these bytes lie in an arena, and nobody is waiting to write them again.
+    /// Whether these bytes lie in an arena, and their owner can wait for a borrower.
     pub fn is_lendable(&self) -> bool {
         self.lendable().is_some()
     }

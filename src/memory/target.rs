@@ -17,10 +17,8 @@ pub(super) mod sealed {
     use crate::memory::Region;
 
     pub trait Target {
-        #[inline(always)]
         fn into_region(target: Self) -> Region;
         /// Undoes `into_region`.
-        #[inline(always)]
         fn from_region(region: Region) -> Self;
     }
 }
@@ -34,13 +32,13 @@ fn convert<A, B>(value: A, conversion: impl FnOnce(A) -> B) -> B {
 macro_rules! targets {
     ($([$($generics:tt)*] $type:ty => $item:ty, $into:expr, $from:expr;)*) => { $(
         impl<$($generics)*> sealed::Target for $type {
-        #[inline(always)]
-fn into_region(target: Self) -> Region {
+            #[inline(always)]
+            fn into_region(target: Self) -> Region {
                 convert(target, $into)
             }
 
-        #[inline(always)]
-fn from_region(region: Region) -> Self {
+            #[inline(always)]
+            fn from_region(region: Region) -> Self {
                 convert(region, $from)
             }
         }

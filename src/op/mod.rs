@@ -33,7 +33,6 @@ mod dispatch;
 #[cfg(feature = "half")]
 mod half_precision;
 mod kernel;
-#[allow(dead_code)]
 mod operator;
 #[cfg(test)]
 mod tests;
@@ -41,7 +40,6 @@ mod tests;
 use std::fmt;
 
 pub use self::builtin::{BitAnd, BitOr, BitXor, Builtin, Max, Min, Product, Sum};
-#[allow(unused_imports)]
 pub(crate) use self::operator::Operator;
 
 /// An associative operator on elements of type `T`. It need not commute.

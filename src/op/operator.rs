@@ -37,8 +37,8 @@ impl Operator {
         }
     }
 
-    /// Whether swapping the operands is known to give the same bits.
-    pub fn commutes(&self) -> bool {
+    /// A built-in operator is quick, and gives the same bits with its operands swapped.
+    pub fn is_builtin(&self) -> bool {
         matches!(self.kind, Kind::Builtin(_))
     }
 

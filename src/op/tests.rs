@@ -234,7 +234,7 @@ fn only_built_in_operators_have_names_and_commute() {
     for (number, (operator, name)) in (0..).zip(operators) {
         assert_eq!(operator.name().to_string(), name);
         assert_eq!(operator.name().to_bytes(), [number]);
-        assert_eq!(operator.commutes(), operator.name() != OperatorName::default());
+        assert_eq!(operator.is_builtin(), operator.name() != OperatorName::default());
     }
 }
 

@@ -28,7 +28,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::{alarm::Alarm, ports::Ports, turn::Task};
 pub use self::{
-    switchboard::{Denial, NewLink, Seat, Switchboard, Unreachable},
+    switchboard::{Denial, Hosts, NewLink, Seat, Switchboard, Unreachable},
     wait::{Pace, Wait},
 };
 use crate::{
@@ -42,6 +42,7 @@ pub struct Engine {
     pub rank: Rank,
     pub size: usize,
     pub arena: Arc<Arena>,
+    pub hosts: Hosts,
     pace: Pace,
     core: Mutex<Core>,
     alarm: Alarm,
@@ -76,7 +77,7 @@ pub struct Core {
 impl Engine {
     /// An executor that moves only when it is polled, or told to [`work`](Self::work).
     pub fn new(seat: Seat, pace: Pace) -> io::Result<Self> {
-        let Seat { rank, size, arena, eager_limit, dials, .. } = seat;
+        let Seat { rank, size, arena, eager_limit, hosts, dials, .. } = seat;
         let ports = Ports::new(size)?;
         let alarm = Alarm::new(ports.descriptor())?;
         let core = Core {
@@ -92,7 +93,19 @@ impl Engine {
             bytes_seen: 0,
         };
         let (contenders, driven, chores_due, effort) = Default::default();
-        Ok(Self { rank, size, arena, pace, core: Mutex::new(core), alarm, contenders, driven, chores_due, effort })
+        Ok(Self {
+            rank,
+            size,
+            arena,
+            hosts,
+            pace,
+            core: Mutex::new(core),
+            alarm,
+            contenders,
+            driven,
+            chores_due,
+            effort,
+        })
     }
 
     #[inline(always)]

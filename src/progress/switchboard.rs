@@ -16,8 +16,18 @@ pub struct Seat {
     pub eager_limit: Option<usize>,
     /// Whether this rank has to share its cores with other ranks, so that spinning would hold them up.
     pub crowded: bool,
+    pub hosts: Hosts,
     /// Asks for a link to a rank. Dropping it ends the setting up of links.
     pub dials: UnboundedSender<Rank>,
+}
+
+/// Where the job's ranks run. The same on every rank.
+#[derive(Clone, Debug)]
+pub struct Hosts {
+    /// A number for each rank's host.
+    pub of_rank: Vec<usize>,
+    /// Whether ranks on one host are linked by their memory.
+    pub share_memory: bool,
 }
 
 /// A link whose far end has proved who it is.

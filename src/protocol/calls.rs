@@ -1,11 +1,11 @@
-//! The collectives under way, and their common end once one has failed anywhere.
+//! The collectives under way, and the end of a group's collectives once one has failed anywhere.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::{Content, OpId, Protocol, leaving::Phase, lists::Lists, operations::State};
 use crate::{
     Error, ErrorKind,
-    wire::{CallId, Cause, Departure, Frame},
+    wire::{CallId, Cause, Departure, Frame, GroupId},
 };
 
 /// A rank that has finished more calls than this since the one asked about is reported as not having made it.
@@ -16,9 +16,10 @@ pub struct Calls {
     /// Only the first call of each queue runs. There are more when a scope's key is used again.
     live: Lists<CallId, OpId>,
     ended: VecDeque<CallId>,
-    broken: Option<(Cause, Error)>,
-    /// Operations under way have yet to hear of that.
-    news: bool,
+    /// Groups that this rank is not in are here too, so that it passes each notice on once.
+    broken: BTreeMap<GroupId, (Cause, Error)>,
+    /// Those of them whose operations under way have yet to hear of it.
+    news: Vec<GroupId>,
 }
 
 impl Calls {
@@ -37,17 +38,21 @@ impl Calls {
 
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.news
+        !self.news.is_empty()
     }
 
     #[inline]
-    pub fn cause(&self) -> Option<Cause> {
-        self.broken.as_ref().map(|(cause, _)| *cause)
+    pub fn any_broken(&self) -> bool {
+        !self.broken.is_empty()
+    }
+
+    pub fn notices(&self) -> impl Iterator<Item = Frame> {
+        self.broken.iter().map(|(&group, &(cause, _))| Frame::Broken { group, cause })
     }
 
     #[inline]
-    pub fn error(&self) -> Option<&Error> {
-        self.broken.as_ref().map(|(_, error)| error)
+    pub fn error(&self, group: GroupId) -> Option<&Error> {
+        self.broken.get(&group).map(|(_, error)| error)
     }
 }
 
@@ -58,10 +63,11 @@ impl Protocol {
         if self.phase != Phase::Running {
             return Err(self.closed());
         }
-        if let Some(error) = self.calls.error() {
+        if let Some(error) = self.calls.error(call.scope.group()) {
             return Err(error.clone());
         }
         let op = self.operations.begin(State::Running, None, 0, usize::MAX);
+        self.operations[op].group = call.scope.group();
         let is_first = !self.calls.is_live(call);
         self.operations[op].state = State::Calling(self.calls.live.insert(call, self.mailbox.tick(), op));
         Ok((op, is_first))
@@ -85,7 +91,7 @@ impl Protocol {
             self.calls.ended.push_back(call);
         }
         if let Some(error) = &mut error {
-            let first = self.break_for(error);
+            let first = self.break_for(self.operations[op].group, error);
             // A rank that leaves because collectives have ended is not their cause.
             if error.kind() == ErrorKind::PeerLeft {
                 *error = first;
@@ -98,40 +104,43 @@ impl Protocol {
         }
     }
 
-    /// Ends collectives everywhere, because one has failed here. Returns the error of the first cause.
+    /// Ends a group's collectives everywhere, because one has failed here. Returns the error of the first cause.
     #[cold]
-    pub fn break_for(&mut self, error: &Error) -> Error {
+    pub fn break_for(&mut self, group: GroupId, error: &Error) -> Error {
         let cause = match (error.kind(), error.ranks()) {
             (ErrorKind::PeerFailed, &[rank]) => Cause::Departed { rank, how: Departure::Failed },
             (ErrorKind::PeerLeft, &[rank]) => Cause::Departed { rank, how: Departure::Left },
             (ErrorKind::TooLarge, _) => Cause::TooLarge { rank: self.rank },
             _ => Cause::Local { rank: self.rank },
         };
-        self.break_by(cause)
+        self.break_by(group, cause)
     }
 
-    /// Ends collectives, and returns the error of the first cause.
+    /// Ends a group's collectives, and returns the error of the first cause.
     #[cold]
-    pub(super) fn break_by(&mut self, cause: Cause) -> Error {
-        if let Some(error) = self.calls.error() {
+    pub(super) fn break_by(&mut self, group: GroupId, cause: Cause) -> Error {
+        if let Some(error) = self.calls.error(group) {
             return error.clone();
         }
         // At once, so that on each link the cause comes before any refusal that it leads to.
         for rank in self.peers.linked() {
-            self.peers.tell(rank, Frame::Broken { cause });
+            self.peers.tell(rank, Frame::Broken { group, cause });
         }
         let error = self.error_of(cause);
-        (self.calls.broken, self.calls.news) = (Some((cause, error.clone())), true);
+        self.calls.broken.insert(group, (cause, error.clone()));
+        self.calls.news.push(group);
         error
     }
 
     #[cold]
     pub(super) fn announce_break(&mut self) {
-        self.calls.news = false;
-        let Some(error) = self.calls.error().cloned() else { return };
-        self.fail_receives(&error, |pattern| pattern.collective);
-        let ranks: Vec<_> = self.peers.iter().map(|(rank, _)| rank).collect();
-        ranks.into_iter().for_each(|rank| self.fail_queued(rank, &error, |collective| collective));
+        while let Some(group) = self.calls.news.pop() {
+            let error = self.calls.broken[&group].1.clone();
+            self.fail_receives(&error, |pattern| pattern.collective_group() == Some(group));
+            for rank in self.peers.iter().map(|(rank, _)| rank).collect::<Vec<_>>() {
+                self.fail_queued(rank, &error, |envelope| envelope.collective_group() == Some(group));
+            }
+        }
         self.turn_away_unwanted();
     }
 

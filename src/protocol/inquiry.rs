@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{Content, OpId, Protocol, leaving::Phase, operations::State};
+use super::{Content, Group, OpId, Protocol, leaving::Phase, operations::State};
 use crate::{
     Rank,
     wire::{CallId, Frame},
 };
 
-/// In a larger job only linked ranks are asked: all ranks time out together, and would make a link for every pair.
-const LARGEST_JOB_ASKED_WHOLE: usize = 64;
+/// In a larger group only linked ranks are asked: all ranks time out together, and would make a link for every pair.
+const LARGEST_GROUP_ASKED_WHOLE: usize = 64;
 
 pub struct Inquiry {
     pub op: OpId,
@@ -27,12 +27,12 @@ pub struct Findings {
 
 impl Protocol {
     /// Asks other ranks whether they have made `call`. The operation completes with the findings.
-    pub fn inquire(&mut self, call: CallId) -> OpId {
+    pub fn inquire(&mut self, call: CallId, group: &Group) -> OpId {
         let op = self.operations.begin(State::Running, None, 0, 0);
-        let asked = if self.size <= LARGEST_JOB_ASKED_WHOLE && self.phase == Phase::Running {
-            (0..self.size).filter(|&rank| rank != self.rank).collect()
+        let asked: Vec<_> = if group.members.len() <= LARGEST_GROUP_ASKED_WHOLE && self.phase == Phase::Running {
+            group.others().collect()
         } else {
-            self.peers.linked()
+            self.peers.linked().into_iter().filter(|&rank| group.place_of(rank).is_some()).collect()
         };
         for &rank in &asked {
             self.peers.connect(rank);
@@ -58,7 +58,7 @@ impl Protocol {
         let inquiry = self.inquiries.extract_if(.., |inquiry| inquiry.op == op).next();
         if let Some(Inquiry { mut absent, silent, .. }) = inquiry {
             absent.sort_unstable();
-            self.succeed(op, Content::Findings(Box::new(Findings { absent, silent: Vec::from_iter(silent) })));
+            self.succeed(op, Content::Value(Box::new(Findings { absent, silent: Vec::from_iter(silent) })));
         }
     }
 }

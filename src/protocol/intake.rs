@@ -75,7 +75,7 @@ impl Protocol {
                 return Err("it named a rank that the job does not have");
             }
             Frame::Departed { rank, how } => self.on_rumour(rank, how),
-            Frame::Broken { cause } => drop(self.break_by(cause)),
+            Frame::Broken { group, cause } => drop(self.break_by(group, cause)),
             Frame::Ask { call } => self.peers.tell(rank, Frame::Answer { call, called: self.calls.was_made(call) }),
             Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }

@@ -80,11 +80,12 @@ impl Protocol {
         let Some(call) = label.envelope.call() else {
             return (self.phase != Phase::Running).then_some(Refusal::Leaving);
         };
+        let group = call.scope.group();
         if self.phase != Phase::Running && !self.calls.is_live(call) {
             // Its sender waits for a call that this rank will never make.
-            self.break_by(Cause::Departed { rank: self.rank, how: Departure::Left });
+            self.break_by(group, Cause::Departed { rank: self.rank, how: Departure::Left });
         }
-        self.calls.cause().map(|_| Refusal::Broken)
+        self.calls.error(group).map(|_| Refusal::Broken { group })
     }
 
     pub(super) fn turn_away_unwanted(&mut self) {

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Rank, Tag,
     memory::Span,
-    wire::{CallId, Envelope, Location, ScopeId, TransferId},
+    wire::{CallId, Envelope, GroupId, Location, ScopeId, TransferId},
 };
 
 /// Which messages a receive takes. Compact, since it is compared for every message.
@@ -47,6 +47,12 @@ impl Pattern {
     #[inline]
     pub fn source(&self) -> Option<Rank> {
         (self.shape() & ANY_SOURCE == 0).then_some(self.source as Rank)
+    }
+
+    /// The group whose collectives it belongs to, unless it is the user's.
+    #[inline]
+    pub fn collective_group(&self) -> Option<GroupId> {
+        self.collective.then(|| self.scope.group())
     }
 
     #[inline]

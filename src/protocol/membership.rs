@@ -4,14 +4,15 @@ use std::{fmt, io, mem};
 
 use super::{
     LinkStats, Protocol,
+    group::WHOLE_JOB,
     intake::Violation,
     leaving::Phase,
     peer::{Connection, Peer},
 };
 use crate::{
-    Error, ErrorKind, Rank, Result,
+    Error, ErrorKind, Rank,
     transport::Link,
-    wire::{Departure, Frame},
+    wire::{Departure, Frame, GroupId},
 };
 
 impl Peer {
@@ -72,14 +73,11 @@ impl Protocol {
         peer.announce_leaving = self.phase == Phase::Leaving;
         (peer.stats.peer, peer.stats.backend) = (rank, backend);
         self.fit_frames(rank, link.capabilities(), max_msg_size);
-        if let Some(cause) = self.calls.cause() {
-            self.peers.tell(rank, Frame::Broken { cause });
-        }
         let departed = self
             .peers
             .iter()
             .filter_map(|(rank, peer)| Some(Frame::Departed { rank, how: peer.departure.as_ref()?.0 }));
-        for notice in departed.collect::<Vec<_>>() {
+        for notice in self.calls.notices().chain(departed).collect::<Vec<_>>() {
             self.peers.tell(rank, notice);
         }
         self.peers.make_due(rank);
@@ -170,39 +168,45 @@ impl Protocol {
         self.silent_ranks += usize::from(!peer.is_silent());
         peer.leaving = true;
         let error = self.left(rank);
-        self.fail_queued(rank, &error, |collective| !collective);
+        self.fail_queued(rank, &error, |envelope| envelope.collective.is_none());
         self.fail_receives(&error, |pattern| pattern.source() == Some(rank) && !pattern.collective);
         self.close_ranks();
     }
 
+    /// Fails the receives from any rank that have nobody left to hear from.
     fn close_ranks(&mut self) {
-        if self.phase == Phase::Running
-            && let Err(error) = self.watch_sentinel()
-            && self.mailbox.has_receives_from_anyone()
-        {
-            self.fail_receives(&error, |pattern| pattern.source().is_none());
+        if self.phase != Phase::Running {
+            return;
+        }
+        self.watch_sentinel();
+        if self.mailbox.has_receives_from_anyone() {
+            for group in self.groups.keys().copied().chain([WHOLE_JOB]).collect::<Vec<_>>() {
+                if let Some(error) = self.obstacle_to_anyone(group) {
+                    self.fail_receives(&error, |pattern| pattern.source().is_none() && pattern.scope.group() == group);
+                }
+            }
         }
     }
 
-    /// Keeps a link to the next rank that can still send, so that notices go round however many ranks depart. Fails if
-    /// there is none, but for a rank alone in its job, which can only be waiting for itself.
-    pub(super) fn watch_sentinel(&mut self) -> Result<()> {
-        if self.size == 1 {
-            return Ok(());
-        }
-        if self.silent_ranks == self.size - 1 {
-            return Err(self.everyone_gone());
-        }
-        while self.sentinel == self.rank || self.peers.at(self.sentinel).is_silent() {
-            self.sentinel = (self.sentinel + 1) % self.size;
-        }
-        self.peers.connect(self.sentinel);
-        Ok(())
+    /// Why no other member of `group` can send this rank a message, if so.
+    #[inline(never)]
+    pub(super) fn obstacle_to_anyone(&mut self, group: GroupId) -> Option<Error> {
+        self.watch_sentinel();
+        self.obstacle(self.rank, None).or_else(|| match self.groups.get(&group) {
+            Some(group) => self.everyone_gone(group.others()),
+            None if self.silent_ranks < self.size - 1 => None,
+            None => self.everyone_gone((0..self.size).filter(|&rank| rank != self.rank)),
+        })
     }
 
-    /// How many linked ranks can reach this one's memory.
-    pub fn neighbours_in_memory(&self) -> usize {
-        self.peers.iter().filter(|(_, peer)| peer.memory.is_some()).count()
+    /// Keeps a link to the next rank that can still send, so that notices go round however many ranks depart.
+    fn watch_sentinel(&mut self) {
+        if self.phase == Phase::Running && self.silent_ranks < self.size - 1 {
+            while self.sentinel == self.rank || self.peers.at(self.sentinel).is_silent() {
+                self.sentinel = (self.sentinel + 1) % self.size;
+            }
+            self.peers.connect(self.sentinel);
+        }
     }
 
     pub fn links(&self) -> Vec<LinkStats> {
@@ -247,20 +251,21 @@ impl Protocol {
         }
     }
 
-    #[cold]
-    fn everyone_gone(&self) -> Error {
-        let has_failed = |peer: &Peer| matches!(peer.departure, Some((Departure::Failed, _)));
-        let mut ranks: Vec<_> = self.peers.iter().filter(|(_, peer)| has_failed(peer)).map(|(rank, _)| rank).collect();
-        ranks.sort_unstable();
-        let message = format!("rank {} waits for a message from any rank, but every other is gone", self.rank);
-        if ranks.is_empty() {
-            return Error::blaming(
-                ErrorKind::PeerLeft,
-                Vec::from_iter((0..self.size).filter(|&rank| rank != self.rank)),
-                message,
-            );
+    /// The error if all `others` are gone. A rank with no others can only be waiting for itself.
+    fn everyone_gone(&self, others: impl Iterator<Item = Rank> + Clone) -> Option<Error> {
+        others.clone().next()?;
+        if !others.clone().all(|rank| self.peers.get(rank).is_some_and(Peer::is_silent)) {
+            return None;
         }
-        let message = format!("{message}; {} failed", crate::error::Ranks(&ranks));
-        Error::blaming(ErrorKind::PeerFailed, ranks, message)
+        let has_failed = |peer: &Peer| matches!(peer.departure, Some((Departure::Failed, _)));
+        let mut failed: Vec<_> = others.clone().filter(|&rank| self.peers.get(rank).is_some_and(has_failed)).collect();
+        failed.sort_unstable();
+        let message = format!("rank {} waits for a message from any rank, but every other is gone", self.rank);
+        Some(if failed.is_empty() {
+            Error::blaming(ErrorKind::PeerLeft, Vec::from_iter(others), message)
+        } else {
+            let message = format!("{message}; {} failed", crate::error::Ranks(&failed));
+            Error::blaming(ErrorKind::PeerFailed, failed, message)
+        })
     }
 }

@@ -6,6 +6,7 @@
 mod calls;
 mod claims;
 mod copies;
+mod group;
 mod incoming;
 mod inquiry;
 mod intake;
@@ -25,21 +26,28 @@ mod tally;
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use self::{
     calls::Calls, copies::Copies, inquiry::Inquiry, leaving::Phase, mailbox::Mailbox, operations::Operations,
     peer::Peers,
 };
 pub use self::{
+    group::Group,
     inquiry::Findings,
     mailbox::{Label, Pattern},
     operations::{Completion, Content, OpId, Waiter},
     receive::{Expects, Receive, Sink},
-    rounds::{Links, Round, Rounds, Schedule},
+    rounds::{Fault, Links, Round, Rounds, Schedule},
     send::Sent,
     stats::{LinkStats, Paths},
     tally::Progress,
 };
-use crate::{Rank, memory::Arena, wire::Location};
+use crate::{
+    Rank,
+    memory::Arena,
+    wire::{GroupId, Location},
+};
 
 pub struct Protocol {
     rank: Rank,
@@ -60,6 +68,9 @@ pub struct Protocol {
     copies: Copies,
     calls: Calls,
     inquiries: Vec<Inquiry>,
+    /// The groups in use that are not the whole job.
+    groups: FxHashMap<GroupId, Arc<Group>>,
+    group_ids_used: u32,
 }
 
 impl Protocol {
@@ -79,6 +90,8 @@ impl Protocol {
             copies: Copies::default(),
             calls: Calls::default(),
             inquiries: Vec::new(),
+            groups: FxHashMap::default(),
+            group_ids_used: 0,
         }
     }
 

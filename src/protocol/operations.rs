@@ -1,18 +1,18 @@
 //! The table of operations under way, and who waits for each.
 
 use std::{
+    any::Any,
     collections::VecDeque,
     mem,
     ops::{Index, IndexMut},
     task::Waker,
 };
 
-use super::{
-    Findings, Label, Protocol, lists::Place, mailbox::MessageId, receive::Wanted, rounds::Schedule, tally::Tally,
-};
+use super::{Label, Protocol, lists::Place, mailbox::MessageId, receive::Wanted, rounds::Schedule, tally::Tally};
 use crate::{
     Error, Rank, Tag,
     memory::{Region, Span},
+    wire::GroupId,
 };
 
 /// Good until the operation's completion is taken, or it is abandoned.
@@ -27,7 +27,14 @@ pub enum Content {
     Data(Span),
     Target(Region),
     Parts(Vec<Span>),
-    Findings(Box<Findings>),
+    /// What is not payload, such as a new communicator.
+    Value(Box<dyn Any + Send + Sync>),
+}
+
+impl Content {
+    pub fn into_value<V: Any>(self) -> Option<V> {
+        if let Self::Value(value) = self { value.downcast().ok().map(|value| *value) } else { None }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -100,6 +107,8 @@ pub struct Entry {
     /// For a receive: what it takes, and the message that it has matched.
     pub(super) wanted: Wanted,
     pub(super) label: Label,
+    /// For a collective: its group, and its state if it runs as rounds.
+    pub(super) group: GroupId,
     pub(super) schedule: Option<Box<Schedule>>,
 }
 
@@ -300,8 +309,8 @@ impl Protocol {
 
     #[cold]
     fn note_failure(&mut self, op: OpId, error: Error) {
-        if self.operations[op].parent.is_some() {
-            self.break_for(&error);
+        if let Some(call) = self.operations[op].parent {
+            self.break_for(self.operations[call].group, &error);
         }
         self.operations[op].error = Some(error);
     }

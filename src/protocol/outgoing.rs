@@ -7,7 +7,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     memory::Span,
     transport::{CLAIM_SLOTS, Direction},
-    wire::{Extent, Location, Refusal, TransferId},
+    wire::{Envelope, Extent, Location, Refusal, TransferId},
 };
 
 pub struct Outgoing {
@@ -81,7 +81,7 @@ impl Protocol {
         let len = self.outgoing(rank, id)?.data.len();
         let error = match why {
             Refusal::Leaving => self.left(rank),
-            Refusal::Broken => self.calls.error().ok_or("it refused a collective for no cause")?.clone(),
+            Refusal::Broken { group } => self.calls.error(group).ok_or("it refused a collective for no cause")?.clone(),
             Refusal::TooLarge => {
                 let message =
                     format!("rank {rank} has no memory for {len} bytes from rank {}; send them in parts", self.rank);
@@ -111,10 +111,10 @@ impl Protocol {
         }
     }
 
-    /// Fails the queued sends to `rank` that `chosen` picks by whether they belong to a collective.
-    pub(super) fn fail_queued(&mut self, rank: Rank, error: &Error, chosen: impl Fn(bool) -> bool) {
+    /// Fails the queued sends to `rank` that `chosen` picks.
+    pub(super) fn fail_queued(&mut self, rank: Rank, error: &Error, chosen: impl Fn(&Envelope) -> bool) {
         for queued in mem::take(&mut self.peers.at(rank).sends) {
-            if chosen(queued.envelope.collective.is_some()) {
+            if chosen(&queued.envelope) {
                 self.fail(queued.op, error.clone(), Content::Data(queued.data));
             } else {
                 self.peers.at(rank).sends.push_back(queued);

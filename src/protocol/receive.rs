@@ -73,8 +73,8 @@ impl Protocol {
             }
         }
         let obstacle = match pattern.source() {
-            Some(source) => self.obstacle(source, pattern.collective),
-            None => self.obstacle(self.rank, false).or_else(|| self.watch_sentinel().err()),
+            Some(source) => self.obstacle(source, pattern.collective_group()),
+            None => self.obstacle_to_anyone(pattern.scope.group()),
         };
         if let Some(error) = obstacle {
             return self.fail_receive(op, error);
@@ -163,7 +163,9 @@ impl Protocol {
     fn end_without_taking(&mut self, op: OpId, fits: bool, room: usize) {
         let (expects, label) = (self.operations[op].wanted.expects, self.operations[op].label);
         if fits {
-            self.operations.size(op, label.len);
+            // A probe brings no bytes, so a collective that it is a step of counts none.
+            self.operations[op].state = State::Running;
+            self.operations[op].tally.size(label.len);
             return self.succeed(op, Content::Nothing);
         }
         let error = self.misfit(expects, room, &label);
@@ -176,7 +178,7 @@ impl Protocol {
             (Expects::Call(ours), Some(theirs)) if ours != theirs => {
                 let (first, second) =
                     (Party { rank: source, signature: theirs }, Party { rank: self.rank, signature: ours });
-                return self.break_by(Cause::Mismatch { order: envelope.tag, first, second });
+                return self.break_by(envelope.scope.group(), Cause::Mismatch { order: envelope.tag, first, second });
             }
             (Expects::Call(ours), _) => {
                 (ErrorKind::Protocol, format!("rank {source} sent {len} bytes in {ours}, where {room} were due"))

@@ -4,7 +4,9 @@
 //! than a small message does. One that is a series of [`Rounds`] reads each message where it arrives, and goes straight
 //! on to the next.
 
-use super::{Content, Expects, OpId, Pattern, Protocol, Receive, Sent, Sink};
+use std::sync::Arc;
+
+use super::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Sent, Sink};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
@@ -14,13 +16,40 @@ use crate::{
 
 /// An algorithm that works within one buffer, and in each round sends a message and then receives one.
 ///
-/// No method may take long, or run the user's code.
+/// The protocol runs only one whose methods are quick, and run none of the user's code.
 pub trait Rounds: Send {
     /// Begins the next round, or returns `None` now and from then on.
     fn next<'a>(&'a mut self, buffer: &'a mut [u8]) -> Option<Round<'a>>;
 
-    /// Takes in the round's message. Returns false if the algorithm cannot have sent it.
-    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> bool;
+    /// Takes in the round's message.
+    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> Result<(), Fault>;
+}
+
+pub enum Fault {
+    /// The algorithm cannot have sent this message.
+    Garbled,
+    Operator(Error),
+}
+
+impl Fault {
+    #[inline]
+    pub fn unless_len(message: &[u8], len: usize) -> Result<(), Self> {
+        if message.len() == len { Ok(()) } else { Err(Self::Garbled) }
+    }
+
+    #[cold]
+    pub fn into_error(self, from: Rank, signature: Signature) -> Error {
+        match self {
+            Self::Garbled => Error::garbled(from, signature),
+            Self::Operator(error) => error,
+        }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Operator(error)
+    }
 }
 
 pub struct Round<'a> {
@@ -37,6 +66,8 @@ pub trait Links {
 pub struct Schedule<R: ?Sized = dyn Rounds> {
     call: CallId,
     signature: Signature,
+    /// `None` for the whole job, which spares a count of references.
+    group: Option<Arc<Group>>,
     buffer: Region,
     receive: Option<OpId>,
     sends: Vec<OpId>,
@@ -46,15 +77,22 @@ pub struct Schedule<R: ?Sized = dyn Rounds> {
 
 impl Schedule {
     #[inline]
-    pub fn new(call: CallId, signature: Signature, buffer: Region, rounds: impl Rounds + 'static) -> Box<Self> {
-        Box::new(Schedule { call, signature, buffer, receive: None, sends: Vec::new(), error: None, rounds })
+    pub fn new(
+        call: CallId,
+        signature: Signature,
+        group: &Arc<Group>,
+        buffer: Region,
+        rounds: impl Rounds + 'static,
+    ) -> Box<Self> {
+        let group = (!group.is_whole_job()).then(|| group.clone());
+        Box::new(Schedule { call, signature, group, buffer, receive: None, sends: Vec::new(), error: None, rounds })
     }
 
     #[inline]
     fn absorb(&mut self, from: Rank, message: &[u8]) {
         self.receive = None;
-        if !self.rounds.absorb(&mut self.buffer, message) {
-            self.error = Some(Error::garbled(from, self.signature));
+        if let Err(fault) = self.rounds.absorb(&mut self.buffer, message) {
+            self.error = Some(fault.into_error(from, self.signature));
         }
     }
 }
@@ -122,7 +160,9 @@ impl Protocol {
                 return true;
             }
             let Some(Round { send, from }) = schedule.rounds.next(&mut schedule.buffer) else { break };
+            let in_job = |rank: Rank| schedule.group.as_ref().map_or(rank, |group| group.members[rank]);
             if let Some((to, bytes)) = send {
+                let to = in_job(to);
                 let envelope = Envelope::of_call(schedule.call, schedule.signature);
                 match links.link(to).and_then(|link| self.send_now(link, to, &envelope, bytes, Some(op))) {
                     Some(Sent::Already) => {}
@@ -130,7 +170,7 @@ impl Protocol {
                     None => schedule.sends.push(self.send(to, envelope, Span::copy_of(bytes), Some(op))),
                 }
             }
-            if let Some(from) = from {
+            if let Some(from) = from.map(in_job) {
                 let (pattern, expects) = (Pattern::of_call(schedule.call, from), Expects::Call(schedule.signature));
                 schedule.receive = Some(self.receive(Receive { pattern, expects, sink: Sink::Data }, Some(op)));
             }

@@ -12,7 +12,7 @@ use crate::{
     Error, Rank,
     memory::Span,
     transport::{Link, Submitted, Ticket},
-    wire::{Envelope, Frame},
+    wire::{Envelope, Frame, GroupId},
 };
 
 /// A send that waits for its link.
@@ -57,7 +57,7 @@ impl Protocol {
         bytes: &[u8],
         parent: Option<OpId>,
     ) -> Option<Sent> {
-        let allowed = self.obstacle(to, parent.is_some()).is_none();
+        let allowed = self.obstacle(to, envelope.collective_group()).is_none();
         let peer = self.peers.at(to);
         if !allowed || peer.connection != Connection::Open || !peer.sends.is_empty() || !peer.takes_eagerly(bytes.len())
         {
@@ -81,7 +81,7 @@ impl Protocol {
     /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
     pub fn send(&mut self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
         let op = self.operations.begin(State::Running, parent, data.len(), 0);
-        if let Some(error) = self.obstacle(to, parent.is_some()) {
+        if let Some(error) = self.obstacle(to, envelope.collective_group()) {
             self.fail(op, error, Content::Data(data));
         } else if to == self.rank {
             self.send_to_self(op, envelope, data);
@@ -107,20 +107,20 @@ impl Protocol {
 
     /// Why no new message can pass between this rank and `other`, if so. Collectives go on while a rank is leaving.
     #[inline]
-    pub(super) fn obstacle(&self, other: Rank, collective: bool) -> Option<Error> {
+    pub(super) fn obstacle(&self, other: Rank, collective: Option<GroupId>) -> Option<Error> {
         if self.is_untroubled() { None } else { self.trouble(other, collective) }
     }
 
     /// Whether no rank has begun to leave or failed, and no collective has.
     #[inline]
     fn is_untroubled(&self) -> bool {
-        self.phase == Phase::Running && self.silent_ranks == 0 && self.calls.error().is_none()
+        self.phase == Phase::Running && self.silent_ranks == 0 && !self.calls.any_broken()
     }
 
     #[inline(never)]
-    fn trouble(&self, other: Rank, collective: bool) -> Option<Error> {
-        if collective {
-            if let Some(error) = self.calls.error() {
+    fn trouble(&self, other: Rank, collective: Option<GroupId>) -> Option<Error> {
+        if let Some(group) = collective {
+            if let Some(error) = self.calls.error(group) {
                 return Some(error.clone());
             }
         } else if self.phase != Phase::Running {
@@ -129,7 +129,7 @@ impl Protocol {
         let peer = self.peers.get(other)?;
         match &peer.departure {
             Some((_, error)) => Some(error.clone()),
-            None => (peer.leaving && !collective).then(|| self.left(other)),
+            None => (peer.leaving && collective.is_none()).then(|| self.left(other)),
         }
     }
 }

@@ -21,7 +21,7 @@ use fastrand::Rng;
 use futures::{FutureExt, future::LocalBoxFuture};
 
 use self::network::Network;
-use crate::{Communicator, Rank};
+use crate::{Communicator, Rank, collective::CutOvers, progress::Hosts};
 
 /// The deadline of a simulated job. The longest takes about a tenth of it.
 const MOST_STEPS: usize = 20_000_000;
@@ -34,6 +34,9 @@ struct Simulation {
     crash: Option<(Rank, usize)>,
     /// One frame in this many is corrupted. The job may then hang, as a lost frame is beyond the protocol.
     corruption: Option<usize>,
+    /// The seed chooses these unless they are given.
+    cut_overs: Option<CutOvers>,
+    hosts: Option<Hosts>,
 }
 
 /// Runs `test` with each seed, and names the one that fails.
@@ -51,6 +54,29 @@ fn for_seeds(seeds: Range<u64>, test: impl Fn(u64)) {
         let _culprit = Culprit(seed);
         test(seed);
     }
+}
+
+/// Low ones bring the algorithms for many ranks and large messages within reach of a small job.
+fn random_cut_overs(random: &mut Rng) -> CutOvers {
+    let usual = CutOvers::default();
+    let mut pick = |low, usual| if random.bool() { low } else { usual };
+    CutOvers {
+        few_ranks: pick(1, usual.few_ranks),
+        linked_whole: pick(1, usual.linked_whole),
+        small_part: pick(20, usual.small_part),
+        small_message: pick(200, usual.small_message),
+        piece: pick(3001, usual.piece),
+    }
+}
+
+/// One host, a host each, or a few with uneven shares, in blocks or interleaved.
+fn random_hosts(ranks: usize, random: &mut Rng) -> Hosts {
+    let count = [1, 1, 2, 3, 5, usize::MAX][random.usize(..6)];
+    let mut of_rank: Vec<_> = (0..ranks).map(|_| random.usize(..count)).collect();
+    if random.bool() {
+        of_rank.sort_unstable();
+    }
+    Hosts { of_rank, share_memory: random.bool() }
 }
 
 struct Woken(AtomicBool);
@@ -76,10 +102,14 @@ impl Simulation {
     /// Runs `program` on every rank, until each has dropped its communicator and left. Returns a hash of all traffic.
     fn run(&self, program: &impl AsyncFn(Communicator)) -> u64 {
         let mut random = Rng::with_seed(self.seed);
-        let mut network = Network::new(self.ranks, random.fork(), self.corruption);
+        let cut_overs = self.cut_overs.unwrap_or_else(|| random_cut_overs(&mut random));
+        let hosts = self.hosts.clone().unwrap_or_else(|| random_hosts(self.ranks, &mut random));
+        let mut network = Network::new(&hosts, random.fork(), self.corruption);
         let engines = network.engines.clone();
-        let mut programs: Vec<Option<LocalBoxFuture<()>>> =
-            engines.iter().map(|engine| Some(program(Communicator::new(engine.clone())).boxed_local())).collect();
+        let mut programs: Vec<Option<LocalBoxFuture<()>>> = engines
+            .iter()
+            .map(|engine| Some(program(Communicator::new(engine.clone(), cut_overs)).boxed_local()))
+            .collect();
         let woken: Vec<_> = engines.iter().map(|_| Arc::new(Woken(true.into()))).collect();
 
         let mut moves: Vec<_> =

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use crate::{
     Rank,
     memory::Arena,
-    progress::{Denial, Engine, NewLink, Pace, Seat, Switchboard, Unreachable},
+    progress::{Denial, Engine, Hosts, NewLink, Pace, Seat, Switchboard, Unreachable},
     sync::lock,
     transport::{Link, simulated::Cable},
 };
@@ -47,13 +47,15 @@ pub struct Network {
 
 impl Network {
     /// A job that has just formed, with its overlay open.
-    pub fn new(size: usize, mut random: Rng, corruption: Option<usize>) -> Self {
+    pub fn new(hosts: &Hosts, mut random: Rng, corruption: Option<usize>) -> Self {
+        let size = hosts.of_rank.len();
         let eager_limit = [None, None, Some(0), Some(100)][random.usize(..4)];
         let pace = Pace::simulated(random.usize(..3) * size);
         let arena = Arc::new(Arena::new(0));
         let start = |rank| {
             let (dials, requests) = unbounded_channel();
-            let seat = Seat { rank, size, arena: arena.clone(), eager_limit, crowded: false, dials };
+            let seat =
+                Seat { rank, size, arena: arena.clone(), eager_limit, crowded: false, hosts: hosts.clone(), dials };
             (Arc::new(Engine::new(seat, pace).unwrap()), requests)
         };
         let (engines, dials) = (0..size).map(start).unzip();

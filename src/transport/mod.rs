@@ -26,6 +26,9 @@ use crate::{Error, Result, memory::Arena};
 /// The backends of this build, best first.
 pub const BACKENDS: [&str; 2] = [shm::NAME, tcp::NAME];
 
+/// The backend whose links reach each other's memory.
+pub const IN_MEMORY: &str = shm::NAME;
+
 /// Sets links up. Nothing here is on the data path.
 #[async_trait]
 pub trait Backend: Send + Sync {

@@ -1,16 +1,33 @@
 //! What a message says about itself, for a receive to match.
 
-use std::fmt;
-
-use super::{wire_enum, wire_struct};
+use super::{Collective, Signature, wire_struct};
 use crate::{Tag, memory::ElementType};
 
+/// Names a group of ranks, in 48 bits. The whole job is 0.
+pub type GroupId = u64;
+
 wire_struct! {
-    /// Names a scope alike on every rank: 128 bits of a hash of its keys, so that two never collide by chance.
+    /// Names a scope alike on every rank: its group, and 80 bits of a hash of its keys. Among a million scopes in use
+    /// at once, two collide with a chance of 10^-12.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct ScopeId {
         pub low: u64,
         pub high: u64,
+    }
+}
+
+impl ScopeId {
+    const GROUP_SHIFT: u32 = 16;
+
+    /// The same hash, within `group`.
+    #[must_use]
+    pub fn within(self, group: GroupId) -> Self {
+        Self { high: group << Self::GROUP_SHIFT | self.high & !(u64::MAX << Self::GROUP_SHIFT), ..self }
+    }
+
+    #[inline]
+    pub fn group(self) -> GroupId {
+        self.high >> Self::GROUP_SHIFT
     }
 }
 
@@ -20,37 +37,6 @@ wire_struct! {
     pub struct CallId {
         pub scope: ScopeId,
         pub order: u64,
-    }
-}
-
-wire_enum! {
-    /// Which collective was called, with the arguments that all ranks must agree on.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub enum Collective {
-        0 => Barrier,
-        1 => Allgather,
-        2 => AllgatherInPlace { bytes: usize },
-    }
-}
-
-wire_struct! {
-    /// A collective call, as ranks compare it.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Signature {
-        pub collective: Collective,
-        pub element: ElementType,
-    }
-}
-
-impl fmt::Display for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.collective {
-            Collective::Barrier => write!(f, "barrier"),
-            Collective::Allgather => write!(f, "allgather of {}", self.element),
-            Collective::AllgatherInPlace { bytes } => {
-                write!(f, "allgather_in_place on {bytes} bytes of {}", self.element)
-            }
-        }
     }
 }
 
@@ -70,6 +56,12 @@ impl Envelope {
     /// The envelope of every message of one collective call.
     pub fn of_call(call: CallId, signature: Signature) -> Self {
         Self { scope: call.scope, tag: call.order, element: signature.element, collective: Some(signature.collective) }
+    }
+
+    /// The group whose collectives the message belongs to, unless it is the user's.
+    #[inline]
+    pub fn collective_group(&self) -> Option<GroupId> {
+        self.collective.map(|_| self.scope.group())
     }
 
     pub fn call(&self) -> Option<CallId> {

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, Range};
 
-use super::{CallId, Envelope, Output, Signature, Wire, wire_enum, wire_struct};
+use super::{CallId, Envelope, GroupId, Output, Signature, Wire, wire_enum, wire_struct};
 use crate::Rank;
 
 /// No header is longer.
@@ -57,8 +57,8 @@ wire_enum! {
     pub enum Refusal {
         0 => Leaving,
         1 => TooLarge,
-        /// The receiver's collectives have ended. Its `Broken` frame came first, and says why.
-        2 => Broken,
+        /// That group's collectives have ended. Its `Broken` frame came first, and says why.
+        2 => Broken { group: GroupId },
     }
 }
 
@@ -115,7 +115,7 @@ wire_enum! {
         /// The last frame. The receiver acknowledges it by closing the link.
         10 => Goodbye,
         11 => Departed { rank: Rank, how: Departure },
-        12 => Broken { cause: Cause },
+        12 => Broken { group: GroupId, cause: Cause },
         /// Has the receiver called this collective?
         13 => Ask { call: CallId },
         14 => Answer { call: CallId, called: bool },

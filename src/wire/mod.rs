@@ -6,15 +6,17 @@ mod codec;
 mod envelope;
 mod frame;
 mod operator;
+mod signature;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
     codec::{Malformed, Output, Wire},
-    envelope::{CallId, Collective, Envelope, ScopeId, Signature},
+    envelope::{CallId, Envelope, GroupId, ScopeId},
     frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
     operator::OperatorName,
+    signature::{Collective, Signature},
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.

@@ -18,11 +18,23 @@ fn call() -> impl Strategy<Value = CallId> {
 }
 
 fn collective() -> impl Strategy<Value = Collective> {
-    prop_oneof![
-        Just(Collective::Barrier),
-        Just(Collective::Allgather),
-        any::<usize>().prop_map(|bytes| Collective::AllgatherInPlace { bytes }),
-    ]
+    (0..=15u8, any::<(u32, usize)>(), 0..=7u8).prop_map(|(number, (root, bytes), operator)| {
+        let operator = OperatorName::from_bytes(&[operator]).unwrap();
+        match number {
+            2 => Collective::AllgatherInPlace { bytes },
+            3 => Collective::Broadcast { root },
+            4 => Collective::BroadcastInPlace { root, bytes },
+            5 => Collective::Gather { root },
+            6 => Collective::Scatter { root },
+            8 => Collective::AlltoallInto { bytes },
+            9 => Collective::Allreduce { bytes, operator },
+            10 => Collective::Reduce { root, bytes, operator },
+            11 => Collective::ReduceScatter { bytes, operator },
+            12 => Collective::Scan { bytes, operator },
+            13 => Collective::ExclusiveScan { bytes, operator },
+            bare => Collective::from_bytes(&[bare]).unwrap(),
+        }
+    })
 }
 
 fn element() -> impl Strategy<Value = ElementType> {
@@ -43,7 +55,11 @@ fn location() -> impl Strategy<Value = Location> {
 }
 
 fn refusal() -> impl Strategy<Value = Refusal> {
-    prop_oneof![Just(Refusal::Leaving), Just(Refusal::TooLarge), Just(Refusal::Broken)]
+    prop_oneof![
+        Just(Refusal::Leaving),
+        Just(Refusal::TooLarge),
+        any::<GroupId>().prop_map(|group| Refusal::Broken { group })
+    ]
 }
 
 fn departure() -> impl Strategy<Value = Departure> {
@@ -84,7 +100,7 @@ fn frame() -> impl Strategy<Value = Frame> {
         Just(Frame::Leaving),
         Just(Frame::Goodbye),
         (any::<usize>(), departure()).prop_map(|(rank, how)| Frame::Departed { rank, how }),
-        cause().prop_map(|cause| Frame::Broken { cause }),
+        (any::<GroupId>(), cause()).prop_map(|(group, cause)| Frame::Broken { group, cause }),
         call().prop_map(|call| Frame::Ask { call }),
         (call(), any::<bool>()).prop_map(|(call, called)| Frame::Answer { call, called }),
     ]
@@ -101,6 +117,15 @@ proptest! {
     #[test]
     fn every_frame_decodes_to_itself(frame in frame()) {
         prop_assert_eq!(Frame::from_bytes(&frame.to_bytes()), Ok(frame));
+    }
+
+    #[test]
+    fn the_short_way_for_eager_frames_agrees_with_the_general_one(frame in frame()) {
+        let envelope = if let Frame::Eager { envelope } = frame { Some(envelope) } else { None };
+        prop_assert_eq!(Frame::read_eager(&frame.header()), envelope);
+        if let Some(envelope) = envelope {
+            prop_assert_eq!(&*Frame::eager_header(&envelope), &*frame.header());
+        }
     }
 
     #[test]
@@ -195,7 +220,7 @@ fn frames_are_their_number_and_then_their_fields_in_order() {
     assert_encodes(Frame::Done { id: 1, lease: None }, "06 0100000000000000 00");
     assert_encodes(Frame::Done { id: 1, lease: Some(0x0203) }, "06 0100000000000000 01 0302");
     let cause = Cause::Departed { rank: 2, how: Departure::Failed };
-    assert_encodes(Frame::Broken { cause }, "0c 00 0200000000000000 01");
+    assert_encodes(Frame::Broken { group: 3, cause }, "0c 0300000000000000 00 0200000000000000 01");
 
     let collective = Some(Collective::AllgatherInPlace { bytes: 5 });
     let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), collective };

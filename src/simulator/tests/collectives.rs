@@ -1,40 +1,136 @@
 //! Collectives against a serial reference, at sizes that select every algorithm.
 
+use std::{cell::RefCell, collections::BTreeSet};
+
 use futures::future::try_join_all;
 
 use super::*;
-use crate::{Communicator, ErrorKind};
+use crate::{ErrorKind, op};
 
 /// Up to one past the largest job that is linked whole.
 fn ranks(seed: u64) -> usize {
     1 + seed as usize % 18
 }
 
+/// Between them they select every algorithm, at every size of job.
+fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
+    let hosts = |host: fn(Rank) -> usize, share_memory| Hosts { of_rank: (0..size).map(host).collect(), share_memory };
+    let sparse = CutOvers { few_ranks: 1, linked_whole: 1, ..LOW };
+    vec![
+        (CutOvers::default(), hosts(|_| 0, true)),
+        (CutOvers { few_ranks: 17, linked_whole: 17, ..LOW }, hosts(|_| 0, true)),
+        (sparse, hosts(|_| 0, true)),
+        (LOW, hosts(|rank| rank, false)),
+        (LOW, hosts(|rank| rank.isqrt(), true)),
+        (sparse, hosts(|rank| rank % 3, false)),
+    ]
+}
+
+/// Runs `verb` among 1 to 17 ranks under each layout, with every root and with awkward lengths.
+fn equals_the_serial_reference(verb: Verb) {
+    for_seeds(0..17 * 6, |seed| {
+        let size = 1 + seed as usize % 17;
+        let (cut_overs, hosts) = layouts(size).swap_remove(seed as usize / 17 % 6);
+        let simulation = Simulation { cut_overs: Some(cut_overs), hosts: Some(hosts), ..Simulation::new(seed, size) };
+        let has_root =
+            matches!(verb, Verb::Broadcast | Verb::BroadcastInPlace | Verb::Gather | Verb::Scatter | Verb::Reduce);
+        let sends_to_each =
+            matches!(verb, Verb::Allgather | Verb::AllgatherInPlace | Verb::Alltoall | Verb::AlltoallInto);
+        let lens = [0, 1, size - 1, size + 1, 31, if sends_to_each { 53 } else { 499 }];
+        simulation.run(&async |world| {
+            for number in 0..if has_root { size.max(3) * 2 } else { 6 } {
+                let (root, len) = (number / 2 % size, lens[(number + seed as usize) % 6]);
+                let ordered = (number as u64 + seed / 6).is_multiple_of(2);
+                Case { verb, root, len, ordered, shared: false }.check(&world).await.unwrap();
+            }
+        });
+    });
+}
+
+macro_rules! verbs {
+    ($($name:ident: $verb:ident,)*) => { $(
+        #[test]
+        fn $name() {
+            equals_the_serial_reference(Verb::$verb);
+        }
+    )* };
+}
+
+mod equals_the_serial_reference {
+    use super::*;
+
+    verbs! {
+        broadcast: Broadcast,
+        broadcast_in_place: BroadcastInPlace,
+        gather: Gather,
+        scatter: Scatter,
+        allgather: Allgather,
+        allgather_in_place: AllgatherInPlace,
+        alltoall: Alltoall,
+        alltoall_into: AlltoallInto,
+        allreduce: Allreduce,
+        reduce: Reduce,
+        reduce_scatter: ReduceScatter,
+        scan: Scan,
+        exclusive_scan: ExclusiveScan,
+    }
+}
+
 #[test]
-fn allgather_gives_every_rank_every_part() {
-    for_seeds(0..90, |seed| {
-        let size = ranks(seed);
-        let part = |rank| pattern(rank, 0, length(seed, rank, 0) % 20_000);
-        let expected: Vec<_> = (0..size).map(part).collect();
+fn any_calls_side_by_side_are_right() {
+    for_seeds(0..150, |seed| {
+        let size = 1 + seed as usize % 9;
+        let mut random = Rng::with_seed(seed);
+        let cases: Vec<_> = (0..5).map(|_| random_case(&mut random, size)).collect();
         Simulation::new(seed, size).run(&async |world| {
-            let gather = world.allgather(part(world.rank()));
-            let progress = gather.progress();
-            assert!(gather.await.unwrap() == expected);
-            assert_eq!(progress.total(), Some(progress.done()));
+            try_join_all(cases.iter().map(|case| case.check(&world))).await.unwrap();
         });
     });
 }
 
 #[test]
-fn allgather_in_place_fills_every_place() {
-    for_seeds(0..90, |seed| {
-        let (size, len) = (ranks(seed), [0, 1, 7, 2048, 2049][seed as usize % 5]);
-        let len = if size <= 4 && len > 2048 { 40_009 } else { len };
-        let expected: Vec<_> = (0..size).flat_map(|rank| pattern(rank, 0, len)).collect();
-        Simulation::new(seed, size).run(&async |world| {
-            let mut buffer = vec![0; size * len];
-            buffer[world.rank() * len..][..len].copy_from_slice(&pattern(world.rank(), 0, len));
-            assert!(world.allgather_in_place(buffer).await.unwrap() == expected);
+fn the_progress_of_an_allgather_ends_at_its_total() {
+    for_seeds(0..36, |seed| {
+        let part = |rank| pattern(rank, 0, length(seed, rank, 0) % 20_000);
+        Simulation::new(seed, ranks(seed)).run(&async |world| {
+            let gather = world.allgather(part(world.rank()));
+            let progress = gather.progress();
+            let total: usize = gather.await.unwrap().iter().map(|part| part.len()).sum();
+            let received = (total - part(world.rank()).len()) as u64;
+            assert_eq!((progress.done(), progress.total()), (received, Some(received)));
+        });
+    });
+}
+
+#[test]
+fn a_float_sum_has_the_same_bits_on_every_rank_and_in_every_run() {
+    for_seeds(0..60, |seed| {
+        let size = 3 + seed as usize % 10;
+        let (cut_overs, hosts) = layouts(size).swap_remove(seed as usize / 10 % 6);
+        let results = RefCell::new(BTreeSet::new());
+        for schedule in [seed, seed + 1000] {
+            let (cut_overs, hosts) = (Some(cut_overs), Some(hosts.clone()));
+            Simulation { cut_overs, hosts, ..Simulation::new(schedule, size) }.run(&async |world| {
+                let operand = (0..200).map(|position| [1e16, 1.0, -1e16f64][(world.rank() + position) % 3]);
+                let sum = world.allreduce(Vec::from_iter(operand), op::Sum).await.unwrap();
+                results.borrow_mut().insert(Vec::from_iter(sum.into_iter().map(f64::to_bits)));
+            });
+        }
+        assert_eq!(results.borrow().len(), 1);
+    });
+}
+
+#[test]
+fn a_crash_during_any_collective_is_an_error_that_names_it_or_comes_too_late_to_matter() {
+    for_seeds(0..400, |seed| {
+        let mut random = Rng::with_seed(seed);
+        let size = random.usize(2..=7);
+        let (case, victim) = (random_case(&mut random, size), random.usize(..size));
+        let crash = Some((victim, random.usize(1..40 * size)));
+        Simulation { crash, ..Simulation::new(seed, size) }.run(&async |world| {
+            if let Err(error) = case.check(&world).await {
+                assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerFailed, &[victim][..]), "{error}");
+            }
         });
     });
 }
@@ -87,28 +183,15 @@ fn a_dropped_collective_finishes_unnoticed_even_if_its_rank_leaves_at_once() {
     });
 }
 
-/// One of several calls that all differ, in kind, element type, or a length that selects another algorithm.
-async fn call(world: &Communicator, which: usize) -> Result<()> {
-    match which % 6 {
-        0 => world.barrier().await,
-        1 => world.allgather([1u8; 8]).await.map(drop),
-        2 => world.allgather([1u32; 2000]).await.map(drop),
-        3 => world.allgather_in_place(vec![0u8; world.size()]).await.map(drop),
-        4 => world.allgather_in_place(vec![0i8; world.size()]).await.map(drop),
-        _ => world.allgather_in_place(vec![0u8; world.size() * 9000]).await.map(drop),
-    }
-}
-
 #[test]
-fn when_one_rank_makes_another_call_every_rank_hears_of_the_mismatch() {
-    for_seeds(0..300, |seed| {
+fn any_dropped_collective_finishes_unnoticed() {
+    for_seeds(0..200, |seed| {
         let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=9);
-        let (odd_rank, usual, difference) = (random.usize(..size), random.usize(..6), random.usize(1..6));
+        let size = random.usize(2..=7);
+        let (case, polls) = (random_case(&mut random, size), random.usize(1..8));
         Simulation::new(seed, size).run(&async |world| {
-            let error = call(&world, usual + if world.rank() == odd_rank { difference } else { 0 }).await.unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
-            assert!(error.to_string().contains(&format!("rank {odd_rank} called")), "{error}");
+            let patience = if world.rank() % 2 == 1 { polls } else { usize::MAX };
+            give_up_after(patience, Box::pin(case.check(&world))).await.transpose().unwrap();
         });
     });
 }

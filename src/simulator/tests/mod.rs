@@ -2,15 +2,36 @@
 
 mod collectives;
 mod departures;
+mod hosts;
 mod messages;
+mod mismatches;
+#[path = "../../../tests/reference/mod.rs"]
+mod reference;
+mod subgroups;
 
 use std::{future::poll_fn, task::Poll};
 
 use fastrand::Rng;
 use futures::FutureExt;
 
+use self::reference::{Case, Verb};
 use super::{Simulation, for_seeds};
-use crate::{Operation, Rank, Result};
+use crate::{Rank, Result, collective::CutOvers, progress::Hosts};
+
+/// Under these, a few hundred bytes are large and take several pieces.
+const LOW: CutOvers = CutOvers { few_ranks: 4, linked_whole: 16, small_part: 16, small_message: 16, piece: 100 };
+
+/// Any call among `size` ranks.
+fn random_case(random: &mut Rng, size: usize) -> Case {
+    let len = random.choice([0, 1, size - 1, size + 1, 7, 61, 257, 1201]).unwrap();
+    Case {
+        verb: random.choice(Verb::ALL).unwrap(),
+        root: random.usize(..size),
+        len,
+        ordered: random.bool(),
+        shared: false,
+    }
+}
 
 /// Bytes that tell their sender, their message and their position.
 fn pattern(rank: Rank, number: usize, len: usize) -> Vec<u8> {
@@ -27,7 +48,7 @@ fn length(seed: u64, rank: Rank, number: usize) -> usize {
 }
 
 /// Polls an operation up to `polls` times, with the rest of the job moving in between, and then drops it.
-async fn give_up_after<T>(polls: usize, mut operation: Operation<T>) -> Option<Result<T>> {
+async fn give_up_after<T>(polls: usize, mut operation: impl Future<Output = Result<T>> + Unpin) -> Option<Result<T>> {
     for _ in 0..polls {
         if let Poll::Ready(result) = poll_fn(|cx| Poll::Ready(operation.poll_unpin(cx))).await {
             return Some(result);

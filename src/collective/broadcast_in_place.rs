@@ -1,0 +1,70 @@
+//! Broadcast within the caller's buffer, by the routes of [`broadcast`](super::broadcast). It takes no scratch memory.
+
+use super::{
+    Call, Ring, Roster, Team,
+    broadcast::{Binomial, Relays},
+    patterns::Tree,
+};
+use crate::{
+    Rank, Result,
+    memory::Region,
+    protocol::{Fault, Round, Rounds},
+};
+
+pub async fn broadcast_in_place(call: &Call, root: Rank, buffer: &mut Region) -> Result<()> {
+    let Some(tiers) = &call.roster.by_host else { return among(call.everyone(), root, buffer).await };
+    let relays = Relays::new(call, tiers, root);
+    for (team, root) in relays.teams(call).await? {
+        among(team, root, buffer).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn among(team: Team<'_>, root: Rank, buffer: &mut Region) -> Result<()> {
+    if team.rank() != root {
+        team.expect(buffer.len(), 0);
+    }
+    if buffer.len() <= team.cut_overs().small_message {
+        return team.run(SmallBroadcast::new(team.ring, root), buffer).await;
+    }
+    team.synchronise().await?;
+    let tree = Tree::new(team, root, buffer.len());
+    match tree.parent {
+        None => team.call.divided(buffer, false, |message| tree.feed(message.into())).await,
+        Some(parent) => team.call.divided(buffer, false, |target| tree.relay(parent, target)).await,
+    }
+}
+
+pub struct SmallBroadcast {
+    ring: Ring,
+    binomial: Binomial,
+    distance: usize,
+}
+
+impl SmallBroadcast {
+    #[inline]
+    fn new(ring: Ring, root: Rank) -> Self {
+        Self { ring, binomial: Binomial::new(ring, root), distance: 1 }
+    }
+
+    /// `None` unless it suits a buffer this long.
+    #[inline]
+    pub fn chosen(roster: &Roster, root: Rank, len: usize) -> Option<Self> {
+        (len <= roster.cut_overs.small_message && roster.by_host.is_none()).then(|| Self::new(roster.ring(), root))
+    }
+}
+
+impl Rounds for SmallBroadcast {
+    fn next<'a>(&'a mut self, buffer: &'a mut [u8]) -> Option<Round<'a>> {
+        let message = if self.binomial.sends_at(self.distance) { &*buffer } else { &[] };
+        self.ring.round(self.distance, message)
+    }
+
+    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> Result<(), Fault> {
+        let len = if self.binomial.receives_at(self.distance) { buffer.len() } else { 0 };
+        Fault::unless_len(message, len)?;
+        buffer[..len].copy_from_slice(message);
+        self.distance *= 2;
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! Where one algorithm gives way to another. `docs/algorithms.md` has the measurements.
+
+/// The same on every rank. Only tests use other values than the default, to force each algorithm.
+#[derive(Clone, Copy, Debug)]
+pub struct CutOvers {
+    /// Up to here, sending to every rank takes at most one message more than log P rounds do.
+    pub few_ranks: usize,
+    /// Up to here, a rank can afford a link to every other.
+    pub linked_whole: usize,
+    /// A part up to this long costs less to copy in each round than to send by itself.
+    pub small_part: usize,
+    /// A message up to this long costs less to send whole in each round than to divide.
+    pub small_message: usize,
+    /// What a pipeline moves at a time. A piece of each operand fits a level 2 cache.
+    pub piece: usize,
+}
+
+impl Default for CutOvers {
+    fn default() -> Self {
+        Self { few_ranks: 4, linked_whole: 16, small_part: 2 << 10, small_message: 16 << 10, piece: 256 << 10 }
+    }
+}
+
+impl CutOvers {
+    /// Whether `ranks` reduce `len` bytes fastest in log P rounds.
+    pub(super) fn reduces_whole(&self, len: usize, ranks: usize) -> bool {
+        // The alternative for many ranks is a chain, which takes a step for each.
+        let outruns_chain = ranks > self.linked_whole && len <= (ranks * self.small_message / 4).min(4 * self.piece);
+        len <= self.small_message || outruns_chain
+    }
+
+    /// The piece of a chain through `ranks`: short enough that filling the chain takes no longer than the rest.
+    pub(super) fn chain_piece(&self, len: usize, ranks: usize) -> usize {
+        (len / ranks).max(self.small_message).min(self.piece)
+    }
+}

@@ -1,0 +1,94 @@
+//! Reductions whose result is new data, kept whole by one rank or in slices by all.
+//!
+//! - Small: the recursive doubling of allreduce, on a copy.
+//! - Large, among ranks that are all linked: each [reduces one slice](reduce_slices).
+//! - Large, among more: pieces pass along a [`chain`], whose last rank sends each to its keeper.
+
+use std::ops::Range;
+
+use super::{
+    Call, SmallAllreduce, Team,
+    patterns::{Keepers, Operands, chain, pieces, reduce_slices, slice_of, whole_elements},
+};
+use crate::{
+    Rank, Result,
+    memory::{Region, Span},
+    op::Operator,
+};
+
+/// `None` except at the root.
+pub async fn reduce(call: &Call, root: Rank, input: Span, operator: &Operator) -> Result<Option<Span>> {
+    let team = call.everyone();
+    let shares = [(root, 0..input.len())];
+    let result = reduce_shares(team, input, operator, Keepers::One(root), &shares).await?;
+    Ok((team.rank() == root).then_some(result))
+}
+
+pub async fn reduce_scatter(call: &Call, input: Span, operator: &Operator) -> Result<Span> {
+    let team = call.everyone();
+    let share = |rank| (rank, slice_of(rank, team.size(), input.len(), operator.element_size()));
+    let shares: Vec<_> = (0..team.size()).map(share).collect();
+    reduce_shares(team, input, operator, Keepers::Owners, &shares).await
+}
+
+/// A range of the result, and the rank that keeps it.
+type Share = (Rank, Range<usize>);
+
+/// Returns this rank's share.
+async fn reduce_shares(
+    team: Team<'_>,
+    input: Span,
+    operator: &Operator,
+    keepers: Keepers,
+    shares: &[Share],
+) -> Result<Span> {
+    let own = shares.iter().find(|(keeper, _)| *keeper == team.rank()).map_or(0..0, |(_, range)| range.clone());
+    if team.size() == 1 {
+        return Ok(input);
+    }
+    if team.cut_overs().reduces_whole(input.len(), team.size()) {
+        let mut copy = Region::copy_of(&input, operator.element_align());
+        team.run(SmallAllreduce::new(team.ring, operator), &mut copy).await?;
+        return Ok(Span::from(copy).slice(own));
+    }
+    let mut output = team.call.allocate(own.len(), operator.element_align())?;
+    if team.size() <= team.cut_overs().linked_whole {
+        let reduce = |output| reduce_slices(team, Operands::Apart { input, output }, operator, keepers);
+        team.call.divided(&mut output, false, reduce).await?;
+    } else {
+        team.call.divided(&mut output, false, |output| by_chain(team, input, output, operator, shares)).await?;
+    }
+    Ok(output.into())
+}
+
+async fn by_chain(
+    team: Team<'_>,
+    input: Span,
+    mut output: Region,
+    operator: &Operator,
+    shares: &[Share],
+) -> Result<()> {
+    team.synchronise().await?;
+    let (rank, last) = (team.rank(), team.last());
+    team.expect(if rank > 0 { input.len() } else { 0 } + if rank < last { output.len() } else { 0 }, 0);
+    let piece = whole_elements(team.cut_overs().chain_piece(input.len(), team.size()), operator.element_size());
+    if rank < last {
+        // All at once: a keeper that waited for its results would hold up the chain that makes them.
+        pieces(0..output.len(), piece).for_each(|piece| team.receive_into(last, output.split_to(piece.len())).leave());
+    }
+    let ranges: Vec<_> = shares.iter().map(|(_, range)| range.clone()).collect();
+    chain(team, ranges.into_iter().flat_map(|range| pieces(range, piece)), |piece, before| {
+        let ours = input.slice(piece.clone());
+        let Some(before) = before else { return Ok(Some((rank + 1, ours))) };
+        let keeper = shares[shares.partition_point(|(_, range)| range.end <= piece.start)].0;
+        let to = if rank < last { rank + 1 } else { keeper };
+        let mut result = if to == rank {
+            output.split_to(piece.len())
+        } else {
+            team.call.allocate(piece.len(), operator.element_align())?
+        };
+        operator.combine_to(&mut result, &before, &ours)?;
+        Ok((to != rank).then(|| (to, result.into())))
+    })
+    .await
+}

@@ -1,0 +1,115 @@
+//! Prefix reductions, within the caller's buffer.
+//!
+//! - Small: after round k, each rank has reduced the 2^k ranks up to itself.
+//! - Large: pieces pass along a [`chain`], so that each rank receives and sends the message once.
+
+use std::borrow::Borrow;
+
+use super::{
+    Call, Ring, Roster, Team,
+    patterns::{chain, pieces, whole_elements},
+};
+use crate::{
+    Result,
+    memory::Region,
+    op::Operator,
+    protocol::{Fault, Round, Rounds},
+};
+
+/// Whether a rank's result includes its own operand. If not, rank 0 has none, and its buffer stays as it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prefix {
+    Inclusive,
+    Exclusive,
+}
+
+pub async fn scan(call: &Call, buffer: &mut Region, operator: &Operator, prefix: Prefix) -> Result<()> {
+    let team = call.everyone();
+    if team.size() == 1 {
+        Ok(())
+    } else if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
+        team.run(SmallScan::new(team.ring, buffer, operator, prefix), buffer).await
+    } else {
+        scan_by_chain(team, buffer, operator, prefix).await
+    }
+}
+
+pub(super) async fn scan_by_chain(
+    team: Team<'_>,
+    buffer: &mut Region,
+    operator: &Operator,
+    prefix: Prefix,
+) -> Result<()> {
+    team.synchronise().await?;
+    let len = buffer.len();
+    if team.rank() > 0 {
+        team.expect(len, 0);
+    }
+    let piece = whole_elements(team.cut_overs().chain_piece(len, team.size()), operator.element_size());
+    let next = (team.rank() < team.last()).then(|| team.rank() + 1);
+    let work = |mut rest: Region| {
+        chain(team, pieces(0..len, piece), move |piece, before| {
+            let mut ours = rest.split_to(piece.len());
+            match (before, prefix) {
+                (None, _) => {}
+                (Some(before), Prefix::Inclusive) => operator.combine_into_right(&before, &mut ours)?,
+                (Some(before), Prefix::Exclusive) if next.is_none() => ours.copy_from_slice(&before),
+                (Some(before), Prefix::Exclusive) => {
+                    let mut inclusive = team.call.allocate(ours.len(), operator.element_align())?;
+                    operator.combine_to(&mut inclusive, &before, &ours)?;
+                    ours.copy_from_slice(&before);
+                    ours = inclusive;
+                }
+            }
+            Ok(next.map(|next| (next, ours.into())))
+        })
+    };
+    team.call.divided(buffer, false, work).await
+}
+
+/// The rounds of a barrier. Those messages that do not wrap round the ring carry a prefix.
+pub struct SmallScan<O> {
+    ring: Ring,
+    operator: O,
+    distance: usize,
+    /// What an exclusive scan passes on. An inclusive one has that in its buffer.
+    inclusive: Option<Vec<u8>>,
+}
+
+impl SmallScan<Operator> {
+    /// Hands the operator back unless this algorithm suits the call, and may run under the executor's lock.
+    pub fn chosen(roster: &Roster, buffer: &[u8], operator: Operator, prefix: Prefix) -> Result<Self, Operator> {
+        let suits = buffer.len() <= roster.cut_overs.small_message && operator.is_builtin();
+        if suits { Ok(Self::new(roster.ring(), buffer, operator, prefix)) } else { Err(operator) }
+    }
+}
+
+impl<O> SmallScan<O> {
+    fn new(ring: Ring, buffer: &[u8], operator: O, prefix: Prefix) -> Self {
+        Self { ring, operator, distance: 1, inclusive: (prefix == Prefix::Exclusive).then(|| buffer.to_vec()) }
+    }
+}
+
+impl<O: Borrow<Operator> + Send> Rounds for SmallScan<O> {
+    fn next<'a>(&'a mut self, buffer: &'a mut [u8]) -> Option<Round<'a>> {
+        let wraps = self.ring.rank + self.distance >= self.ring.size;
+        self.ring.round(self.distance, if wraps { &[] } else { self.inclusive.as_deref().unwrap_or(buffer) })
+    }
+
+    fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> Result<(), Fault> {
+        let (distance, operator) = (self.distance, self.operator.borrow());
+        self.distance *= 2;
+        if self.ring.rank < distance {
+            return Fault::unless_len(message, 0);
+        }
+        Fault::unless_len(message, buffer.len())?;
+        if let Some(inclusive) = &mut self.inclusive {
+            operator.combine_into_right(message, inclusive)?;
+            if distance == 1 {
+                buffer.copy_from_slice(message);
+                return Ok(());
+            }
+        }
+        Ok(operator.combine_into_right(message, buffer)?)
+    }
+}

@@ -1,0 +1,43 @@
+//! Split: an allgather of every rank's colour and order, from which each works out its own group.
+//!
+//! Every rank also brings an id that it has never brought before, and a group takes that of its first member.
+
+use super::{Call, Roster, allgather};
+use crate::{
+    Error, ErrorKind, Result,
+    memory::Span,
+    protocol::Group,
+    wire::{GroupId, ScopeId, Wire, wire_struct},
+};
+
+/// A hash of what the ranks of one group have in common.
+type Colour = ScopeId;
+
+wire_struct! {
+    struct Ballot {
+        pub colour: Colour,
+        pub order: usize,
+        pub fresh_id: GroupId,
+    }
+}
+
+pub async fn split(call: &Call, colour: Colour, order: usize) -> Result<Roster> {
+    let (team, parent) = (call.everyone(), &call.roster);
+    let fresh_id = call.engine.lock().protocol.fresh_group_id().ok_or_else(|| {
+        Error::new(ErrorKind::TooLarge, format!("rank {} has made as many splits as a job can", call.engine.rank))
+    })?;
+    let ballots = allgather(call, Span::copy_of(&Ballot { colour, order, fresh_id }.to_bytes())).await?;
+
+    let mut joining = Vec::new();
+    for (rank, ballot) in ballots.iter().enumerate() {
+        let ballot = Ballot::read(&mut &ballot[..]).map_err(|_| team.garbled(rank))?;
+        if ballot.colour == colour {
+            joining.push((ballot.order, rank, ballot.fresh_id));
+        }
+    }
+    joining.sort_unstable();
+    let place =
+        joining.iter().position(|&(_, rank, _)| rank == team.rank()).ok_or_else(|| team.garbled(team.rank()))?;
+    let members = joining.iter().map(|&(_, rank, _)| parent.group.members[rank]).collect();
+    Ok(Roster::new(Group::new(joining[0].2, members, place), &call.engine.hosts, parent.cut_overs))
+}

@@ -1,0 +1,120 @@
+//! What all collective verbs share: their checks, their place in the order of calls, and their start.
+
+use std::sync::atomic::Ordering;
+
+use super::{
+    Communicator, Operation, element_type,
+    operation::{self, Output},
+    timeout::Purpose,
+};
+use crate::{
+    Data, Element, Error, ErrorKind, Rank, Result, Target,
+    collective::Call,
+    memory::{Region, Span},
+    protocol::{Completion, Content, Rounds, Schedule},
+    wire::{CallId, Collective, Signature},
+};
+
+#[inline]
+pub(super) fn signature<T: Element>(collective: Collective) -> Result<Signature> {
+    Ok(Signature { collective, element: element_type::<T>()? })
+}
+
+impl Communicator {
+    /// The root, as a signature has it.
+    #[inline]
+    pub(super) fn check_root(&self, root: Rank) -> Result<u32> {
+        self.in_job(root).map(|_| root as u32)
+    }
+
+    /// Whether `bytes` of `T` make one equal part for each rank.
+    #[inline]
+    pub(super) fn check_divides<T: Element>(&self, bytes: usize) -> Result<()> {
+        let (len, size) = (bytes / size_of::<T>().max(1), self.size());
+        if len.is_multiple_of(size) {
+            return Ok(());
+        }
+        let message = format!("a buffer of {len} elements does not divide among {size} ranks; give each an equal part");
+        Err(Error::new(ErrorKind::InvalidArgument, message))
+    }
+
+    #[inline]
+    fn next_call(&self) -> CallId {
+        CallId { scope: self.scope, order: self.calls.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// Ends a call whose arguments are wrong. The other ranks would wait for this one for ever, so they are told.
+    #[cold]
+    pub(super) fn refuse<T>(&self, error: Error, buffer: Option<Region>, output: Output<T>) -> Operation<T> {
+        self.engine().intervene(|core| core.protocol.break_for(self.group().id, &error));
+        self.ended(Err(error), buffer.map_or(Content::Nothing, Content::Target), output)
+    }
+
+    #[inline]
+    pub(super) fn call_in_rounds<T>(
+        &self,
+        signature: Signature,
+        buffer: Region,
+        output: Output<T>,
+        rounds: impl Rounds + 'static,
+    ) -> Operation<T> {
+        let call = self.next_call();
+        match self.engine().call_in_rounds(Schedule::new(call, signature, &self.roster().group, buffer, rounds)) {
+            Ok(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
+            Err((error, buffer)) => self.ended(Err(error), Content::Target(buffer), output),
+        }
+    }
+
+    /// Starts an algorithm that works in `buffer`.
+    pub(super) fn call_in<T, F: Future<Output = Completion> + Send + 'static>(
+        &self,
+        signature: Signature,
+        mut buffer: Region,
+        output: Output<T>,
+        algorithm: impl FnOnce(Call, Region) -> F,
+    ) -> Operation<T> {
+        let (engine, id) = (self.engine(), self.next_call());
+        let call = |op| Call::new(engine.clone(), self.member.roster.clone(), op, id, signature);
+        match engine.call(id, |op| Box::pin(algorithm(call(op), std::mem::take(&mut buffer)))) {
+            Ok(op) => self.wait_for(op, None, Purpose::Collective { call: id, signature }, output),
+            Err(error) => self.ended(Err(error), Content::Target(buffer), output),
+        }
+    }
+
+    /// Starts an algorithm that makes its own result, unless the arguments gave no signature.
+    pub(super) fn call<T, F: Future<Output = Completion> + Send + 'static>(
+        &self,
+        signature: Result<Signature>,
+        output: Output<T>,
+        algorithm: impl FnOnce(Call) -> F,
+    ) -> Operation<T> {
+        match signature {
+            Ok(signature) => self.call_in(signature, Region::default(), output, |call, _| algorithm(call)),
+            Err(error) => self.refuse(error, None, output),
+        }
+    }
+}
+
+#[inline]
+pub(super) fn buffer<B: Target>(done: Completion) -> Result<B> {
+    operation::target(done.error, done.content)
+}
+
+pub(super) fn data_if_any<T: Element>(done: Completion) -> Result<Option<Data<T>>> {
+    done.error.map_or(Ok(()), Err)?;
+    if let Content::Data(data) = done.content { Data::from_span(data).map(Some) } else { Ok(None) }
+}
+
+pub(super) fn data<T: Element>(done: Completion) -> Result<Data<T>> {
+    data_if_any(done).map(Option::unwrap_or_default)
+}
+
+pub(super) fn parts_if_any<T: Element>(done: Completion) -> Result<Option<Vec<Data<T>>>> {
+    done.error.map_or(Ok(()), Err)?;
+    let typed = |parts: Vec<Span>| parts.into_iter().map(Data::from_span).collect();
+    if let Content::Parts(parts) = done.content { Some(typed(parts)).transpose() } else { Ok(None) }
+}
+
+pub(super) fn parts<T: Element>(done: Completion) -> Result<Vec<Data<T>>> {
+    parts_if_any(done).map(Option::unwrap_or_default)
+}

@@ -1,0 +1,111 @@
+//! Calls that ranks make differently, or that one makes wrongly.
+
+use super::*;
+use crate::{Communicator, Data, ErrorKind, op};
+
+const ROOTED: [Verb; 5] = [Verb::Broadcast, Verb::BroadcastInPlace, Verb::Gather, Verb::Scatter, Verb::Reduce];
+
+async fn assert_mismatch(world: &Communicator, case: Case) -> String {
+    let error = case.check(world).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+    error.to_string()
+}
+
+/// A call that differs from `usual` in its kind, root, element type or fixed length.
+fn variant_of(usual: Case, size: usize, random: &mut Rng) -> Case {
+    let has_free_len = matches!(
+        usual.verb,
+        Verb::Barrier | Verb::Broadcast | Verb::Gather | Verb::Scatter | Verb::Allgather | Verb::Alltoall
+    );
+    let other = random_case(random, size);
+    match random.usize(..4) {
+        0 if ROOTED.contains(&usual.verb) && other.root != usual.root => Case { root: other.root, ..usual },
+        1 if usual.verb != Verb::Barrier => Case { ordered: !usual.ordered, ..usual },
+        2 if !has_free_len && other.len != usual.len => Case { len: other.len, ..usual },
+        3 if other.verb != usual.verb => other,
+        _ => variant_of(usual, size, random),
+    }
+}
+
+#[test]
+fn when_one_rank_makes_another_call_every_rank_hears_of_the_mismatch() {
+    for_seeds(0..1000, |seed| {
+        let mut random = Rng::with_seed(seed);
+        let size = random.usize(2..=9);
+        let (odd_rank, usual) = (random.usize(..size), random_case(&mut random, size));
+        let odd = variant_of(usual, size, &mut random);
+        Simulation::new(seed, size).run(&async |world| {
+            let error = assert_mismatch(&world, if world.rank() == odd_rank { odd } else { usual }).await;
+            assert!(error.contains(&format!("rank {odd_rank} called")), "{error}");
+        });
+    });
+}
+
+#[test]
+fn when_all_are_root_or_none_is_every_rank_hears_of_the_mismatch() {
+    for_seeds(0..200, |seed| {
+        let mut random = Rng::with_seed(seed);
+        let size = random.usize(2..=9);
+        let case = Case { verb: ROOTED[seed as usize % 5], ..random_case(&mut random, size) };
+        Simulation::new(seed, size).run(&async |world| {
+            let error = assert_mismatch(&world, Case { root: (world.rank() + seed as usize % 2) % size, ..case }).await;
+            assert_eq!(error.matches("with root").count(), 2, "{error}");
+        });
+    });
+}
+
+#[test]
+fn another_operator_is_a_mismatch_that_shows_both_and_returns_the_buffer() {
+    for_seeds(0..100, |seed| {
+        let (size, len) = (2 + seed as usize % 7, [1, 5000][seed as usize % 2]);
+        Simulation::new(seed, size).run(&async |world| {
+            let buffer = vec![1i32; len];
+            let call =
+                if world.rank() == 1 { world.allreduce(buffer, op::Max) } else { world.allreduce(buffer, op::Sum) };
+            let error = call.await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch);
+            assert!(["by Max", "by Sum"].iter().all(|call| error.to_string().contains(call)), "{error}");
+            assert_eq!(error.take_buffer::<Vec<i32>>().unwrap().len(), len);
+        });
+    });
+}
+
+#[test]
+fn a_bad_argument_fails_there_and_ends_the_call_on_the_others() {
+    for_seeds(0..120, |seed| {
+        let size = 2 + seed as usize % 7;
+        let culprit = seed as usize / 7 % size;
+        Simulation::new(seed, size).run(&async |world| {
+            let wrong = usize::from(world.rank() == culprit);
+            let parts = |count| vec![Data::<u8>::default(); count];
+            let outcome = match seed % 6 {
+                0 => world.gather(wrong * size, 1u8).await.map(drop),
+                1 => world.broadcast::<u8>(culprit, None).await.map(drop),
+                2 => world.scatter(culprit, Some(parts(size - 1))).await.map(drop),
+                3 => world.alltoall(parts(size + wrong)).await.map(drop),
+                4 => world.alltoall_into(vec![0u8; size + wrong], vec![0; size + wrong]).await.map(drop),
+                _ => world.alltoall_into(vec![0u8; size << wrong], vec![0; size]).await.map(drop),
+            };
+            let error = outcome.unwrap_err();
+            let expected =
+                if wrong == 1 { (ErrorKind::InvalidArgument, vec![]) } else { (ErrorKind::Revoked, vec![culprit]) };
+            assert_eq!((error.kind(), error.ranks().to_vec()), expected, "{error}");
+        });
+    });
+}
+
+#[test]
+fn an_operator_that_panics_on_one_rank_leaves_nobody_waiting() {
+    for_seeds(0..100, |seed| {
+        let (size, len) = (2 + seed as usize % 7, [1, 5000][seed as usize % 2]);
+        Simulation::new(seed, size).run(&async |world| {
+            // The last rank combines in every algorithm.
+            let is_last = world.rank() == size - 1;
+            let fails =
+                op::from_fn(move |left: u32, _| if is_last { std::panic::resume_unwind(Box::new("no")) } else { left });
+            let outcome = world.allreduce(vec![1u32; len], fails).await.map(drop);
+            let error = outcome.and(world.barrier().await).unwrap_err();
+            assert_eq!(error.kind(), if is_last { ErrorKind::InvalidArgument } else { ErrorKind::Revoked }, "{error}");
+        });
+    });
+}

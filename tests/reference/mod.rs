@@ -1,0 +1,190 @@
+//! Every collective beside a serial reference. The simulator, the conformance suite and real processes all run these.
+
+use std::fmt::Debug;
+
+use allhands::{
+    Communicator, Data, Element, Rank, Result, Target,
+    op::{self, Reduce},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Barrier,
+    Broadcast,
+    BroadcastInPlace,
+    Gather,
+    Scatter,
+    Allgather,
+    AllgatherInPlace,
+    Alltoall,
+    AlltoallInto,
+    Allreduce,
+    Reduce,
+    ReduceScatter,
+    Scan,
+    ExclusiveScan,
+}
+
+impl Verb {
+    pub const ALL: [Self; 14] = [
+        Self::Barrier,
+        Self::Broadcast,
+        Self::BroadcastInPlace,
+        Self::Gather,
+        Self::Scatter,
+        Self::Allgather,
+        Self::AllgatherInPlace,
+        Self::Alltoall,
+        Self::AlltoallInto,
+        Self::Allreduce,
+        Self::Reduce,
+        Self::ReduceScatter,
+        Self::Scan,
+        Self::ExclusiveScan,
+    ];
+}
+
+/// One call, the same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub verb: Verb,
+    pub root: Rank,
+    /// The elements of an operand or of an equal part. Unequal parts have from none to that many.
+    pub len: usize,
+    /// Elements of 12 bytes under an operator that does not commute, instead of a sum of `u32`.
+    pub ordered: bool,
+    /// The data lies in `Buffer`s, and not in vectors.
+    pub shared: bool,
+}
+
+/// An upper triangular matrix.
+type Matrix = [u32; 3];
+
+fn multiply([a, b, c]: Matrix, [d, e, f]: Matrix) -> Matrix {
+    [a.wrapping_mul(d), a.wrapping_mul(e).wrapping_add(b.wrapping_mul(f)), c.wrapping_mul(f)]
+}
+
+fn mix(seed: usize) -> u32 {
+    let product = (seed as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((product ^ product >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32
+}
+
+impl Case {
+    /// Makes the call, and panics if its result is wrong.
+    pub async fn check(self, world: &Communicator) -> Result<()> {
+        if self.ordered {
+            // Odd diagonals keep a long product from decaying to zero.
+            let element = |seed| [mix(seed) | 1, mix(!seed), mix(seed) >> 3 | 1];
+            Trial { case: self, world, element, combine: multiply }.with_memory(op::from_fn(multiply)).await
+        } else {
+            Trial { case: self, world, element: mix, combine: u32::wrapping_add }.with_memory(op::Sum).await
+        }
+    }
+}
+
+struct Trial<'a, T> {
+    case: Case,
+    world: &'a Communicator,
+    element: fn(usize) -> T,
+    combine: fn(T, T) -> T,
+}
+
+impl<T: Element + PartialEq + Debug> Trial<'_, T> {
+    /// The equal part that `from` has for `to`. Each element tells both, and its position.
+    fn equal(&self, from: Rank, to: Rank) -> Vec<T> {
+        (0..self.case.len).map(|position| (self.element)(from << 52 | to << 40 | position)).collect()
+    }
+
+    fn unequal(&self, from: Rank, to: Rank) -> Vec<T> {
+        let (mut part, len) = (self.equal(from, to), self.case.len);
+        part.truncate([len, len / 2, 0, len, 1][(from + 2 * to + self.case.root) % 5]);
+        part
+    }
+
+    /// The reduction of the operands of the first `ranks`.
+    fn reduced(&self, ranks: usize) -> Option<Vec<T>> {
+        let combine =
+            |left: Vec<T>, right: Vec<T>| left.into_iter().zip(right).map(|(a, b)| (self.combine)(a, b)).collect();
+        (0..ranks).map(|rank| self.equal(rank, 0)).reduce(combine)
+    }
+
+    #[track_caller]
+    fn assert(&self, is_right: bool) {
+        assert!(is_right, "wrong on rank {} of {}: {:?}", self.world.rank(), self.world.size(), self.case);
+    }
+
+    async fn with_memory(&self, op: impl Reduce<T>) -> Result<()> {
+        if !self.case.shared {
+            return self.run(op, |elements| elements).await;
+        }
+        let share = |elements: Vec<T>| {
+            let mut buffer = self.world.alloc(elements.len()).unwrap();
+            buffer.copy_from_slice(&elements);
+            buffer
+        };
+        self.run(op, share).await
+    }
+
+    async fn run<B>(&self, op: impl Reduce<T>, hold: impl Fn(Vec<T>) -> B) -> Result<()>
+    where
+        B: Target<Item = T> + AsRef<[T]> + Into<Data<T>>,
+    {
+        let Self { world, case: Case { verb, root, len, .. }, .. } = *self;
+        let (rank, size, is_root) = (world.rank(), world.size(), world.rank() == root);
+        let data = |elements| -> Data<T> { hold(elements).into() };
+        let each = |part: &dyn Fn(Rank) -> Vec<T>| Vec::from_iter((0..size).map(part));
+        let plain = |parts: Vec<Data<T>>| Vec::from_iter(parts.iter().map(|part| part.to_vec()));
+        let operand = || self.equal(rank, 0);
+        let is_right = match verb {
+            Verb::Barrier => world.barrier().await.map(|()| true)?,
+            Verb::Broadcast => world.broadcast(root, is_root.then(|| data(operand()))).await? == self.equal(root, 0),
+            Verb::BroadcastInPlace => {
+                world.broadcast_in_place(root, hold(operand())).await?.as_ref() == self.equal(root, 0)
+            }
+            Verb::Gather => {
+                let parts = world.gather(root, data(self.unequal(rank, root))).await?;
+                parts.map(plain) == is_root.then(|| each(&|from| self.unequal(from, root)))
+            }
+            Verb::Scatter => {
+                let parts = is_root.then(|| (0..size).map(|to| data(self.unequal(root, to))).collect());
+                world.scatter(root, parts).await? == self.unequal(root, rank)
+            }
+            Verb::Allgather => {
+                plain(world.allgather(data(self.unequal(rank, 0))).await?) == each(&|from| self.unequal(from, 0))
+            }
+            Verb::AllgatherInPlace => {
+                let buffer = hold(each(&|from| self.equal(from, usize::from(from != rank))).concat());
+                world.allgather_in_place(buffer).await?.as_ref() == each(&|from| self.equal(from, 0)).concat()
+            }
+            Verb::Alltoall => {
+                let parts = world.alltoall((0..size).map(|to| data(self.unequal(rank, to)))).await?;
+                plain(parts) == each(&|from| self.unequal(from, rank))
+            }
+            Verb::AlltoallInto => {
+                let parts = data(each(&|to| self.equal(rank, to)).concat());
+                let buffer = world.alltoall_into(parts, hold(vec![T::zeroed(); size * len])).await?;
+                buffer.as_ref() == each(&|from| self.equal(from, rank)).concat()
+            }
+            Verb::Allreduce => {
+                Some(world.allreduce(hold(operand()), op).await?.as_ref()) == self.reduced(size).as_deref()
+            }
+            Verb::Reduce => {
+                let result = world.reduce(root, data(operand()), op).await?;
+                result.as_deref() == is_root.then(|| self.reduced(size)).flatten().as_deref()
+            }
+            Verb::ReduceScatter => {
+                let share = |rank| len / size + usize::from(rank < len % size);
+                let start: usize = (0..rank).map(share).sum();
+                let slice = world.reduce_scatter(data(operand()), op).await?;
+                *slice == self.reduced(size).unwrap()[start..][..share(rank)]
+            }
+            Verb::Scan => Some(world.scan(hold(operand()), op).await?.as_ref()) == self.reduced(rank + 1).as_deref(),
+            Verb::ExclusiveScan => {
+                world.exclusive_scan(hold(operand()), op).await?.as_ref().map(B::as_ref)
+                    == self.reduced(rank).as_deref()
+            }
+        };
+        self.assert(is_right);
+        Ok(())
+    }
+}
