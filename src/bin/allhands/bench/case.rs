@@ -23,29 +23,41 @@ pub enum Op {
     Sendrecv,
     /// Every rank waits for every other
     Barrier,
+    /// BYTES from each rank in turn to all others; the time of one
+    Broadcast,
     /// BYTES from each rank to every other
     Allgather,
     /// As allgather, writing the rank's own part before and reading every part after
     Allhandoff,
+    /// A sum of BYTES of f32, in place
+    Allreduce,
+    /// A sum of f32, of which each rank gets BYTES
+    #[value(name = "reduce_scatter", alias = "reduce-scatter")]
+    ReduceScatter,
+    /// Other BYTES from each rank to every other
+    Alltoall,
 }
 
 impl Op {
     fn usual_sizes(self) -> &'static [usize] {
         match self {
-            Self::Pingpong | Self::Allgather => &[8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB],
+            Self::Pingpong | Self::Allgather | Self::Allreduce => &[8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB],
             Self::Handoff | Self::Allhandoff => &[64 * KIB, MIB, 16 * MIB, 128 * MIB],
             Self::Stream => &[8, KIB, 64 * KIB, MIB],
             Self::Sendrecv => &[8, 64 * KIB, 16 * MIB],
+            Self::Broadcast | Self::Alltoall => &[8, 64 * KIB, MIB, 16 * MIB],
+            Self::ReduceScatter => &[64 * KIB, 16 * MIB],
             Self::Barrier => &[0],
         }
     }
 
     /// How many transfers one call counts as.
-    pub fn transfers(self) -> usize {
+    pub fn transfers(self, ranks: usize) -> usize {
         match self {
             Self::Pingpong | Self::Handoff => 2,
             Self::Stream => WINDOW,
-            Self::Sendrecv | Self::Barrier | Self::Allgather | Self::Allhandoff => 1,
+            Self::Broadcast => ranks,
+            _ => 1,
         }
     }
 
@@ -54,9 +66,13 @@ impl Op {
         matches!(self, Self::Handoff | Self::Allhandoff)
     }
 
-    /// Whether a rank receives from every other.
+    /// Whether a rank receives a part from every other.
     pub fn gathers(self) -> bool {
-        matches!(self, Self::Allgather | Self::Allhandoff)
+        matches!(self, Self::Allgather | Self::Allhandoff | Self::ReduceScatter | Self::Alltoall)
+    }
+
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::Allreduce | Self::ReduceScatter)
     }
 }
 
@@ -67,7 +83,7 @@ impl fmt::Display for Op {
 }
 
 pub fn help() -> String {
-    let describe = |op: &Op| Some(format!("\n{op:<12}{}", op.to_possible_value()?.get_help()?));
+    let describe = |op: &Op| Some(format!("\n{op:<16}{}", op.to_possible_value()?.get_help()?));
     let ops: String = Op::value_variants().iter().filter_map(describe).collect();
     format!(
         "What to time, such as `allgather` or `pingpong:64KiB`. By default, every operation at its usual sizes\n{ops}"
@@ -112,6 +128,9 @@ impl FromStr for Selection {
         let bytes = bytes.map(ByteSize::from_str).transpose().map_err(|_| "give a size such as `4096` or `64KiB`")?;
         match bytes.map(|bytes| bytes.as_u64() as usize) {
             Some(1..) if op == Op::Barrier => Err("a barrier carries no bytes; leave the size out".into()),
+            Some(bytes) if op.reduces() && !bytes.is_multiple_of(size_of::<f32>()) => {
+                Err("the elements are f32; give a multiple of 4".into())
+            }
             bytes => Ok(Self { op, bytes }),
         }
     }

@@ -1,8 +1,10 @@
 //! `allhands bench`. `docs/performance.md` gives the method.
 
 mod case;
+mod contents;
+mod reductions;
 mod report;
-mod workload;
+mod transfers;
 
 use std::{process::ExitCode, time::Instant};
 
@@ -10,9 +12,10 @@ use allhands::Communicator;
 use clap::ValueEnum;
 
 use self::{
-    case::{Case, Op, Selection},
+    case::{Op, Selection},
+    reductions::Reductions,
     report::Report,
-    workload::{Buffers, Workload},
+    transfers::Transfers,
 };
 use crate::Outcome;
 
@@ -21,6 +24,22 @@ const BATCH_SECONDS: f64 = 0.02;
 const BATCHES: usize = 7;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Buffers {
+    /// It starts in ordinary memory, and lands in the caller's own `Vec`
+    Heap,
+    /// Each message is a new buffer from `alloc`, and is received as `Data`
+    Shared,
+}
+
+/// One call of an operation, as a program would write it.
+trait Workload {
+    async fn call(&mut self) -> Result<()>;
+
+    /// Makes one more call, and compares every byte that it brings.
+    async fn check(&mut self) -> Result<()>;
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -52,7 +71,11 @@ async fn bench(Options { csv, buffers, cases }: Options) -> Result<()> {
     let mut report = (world.rank() == 0).then(|| Report::new(csv, cases.len(), world.size()));
     for case in cases {
         report.iter().for_each(|report| report.begin(case));
-        let seconds = measure(&world, case, buffers).await?;
+        let seconds = if case.op.reduces() {
+            measure(&world, Reductions::new(&world, case, buffers)?).await?
+        } else {
+            measure(&world, Transfers::new(&world, case, buffers)?).await?
+        } / case.op.transfers(world.size()) as f64;
         report.iter_mut().try_for_each(|report| report.add(case, seconds))?;
     }
     let links = world.links();
@@ -60,9 +83,8 @@ async fn bench(Options { csv, buffers, cases }: Options) -> Result<()> {
     Ok(report.map_or(Ok(()), |report| report.finish(&links))?)
 }
 
-/// The seconds that one transfer takes.
-async fn measure(world: &Communicator, case: Case, buffers: Buffers) -> Result<f64> {
-    let mut workload = Workload::new(world, case, buffers)?;
+/// The seconds that one call takes.
+async fn measure(world: &Communicator, mut workload: impl Workload) -> Result<f64> {
     time(world, &mut workload, 1).await?;
     let mut calls = 1;
     while time(world, &mut workload, calls).await? < BATCH_SECONDS {
@@ -74,11 +96,11 @@ async fn measure(world: &Communicator, case: Case, buffers: Buffers) -> Result<f
     }
     workload.check().await?;
     batches.sort_by(f64::total_cmp);
-    Ok(batches[BATCHES / 2] / (calls * case.op.transfers()) as f64)
+    Ok(batches[BATCHES / 2] / calls as f64)
 }
 
 /// The seconds that the slowest rank takes.
-async fn time(world: &Communicator, workload: &mut Workload, calls: usize) -> Result<f64> {
+async fn time(world: &Communicator, workload: &mut impl Workload, calls: usize) -> Result<f64> {
     world.barrier().await?;
     let start = Instant::now();
     for _ in 0..calls {

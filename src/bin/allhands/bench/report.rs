@@ -45,7 +45,7 @@ impl Report {
         let received = bytes * if op.gathers() { self.ranks - 1 } else { 1 };
         let rate =
             if received > 0 { format!("{}/s", ByteSize((received as f64 / seconds) as u64)) } else { "-".into() };
-        table.push(format!("{op:<12}{:>10}{microseconds:>14.2}{rate:>16}", ByteSize(bytes as u64).to_string()));
+        table.push(format!("{op:<16}{:>10}{microseconds:>14.2}{rate:>16}", ByteSize(bytes as u64).to_string()));
         Ok(())
     }
 
@@ -53,7 +53,7 @@ impl Report {
         self.bar.finish_and_clear();
         let Some(table) = &self.table else { return Ok(()) };
         let backends = Vec::from_iter(BTreeSet::from_iter(links.iter().map(|link| link.backend))).join(" and ");
-        let header = format!("{:<12}{:>10}{:>14}{:>16}", "operation", "size", "µs", "into a rank");
+        let header = format!("{:<16}{:>10}{:>14}{:>16}", "operation", "size", "µs", "into a rank");
         writeln!(io::stdout(), "{} ranks over {backends}\n{header}\n{}", self.ranks, table.join("\n"))
     }
 }

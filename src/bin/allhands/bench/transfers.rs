@@ -1,26 +1,19 @@
-//! One call of each operation, as a program would write it.
+//! The operations that move bytes unchanged.
 
-use std::{hint::black_box, mem};
+use std::mem;
 
 use allhands::{Buffer, Communicator, Data, Operation, Rank, Status};
 
 use super::{
-    Result,
+    Buffers, Result, Workload,
     case::{Case, Op, WINDOW},
+    contents::Contents,
 };
 
 const DATA: u64 = 0;
 const ACKNOWLEDGEMENT: u64 = 1;
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Buffers {
-    /// It starts in ordinary memory, and lands in the caller's own `Vec`
-    Heap,
-    /// Each message is a new buffer from `alloc`, and is received as `Data`
-    Shared,
-}
-
-pub struct Workload {
+pub struct Transfers {
     world: Communicator,
     buffers: Buffers,
     contents: Contents,
@@ -29,80 +22,18 @@ pub struct Workload {
     targets: Vec<Vec<u8>>,
 }
 
-/// What is written to messages, and what is done with them when they arrive.
-struct Contents {
-    case: Case,
-    /// Every byte is to tell its rank and position, and to be compared.
-    checking: bool,
-    fill: u8,
-}
-
-fn pattern(rank: Rank, position: usize) -> u8 {
-    ((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15 + 2 * rank as u64).rotate_left(rank as u32) >> 56) as u8
-}
-
-impl Contents {
-    fn are_touched(&self) -> bool {
-        self.checking || self.case.op.touches_data()
-    }
-
-    fn write(&mut self, rank: Rank, bytes: &mut [u8]) {
-        if self.checking {
-            bytes.iter_mut().enumerate().for_each(|(position, byte)| *byte = pattern(rank, position));
-        } else if self.are_touched() {
-            self.fill = self.fill.wrapping_add(1);
-            bytes.fill(self.fill);
-        }
-    }
-
-    fn read(&self, from: Rank, bytes: &[u8]) -> Result<()> {
-        if self.checking {
-            let Case { op, bytes: len } = self.case;
-            if !bytes.iter().copied().eq((0..len).map(|position| pattern(from, position))) {
-                return Err(format!("{op} of {len} bytes brought wrong data from rank {from}").into());
-            }
-        } else if self.are_touched() {
-            // With the widest vectors there are, as a C program built for this processor would.
-            black_box(pulp::Arch::new().dispatch(
-                #[inline(always)]
-                || bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).fold(0, u64::wrapping_add),
-            ));
-        }
-        Ok(())
-    }
-}
-
 enum Receive {
     Into(Operation<(Vec<u8>, Status)>),
     AsData(Operation<allhands::Message>),
 }
 
-impl Workload {
-    pub fn new(world: &Communicator, case: Case, buffers: Buffers) -> Result<Self> {
-        let messages = if case.op == Op::Stream { WINDOW } else { 1 };
-        let target_len = case.bytes.saturating_mul(if case.op.gathers() { world.size() } else { 1 });
-        // Refuses at once a size that the host cannot hold, where filling a `Vec` would get the process killed.
-        world.alloc::<u8>(target_len.saturating_add(case.bytes).saturating_mul(messages))?;
-        let heap = if buffers == Buffers::Heap { messages } else { 0 };
-        // Not zeros, so that every page is really there.
-        let sources = (0..heap).filter(|_| !case.op.gathers()).map(|_| vec![1; case.bytes].into()).collect();
-        let targets = (0..heap).map(|_| vec![1; target_len]).collect();
-        Ok(Self {
-            world: world.clone(),
-            buffers,
-            contents: Contents { case, checking: false, fill: 0 },
-            sources,
-            targets,
-        })
-    }
-
-    /// Makes one more call, and compares every byte that it brings.
-    pub async fn check(&mut self) -> Result<()> {
+impl Workload for Transfers {
+    async fn check(&mut self) -> Result<()> {
         self.contents.checking = true;
         self.call().await
     }
 
-    pub async fn call(&mut self) -> Result<()> {
+    async fn call(&mut self) -> Result<()> {
         let (rank, size) = (self.world.rank(), self.world.size());
         match (self.contents.case.op, rank) {
             (Op::Pingpong | Op::Handoff, 0) => {
@@ -135,9 +66,34 @@ impl Workload {
                 send.await?;
             }
             (Op::Barrier, _) => self.world.barrier().await?,
+            (Op::Broadcast, _) => {
+                for root in 0..size {
+                    self.broadcast(root).await?;
+                }
+            }
             (Op::Allgather | Op::Allhandoff, _) => self.allgather().await?,
+            (Op::Alltoall, _) => self.alltoall().await?,
+            (Op::Allreduce | Op::ReduceScatter, _) => unreachable!("reductions have a workload of their own"),
         }
         Ok(())
+    }
+}
+
+impl Transfers {
+    pub fn new(world: &Communicator, case: Case, buffers: Buffers) -> Result<Self> {
+        let len = case.bytes.saturating_mul(if case.op.gathers() { world.size() } else { 1 });
+        let (sources, targets) = match case.op {
+            Op::Stream => (WINDOW, WINDOW),
+            Op::Broadcast => (0, 2),
+            Op::Allgather | Op::Allhandoff => (0, 1),
+            _ => (1, 1),
+        };
+        // Refuses at once a size that the host cannot hold, where filling a `Vec` would get the process killed.
+        world.alloc::<u8>(len.saturating_mul(sources + targets))?;
+        // Not zeros, so that every page is really there.
+        let heap = |count| (0..count).filter(|_| buffers == Buffers::Heap).map(|_| vec![1; len]);
+        let (sources, targets) = (heap(sources).map(Data::from).collect(), heap(targets).collect());
+        Ok(Self { world: world.clone(), buffers, contents: Contents::new(case), sources, targets })
     }
 
     fn new_buffer(&mut self) -> Result<Buffer> {
@@ -180,6 +136,41 @@ impl Workload {
                 self.contents.read(message.source, &message.data)
             }
         }
+    }
+
+    async fn broadcast(&mut self, root: Rank) -> Result<()> {
+        let is_root = self.world.rank() == root;
+        if self.buffers == Buffers::Shared {
+            let data = is_root.then(|| self.new_buffer()).transpose()?.map(Buffer::freeze);
+            return self.contents.read(root, &self.world.broadcast(root, data).await?);
+        }
+        // A rank sends from one buffer, and receives into another.
+        let slot = usize::from(is_root);
+        if is_root {
+            self.contents.write(root, &mut self.targets[slot]);
+        }
+        self.targets[slot] = self.world.broadcast_in_place(root, mem::take(&mut self.targets[slot])).await?;
+        self.contents.read(root, &self.targets[slot])
+    }
+
+    async fn alltoall(&mut self) -> Result<()> {
+        let (rank, size, len) = (self.world.rank(), self.world.size(), self.contents.case.bytes);
+        let name = |from, to| from * size + to;
+        let Some(target) = self.targets.pop() else {
+            let mut parts = (0..size).map(|_| self.world.alloc(len)).collect::<allhands::Result<Vec<_>>>()?;
+            parts.iter_mut().enumerate().for_each(|(to, part)| self.contents.write(name(rank, to), part));
+            let parts = self.world.alltoall(parts).await?;
+            return parts.iter().enumerate().try_for_each(|(from, part)| self.contents.read(name(from, rank), part));
+        };
+        if self.contents.are_touched() {
+            let mut parts = vec![0; size * len];
+            (0..size).for_each(|to| self.contents.write(name(rank, to), &mut parts[to * len..][..len]));
+            self.sources[0] = parts.into();
+        }
+        let target = self.world.alltoall_into(&self.sources[0], target).await?;
+        (0..size).try_for_each(|from| self.contents.read(name(from, rank), &target[from * len..][..len]))?;
+        self.targets.push(target);
+        Ok(())
     }
 
     async fn allgather(&mut self) -> Result<()> {
