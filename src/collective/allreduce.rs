@@ -37,7 +37,7 @@ async fn among(team: Team<'_>, buffer: &mut Region, operator: &Operator, keepers
     let for_all = keepers == Keepers::All;
     if team.size() <= team.cut_overs().linked_whole {
         let reduce = |region| reduce_slices(team, Operands::InPlace(region), operator, keepers);
-        return team.call.divided(buffer, for_all, reduce).await;
+        return team.call.divided(buffer, for_all && team.in_memory, reduce).await;
     }
     team.expect(buffer.len() * (usize::from(team.rank() > 0) + usize::from(team.rank() < team.last())), 0);
     let team = team.counted(false);

@@ -38,6 +38,11 @@ impl Call {
         self.engine.lock().protocol.operations[self.op].tally.expect(bytes, messages);
     }
 
+    /// Counts bytes that have come without a message.
+    pub(super) fn count(&self, bytes: usize) {
+        self.engine.lock().protocol.operations.advance(self.op, bytes);
+    }
+
     /// Sends `bytes` at once if the link takes them, and otherwise what `keep` makes of them.
     pub(super) fn send(&self, to: Rank, bytes: &[u8], keep: impl FnOnce() -> Span) -> Step<'_> {
         let envelope = Envelope::of_call(self.id, self.signature);
@@ -47,6 +52,12 @@ impl Call {
             None => Some(self.engine.send(to, envelope, keep(), Some(self.op))),
         };
         Step { call: self, op, len: None }
+    }
+
+    /// For data that is seldom small.
+    pub(super) fn send_whole(&self, to: Rank, data: Span) -> Step<'_> {
+        let envelope = Envelope::of_call(self.id, self.signature);
+        Step { call: self, op: Some(self.engine.send(to, envelope, data, Some(self.op))), len: None }
     }
 
     /// A message of another length than `len` is an error.

@@ -3,7 +3,7 @@
 use super::{Barrier, Call, CutOvers, Ring, Step, Tiers};
 use crate::{
     Error, Rank, Result,
-    memory::{Region, Span},
+    memory::{Region, Span, Surrendered},
     protocol::{Round, Rounds, Sink},
 };
 
@@ -73,6 +73,12 @@ impl<'a> Team<'a> {
         self.call.send(self.members[to], data, || data.clone())
     }
 
+    /// Sends bytes that their receiver may change in place.
+    pub fn surrender(self, to: Rank, region: Region) -> (Step<'a>, Surrendered) {
+        let (surrendered, span) = Surrendered::new(region);
+        (self.call.send_whole(self.members[to], span), surrendered)
+    }
+
     /// Sends bytes that the algorithm goes on to change.
     pub fn send_copy(self, to: Rank, bytes: &[u8]) -> Step<'a> {
         self.call.send(self.members[to], bytes, || self.call.engine.arena.copy_of(bytes))
@@ -89,11 +95,6 @@ impl<'a> Team<'a> {
     /// Receives exactly as many bytes as `target` holds.
     pub fn receive_into(self, from: Rank, target: Region) -> Step<'a> {
         self.call.receive(self.members[from], Sink::Target(target), None)
-    }
-
-    /// Waits until the next message from `from` is on offer.
-    pub fn probe(self, from: Rank) -> Step<'a> {
-        self.call.receive(self.members[from], Sink::Probe, None)
     }
 
     /// The error for a message that the algorithm cannot have sent.

@@ -1,7 +1,8 @@
 //! The pool of memory that ranks on one host map from each other.
 //!
 //! A range of the pool is free, or belongs to one [`Block`]. A block that a peer may still read waits in `lent` until
-//! its leases end, and then in `cooling` until it has left that peer's cache. Once the [`Arena`] is dropped nothing is allocated again, and such a block is left as it is.
+//! its leases end, and then in `cooling` until it is quick to write again. Once the [`Arena`] is dropped nothing is
+//! allocated again, and such a block is left as it is.
 
 use std::{
     collections::VecDeque,
@@ -11,14 +12,16 @@ use std::{
     ptr::NonNull,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, Ordering, fence},
     },
+    time::{Duration, Instant},
 };
 
 use rustix::mm::Advice;
 
 use super::{
     Mapping, Region, Span,
+    cooling::{self, Cooling},
     free_list::FreeList,
     mapping::file_size_limit,
     sealed_memfd,
@@ -32,9 +35,6 @@ const ALIGN: usize = 64;
 const SMALLEST_BLOCK: usize = 4096;
 /// How many lent blocks one allocation looks at, so that its cost does not grow with their number.
 const SWEPT_PER_ALLOCATION: usize = 16;
-/// A block that a neighbour has read is reused only after this many bytes of others. Writing to lines that are still in
-/// another core's cache takes up to five times as long as writing to cold ones.
-const COOLING: usize = 16 << 20;
 /// How many calls of `tidy` without an allocation count as idle.
 const IDLE_TICKS: u32 = 3;
 
@@ -62,9 +62,7 @@ pub(super) struct Pool {
 #[derive(Default)]
 struct Space {
     free: FreeList,
-    /// Unused ranges that are not yet free, oldest first, and their bytes.
-    cooling: VecDeque<Range<usize>>,
-    cooling_bytes: usize,
+    cooling: Cooling,
     /// No page above this has been handed out.
     high_water: usize,
     quiet_ticks: u32,
@@ -73,10 +71,8 @@ struct Space {
 }
 
 impl Space {
-    /// Frees the ranges that have cooled longest, until at most `bytes` remain.
-    fn cool_down_to(&mut self, bytes: usize) {
-        while let Some(range) = self.cooling.pop_front_if(|_| self.cooling_bytes > bytes) {
-            self.cooling_bytes -= range.len();
+    fn end_cooling(&mut self) {
+        while let Some(range) = self.cooling.take_oldest() {
             self.free.put(range);
         }
     }
@@ -119,7 +115,7 @@ impl Arena {
         pool.sweep(SWEPT_PER_ALLOCATION);
         let block = pool.take(len).or_else(|| {
             pool.sweep(usize::MAX);
-            lock(&pool.space).cool_down_to(0);
+            lock(&pool.space).end_cooling();
             pool.take(len)
         })?;
         Some(Region::from_block(block, len))
@@ -205,7 +201,7 @@ impl Pool {
         if !mem::take(&mut space.freed_since_trim) {
             return;
         }
-        space.cool_down_to(0);
+        space.end_cooling();
         let high_water = space.high_water;
         let unused = space.free.take_below(high_water);
         // Discarding gibibytes takes a while, and allocations should not wait for it.
@@ -215,6 +211,18 @@ impl Pool {
             unsafe { self.discard(&range) };
             lock(&self.space).free.put(range);
         }
+    }
+
+    /// # Safety
+    /// Nobody, in any process, is using the [`cooling::SAMPLE`] bytes at `offset`.
+    unsafe fn time_write(&self, offset: usize) -> Duration {
+        let start = self.mapping.at(offset, cooling::SAMPLE).expect("ranges come from the pool");
+        let began = Instant::now();
+        // SAFETY: the bytes are mapped, and nobody is looking.
+        unsafe { start.write_bytes(0, cooling::SAMPLE) };
+        // Waits for the stores to reach the cache.
+        fence(Ordering::SeqCst);
+        began.elapsed()
     }
 
     /// # Safety
@@ -269,10 +277,12 @@ impl Drop for Block {
         }
         space.freed_since_trim = true;
         // A larger block pushes its own beginning out of the cache.
-        if *self.offered.get_mut() && self.len() < COOLING {
-            space.cooling.push_back(self.range.clone());
-            space.cooling_bytes += self.len();
-            space.cool_down_to(COOLING);
+        if *self.offered.get_mut() && self.len() < cooling::FAR {
+            // SAFETY: this was the last handle, and every lease on it has ended.
+            space.cooling.add(self.range.clone(), || unsafe { self.pool.time_write(self.range.end - cooling::SAMPLE) });
+            while let Some(cooled) = space.cooling.take_cooled() {
+                space.free.put(cooled);
+            }
         } else {
             space.free.put(self.range.clone());
         }
@@ -282,7 +292,7 @@ impl Drop for Block {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::Lease;
+    use crate::memory::{Access, Lease};
 
     const MIB: usize = 1 << 20;
 
@@ -324,16 +334,16 @@ mod tests {
 
     #[test]
     fn memory_that_a_neighbour_has_read_is_reused_last_and_within_bounds() {
-        for (capacity, blocks_used) in [(4 * COOLING, COOLING / MIB + 1), (3 * MIB, 3)] {
+        for (capacity, most_blocks) in [(4 * cooling::FAR, cooling::FAR / MIB + 1), (3 * MIB, 3)] {
             let arena = Arena::new(capacity);
             let offer = |_| {
                 let span = Span::from(arena.allocate_shared(MIB).unwrap());
-                assert!(span.offer_in_place());
+                assert_eq!(span.offer_in_place(), Access::Read);
                 span.address()
             };
             let addresses: Vec<_> = (0..100).map(offer).collect();
             assert_ne!(addresses[0], addresses[1]);
-            assert_eq!(std::collections::BTreeSet::from_iter(addresses).len(), blocks_used);
+            assert!(std::collections::BTreeSet::from_iter(addresses).len() <= most_blocks);
         }
     }
 

@@ -11,6 +11,7 @@
 mod allocation;
 mod arena;
 mod buffer;
+mod cooling;
 mod data;
 mod element;
 mod free_list;
@@ -30,6 +31,6 @@ pub use self::{
     mapping::{Mapping, sealed_memfd},
     payload::Payload,
     region::{Region, Whole},
-    span::{Lease, Span},
+    span::{Access, Lease, Span, Surrendered},
     target::Target,
 };

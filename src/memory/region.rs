@@ -38,7 +38,12 @@ enum Backing {
     Heap(Allocation),
     Arena(Block),
     Bytes(BytesMut),
-    Divided { whole: Region, lendable: bool },
+    /// A neighbour's memory, which this rank has to itself until it drops this.
+    Borrowed(Box<dyn AsMut<[u8]> + Send + Sync>),
+    Divided {
+        whole: Region,
+        lendable: bool,
+    },
 }
 
 impl Region {
@@ -74,6 +79,22 @@ impl Region {
 
     pub fn from_bytes(mut bytes: BytesMut) -> Self {
         Self::shared(NonNull::from(&mut *bytes).cast(), bytes.len(), Backing::Bytes(bytes))
+    }
+
+    pub fn from_loan(loan: impl AsMut<[u8]> + Send + Sync + 'static) -> Self {
+        let mut backing = Arc::new(Backing::Borrowed(Box::new(loan)));
+        let Some(Backing::Borrowed(loan)) = Arc::get_mut(&mut backing) else { unreachable!("it was just made") };
+        let bytes = NonNull::from((**loan).as_mut());
+        Self { start: bytes.cast(), len: bytes.len(), keeper: Keeper::Shared(backing) }
+    }
+
+    /// Whether the neighbour that lent these bytes sees what is written to them.
+    pub fn is_borrowed(&self) -> bool {
+        matches!(&self.keeper, Keeper::Shared(backing) if matches!(**backing, Backing::Borrowed(_)))
+    }
+
+    pub fn is_lendable(&self) -> bool {
+        self.block().is_some()
     }
 
     pub(super) fn from_block(block: Block, len: usize) -> Self {
@@ -176,7 +197,7 @@ impl Region {
                 Backing::Arena(block) => Some(block),
                 Backing::Heap(_kept) => None,
                 Backing::Divided { whole, lendable: true } => whole.block(),
-                Backing::Bytes(_) | Backing::Divided { .. } => None,
+                Backing::Bytes(_) | Backing::Borrowed(_) | Backing::Divided { .. } => None,
             },
             Keeper::Sole(_) => None,
         }

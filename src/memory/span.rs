@@ -1,6 +1,7 @@
 //! Bytes with many readers, some of them in other processes.
 //!
-//! A span points into its owner, which is only ever borrowed immutably while any span of it lives.
+//! A span points into its owner, which is only ever borrowed immutably while any span of it lives. The exception is a
+//! [`Surrendered`] one, whose bytes a neighbour may write while nothing here reads them.
 
 use std::{
     fmt, mem,
@@ -47,6 +48,7 @@ enum Owner {
 struct Frozen {
     region: Region,
     leases: Mutex<Leases>,
+    is_surrendered: bool,
 }
 
 impl Drop for Frozen {
@@ -85,6 +87,12 @@ impl Span {
         Self { bytes: NonNull::from(&self[range]), owner: self.owner.clone() }
     }
 
+    // `len` and `address` make no reference to the bytes, which a neighbour may be writing.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn address(&self) -> usize {
         self.bytes.as_ptr().expose_provenance()
     }
@@ -101,9 +109,17 @@ impl Span {
         self.lendable().is_some()
     }
 
-    /// As [`Self::is_lendable`], for a span that a neighbour is about to read.
-    pub fn offer_in_place(&self) -> bool {
-        self.lendable().and_then(|frozen| frozen.region.block()).inspect(|block| block.note_offer()).is_some()
+    /// What a neighbour, which is about to be offered the span, may do with it where it lies.
+    pub fn offer_in_place(&self) -> Access {
+        match self.lendable() {
+            None => Access::Copy,
+            // Lines that the borrower writes come back to this core when they are read, so they need not cool.
+            Some(frozen) if frozen.is_surrendered => Access::Write,
+            Some(frozen) => {
+                frozen.region.block().inspect(|block| block.note_offer());
+                Access::Read
+            }
+        }
     }
 
     /// Keeps a [lendable](Self::is_lendable) span's memory from being reused until `lease` is released.
@@ -134,7 +150,33 @@ impl Span {
 
 impl From<Region> for Span {
     fn from(region: Region) -> Self {
-        Self::new(Owner::Frozen(Frozen { region, leases: Mutex::default() }))
+        Self::new(Owner::Frozen(Frozen { region, leases: Mutex::default(), is_surrendered: false }))
+    }
+}
+
+/// What the receiver of a message may do with the sender's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Copy,
+    /// Read it in place, under a lease.
+    Read,
+    /// Read and write it in place, under a lease.
+    Write,
+}
+
+/// Bytes that go to one receiver, which may change them in place if it can borrow them.
+pub struct Surrendered(Span);
+
+impl Surrendered {
+    /// The span is for one send, and for nothing else. That reads it only if its receiver does not borrow it.
+    pub fn new(region: Region) -> (Self, Span) {
+        let span = Span::new(Owner::Frozen(Frozen { region, leases: Mutex::default(), is_surrendered: true }));
+        (Self(span.clone()), span)
+    }
+
+    /// `None` unless the send has let go of the bytes, and so has its receiver.
+    pub fn reclaim(self) -> Option<Region> {
+        self.0.thaw().ok()
     }
 }
 

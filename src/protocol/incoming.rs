@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Rank,
-    memory::{Landing, Region},
+    memory::{Access, Landing, Region},
     transport::{CLAIM_SLOTS, Direction},
     wire::{Extent, Frame, Location, Refusal, TransferId},
 };
@@ -52,13 +52,13 @@ impl Peer {
 
 impl Protocol {
     /// Moves an offered message that `receive` has matched, by the cheapest path there is.
-    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, lendable }: Offer) {
+    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, access }: Offer) {
         let Label { source: rank, len, .. } = label;
         let target = self.operations[receive].take_target();
         let peer = self.peers.at(rank);
         let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT);
-        if let (None, true, Some(memory), Some(source)) = (&target, lendable, &memory, source)
-            && let Some((data, lease)) = memory.clone().borrow(source, len, id)
+        if let (None, Access::Read | Access::Write, Some(memory), Some(source)) = (&target, access, &memory, source)
+            && let Some((data, lease)) = memory.clone().borrow(source, len, id, access)
         {
             peer.stats.received.lent += len as u64;
             self.peers.tell(rank, Frame::Done { id, lease: Some(lease) });

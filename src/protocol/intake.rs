@@ -53,13 +53,13 @@ impl Protocol {
             Frame::Eager { .. } => unreachable!("taken as a message"),
             Frame::Fragment { id, offset } => self.on_fragment(rank, id, offset, payload)?,
             _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
-            Frame::Offer { envelope, id, len, source, lendable } => {
+            Frame::Offer { envelope, id, len, source, access } => {
                 if id.checked_sub(1) != Some(peer.last_offer) {
                     return Err("it numbered a transfer out of turn");
                 }
                 peer.last_offer = id;
                 let label = Label { source: rank, envelope, len, order: self.mailbox.tick() };
-                self.arrive(label, Body::Offered(Offer { id, source, lendable }));
+                self.arrive(label, Body::Offered(Offer { id, source, access }));
             }
             Frame::Request { id, extent, destination } => self.on_request(rank, id, extent, destination)?,
             Frame::Share { id, slot, destination } => self.on_share(rank, id, slot, destination)?,

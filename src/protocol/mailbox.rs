@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Rank, Tag,
-    memory::Span,
+    memory::{Access, Span},
     wire::{CallId, Envelope, GroupId, Location, ScopeId, TransferId},
 };
 
@@ -105,7 +105,7 @@ pub enum Debt {
 pub struct Offer {
     pub id: TransferId,
     pub source: Option<Location>,
-    pub lendable: bool,
+    pub access: Access,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -243,7 +243,7 @@ impl Operations {
     }
 
     #[inline]
-    pub(super) fn advance(&mut self, op: OpId, bytes: usize) {
+    pub fn advance(&mut self, op: OpId, bytes: usize) {
         self.moved = self.moved.wrapping_add(bytes);
         let entry = &mut self[op];
         entry.tally.advance(bytes);

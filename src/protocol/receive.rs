@@ -163,9 +163,7 @@ impl Protocol {
     fn end_without_taking(&mut self, op: OpId, fits: bool, room: usize) {
         let (expects, label) = (self.operations[op].wanted.expects, self.operations[op].label);
         if fits {
-            // A probe brings no bytes, so a collective that it is a step of counts none.
-            self.operations[op].state = State::Running;
-            self.operations[op].tally.size(label.len);
+            self.operations.size(op, label.len);
             return self.succeed(op, Content::Nothing);
         }
         let error = self.misfit(expects, room, &label);

@@ -6,6 +6,7 @@
 use super::{Content, OpId, Protocol, locate, outgoing::Outgoing, peer::Connection, send::Queued};
 use crate::{
     Rank,
+    memory::Access,
     transport::{Capabilities, Link, Submitted, Ticket},
     wire::{Frame, MAX_HEADER, TransferId},
 };
@@ -95,8 +96,9 @@ impl Protocol {
         let id = peer.last_transfer + 1;
         let source = peer.memory.is_some().then(|| locate(&self.arena, data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
-        let lendable = source.is_some_and(|source| source.arena_offset.is_some()) && data.offer_in_place();
-        if link.inject(&Frame::Offer { envelope, id, len, source, lendable }.header(), &[], None) == Submitted::Busy {
+        let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
+        let access = if is_mapped { data.offer_in_place() } else { Access::Copy };
+        if link.inject(&Frame::Offer { envelope, id, len, source, access }.header(), &[], None) == Submitted::Busy {
             peer.sends.push_front(queued);
             return None;
         }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::AtomicU64};
 
 use crate::{
-    memory::{Lease, Span},
+    memory::{Access, Lease, Span},
     wire::{Location, TransferId},
 };
 
@@ -39,8 +39,8 @@ pub trait PeerMemory: Send + Sync {
     fn write(&self, from: &[u8], to: Location) -> usize;
 
     /// Takes a lease on the peer's bytes of transfer `id`, unless too many are out. Returns the bytes and the number
-    /// that the peer passes to `lease`.
-    fn borrow(self: Arc<Self>, source: Location, len: usize, id: TransferId) -> Option<(Span, u16)>;
+    /// that the peer passes to `lease`. With access to write, they thaw to a borrowed region.
+    fn borrow(self: Arc<Self>, source: Location, len: usize, id: TransferId, access: Access) -> Option<(Span, u16)>;
 
     /// The lender's side of `borrow`, unless the number is out of range.
     fn lease(&self, number: u16, id: TransferId) -> Option<Box<dyn Lease>>;

@@ -1,6 +1,6 @@
 //! How values become bytes: one definition of each type gives both directions.
 
-use crate::memory::ElementType;
+use crate::memory::{Access, ElementType};
 
 /// Bytes that are not the encoding of what was expected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -76,6 +76,7 @@ wire_via! {
     u64: [u8; 8], |n| n.to_le_bytes(), |bytes| Some(u64::from_le_bytes(bytes));
     usize: u64, |n| *n as u64, |n| n.try_into().ok();
     bool: u8, |flag| u8::from(*flag), |n| (n < 2).then_some(n == 1);
+    Access: u8, |access| *access as u8, |n| [Access::Copy, Access::Read, Access::Write].get(usize::from(n)).copied();
     ElementType: u32, |element| element.0, |code| Some(ElementType(code));
     String: Vec<u8>, |text| text.clone().into_bytes(), |bytes| String::from_utf8(bytes).ok();
 }

@@ -3,7 +3,7 @@
 use std::ops::{Deref, Range};
 
 use super::{CallId, Envelope, GroupId, Output, Signature, Wire, wire_enum, wire_struct};
-use crate::Rank;
+use crate::{Rank, memory::Access};
 
 /// No header is longer.
 pub const MAX_HEADER: usize = 96;
@@ -98,7 +98,7 @@ wire_enum! {
         /// A whole small message, paid for with credit.
         0 => Eager { envelope: Envelope },
         /// A message that will move once it is matched.
-        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, lendable: bool },
+        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, access: Access },
         /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
         2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
         /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`.

@@ -1,9 +1,9 @@
 use std::collections::BTreeSet;
 
-use proptest::{collection::vec, option, prelude::*, strategy::ValueTree, test_runner::RngSeed};
+use proptest::{collection::vec, option, prelude::*, sample::select, strategy::ValueTree, test_runner::RngSeed};
 
 use super::*;
-use crate::memory::ElementType;
+use crate::memory::{Access, ElementType};
 
 fn config() -> ProptestConfig {
     ProptestConfig { cases: 2048, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
@@ -84,8 +84,14 @@ fn frame() -> impl Strategy<Value = Frame> {
     let id = any::<TransferId>;
     prop_oneof![
         envelope().prop_map(|envelope| Frame::Eager { envelope }),
-        (envelope(), id(), any::<usize>(), option::of(location()), any::<bool>())
-            .prop_map(|(envelope, id, len, source, lendable)| Frame::Offer { envelope, id, len, source, lendable }),
+        (
+            envelope(),
+            id(),
+            any::<usize>(),
+            option::of(location()),
+            select(&[Access::Copy, Access::Read, Access::Write])
+        )
+            .prop_map(|(envelope, id, len, source, access)| Frame::Offer { envelope, id, len, source, access }),
         (id(), extent(), option::of(location())).prop_map(|(id, extent, destination)| Frame::Request {
             id,
             extent,
@@ -226,7 +232,7 @@ fn frames_are_their_number_and_then_their_fields_in_order() {
     let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), collective };
     let source = Some(Location { address: 8, arena_offset: Some(9) });
     assert_encodes(
-        Frame::Offer { envelope, id: 6, len: 7, source, lendable: true },
+        Frame::Offer { envelope, id: 6, len: 7, source, access: Access::Read },
         "01 0100000000000000 0200000000000000 0300000000000000 04000000 01 02 0500000000000000 \
          0600000000000000 0700000000000000 01 0800000000000000 01 0900000000000000 01",
     );

@@ -3,6 +3,10 @@
 //! The work goes a stripe at a time, which is one piece of every slice. A rank sends each owner its piece, combines
 //! the pieces that it is sent, in rank order and while they are in its cache, and sends the result to those who keep it.
 //! A piece that lies in an arena is read where it is.
+//!
+//! For an allreduce on one host, the owner also writes the result over each piece that it has read. A cache line then has
+//! one user at a time, which between distant cores is three times as fast as sharing it. Heap data is copied into the
+//! arena for that, and back.
 
 use std::{cmp::Ordering, mem, ops::Range};
 
@@ -10,7 +14,7 @@ use super::pipeline::{Backlog, running_ahead, whole_elements};
 use crate::{
     Rank, Result,
     collective::{Step, Team},
-    memory::{Region, Span},
+    memory::{Region, Span, Surrendered},
     op::Operator,
 };
 
@@ -34,7 +38,7 @@ impl Keepers {
 }
 
 pub enum Operands {
-    /// The result replaces the operand. It may be lendable only if all ranks keep the result.
+    /// The result replaces the operand. It may be lendable only if all ranks keep the result, and share memory.
     InPlace(Region),
     /// The output holds the slices that this rank keeps.
     Apart { input: Span, output: Region },
@@ -88,6 +92,11 @@ enum Place {
     Free(Region),
     /// It is the piece that was sent.
     Sent(Span),
+    /// The owner writes over what was sent, if it can. That is the piece itself, or a copy of `original`.
+    Overwritten {
+        sent: Surrendered,
+        original: Option<Region>,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +104,7 @@ struct Reduction<'a> {
     team: Team<'a>,
     operator: &'a Operator,
     keepers: Keepers,
+    overwrites: bool,
 }
 
 pub async fn reduce_slices(
@@ -103,7 +113,8 @@ pub async fn reduce_slices(
     operator: &Operator,
     keepers: Keepers,
 ) -> Result<()> {
-    let reduction = Reduction { team, operator, keepers };
+    let overwrites = team.in_memory && keepers == Keepers::All && matches!(operands, Operands::InPlace(_));
+    let reduction = Reduction { team, operator, keepers, overwrites };
     let (rank, size, len, element) = (team.rank(), team.size(), operands.len(), operator.element_size());
     if size > 2 {
         // Memory that is lent in a call that then turns out mismatched might not be back in time for its error.
@@ -133,6 +144,7 @@ impl<'a> Reduction<'a> {
         let depart = |owner| {
             let (send, place) = match next(owner) {
                 Operands::Apart { input, output } => (team.send(owner, &input), Place::Free(output)),
+                Operands::InPlace(region) if self.overwrites => self.surrender(owner, region),
                 Operands::InPlace(region) => {
                     let input = Span::from(region);
                     (team.send(owner, &input), Place::Sent(input))
@@ -145,34 +157,52 @@ impl<'a> Reduction<'a> {
         Stripe { arrivals: (0..team.size()).map(arrive).collect(), own, departures }
     }
 
+    fn surrender(self, owner: Rank, piece: Region) -> (Step<'a>, Place) {
+        let stage = (!piece.is_lendable()).then(|| self.team.call.engine.arena.allocate_shared(piece.len())).flatten();
+        let (region, original) = match stage {
+            Some(mut stage) => {
+                stage.copy_from_slice(&piece);
+                (stage, Some(piece))
+            }
+            None => (piece, None),
+        };
+        let (send, sent) = self.team.surrender(owner, region);
+        (send, Place::Overwritten { sent, original })
+    }
+
     async fn finish(self, Stripe { own, arrivals, departures }: Stripe<'a>, backlog: &mut Backlog<'a>) -> Result<()> {
         let Self { team, keepers, .. } = self;
-        let result = Span::from(self.combine(own, arrivals).await?);
+        let (result, mut borrowed) = self.combine(own, arrivals).await?;
+        let result = Span::from(result);
         for to in team.ring.onwards().filter(|&to| keepers.include(to, team.rank())) {
-            backlog.push(team.send(to, &result));
+            // The lease ends before an empty message says that the result is there.
+            let is_written = borrowed[to].take().map(|mut piece| piece.copy_from_slice(&result)).is_some();
+            backlog.push(if is_written { team.send_copy(to, &[]) } else { team.send(to, &result) });
         }
         for Departure { owner, send, place } in departures {
-            let place = match place {
-                _ if !keepers.include(team.rank(), owner) => {
-                    backlog.push(send);
-                    continue;
-                }
+            match place {
+                _ if !keepers.include(team.rank(), owner) => backlog.push(send),
                 Place::Free(place) => {
                     backlog.push(send);
-                    place
+                    backlog.push(team.receive_into(owner, place));
                 }
                 Place::Sent(piece) => {
                     send.await?;
-                    self.take_back(piece, owner).await?
+                    backlog.push(team.receive_into(owner, piece.thaw().map_err(|_| team.call.still_lent())?));
                 }
-            };
-            backlog.push(team.receive_into(owner, place));
+                Place::Overwritten { sent, original } => self.take_back(owner, send, sent, original).await?,
+            }
         }
         Ok(())
     }
 
     /// Works outwards from this rank's own operand, which keeps the operands in rank order.
-    async fn combine(self, own: Operands, mut arrivals: Vec<Option<Step<'a>>>) -> Result<Region> {
+    /// Also returns, by rank, the pieces that it may write to.
+    async fn combine(
+        self,
+        own: Operands,
+        mut arrivals: Vec<Option<Step<'a>>>,
+    ) -> Result<(Region, Vec<Option<Region>>)> {
         let Self { team, operator, .. } = self;
         let (mut input, mut result) = match own {
             Operands::InPlace(region) => (None, region),
@@ -182,6 +212,7 @@ impl<'a> Reduction<'a> {
                 (Some(input), scratch)
             }
         };
+        let mut borrowed: Vec<_> = (0..team.size()).map(|_| None).collect();
         for from in (0..team.rank()).rev().chain(team.rank()..team.size()) {
             let Some(arrival) = mem::take(&mut arrivals[from]) else { continue };
             let theirs = arrival.data().await?;
@@ -191,17 +222,25 @@ impl<'a> Reduction<'a> {
                 (_, None) => operator.combine(&mut result, &theirs),
                 (_, Some(ours)) => operator.combine_to(&mut result, &ours, &theirs),
             }?;
+            borrowed[from] = theirs.thaw().ok().filter(Region::is_borrowed);
         }
-        Ok(result)
+        Ok((result, borrowed))
     }
 
-    /// An owner that has borrowed a piece lets go of it before it offers the result.
-    async fn take_back(self, piece: Span, owner: Rank) -> Result<Region> {
-        let piece = match piece.thaw() {
-            Ok(region) => return Ok(region),
-            Err(lent) => lent,
-        };
-        self.team.probe(owner).await?;
-        piece.thaw().map_err(|_| self.team.call.still_lent())
+    async fn take_back(self, owner: Rank, send: Step<'a>, sent: Surrendered, original: Option<Region>) -> Result<()> {
+        let reply = self.team.receive(owner).data().await?;
+        send.await?;
+        let mut sent = sent.reclaim().ok_or_else(|| self.team.call.still_lent())?;
+        if !reply.is_empty() && reply.len() != sent.len() {
+            return Err(self.team.garbled(owner));
+        }
+        if reply.is_empty() {
+            self.team.call.count(sent.len());
+        }
+        match original {
+            Some(mut original) => original.copy_from_slice(if reply.is_empty() { &sent } else { &reply }),
+            None => sent[..reply.len()].copy_from_slice(&reply),
+        }
+        Ok(())
     }
 }

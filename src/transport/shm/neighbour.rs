@@ -19,7 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{cma::Cma, lane::Lane};
 use crate::{
-    memory::{Lease, Mapping, Span},
+    memory::{Access, Lease, Mapping, Region, Span},
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
 };
@@ -90,7 +90,7 @@ impl PeerMemory for Neighbour {
         from.len()
     }
 
-    fn borrow(self: Arc<Self>, source: Location, len: usize, id: TransferId) -> Option<(Span, u16)> {
+    fn borrow(self: Arc<Self>, source: Location, len: usize, id: TransferId, access: Access) -> Option<(Span, u16)> {
         let start = self.mapped(source, len)?;
         let words = self.bond.ours.leases();
         let first = self.next_lease.load(Ordering::Relaxed);
@@ -98,7 +98,10 @@ impl PeerMemory for Neighbour {
         let take = |&number: &usize| words[number].compare_exchange(0, id, Ordering::AcqRel, Ordering::Relaxed).is_ok();
         let number = (first..words.len()).chain(0..first).find(take)?;
         self.next_lease.store(number, Ordering::Relaxed);
-        Some((Span::from_owner(Borrowed { start, len, number, neighbour: self }), number as u16))
+        let bytes = Borrowed { start, len, number, neighbour: self };
+        let span =
+            if access == Access::Write { Region::from_loan(Exclusive(bytes)).into() } else { Span::from_owner(bytes) };
+        Some((span, number as u16))
     }
 
     fn lease(&self, number: u16, id: TransferId) -> Option<Box<dyn Lease>> {
@@ -130,7 +133,7 @@ struct Borrowed {
     neighbour: Arc<Neighbour>,
 }
 
-// SAFETY: it only reads bytes that nobody writes.
+// SAFETY: it acts as a `&[u8]`, or within `Exclusive` as a `&mut [u8]`.
 unsafe impl Send for Borrowed {}
 // SAFETY: as above.
 unsafe impl Sync for Borrowed {}
@@ -146,6 +149,16 @@ impl Drop for Borrowed {
     fn drop(&mut self) {
         // Release "lease".
         self.neighbour.bond.ours.leases()[self.number].store(0, Ordering::Release);
+    }
+}
+
+/// Borrowed bytes that the peer has offered to this rank alone, and does not read either.
+struct Exclusive(Borrowed);
+
+impl AsMut<[u8]> for Exclusive {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `Borrowed`. The mapping is writable, and nobody else touches the bytes until the lease ends.
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
     }
 }
 

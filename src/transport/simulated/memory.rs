@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use super::Cable;
 use crate::{
-    memory::{Lease, Span},
+    memory::{Access, Lease, Span},
     sync::lock,
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
@@ -65,7 +65,7 @@ impl PeerMemory for Copier {
         len
     }
 
-    fn borrow(self: Arc<Self>, _: Location, _: usize, _: TransferId) -> Option<(Span, u16)> {
+    fn borrow(self: Arc<Self>, _: Location, _: usize, _: TransferId, _: Access) -> Option<(Span, u16)> {
         None
     }
 
