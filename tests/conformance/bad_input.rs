@@ -1,9 +1,9 @@
 //! A caller's mistake is an error that names its cause, and costs nothing else.
 
 use allhands::{
-    Buffer, Communicator,
+    Buffer, Communicator, Data,
     ErrorKind::{InvalidArgument, Mismatch, Revoked, TooLarge},
-    Operation, Result,
+    Operation, Result, op,
 };
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use futures::future::join_all;
@@ -16,6 +16,8 @@ over_every_setup![
     a_wrong_element_type_gives_the_target_back_and_leaves_the_message,
     zero_sized_elements_are_refused,
     a_length_that_does_not_divide_fails_every_rank,
+    a_bad_argument_to_a_collective_is_explained_there_and_blamed_elsewhere,
+    a_mismatched_reduction_shows_both_calls_and_gives_the_buffers_back,
     collectives_of_different_kinds_show_both_calls,
     collectives_of_different_element_types_show_both_calls,
     collectives_of_different_lengths_show_both_calls,
@@ -105,6 +107,48 @@ async fn a_length_that_does_not_divide_fails_every_rank(setup: Setup) -> Result<
             fails(world.barrier().await, Revoked);
         }
         still_talk(&job[4], &job[0]).await?;
+    }
+    Ok(())
+}
+
+async fn a_bad_argument_to_a_collective_is_explained_there_and_blamed_elsewhere(setup: Setup) -> Result<()> {
+    let phrases = ["0 to 2", "the root, but passed `None`", "number of parts is 2", "is more than 3", "equally long"];
+    for (mistake, phrase) in phrases.into_iter().enumerate() {
+        let rank_main = async |world: &Communicator| {
+            let wrong = usize::from(world.rank() == 1);
+            let parts = |count| vec![Data::<u8>::default(); count];
+            match mistake {
+                0 => world.reduce(3 * wrong, 1u8, op::Sum).await.map(drop),
+                1 => world.broadcast::<u8>(1, None).await.map(drop),
+                2 => world.scatter(1, Some(parts(2))).await.map(drop),
+                3 => world.alltoall(parts(3 + 5 * wrong)).await.map(drop),
+                _ => world.alltoall_into(vec![0u8; 3 << wrong], vec![0; 3]).await.map(drop),
+            }
+        };
+        let job = setup.job_of(3).await?;
+        let mut outcomes = join_all(job.iter().map(rank_main)).await;
+        mentions(&fails(outcomes.remove(1), InvalidArgument), &[phrase]);
+        outcomes.into_iter().for_each(|outcome| assert_eq!(fails(outcome, Revoked).ranks(), [1]));
+        still_talk(&job[1], &job[0]).await?;
+    }
+    Ok(())
+}
+
+async fn a_mismatched_reduction_shows_both_calls_and_gives_the_buffers_back(setup: Setup) -> Result<()> {
+    for (ranks, len) in [(2, SMALL), (2, LARGE), (5, LARGE)] {
+        let job = setup.job_of(ranks).await?;
+        let start = |world: &Communicator| match (world.rank(), allocated(world, 0, len)) {
+            (1, buffer) => world.allreduce(buffer, op::Min),
+            (_, buffer) => world.allreduce(buffer, op::BitOr),
+        };
+        for (rank, outcome) in join_all(job.iter().map(start)).await.into_iter().enumerate() {
+            let error = fails(outcome, Mismatch);
+            mentions(&error, &["by Min", "by BitOr", "rank 1"]);
+            let buffer = error.take_buffer::<Buffer>().unwrap();
+            if len == LARGE {
+                check(&buffer, rank, 0, len);
+            }
+        }
     }
     Ok(())
 }

@@ -4,11 +4,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use allhands::{Any, Communicator, Data, Result};
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use futures::FutureExt;
+use futures::{FutureExt, future::try_join};
 
-use crate::harness::{KIB, LARGE, SMALL, Setup, allocated, check, pattern};
+use crate::{
+    harness::{KIB, LARGE, SMALL, Setup, allocated, check, pattern},
+    reference::{Case, Verb},
+};
 
 over_every_setup![
+    every_collective_equals_a_serial_reference,
+    subgroups_run_collectives_side_by_side,
     no_rank_passes_a_barrier_before_all_have_reached_it,
     allgather_gives_every_rank_every_part_however_uneven,
     allgather_in_place_puts_every_part_in_its_place,
@@ -46,6 +51,38 @@ async fn gather_in_place(world: &Communicator, len: usize) -> Result<()> {
         check(&shared[place(rank)], rank, 1, len);
     }
     Ok(())
+}
+
+async fn every_collective_equals_a_serial_reference(setup: Setup) -> Result<()> {
+    let main = async |world: &Communicator| {
+        // The longest is past every cut-over, and divides among no number of ranks.
+        let lengths = [0, world.size() - 1, 601, if world.size() > 3 { 6007 } else { 70_001 }];
+        for (index, (len, verb)) in lengths.into_iter().flat_map(|len| Verb::ALL.map(|verb| (len, verb))).enumerate() {
+            // Among many ranks, each verb takes one kind of element and memory. Fewer ranks cover the rest.
+            for kind in if world.size() > 3 { index..index + 1 } else { 0..4 } {
+                let (root, ordered, shared) = (index % world.size(), kind & 1 != 0, kind & 2 != 0);
+                Case { verb, root, len, ordered, shared }.check(world).await?;
+            }
+        }
+        Ok(())
+    };
+    in_jobs_of_every_size(setup, main).await
+}
+
+async fn subgroups_run_collectives_side_by_side(setup: Setup) -> Result<()> {
+    let main = async |world: &Communicator| {
+        let (row, column) = (world.rank() / 3, world.rank() % 3);
+        let (across, down) = (world.split(row, 2 - column).await?, world.split(("column", column), 0).await?);
+        assert_eq!(across.members(), [2, 1, 0].map(|column| 3 * row + column));
+        assert_eq!(down.members(), [column, 3 + column]);
+        assert_eq!(world.split_by_host().await?.members(), world.members());
+        for verb in Verb::ALL {
+            let case = Case { verb, root: 1, len: 5003, ordered: true, shared: false };
+            try_join(case.check(&across), case.check(&down)).await?;
+        }
+        world.barrier().await
+    };
+    setup.each_rank(6, main).await
 }
 
 async fn no_rank_passes_a_barrier_before_all_have_reached_it(setup: Setup) -> Result<()> {

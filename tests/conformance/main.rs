@@ -37,10 +37,14 @@ mod bad_input;
 mod cancel;
 mod collectives;
 mod harness;
+mod in_place;
 mod leaving;
 mod matching;
 mod operations;
 mod paths;
 mod payloads;
+mod reductions;
+#[path = "../reference/mod.rs"]
+mod reference;
 mod scopes;
 mod timeouts;

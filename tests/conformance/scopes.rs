@@ -1,6 +1,6 @@
 //! Scopes: separate spaces of messages, each with its own order of collectives.
 
-use allhands::{Any, Communicator, Result};
+use allhands::{Any, Communicator, Result, op};
 use futures::future::{try_join, try_join_all};
 
 use crate::harness::{KIB, SMALL, Setup, check, deliver, pattern};
@@ -9,6 +9,7 @@ over_every_setup![
     a_message_is_received_only_in_its_own_scope,
     keys_are_compared_by_value,
     tasks_with_a_scope_each_may_start_in_any_order,
+    a_thousand_tasks_reach_their_collectives_in_another_order_on_each_rank,
     a_key_can_be_used_again_once_its_collective_has_ended,
     uses_of_one_key_queue_behind_each_other,
     a_collective_that_waits_holds_up_no_other_scope,
@@ -70,6 +71,28 @@ async fn tasks_with_a_scope_each_may_start_in_any_order(setup: Setup) -> Result<
         try_join_all(order.into_iter().map(task)).await.map(drop)
     };
     setup.each_rank(RANKS, main).await
+}
+
+async fn a_thousand_tasks_reach_their_collectives_in_another_order_on_each_rank(setup: Setup) -> Result<()> {
+    const RANKS: usize = 3;
+    let task = async |scope: Communicator, task: usize| {
+        let len = if task.is_multiple_of(50) { 5 * KIB } else { 1 + task % 7 };
+        let sums = scope.allreduce(vec![task * (scope.rank() + 1); len], op::Sum).await?;
+        assert_eq!(sums, vec![6 * task; len]);
+        let root = task % RANKS;
+        check(&scope.broadcast(root, Some(pattern(scope.rank(), task, len).into())).await?, root, task, len);
+        Result::Ok(())
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(3).build().unwrap();
+    let (job, mut tasks) = (setup.job::<RANKS>().await?, Vec::new());
+    let mut starts: Vec<_> = job.iter().flat_map(|world| (0..1000).map(move |number| (world, number))).collect();
+    fastrand::Rng::with_seed(0).shuffle(&mut starts);
+    for (world, number) in starts {
+        tasks.push(runtime.spawn(task(world.scope(number), number)));
+    }
+    let outcomes = try_join_all(tasks).await;
+    runtime.shutdown_background();
+    outcomes.unwrap().into_iter().collect()
 }
 
 async fn a_key_can_be_used_again_once_its_collective_has_ended(setup: Setup) -> Result<()> {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allhands::{Communicator, ErrorKind};
+use allhands::{Communicator, ErrorKind, op};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use rustix::{
@@ -75,6 +75,24 @@ fn a_million_scopes_used_once_leave_memory_flat() {
         eprintln!("memory after 100,000 scopes: {early:.1} MiB; after a million: {late:.1} MiB");
         // Less than 5 bytes a scope.
         assert!(late - early < 4.0);
+    });
+}
+
+#[test]
+fn collectives_in_place_take_scratch_memory_that_does_not_grow_with_the_message() {
+    const LEN: usize = 256 * MIB_OF_WORDS;
+    Job::of(3).run(async |world| {
+        let buffer = words(world.rank(), 0, LEN);
+        let before = memory("VmHWM");
+        let buffer = world.allreduce(buffer, op::BitXor).await.unwrap();
+        let buffer = world.scan(buffer, op::Sum).await.unwrap();
+        let buffer = world.broadcast_in_place(1, buffer).await.unwrap();
+        let scratch = memory("VmHWM") - before;
+        eprintln!("scratch memory for 256 MiB, the neighbours' that it has read included: {scratch:.1} MiB");
+        // An arena holds back up to 16 MiB that neighbours have read, and a rank maps all three.
+        assert!(scratch < 64.0);
+        let expected = |index| (word(0, index) ^ word(1, index) ^ word(2, index)).wrapping_mul(2);
+        assert!(buffer.iter().enumerate().all(|(index, &found)| found == expected(index)));
     });
 }
 

@@ -108,8 +108,7 @@ impl Job {
 }
 
 fn be_a_rank(body: impl AsyncFn()) -> ! {
-    fs::write(path("pid", rank()), process::id().to_string()).unwrap();
-    mark("started");
+    publish("pid", process::id());
     block_on(body());
     mark("finished");
     process::exit(0)
@@ -123,7 +122,7 @@ fn number(variable: &str) -> usize {
     env::var(variable).unwrap().parse().unwrap()
 }
 
-fn rank() -> Rank {
+pub fn rank() -> Rank {
     number("ALLHANDS_RANK")
 }
 
@@ -150,15 +149,20 @@ pub fn meet(name: &str) {
     (0..number("ALLHANDS_SIZE")).for_each(|rank| wait_for_mark(name, rank));
 }
 
-fn pid(rank: Rank) -> String {
-    wait_for_mark("started", rank);
-    fs::read_to_string(path("pid", rank)).unwrap()
+pub fn publish(name: &str, value: impl ToString) {
+    fs::write(path(&format!("{name}.value"), rank()), value.to_string()).unwrap();
+    mark(name);
+}
+
+pub fn published(name: &str, rank: Rank) -> String {
+    wait_for_mark(name, rank);
+    fs::read_to_string(path(&format!("{name}.value"), rank)).unwrap()
 }
 
 /// Sends `SIGKILL` to a rank, which may be this one.
 pub fn kill(victim: Rank) {
     fs::write(path("killed", victim), "").unwrap();
-    kill_process(Pid::from_raw(pid(victim).parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    kill_process(Pid::from_raw(published("pid", victim).parse().unwrap()).unwrap(), Signal::KILL).unwrap();
 }
 
 /// Keeps a victim from ending in any other way.
@@ -169,7 +173,7 @@ pub fn wait_to_be_killed() -> ! {
 
 /// Waits until the last thread of a rank has gone, and with it the rank's memory and descriptors.
 pub fn wait_for_end(rank: Rank) {
-    let pid = pid(rank);
+    let pid = published("pid", rank);
     let is = |field, value| status_field(&pid, field).is_none_or(|found| found == value);
     assert!(within(DEADLINE, || is("State", "Z") && is("Threads", "1")), "rank {rank} still runs");
 }

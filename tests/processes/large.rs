@@ -5,6 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use allhands::{Data, op};
+use bytemuck::cast_slice;
+
 use crate::{assert_words, cma::assert_came_by_cma, fill, job::Job, received_from, word};
 
 /// A virtual machine can take minutes to fault in 16 GiB.
@@ -55,6 +58,40 @@ fn parts_past_4_gib_are_gathered_over_tcp_limited_to_a_byte_under_4_gib() {
 #[ignore = "needs 16 GiB of memory"]
 fn parts_past_4_gib_are_gathered_over_shm() {
     gather_past_4_gib("shm", None);
+}
+
+/// Words as bytes, so that the count of elements is as large as the length.
+fn bytes_of_words(rank: usize, len: usize) -> Data {
+    let mut bytes = vec![0u8; len];
+    fill(bytemuck::cast_slice_mut(&mut bytes), rank, 0);
+    bytes.into()
+}
+
+#[test]
+#[ignore = "needs 12 GiB of memory"]
+fn counts_either_side_of_2_and_4_gib_are_gathered() {
+    const COUNTS: [usize; 3] = [8, (1 << 31) - 8, (1 << 32) + 8];
+    let _turn = take_turn();
+    Job::of(3).deadline(DEADLINE).run(async |world| {
+        let parts = world.gather(0, bytes_of_words(world.rank(), COUNTS[world.rank()])).await.unwrap();
+        assert_eq!(parts.as_ref().map(Vec::len), (world.rank() == 0).then_some(3));
+        for (rank, part) in parts.iter().flatten().enumerate() {
+            assert_words(cast_slice(part), rank, 0, COUNTS[rank] / 8);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs 12 GiB of memory"]
+fn a_reduce_scatter_has_slices_that_begin_past_2_gib_and_end_past_4_gib() {
+    const COUNT: usize = (1 << 32) + 65_536;
+    let _turn = take_turn();
+    Job::of(2).deadline(DEADLINE).run(async |world| {
+        let slice = world.reduce_scatter(bytes_of_words(world.rank(), COUNT), op::BitXor).await.unwrap();
+        assert_eq!(slice.len(), COUNT / 2);
+        let indices = world.rank() * COUNT / 16..;
+        assert!(cast_slice::<_, u64>(&slice).iter().zip(indices).all(|(&found, i)| found == word(0, i) ^ word(1, i)));
+    });
 }
 
 #[test]

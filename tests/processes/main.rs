@@ -3,13 +3,17 @@
 //! `--nocapture` shows the figures that the tests measure.
 
 mod cma;
+mod collectives;
 mod failing;
 mod footprint;
+mod hosts;
 mod job;
 mod joining;
 mod large;
 mod leaving;
 mod programs;
+#[path = "../reference/mod.rs"]
+mod reference;
 
 use std::{
     env,

@@ -1,4 +1,4 @@
-//! The example and `allhands bench`, started as a user starts them.
+//! The examples and `allhands bench`, started as a user starts them.
 
 use std::{env, path::PathBuf};
 
@@ -20,7 +20,7 @@ fn allhands(backend: &str, arguments: &[&str]) -> Outcome {
 }
 
 #[test]
-fn the_example_starts_four_ranks_that_each_report_every_part() {
+fn the_allgather_example_starts_four_ranks_that_each_report_every_part() {
     for (transports, backend) in [(None, "shm"), (Some(("ALLHANDS_TRANSPORTS", "tcp")), "tcp")] {
         let outcome = Process::start(command(example("allgather")).envs(transports)).finish(DEADLINE).with_status(0);
         let mut lines: Vec<_> = outcome.stdout.lines().collect();
@@ -31,6 +31,35 @@ fn the_example_starts_four_ranks_that_each_report_every_part() {
             assert_contains(line, "GiB/s");
         }
         assert_eq!(outcome.stderr, "");
+    }
+}
+
+/// The last line of an example, which has checked its own result.
+fn verdict(name: &str, arguments: &[&str], backend: &str) -> String {
+    let mut example = command(example(name));
+    let outcome = Process::start(example.args(arguments).env("ALLHANDS_TRANSPORTS", backend)).finish(DEADLINE);
+    assert_eq!(outcome.stderr, "");
+    outcome.with_status(0).stdout.lines().last().unwrap().into()
+}
+
+#[test]
+fn the_sort_example_sorts_any_number_of_keys() {
+    for (backend, count) in BACKENDS.into_iter().flat_map(|backend| ["0", "3", "1000003"].map(|count| (backend, count)))
+    {
+        assert_contains(&verdict("sample_sort", &[count], backend), &format!("sorted and checked {count} keys"));
+    }
+}
+
+#[test]
+#[ignore = "needs 2 GiB of memory"]
+fn the_sort_example_sorts_a_hundred_million_keys() {
+    assert_contains(&verdict("sample_sort", &[], "shm"), "sorted and checked 100000000 keys");
+}
+
+#[test]
+fn the_training_example_lowers_its_loss() {
+    for backend in BACKENDS {
+        assert_contains(&verdict("gradient_allreduce", &[], backend), "the loss fell, and all 4 ranks hold the same");
     }
 }
 
@@ -58,9 +87,13 @@ fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
 #[test]
 fn bench_under_the_launcher_uses_all_its_ranks() {
     let launch = ["run", "--no-bind", "-n", "3", "--", ALLHANDS];
-    let bench = ["bench", "--csv", "barrier", "sendrecv:1KiB", "allhandoff:64KiB"];
-    let rows = ["barrier,0,3", "sendrecv,1024,3", "allhandoff,65536,3"];
-    assert_rows(allhands("shm", &[&launch[..], &bench].concat()), &rows);
+    let ops = ["sendrecv", "allhandoff", "broadcast", "allreduce", "reduce_scatter", "alltoall"];
+    let (cases, rows) = (ops.map(|op| format!("{op}:64KiB")), ops.map(|op| format!("{op},65536,3")));
+    let (cases, rows) = (cases.each_ref().map(String::as_str), rows.each_ref().map(String::as_str));
+    for buffers in ["heap", "shared"] {
+        let arguments = [&launch[..], &["bench", "--csv", "--buffers", buffers, "barrier"], &cases].concat();
+        assert_rows(allhands("shm", &arguments), &[&["barrier,0,3"], &rows[..]].concat());
+    }
 }
 
 #[test]
@@ -83,6 +116,7 @@ fn bench_says_what_is_wrong_with_a_case_and_what_would_be_right() {
         ("pingpong:", "a size such as"),
         ("pingpong:lots", "a size such as"),
         ("pingpong:-1", "a size such as"),
+        ("allreduce:6", "a multiple of 4"),
         ("barrier:8", "leave the size out"),
     ] {
         let outcome = allhands("shm", &["bench", case]).with_status(2);

@@ -1,0 +1,101 @@
+//! Jobs that span hosts. Each host is a network namespace that its ranks make, and that ends with them.
+
+use std::{fs, os::fd::AsFd};
+
+use allhands::{Builder, Communicator, Rank};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, gettid, move_into_link_name_space, unshare_unsafe};
+
+use crate::{
+    DEADLINE, MIB, Process, command,
+    job::{Job, meet, publish, published, rank},
+    reference::{Case, Verb},
+};
+
+/// The host of each rank, named by its first rank. They are uneven, and interleaved.
+const HOSTS: [Rank; 7] = [0, 1, 0, 3, 0, 1, 0];
+
+fn ip(arguments: &str) {
+    Process::start(command("ip").args(arguments.split(' '))).finish(DEADLINE).with_status(0);
+}
+
+/// Moves this thread to its host. Host 0 is also the switch, with a cable to each other.
+fn enter_host() {
+    let host = HOSTS[rank()];
+    if rank() == host {
+        // SAFETY: a network namespace of its own changes nothing about the thread's memory or descriptors.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("making a network namespace needs root");
+        publish("thread", gettid().as_raw_pid());
+    } else {
+        let namespace = fs::File::open(format!("/proc/{}/ns/net", published("thread", host))).unwrap();
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+    }
+    if rank() == 0 {
+        ip("link add eth0 type bridge");
+        for other in (1..HOSTS.len()).filter(|&rank| HOSTS[rank] == rank) {
+            ip(&format!("link add to{other} type veth peer name eth0 netns {}", published("thread", other)));
+            ip(&format!("link set to{other} master eth0 up"));
+        }
+    }
+    meet("cabled");
+    if rank() == host {
+        ip(&format!("address add 10.0.0.{}/24 dev eth0", host + 1));
+        ip("link set eth0 up");
+        ip("link set lo up");
+    }
+    meet("addressed");
+}
+
+fn on_hosts(body: impl AsyncFn(&Communicator)) {
+    Job::of(HOSTS.len()).over("shm,tcp").run_unjoined(async || {
+        enter_host();
+        let world = Builder::from_env().unwrap().rendezvous("10.0.0.1:7400").join().await.unwrap();
+        body(&world).await;
+        for link in world.links() {
+            assert_eq!(link.backend, if HOSTS[link.peer] == HOSTS[rank()] { "shm" } else { "tcp" }, "{link:?}");
+        }
+        world.shutdown().await.unwrap();
+    });
+}
+
+/// What the kernel has counted into this host, headers included.
+fn bytes_into_host() -> usize {
+    let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+    let row = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+    row.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn data_crosses_the_network_once_a_host() {
+    const BYTES: usize = 6 * MIB;
+    const ROOT: Rank = 5;
+    on_hosts(async |world| {
+        let host = world.split_by_host().await.unwrap();
+        assert_eq!(host.members(), Vec::from_iter((0..HOSTS.len()).filter(|&other| HOSTS[other] == HOSTS[rank()])));
+        let unless_root_is_here = if HOSTS[ROOT] == HOSTS[rank()] { 0 } else { BYTES };
+        for (verb, due) in [
+            (Verb::Broadcast, unless_root_is_here),
+            (Verb::BroadcastInPlace, unless_root_is_here),
+            (Verb::AllgatherInPlace, (world.size() - host.size()) * BYTES),
+            // Two other hosts' operands for a third of it, and then the other two thirds of the result.
+            (Verb::Allreduce, 4 * BYTES / 3),
+        ] {
+            let before = bytes_into_host();
+            meet(&format!("before {verb:?}"));
+            Case { verb, root: ROOT, len: BYTES / 4, ordered: false, shared: false }.check(world).await.unwrap();
+            meet(&format!("after {verb:?}"));
+            let crossed = bytes_into_host() - before;
+            if host.rank() == 0 {
+                eprintln!("{verb:?}: {crossed} bytes into a host of {} ranks, for {due} of payload", host.size());
+            }
+            // Headers and acknowledgements are a few per cent. A second copy would add `BYTES` or more.
+            assert!((due..due + BYTES / 2).contains(&crossed), "{verb:?}: {crossed} bytes for {due}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn every_collective_equals_a_serial_reference_across_uneven_hosts() {
+    on_hosts(async |world| super::collectives::check_every_verb(world, &[0, 8, 1009, 200_003]).await);
+}
