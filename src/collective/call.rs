@@ -106,6 +106,10 @@ impl Call {
     ) -> Result<()> {
         let (whole, pieces) = mem::take(buffer).divide(lendable);
         let outcome = self.settle(work(pieces).await).await;
+        if outcome.is_err() {
+            // Pieces that were lent at the time of the error may have been released since.
+            self.engine.arena.sweep();
+        }
         let Some(whole) = whole.reclaim() else { return outcome.and_then(|()| Err(self.still_lent())) };
         *buffer = whole;
         outcome

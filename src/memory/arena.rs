@@ -137,6 +137,11 @@ impl Arena {
         region.into()
     }
 
+    /// Lets go of all lent memory that its borrowers have released.
+    pub fn sweep(&self) {
+        self.shared.iter().for_each(|(pool, _)| pool.sweep(usize::MAX));
+    }
+
     /// To be called about once a second: gives free pages back to the host once the arena has been idle a while.
     pub fn tidy(&self) {
         let Some((pool, _)) = &self.shared else { return };

@@ -190,6 +190,11 @@ impl Region {
         (Whole(backing.clone()), Self { start, len, keeper: Keeper::Shared(backing) })
     }
 
+    /// The same bytes, which a receiver will have to copy.
+    pub fn unlendable(self) -> Self {
+        self.divide(false).1
+    }
+
     /// The arena block of these bytes. Only then can they be lent.
     pub(super) fn block(&self) -> Option<&Block> {
         match &self.keeper {

@@ -53,3 +53,25 @@ fn each_rank_reduces_its_slice_straight_from_the_buffers_of_the_others() {
         Ok(())
     });
 }
+
+#[test]
+fn a_buffer_is_reduced_with_ranks_that_have_nothing_to_lend() {
+    const ARENA: usize = 4 * MIB;
+    run(async || {
+        let main = async |world: &Communicator| {
+            let _ballast = (world.rank() > 0).then(|| world.alloc::<u8>(ARENA));
+            let mut buffer = world.alloc::<u32>(MIB / 4)?;
+            // Each round is a race between the end of the call on rank 0 and the others' reading of its slice.
+            for round in 0..100 {
+                buffer.fill(round);
+                buffer = world.allreduce(buffer, op::Sum).await?;
+                assert!(buffer.iter().all(|&sum| sum == round * world.size() as u32));
+            }
+            Ok(())
+        };
+        for ranks in [2, 3] {
+            Setup(builder("shm").arena_size(ARENA)).each_rank(ranks, main).await?;
+        }
+        Ok(())
+    });
+}

@@ -173,7 +173,8 @@ impl<'a> Reduction<'a> {
     async fn finish(self, Stripe { own, arrivals, departures }: Stripe<'a>, backlog: &mut Backlog<'a>) -> Result<()> {
         let Self { team, keepers, .. } = self;
         let (result, mut borrowed) = self.combine(own, arrivals).await?;
-        let result = Span::from(result);
+        // A send of lent memory ends before its reader lets go, and the caller's buffer must be back when the call ends.
+        let result = Span::from(if self.overwrites { result.unlendable() } else { result });
         for to in team.ring.onwards().filter(|&to| keepers.include(to, team.rank())) {
             // The lease ends before an empty message says that the result is there.
             let is_written = borrowed[to].take().map(|mut piece| piece.copy_from_slice(&result)).is_some();
