@@ -51,6 +51,8 @@ pub struct Peer {
 
     /// The largest payloads of an eager message and of a fragment. `None` allows no eager message.
     pub eager_size: Option<usize>,
+    /// The most that settings allow, should the link want more than that for a while.
+    pub longest_eager: Option<usize>,
     pub fragment_size: usize,
     /// What this rank may still send eagerly.
     pub credit: usize,

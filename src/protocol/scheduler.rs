@@ -28,7 +28,8 @@ impl Protocol {
         let peer = self.peers.at(rank);
         peer.stats.max_msg_size = max_msg_size.min(capabilities.max_msg_size);
         let room = |header| peer.stats.max_msg_size - header;
-        peer.eager_size = self.eager_limit.map(|limit| limit.min(capabilities.inline_size).min(room(MAX_HEADER)));
+        peer.longest_eager = self.eager_limit.map(|limit| limit.min(room(MAX_HEADER)));
+        peer.eager_size = peer.longest_eager.map(|longest| longest.min(capabilities.inline_size));
         peer.fragment_size = capabilities.fragment_size.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len()));
     }
 
@@ -97,6 +98,10 @@ impl Protocol {
         let source = peer.memory.is_some().then(|| locate(&self.arena, data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
         let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
+        if !is_mapped && peer.inject_if_quicker(link, &envelope, data) {
+            self.succeed(op, Content::Data(queued.data));
+            return Some(len);
+        }
         let access = if is_mapped { data.offer_in_place() } else { Access::Copy };
         if link.inject(&Frame::Offer { envelope, id, len, source, access }.header(), &[], None) == Submitted::Busy {
             peer.sends.push_front(queued);

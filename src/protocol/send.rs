@@ -44,6 +44,17 @@ impl Peer {
         }
         submitted
     }
+
+    /// Likewise for a longer message, if the link finds that quicker than an offer.
+    pub(super) fn inject_if_quicker(&mut self, link: &mut dyn Link, envelope: &Envelope, bytes: &[u8]) -> bool {
+        let is_sent = self.longest_eager.is_some_and(|longest| bytes.len() <= longest)
+            && cost(bytes.len()) <= self.credit
+            && link.inject_if_quicker(&Frame::eager_header(envelope), bytes);
+        if is_sent {
+            self.credit -= cost(bytes.len());
+        }
+        is_sent
+    }
 }
 
 impl Protocol {

@@ -81,6 +81,12 @@ pub trait Link: Send {
     /// Sends a frame by copying it. The payload is at most `inline_size`.
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted;
 
+    /// Sends a frame as [`Submitted::Done`], if copying it is quicker just now than its receiver's fetching the payload
+    /// from this process's heap would be. The payload is longer than `inline_size`.
+    fn inject_if_quicker(&mut self, _header: &[u8], _payload: &[u8]) -> bool {
+        false
+    }
+
     /// Sends a frame, holding its payload until the ticket is completed.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 

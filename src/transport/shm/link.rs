@@ -4,6 +4,7 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, atomic::Ordering},
+    time::Instant,
 };
 
 use rustix::{
@@ -17,6 +18,7 @@ use super::{
     lane::Lane,
     neighbour::Neighbour,
     ring::{Consumer, Memory, Producer},
+    shortcut::Shortcut,
 };
 use crate::{
     memory::Span,
@@ -32,6 +34,7 @@ pub struct ShmLink {
     consumer: Consumer<Lane>,
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
+    shortcut: Shortcut,
     closed_by_peer: bool,
 }
 
@@ -42,6 +45,7 @@ impl ShmLink {
             consumer: Consumer::new(neighbour.bond.theirs.clone()),
             neighbour: Arc::new(neighbour),
             _guard: guard,
+            shortcut: Shortcut::default(),
             closed_by_peer: false,
         }
     }
@@ -72,6 +76,15 @@ impl Link for ShmLink {
         self.consumer.expect_more();
         self.producer.expect_more(header.len(), payload.len());
         Submitted::Done
+    }
+
+    fn inject_if_quicker(&mut self, header: &[u8], payload: &[u8]) -> bool {
+        let Some(began) = self.shortcut.is_open(payload.len()).then(Instant::now) else { return false };
+        let is_sent = self.inject(header, payload, None) == Submitted::Done;
+        if is_sent {
+            self.shortcut.record(payload.len(), began.elapsed());
+        }
+        is_sent
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {

@@ -11,6 +11,7 @@ mod ring;
 #[cfg(test)]
 mod ring_model;
 mod setup;
+mod shortcut;
 
 use std::{
     ffi::OsStr,
@@ -31,7 +32,7 @@ pub const NAME: &str = "shm";
 fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
     Capabilities {
         max_msg_size: Lane::MAX_PAYLOAD,
-        // Above this, one direct copy beats two through the ring, even with the round trip of an offer.
+        // Above this, one direct copy can beat two through the ring, even with the round trip of an offer.
         inline_size: 16 << 10,
         // Small enough that the receiver empties one part of the ring while the sender fills the next.
         fragment_size: 32 << 10,

@@ -1,0 +1,65 @@
+//! When a heap message of medium length should go through the ring at once, instead of by cross-memory attach.
+//!
+//! Between cores that share a cache, two copies through the ring take a third of the time of one by the kernel. Between
+//! others they can take several times as long. A virtual machine moves from one case to the other, so it is measured.
+
+use std::time::Duration;
+
+/// A quarter of the ring. Nothing overlaps the two copies, so anything longer gains little.
+const LONGEST: usize = 64 << 10;
+/// About the speed of cross-memory attach, which copies once where the ring copies twice.
+const SLOWEST_BYTES_PER_NS: usize = 12;
+/// An interrupt or a page fault spoils one sample now and then.
+const SLOW_IN_A_ROW: u8 = 2;
+/// Messages that go the other way before the ring is tried again.
+const RESTED: u8 = 64;
+
+#[derive(Default)]
+pub struct Shortcut {
+    slow: u8,
+    resting: u8,
+}
+
+impl Shortcut {
+    /// Whether the next message takes it.
+    pub fn is_open(&mut self, len: usize) -> bool {
+        if len > LONGEST {
+            return false;
+        }
+        self.resting = self.resting.saturating_sub(1);
+        self.resting == 0
+    }
+
+    /// Notes how long `len` bytes took to write.
+    pub fn record(&mut self, len: usize, time: Duration) {
+        let is_slow = time > Duration::from_nanos((len / SLOWEST_BYTES_PER_NS) as u64);
+        self.slow = if is_slow { self.slow + 1 } else { 0 };
+        if self.slow == SLOW_IN_A_ROW {
+            *self = Self { slow: 0, resting: RESTED };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of a thousand messages take the shortcut, if those that do take these times in turn.
+    fn taken(microseconds: &[u64]) -> usize {
+        let (mut shortcut, mut times) = (Shortcut::default(), microseconds.iter().cycle());
+        let take = |_: &u32| {
+            let is_open = shortcut.is_open(LONGEST);
+            if is_open {
+                shortcut.record(LONGEST, Duration::from_micros(*times.next().unwrap()));
+            }
+            is_open
+        };
+        (0..1000).filter(take).count()
+    }
+
+    #[test]
+    fn it_is_taken_while_it_is_quick_and_only_tried_now_and_then_while_it_is_not() {
+        assert_eq!([taken(&[2]), taken(&[2, 500]), taken(&[20])], [1000, 1000, 32]);
+        assert!(!Shortcut::default().is_open(LONGEST + 1));
+    }
+}
