@@ -17,16 +17,15 @@ pub struct CutOvers {
 
 impl Default for CutOvers {
     fn default() -> Self {
-        Self { few_ranks: 4, linked_whole: 16, small_part: 2 << 10, small_message: 16 << 10, piece: 256 << 10 }
+        Self { few_ranks: 4, linked_whole: 16, small_part: 4 << 10, small_message: 16 << 10, piece: 256 << 10 }
     }
 }
 
 impl CutOvers {
     /// Whether `ranks` reduce `len` bytes fastest in log P rounds.
     pub(super) fn reduces_whole(&self, len: usize, ranks: usize) -> bool {
-        // The alternative for many ranks is a chain, which takes a step for each.
-        let outruns_chain = ranks > self.linked_whole && len <= (ranks * self.small_message / 4).min(4 * self.piece);
-        len <= self.small_message || outruns_chain
+        // The alternatives, slices and a chain, take a step for each rank.
+        len <= self.small_message.max((ranks * self.small_part).min(4 * self.piece))
     }
 
     /// The piece of a chain through `ranks`: short enough that filling the chain takes no longer than the rest.

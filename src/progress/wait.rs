@@ -34,9 +34,10 @@ impl Pace {
         extension: Duration::from_millis(2),
         shares_core: false,
     };
-    /// The time passes mostly in other ranks, to which the core is offered after every idle turn.
+    /// The time passes mostly in other ranks, to which the core is offered after every idle turn. The patience
+    /// outlasts a turn of each of a dozen of them.
     pub(super) const CROWDED: Self =
-        Self { sprint: 0, patience: Duration::from_micros(300), shares_core: true, ..Self::OWN_CORE };
+        Self { sprint: 0, patience: Duration::from_millis(2), shares_core: true, ..Self::OWN_CORE };
 
     /// One that never looks at the time.
     #[cfg(test)]

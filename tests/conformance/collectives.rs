@@ -55,8 +55,8 @@ async fn gather_in_place(world: &Communicator, len: usize) -> Result<()> {
 
 async fn every_collective_equals_a_serial_reference(setup: Setup) -> Result<()> {
     let main = async |world: &Communicator| {
-        // The longest is past every cut-over, and divides among no number of ranks.
-        let lengths = [0, world.size() - 1, 601, if world.size() > 3 { 6007 } else { 70_001 }];
+        // The longest is past the cut-overs, and does not divide among the ranks.
+        let lengths = [0, world.size() - 1, 601, if world.size() > 3 { 1100 * world.size() + 1 } else { 70_001 }];
         for (index, (len, verb)) in lengths.into_iter().flat_map(|len| Verb::ALL.map(|verb| (len, verb))).enumerate() {
             // Among many ranks, each verb takes one kind of element and memory. Fewer ranks cover the rest.
             for kind in if world.size() > 3 { index..index + 1 } else { 0..4 } {
@@ -109,7 +109,7 @@ async fn allgather_gives_every_rank_every_part_however_uneven(setup: Setup) -> R
         |_| 0,
         |_| 1,
         |rank| rank * 7,
-        |rank| 2 * KIB - 1 + rank % 3,
+        |rank| 4 * KIB - 1 + rank % 3,
         |rank| [20 * KIB + rank, 0, SMALL][rank % 3],
         |rank| 9 * KIB + rank,
     ];
@@ -125,7 +125,7 @@ async fn allgather_gives_every_rank_every_part_however_uneven(setup: Setup) -> R
 
 async fn allgather_in_place_puts_every_part_in_its_place(setup: Setup) -> Result<()> {
     let main = async |world: &Communicator| {
-        for len in [0, 1, world.size() + 1, 2 * KIB, 2 * KIB + 1, 9 * KIB + 1] {
+        for len in [0, 1, world.size() + 1, 4 * KIB, 4 * KIB + 1, 9 * KIB + 1] {
             gather_in_place(world, len).await?;
         }
         Ok(())

@@ -225,3 +225,18 @@ fn one_job_mixes_shm_and_tcp_pair_by_pair() {
         })
     });
 }
+
+#[test]
+fn medium_heap_messages_keep_their_order_whichever_way_each_goes() {
+    run(async || {
+        let [sender, receiver] = Setup(builder("shm")).job().await?;
+        // Together they are more than the ring holds, and more than the sender has credit for.
+        let len = |message: usize| [16 * KIB + 1, 64 * KIB, SMALL, 64 * KIB + 1][message % 4];
+        let sends = try_join_all((0..400).map(|message| sender.send(1, 0, pattern(0, message, len(message)))));
+        for message in 0..400 {
+            check(&receiver.recv(0, 0).await?.data, 0, message, len(message));
+        }
+        assert_eq!(link(&receiver, 0).received.total(), (0..400).map(len).sum::<usize>() as u64);
+        sends.await.map(drop)
+    });
+}

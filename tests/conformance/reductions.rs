@@ -75,7 +75,7 @@ async fn a_nan_on_any_rank_reaches_every_rank(setup: Setup) -> Result<()> {
 }
 
 async fn sums_that_depend_on_their_order_have_the_same_bits_on_every_rank_and_in_every_job(setup: Setup) -> Result<()> {
-    for (ranks, len) in [(3, 3), (6, 3), (3, 5 * KIB), (6, 5 * KIB)] {
+    for (ranks, len) in [(3, 3), (6, 3), (3, 5 * KIB), (6, 7 * KIB)] {
         let mut results = Vec::new();
         for first in 0..3 {
             let mut job = setup.job_of(ranks).await?;
