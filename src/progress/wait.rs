@@ -28,7 +28,7 @@ pub struct Pace {
 impl Pace {
     /// The patience outlasts a parked peer's waking. With less, two ranks keep each other parking by turns.
     pub(super) const OWN_CORE: Self = Self {
-        sprint: 400,
+        sprint: 2000,
         spin: Duration::from_micros(5),
         patience: Duration::from_micros(100),
         extension: Duration::from_millis(2),
