@@ -93,27 +93,33 @@ async fn sums_that_depend_on_their_order_have_the_same_bits_on_every_rank_and_in
 
 #[cfg(feature = "half")]
 mod half_precision {
+    use allhands::ErrorKind;
     use half::{bf16, f16};
 
     use super::*;
+    use crate::harness::{fails, mentions};
 
-    over_every_setup![both_types_are_reduced_and_told_apart];
+    over_every_setup![both_types_are_reduced, the_two_types_are_told_apart];
 
-    async fn both_types_are_reduced_and_told_apart(setup: Setup) -> Result<()> {
+    async fn both_types_are_reduced(setup: Setup) -> Result<()> {
         let main = async |world: &Communicator| {
             // Every sum of these is exact.
             let number = |rank: Rank, position: usize| ((position + 5 * rank) % 61) as f32 - 30.0;
             let lengths = || [1, 33, 20 * KIB + 1].into_iter();
             assert_reduces(world, lengths(), |r, p| f16::from_f32(number(r, p)), op::Sum, |a, b| a + b).await?;
             assert_reduces(world, lengths(), |r, p| bf16::from_f32(number(r, p)), op::Max, bf16::max).await?;
-
-            let outcome = match world.rank() {
-                0 => world.allreduce([f16::ONE], op::Sum).await.map(drop),
-                _ => world.allreduce([bf16::ONE], op::Sum).await.map(drop),
-            };
-            crate::harness::fails(outcome, allhands::ErrorKind::Mismatch);
             Ok(())
         };
         setup.each_rank(RANKS, main).await
+    }
+
+    /// In a job of its own, since a mismatch also ends the earlier collectives of a rank that lags.
+    async fn the_two_types_are_told_apart(setup: Setup) -> Result<()> {
+        let [first, second] = setup.job().await?;
+        let (first, second) = (first.allreduce([f16::ONE], op::Sum), second.allreduce([bf16::ONE], op::Sum));
+        for outcome in [first.await.map(drop), second.await.map(drop)] {
+            mentions(&fails(outcome, ErrorKind::Mismatch), &["of f16", "of bf16"]);
+        }
+        Ok(())
     }
 }
