@@ -31,7 +31,12 @@ pub enum Sent {
 impl Peer {
     #[inline]
     pub(super) fn takes_eagerly(&self, len: usize) -> bool {
-        self.eager_size.is_some_and(|size| len <= size) && cost(len) <= self.credit
+        self.has_room(len, self.eager_size)
+    }
+
+    #[inline]
+    fn has_room(&self, len: usize, limit: Option<usize>) -> bool {
+        limit.is_some_and(|limit| len <= limit) && cost(len) <= self.credit
     }
 
     /// Sends a whole message against credit. If it completes later, its ticket is the next of `awaited`.
@@ -47,8 +52,7 @@ impl Peer {
 
     /// Likewise for a longer message, if the link finds that quicker than an offer.
     pub(super) fn inject_if_quicker(&mut self, link: &mut dyn Link, envelope: &Envelope, bytes: &[u8]) -> bool {
-        let is_sent = self.longest_eager.is_some_and(|longest| bytes.len() <= longest)
-            && cost(bytes.len()) <= self.credit
+        let is_sent = self.has_room(bytes.len(), self.longest_eager)
             && link.inject_if_quicker(&Frame::eager_header(envelope), bytes);
         if is_sent {
             self.credit -= cost(bytes.len());
@@ -108,7 +112,7 @@ impl Protocol {
         let label = Label { source: self.rank, envelope, len: data.len(), order: self.mailbox.tick() };
         let own = self.peers.at(self.rank);
         let mut debt = Debt::Send(op);
-        if self.eager_limit.is_some_and(|limit| label.len <= limit) && cost(label.len) <= own.credit {
+        if own.has_room(label.len, self.eager_limit) {
             own.credit -= cost(label.len);
             debt = Debt::Credit;
             self.succeed(op, Content::Nothing);
