@@ -1,7 +1,7 @@
 //! When a heap message of medium length should go through the ring at once, instead of by cross-memory attach.
 //!
-//! Between cores that share a cache, two copies through the ring take a third of the time of one by the kernel. Between
-//! others they can take several times as long. A virtual machine moves from one case to the other, so it is measured.
+//! Between cores that share a cache, two copies through the ring can take a third of the time of one by the kernel.
+//! Elsewhere they can take several times as long. A virtual machine moves between these cases, so it is measured.
 
 use std::time::Duration;
 
