@@ -1,4 +1,4 @@
-//! MPI-style messages and collectives for async Rust, over shared memory and TCP.
+//! MPI-style messages and collectives for async Rust, over shared memory, TCP and libfabric.
 //!
 //! The processes of a *job* are its *ranks*. Each gets a [`Communicator`] from [`join`], and every verb of that returns
 //! an [`Operation`]: a future that has begun already, and works on any executor.
@@ -49,7 +49,8 @@ pub use self::{
     launcher::{Launcher, new_secret},
     memory::{Buffer, Data, Element, Payload, Target},
     protocol::{LinkStats, Paths, Progress},
-    transport::{Capabilities, backends},
+    transport::{Capabilities, backends, custom as backend},
+    wire::Compression,
 };
 
 /// A member's number in a communicator, from 0.

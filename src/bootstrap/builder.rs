@@ -1,8 +1,12 @@
 //! The settings as the user gives them.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use crate::{Rank, transport::handshake::Secret};
+use crate::{
+    Rank,
+    transport::{Choice, custom::Backend, handshake::Secret},
+    wire::Compression,
+};
 
 /// The settings with which a process joins a job. They are checked when it joins.
 ///
@@ -23,6 +27,8 @@ pub struct Builder {
     pub(super) secret: Option<Secret>,
     pub(super) no_secret: bool,
     pub(super) transports: Option<Vec<String>>,
+    pub(super) custom_backends: Vec<Choice>,
+    pub(super) compression: Compression,
     pub(super) max_msg_size: Option<usize>,
     pub(super) join_timeout: Option<Duration>,
     pub(super) peer_timeout: Option<Duration>,
@@ -68,10 +74,24 @@ impl Builder {
         Self { no_secret: waived, ..self }
     }
 
-    /// The backends to use, in order of preference. The default is `["shm", "tcp"]`.
+    /// The backends to use, in order of preference: `shm`, `tcp`, `ofi` with the feature of that name, and those from
+    /// [`backend`](Self::backend). The default is those that were added, then `shm`, then `tcp`.
     pub fn transports(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let names = names.into_iter().map(|name| name.as_ref().trim().to_ascii_lowercase());
         Self { transports: Some(names.collect()), ..self }
+    }
+
+    /// Adds a backend of your own, which other ranks must add under the same name. It has no variable.
+    pub fn backend(mut self, backend: impl Backend) -> Self {
+        self.custom_backends.push(Choice::Custom(Arc::new(backend)));
+        self
+    }
+
+    /// When this rank compresses what it sends. The default is [`Compression::Auto`].
+    ///
+    /// A link is compressed only if both its ranks have the feature `zstd`, and neither has turned it off.
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression, ..self }
     }
 
     /// Lowers every link's advertised `max_msg_size`, to no less than 128. Larger messages travel in fragments.

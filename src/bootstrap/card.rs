@@ -8,7 +8,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     error::{explain, is_out_of_descriptors},
     progress::Hosts,
-    transport::{self, Backend, Options},
+    transport::{self, Choice, Options, Transport},
     wire::wire_struct,
 };
 
@@ -36,9 +36,9 @@ wire_struct! {
 
 impl Card {
     /// This rank's card. What it cannot find out stays empty.
-    pub fn new(backends: &[Arc<dyn Backend>]) -> Self {
+    pub fn new(backends: &[Arc<dyn Transport>]) -> Self {
         let endpoint =
-            |backend: &Arc<dyn Backend>| Endpoint { backend: backend.name().into(), address: backend.address() };
+            |backend: &Arc<dyn Transport>| Endpoint { backend: backend.name().into(), address: backend.address() };
         let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into();
         let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
         Self { endpoints: backends.iter().map(endpoint).collect(), host, network, cpus: cpu_mask() }
@@ -78,11 +78,12 @@ fn cpu_mask() -> Vec<u64> {
     mask
 }
 
-/// Starts those of the backends `names` that work here.
-pub fn open_backends(names: &[&'static str], options: &Options) -> Result<Vec<Arc<dyn Backend>>> {
+/// Starts those of the backends that work here.
+pub fn open_backends(choices: &[Choice], options: &Options) -> Result<Vec<Arc<dyn Transport>>> {
     let (mut backends, mut faults) = (Vec::new(), Vec::new());
-    for name in names {
-        match transport::open(name, options) {
+    for choice in choices {
+        let name = choice.name();
+        match choice.open(options) {
             Ok(backend) => backends.push(backend),
             Err(error) if is_out_of_descriptors(&error) => return Err(Error::io(format_args!("open {name}"), &error)),
             Err(error) => {

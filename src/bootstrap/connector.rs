@@ -96,9 +96,18 @@ impl Connector {
     }
 
     pub async fn meet(&self, venue: Venue) -> Result<Job> {
-        let Settings { cma, socket_buffer, ref transports, .. } = self.settings;
+        let Settings { rank, cma, socket_buffer, max_msg_size, peer_timeout, ref transports, .. } = self.settings;
         let equip = |Route { interface, rendezvous }| {
-            let options = Options { arena: self.arena.clone(), cma, socket_buffer, interface, rendezvous };
+            let options = Options {
+                rank,
+                arena: self.arena.clone(),
+                cma,
+                socket_buffer,
+                max_msg_size,
+                peer_timeout,
+                interface,
+                rendezvous,
+            };
             let backends = open_backends(transports, &options)?;
             let card = Card::new(&backends);
             Ok((backends, card))
@@ -112,7 +121,8 @@ impl Connector {
         let (dials, mut requests) = mpsc::unbounded_channel();
         let crowded = job.table[rank].is_crowded_in(&job.table);
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
-        let executor = match start(Seat { rank, size, arena, eager_limit, crowded, hosts, dials }) {
+        let hub = job.backends.iter().find_map(|backend| backend.hub());
+        let executor = match start(Seat { rank, size, arena, eager_limit, crowded, hosts, hub, dials }) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };

@@ -7,9 +7,10 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     memory::host_memory,
     transport::{
-        BACKENDS, MIN_MSG_SIZE,
+        Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI,
         handshake::{Hello, Identity, JobId, Secret},
     },
+    wire::{Codec, Compression},
 };
 
 /// Long enough for a scheduler to start every rank, short enough that someone still watches when it fails.
@@ -24,7 +25,8 @@ pub struct Settings {
     pub rank: Rank,
     pub size: usize,
     pub secret: Secret,
-    pub transports: Vec<&'static str>,
+    pub transports: Vec<Choice>,
+    pub compression: Compression,
     pub max_msg_size: usize,
     pub join_timeout: Duration,
     pub peer_timeout: Duration,
@@ -37,8 +39,8 @@ pub struct Settings {
 impl Settings {
     /// What this rank says of itself in handshakes.
     pub fn identity(&self, job: JobId) -> Identity {
-        let hello = Hello { job, rank: self.rank, size: self.size, max_msg_size: self.max_msg_size };
-        Identity::new(self.secret.clone(), hello)
+        let Self { rank, size, max_msg_size, compression, .. } = *self;
+        Identity::new(self.secret.clone(), Hello { job, rank, size, max_msg_size, compression: compression.wish() })
     }
 }
 
@@ -101,7 +103,8 @@ impl Builder {
             rank,
             size,
             secret,
-            transports: self.transports.as_deref().map_or(Ok(BACKENDS.into()), backends_named)?,
+            transports: self.chosen_backends()?,
+            compression: self.checked_compression()?,
             max_msg_size,
             join_timeout: positive("join_timeout (ALLHANDS_JOIN_TIMEOUT)", self.join_timeout.unwrap_or(JOIN_TIMEOUT))?,
             peer_timeout: positive("peer_timeout (ALLHANDS_PEER_TIMEOUT)", self.peer_timeout.unwrap_or(PEER_TIMEOUT))?,
@@ -114,20 +117,55 @@ impl Builder {
     }
 }
 
-pub fn backend_named(name: &str) -> Option<&'static str> {
-    BACKENDS.into_iter().find(|backend| backend.eq_ignore_ascii_case(name))
-}
-
-fn backends_named(names: &[String]) -> Result<Vec<&'static str>> {
-    let wrong = |fault: &str| config(format!("transports {fault}; choose from {}", BACKENDS.join(", ")));
-    let mut backends = Vec::new();
-    for name in names {
-        let backend = backend_named(name).ok_or_else(|| wrong(&format!("names `{name}`, which this build lacks")))?;
-        if !backends.contains(&backend) {
-            backends.push(backend);
+impl Builder {
+    fn chosen_backends(&self) -> Result<Vec<Choice>> {
+        let mut known = Choice::BUILT_IN.to_vec();
+        for custom in &self.custom_backends {
+            let name = custom.name();
+            if name.is_empty() || !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_')) {
+                return Err(config(format!(
+                    "a backend is named `{name}`; use lower-case letters, digits, `-` and `_`"
+                )));
+            }
+            if name == OFI || known.iter().any(|other| other.name() == name) {
+                return Err(config(format!("two backends are named `{name}`; give yours another name")));
+            }
+            known.push(custom.clone());
         }
+        let Some(names) = &self.transports else {
+            return Ok(self.custom_backends.iter().cloned().chain([Choice::Shm, Choice::Tcp]).collect());
+        };
+        let wrong = |fault: &str| {
+            let known: Vec<_> = known.iter().map(Choice::name).collect();
+            config(format!("transports (ALLHANDS_TRANSPORTS) {fault}; choose from {}", known.join(", ")))
+        };
+        let mut chosen: Vec<Choice> = Vec::new();
+        for name in names {
+            match known.iter().find(|choice| choice.name() == name) {
+                Some(_) if chosen.iter().any(|choice| choice.name() == name) => {}
+                Some(choice) => chosen.push(choice.clone()),
+                None if name == OFI => {
+                    return Err(config(format!(
+                        "transports (ALLHANDS_TRANSPORTS) names `{OFI}`, but {HOW_TO_GET_OFI}"
+                    )));
+                }
+                None => return Err(wrong(&format!("names `{name}`, which is no backend"))),
+            }
+        }
+        if chosen.is_empty() { Err(wrong("is empty")) } else { Ok(chosen) }
     }
-    if backends.is_empty() { Err(wrong("is empty")) } else { Ok(backends) }
+
+    fn checked_compression(&self) -> Result<Compression> {
+        let Compression::Level(level) = self.compression else { return Ok(self.compression) };
+        let remedy = if !Compression::LEVELS.iter().any(|levels| levels.contains(&level)) {
+            "a level is from 1 to 22, or from -1 to -100 for more speed"
+        } else if !Codec::IS_BUILT {
+            "this build cannot compress; build allhands with `--features zstd`"
+        } else {
+            return Ok(self.compression);
+        };
+        Err(config(format!("compression (ALLHANDS_COMPRESSION) is {level}, but {remedy}")))
+    }
 }
 
 fn positive(setting: &str, timeout: Duration) -> Result<Duration> {

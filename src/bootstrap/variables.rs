@@ -4,8 +4,8 @@ use std::{ffi::OsString, os::unix::ffi::OsStrExt, time::Duration};
 
 use bytesize::ByteSize;
 
-use super::{Builder, address::Address, settings::backend_named};
-use crate::{Error, ErrorKind, Result};
+use super::{Builder, address::Address};
+use crate::{Error, ErrorKind, Result, wire::Compression};
 
 /// One way to write a value.
 struct Syntax<T> {
@@ -37,12 +37,22 @@ const SWITCH: Syntax<bool> = Syntax {
 const ADDRESS: Syntax<String> =
     Syntax { parse: |text| Address::parse(text).map(|_| text.to_owned()), expected: Address::EXPECTED };
 
-const TRANSPORTS: Syntax<Vec<&str>> = Syntax {
+/// The names are checked on joining, once the program has added its own backends.
+const TRANSPORTS: Syntax<Vec<String>> = Syntax {
     parse: |text| {
-        let names = text.split([',', ' ', '\t']).filter(|name| !name.is_empty());
-        names.map(backend_named).collect::<Option<Vec<_>>>().filter(|names| !names.is_empty())
+        let names = text.split([',', ' ', '\t']).filter(|name| !name.is_empty()).map(str::to_ascii_lowercase);
+        Some(Vec::from_iter(names)).filter(|names| !names.is_empty())
     },
-    expected: "a list of this build's backends, such as `shm,tcp`",
+    expected: "a list of backends, such as `shm,tcp`",
+};
+
+const COMPRESSION: Syntax<Compression> = Syntax {
+    parse: |text| match (text.parse(), (SWITCH.parse)(text)) {
+        (Ok(0), _) | (Err(_), Some(false)) => Some(Compression::Off),
+        (Ok(level), _) => Some(Compression::Level(level)),
+        (Err(_), switch) => (switch.is_some() || text.eq_ignore_ascii_case("auto")).then_some(Compression::Auto),
+    },
+    expected: "`off`, `auto` or a zstd level, such as `3`",
 };
 
 impl Builder {
@@ -65,8 +75,9 @@ impl Builder {
             rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?,
             secret: None,
             no_secret: variables.parse("ALLHANDS_NO_SECRET", SWITCH)?.unwrap_or(false),
-            transports: (variables.parse("ALLHANDS_TRANSPORTS", TRANSPORTS)?)
-                .map(|names| names.into_iter().map(String::from).collect()),
+            transports: variables.parse("ALLHANDS_TRANSPORTS", TRANSPORTS)?,
+            custom_backends: Vec::new(),
+            compression: variables.parse("ALLHANDS_COMPRESSION", COMPRESSION)?.unwrap_or_default(),
             max_msg_size: variables.parse("ALLHANDS_MAX_MSG_SIZE", BYTES)?,
             join_timeout: variables.parse("ALLHANDS_JOIN_TIMEOUT", DURATION)?,
             peer_timeout: variables.parse("ALLHANDS_PEER_TIMEOUT", DURATION)?,

@@ -20,7 +20,7 @@ impl Engine {
     pub fn start(seat: Seat) -> Result<Arc<Self>> {
         let start = || {
             let pace = if seat.crowded { Pace::CROWDED } else { Pace::OWN_CORE };
-            let engine = Arc::new(Self::new(seat, pace)?);
+            let engine = Arc::new(Self::new(seat, pace, Instant::now)?);
             let background = engine.clone();
             thread::Builder::new().name("allhands".into()).spawn(move || background.run())?;
             Ok(engine)
@@ -71,6 +71,7 @@ impl Engine {
 
     pub(super) fn set_alarm(&self, core: &Core) {
         let delay = core.deadlines.first().map(|(deadline, _)| deadline.saturating_duration_since(Instant::now()));
+        let delay = delay.into_iter().chain(core.ports.nap()).min();
         // A closed executor has no link left to wake its thread, which must end.
         self.alarm.ring_after(if core.protocol.is_closed() { Some(Duration::ZERO) } else { delay });
     }

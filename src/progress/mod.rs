@@ -7,6 +7,7 @@
 mod alarm;
 mod background;
 mod ports;
+mod spokes;
 mod start;
 mod switchboard;
 mod turn;
@@ -76,12 +77,12 @@ pub struct Core {
 
 impl Engine {
     /// An executor that moves only when it is polled, or told to [`work`](Self::work).
-    pub fn new(seat: Seat, pace: Pace) -> io::Result<Self> {
-        let Seat { rank, size, arena, eager_limit, hosts, dials, .. } = seat;
-        let ports = Ports::new(size)?;
+    pub fn new(seat: Seat, pace: Pace, clock: fn() -> Instant) -> io::Result<Self> {
+        let Seat { rank, size, arena, eager_limit, hosts, hub, dials, .. } = seat;
+        let ports = Ports::new(size, hub)?;
         let alarm = Alarm::new(ports.descriptor())?;
         let core = Core {
-            protocol: Protocol::new(rank, size, arena.clone(), eager_limit),
+            protocol: Protocol::new(rank, size, arena.clone(), eager_limit, clock),
             ports,
             tasks: FxHashMap::default(),
             deadlines: BTreeSet::new(),

@@ -4,6 +4,8 @@ use std::{
     io,
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
 };
 
 use rustix::event::{
@@ -11,10 +13,11 @@ use rustix::event::{
     epoll::{self, CreateFlags, EventData, EventFlags},
 };
 
+use super::spokes::Spokes;
 use crate::{
     Rank,
     protocol::{Links, Protocol},
-    transport::{Link, Sleep},
+    transport::{Hub, Link, Polling, Sleep},
 };
 
 /// Reading this many sockets blindly costs no more than asking which are ready and then reading one.
@@ -31,13 +34,16 @@ pub struct Ports {
     by_rank: Vec<Option<Port>>,
     in_memory: Vec<Rank>,
     on_sockets: Vec<Rank>,
+    spokes: Option<Spokes>,
     epoll: OwnedFd,
 }
 
 impl Ports {
-    pub fn new(size: usize) -> io::Result<Self> {
+    pub fn new(size: usize, hub: Option<Arc<dyn Hub>>) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Self { by_rank: (0..size).map(|_| None).collect(), in_memory: Vec::new(), on_sockets: Vec::new(), epoll })
+        let spokes = hub.map(Spokes::new);
+        let by_rank = (0..size).map(|_| None).collect();
+        Ok(Self { by_rank, in_memory: Vec::new(), on_sockets: Vec::new(), spokes, epoll })
     }
 
     /// Ready when any link's descriptor is.
@@ -49,7 +55,11 @@ impl Ports {
         if let Some(descriptor) = link.descriptor() {
             epoll::add(&self.epoll, descriptor, EventData::new_u64(rank as u64), EventFlags::IN)?;
         }
-        if link.polls_memory() { &mut self.in_memory } else { &mut self.on_sockets }.push(rank);
+        match link.polling() {
+            Polling::Memory => self.in_memory.push(rank),
+            Polling::Descriptor => self.on_sockets.push(rank),
+            Polling::Hub => self.spokes.as_mut().expect("its backend has given its hub").ranks.push(rank),
+        }
         self.by_rank[rank] = Some(Port { link, interest: EventFlags::IN });
         Ok(())
     }
@@ -57,17 +67,34 @@ impl Ports {
     pub fn close(&mut self, rank: Rank) {
         self.in_memory.retain(|&open| open != rank);
         self.on_sockets.retain(|&open| open != rank);
+        if let Some(spokes) = &mut self.spokes {
+            spokes.ranks.retain(|&open| open != rank);
+        }
         if let Some(descriptor) = self.by_rank[rank].take().as_ref().and_then(|port| port.link.descriptor()) {
             // The descriptor can outlive its link, for the sake of leases.
             epoll::delete(&self.epoll, descriptor).expect("it was added with its link");
         }
     }
 
+    pub fn close_hub(&mut self) {
+        if let Some(mut spokes) = self.spokes.take() {
+            spokes.watch(&self.epoll, false);
+            spokes.hub.close();
+        }
+    }
+
+    /// How soon the links must be polled again, once they are armed.
+    pub fn nap(&self) -> Option<Duration> {
+        self.spokes.as_ref()?.nap
+    }
+
     /// Watches the links that are in memory until one delivers, for about `polls` polls or until `interrupted`.
     /// Does nothing if that would keep a socket waiting.
     #[inline(always)]
     pub fn watch(&mut self, protocol: &mut Protocol, polls: usize, interrupted: impl Fn() -> bool) -> usize {
-        let mut polled = if self.on_sockets.is_empty() { 0 } else { polls };
+        let all_in_memory =
+            self.on_sockets.is_empty() && self.spokes.as_ref().is_none_or(|spokes| spokes.ranks.is_empty());
+        let mut polled = if all_in_memory { 0 } else { polls };
         while polled < polls && !interrupted() {
             for &rank in &self.in_memory {
                 if let Some(moved @ 1..) = self.by_rank[rank].as_mut().map(|port| port.poll(rank, protocol)) {
@@ -82,12 +109,21 @@ impl Ports {
     /// Delivers what has arrived. Only a `thorough` poll is sure to notice a death. Returns zero if nothing happened.
     pub fn poll(&mut self, protocol: &mut Protocol, thorough: bool) -> usize {
         let mut moved = 0;
-        let mut blind = &self.on_sockets[..];
-        if thorough || blind.len() > SOCKETS_READ_BLINDLY {
-            moved += self.poll_ready(protocol);
-            blind = &[];
+        if protocol.is_congested() {
+            return moved;
         }
-        for &rank in self.in_memory.iter().chain(blind) {
+        let asks = thorough || self.on_sockets.len() > SOCKETS_READ_BLINDLY;
+        if asks {
+            moved += self.poll_ready(protocol);
+        }
+        let blind = if asks { &[] } else { &self.on_sockets[..] };
+        let mut named = &[][..];
+        if let Some(Spokes { hub, ready, .. }) = self.spokes.as_mut().filter(|spokes| !spokes.ranks.is_empty()) {
+            ready.clear();
+            moved += usize::from(hub.advance(ready));
+            named = ready;
+        }
+        for &rank in self.in_memory.iter().chain(blind).chain(named) {
             if let Some(port) = &mut self.by_rank[rank] {
                 moved += port.poll(rank, protocol);
             }
@@ -100,7 +136,8 @@ impl Ports {
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else { return 0 };
         let mut moved = 0;
         for rank in ready.iter().map(|event| event.data.u64() as Rank) {
-            if let Some(port) = &mut self.by_rank[rank] {
+            // An event of the hub has no rank.
+            if let Some(Some(port)) = self.by_rank.get_mut(rank) {
                 port.link.signalled();
                 moved += port.poll(rank, protocol);
             }
@@ -110,7 +147,17 @@ impl Ports {
 
     /// Prepares every link for sleep. Returns false if one has work already.
     pub fn arm(&mut self) -> bool {
-        for &rank in self.in_memory.iter().chain(&self.on_sockets) {
+        let mut on_hub = &[][..];
+        if let Some(spokes) = &mut self.spokes {
+            spokes.nap = None;
+            if spokes.ranks.is_empty() {
+                spokes.watch(&self.epoll, false);
+            } else if !spokes.arm(&self.epoll) {
+                return false;
+            }
+            on_hub = &spokes.ranks;
+        }
+        for &rank in self.in_memory.iter().chain(&self.on_sockets).chain(on_hub) {
             let Some(Port { link, interest }) = &mut self.by_rank[rank] else { continue };
             let wanted = match link.arm() {
                 Sleep::Never => return false,
@@ -127,6 +174,9 @@ impl Ports {
     }
 
     pub fn disarm(&mut self) {
+        if let Some(spokes) = &mut self.spokes {
+            spokes.watch(&self.epoll, false);
+        }
         for &rank in self.in_memory.iter().chain(&self.on_sockets) {
             if let Some(port) = &mut self.by_rank[rank] {
                 port.link.disarm();

@@ -5,7 +5,13 @@ use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Engine;
-use crate::{Error, Rank, memory::Arena, transport::Link, wire::Departure};
+use crate::{
+    Error, Rank,
+    memory::Arena,
+    protocol::Terms,
+    transport::{Hub, Link},
+    wire::Departure,
+};
 
 /// One rank's place in a job that has formed: all that its executor starts from.
 pub struct Seat {
@@ -17,6 +23,8 @@ pub struct Seat {
     /// Whether this rank has to share its cores with other ranks, so that spinning would hold them up.
     pub crowded: bool,
     pub hosts: Hosts,
+    /// Of the one backend that has such a thing.
+    pub hub: Option<Arc<dyn Hub>>,
     /// Asks for a link to a rank. Dropping it ends the setting up of links.
     pub dials: UnboundedSender<Rank>,
 }
@@ -34,8 +42,7 @@ pub struct Hosts {
 pub struct NewLink {
     pub link: Box<dyn Link>,
     pub backend: &'static str,
-    /// The lower of the limits that the two ranks have set.
-    pub max_msg_size: usize,
+    pub terms: Terms,
 }
 
 /// Why a rank could not be dialled.
@@ -84,9 +91,9 @@ impl Switchboard for Engine {
         self.intervene(|core| core.protocol.link_abandoned(rank));
     }
 
-    fn opened(&self, rank: Rank, NewLink { link, backend, max_msg_size }: NewLink) {
+    fn opened(&self, rank: Rank, NewLink { link, backend, terms }: NewLink) {
         self.intervene(|core| {
-            if core.protocol.link_opened(rank, &*link, backend, max_msg_size) {
+            if core.protocol.link_opened(rank, &*link, backend, terms) {
                 tracing::debug!(rank = self.rank, peer = rank, backend, "link opened");
                 if let Err(error) = core.ports.add(rank, link) {
                     core.protocol.link_failed(rank, &error);

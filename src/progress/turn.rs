@@ -102,6 +102,9 @@ impl Core {
                     happened |= self.protocol.transmit(rank, link) > 0;
                 }
             }
+            if self.protocol.is_closed() {
+                self.ports.close_hub();
+            }
             let Some((to_dial, to_close)) = self.protocol.take_link_changes() else { return happened };
             for rank in to_dial {
                 if self.dials.as_ref().is_none_or(|dials| dials.send(rank).is_err()) {

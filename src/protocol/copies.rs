@@ -1,17 +1,19 @@
-//! Bulk copies, handed to the executor a chunk at a time so that they run outside its lock.
+//! Bulk copies and compression, handed to the executor a chunk at a time so that they run outside its lock.
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use super::{
     Content, OpId, Protocol,
     claims::{LARGEST_CHUNK, Portion},
+    compression::{Pack, Unpack},
     peer::Connection,
+    scheduler::Stream,
 };
 use crate::{
     Rank,
     memory::{Region, Span},
     transport::{Direction, PeerMemory, Reach},
-    wire::{Frame, Location, TransferId},
+    wire::{Codec, Frame, Location, TransferId},
 };
 
 /// This rank's share of a transfer that goes straight from one rank's memory to another's.
@@ -41,6 +43,8 @@ pub struct Local {
 enum Task {
     Direct(Direct),
     Local(Local),
+    Pack(Pack),
+    Unpack(Unpack),
 }
 
 /// Tasks take turns. One whose chunk is out is in neither queue.
@@ -63,6 +67,14 @@ impl Copies {
         self.locals += 1;
         self.own.push_back(Task::Local(local));
     }
+
+    pub fn add_pack(&mut self, pack: Pack) {
+        self.own.push_back(Task::Pack(pack));
+    }
+
+    pub fn add_unpack(&mut self, unpack: Unpack) {
+        self.own.push_back(Task::Unpack(unpack));
+    }
 }
 
 /// One bounded copy: [`run`](Self::run) it, then pass it to [`Protocol::finish_copy`].
@@ -75,6 +87,8 @@ enum Work {
     Read { chunk: Chunk, into: Region },
     Write { chunk: Chunk, from: Span },
     Local(Local),
+    Pack(Pack, Codec),
+    Unpack(Unpack, Codec),
 }
 
 struct Chunk {
@@ -109,6 +123,8 @@ impl Copy {
                 target[range.clone()].copy_from_slice(&data[range.clone()]);
                 range.len()
             }
+            Work::Pack(pack, codec) => return pack.run(codec),
+            Work::Unpack(unpack, codec) => return unpack.run(codec),
         };
     }
 }
@@ -124,6 +140,8 @@ impl Protocol {
             let work = match self.copies.own.pop_front().or_else(|| self.copies.help.pop_front())? {
                 Task::Local(local) => Some(Work::Local(local)),
                 Task::Direct(direct) => self.next_chunk(direct),
+                Task::Pack(pack) => Some(Work::Pack(pack, self.codecs.take())),
+                Task::Unpack(unpack) => Some(Work::Unpack(unpack, self.codecs.take())),
             };
             if let Some(work) = work {
                 return Some(Copy { work, moved: 0 });
@@ -152,7 +170,7 @@ impl Protocol {
             self.reject(rank, "it sent bytes that this rank was to read");
             return None;
         };
-        incoming.reading = true;
+        incoming.pieces_out += 1;
         Some(Work::Read { into, chunk: Chunk { direct, memory, len, range } })
     }
 
@@ -162,6 +180,14 @@ impl Protocol {
             Work::Write { chunk, from } => {
                 drop(from);
                 self.finish_write(chunk, moved);
+            }
+            Work::Pack(pack, codec) => {
+                self.codecs.give_back(codec);
+                self.finish_pack(pack);
+            }
+            Work::Unpack(unpack, codec) => {
+                self.codecs.give_back(codec);
+                self.finish_unpack(unpack);
             }
             Work::Local(mut local) => {
                 self.copies.locals -= 1;
@@ -182,7 +208,7 @@ impl Protocol {
         let paths = &mut peer.stats.received;
         *if chunk.is_mapped() { &mut paths.mapped_read } else { &mut paths.cma_read } += moved as u64;
         let incoming = peer.incoming.get_mut(&id).expect("a transfer outlives its read");
-        incoming.reading = false;
+        incoming.pieces_out -= 1;
         if moved == into.len() {
             self.copies.add(chunk.direct);
         } else {
@@ -209,8 +235,9 @@ impl Protocol {
         } else {
             // The path is lost. Unclaimed chunks are left to the receiver, and the rest goes as fragments.
             let rest = matches!(chunk.direct.portion, Portion::Range(_)).then(|| chunk.take_rest()).flatten();
-            self.peers.at(rank).streams.extend([Some(missed), rest].into_iter().flatten().map(|range| (id, range)));
-            self.peers.make_due(rank);
+            for range in [Some(missed), rest].into_iter().flatten() {
+                self.stream(rank, Stream { id, range, berth: None });
+            }
         }
         self.release_outgoing(rank, id, moved);
     }

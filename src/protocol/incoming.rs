@@ -33,8 +33,8 @@ pub struct Incoming {
     /// The sender has been told that.
     exposed: bool,
     claim_slot: Option<u8>,
-    /// A piece of the landing is out with the executor.
-    pub reading: bool,
+    /// How many pieces of the landing are out with the executor.
+    pub pieces_out: usize,
 }
 
 impl Peer {
@@ -76,9 +76,9 @@ impl Protocol {
         let readable = memory.zip(source).filter(|(memory, source)| memory.reach(*source, Direction::In).is_some());
         let claim_slot = readable.as_ref().and_then(|_| peer.take_claim_slot(len));
         let landing = Landing::new(region, len);
-        let (missing, exposed, reading) = (len, claim_slot.is_some(), false);
+        let (missing, exposed, pieces_out) = (len, claim_slot.is_some(), 0);
         let incoming =
-            Incoming { receive, len, landing, missing, in_target, destination, exposed, claim_slot, reading };
+            Incoming { receive, len, landing, missing, in_target, destination, exposed, claim_slot, pieces_out };
         peer.incoming.insert(id, incoming);
 
         match (readable, claim_slot.zip(destination)) {
@@ -101,7 +101,9 @@ impl Protocol {
         if let Some(incoming) = peer.incoming.get_mut(&id).filter(|_| peer.connection == Connection::Open) {
             let destination = incoming.destination;
             incoming.exposed |= destination.is_some();
-            self.peers.tell(rank, Frame::Request { id, extent: range.into(), destination });
+            if destination.is_some() || !self.want_in_berths(rank, id, range.clone()) {
+                self.peers.tell(rank, Frame::Request { id, extent: range.into(), destination });
+            }
         }
     }
 
@@ -152,7 +154,7 @@ impl Protocol {
         let Some(incoming) = peer.incoming.get_mut(&id) else { return };
         incoming.missing -= bytes;
         self.operations.advance(incoming.receive, bytes);
-        if incoming.reading || incoming.missing > 0 && peer.connection != Connection::Closed {
+        if incoming.pieces_out > 0 || incoming.missing > 0 && peer.connection != Connection::Closed {
             return;
         }
         let Some(Incoming { receive, landing, missing, in_target, exposed, claim_slot, .. }) =
@@ -180,6 +182,7 @@ impl Protocol {
 
     /// Ends every transfer from a rank whose link is gone.
     pub(super) fn end_transfers_from(&mut self, rank: Rank) {
+        self.peers.at(rank).wanted.clear();
         let transfers: Vec<_> = self.peers.at(rank).incoming.keys().copied().collect();
         transfers.into_iter().for_each(|id| self.filled(rank, id, 0));
     }

@@ -10,7 +10,7 @@ use crate::{
     Rank,
     memory::Region,
     transport::{Flow, Inbox, Ticket},
-    wire::{Departure, Envelope, Frame, Wire},
+    wire::{Envelope, Frame, Wire},
 };
 
 /// What a peer did that the wire format does not allow.
@@ -29,7 +29,7 @@ impl Protocol {
     }
 
     #[inline]
-    fn on_message(&mut self, rank: Rank, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
+    pub(super) fn on_message(&mut self, rank: Rank, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
         let window = self.peers.window;
         let peer = self.peers.at(rank);
         peer.spent += cost(payload.len());
@@ -48,10 +48,15 @@ impl Protocol {
         let window = self.peers.window;
         let peer = self.peers.at(rank);
         match frame {
-            Frame::Goodbye => self.cut(rank, Departure::Left, self.left(rank)),
+            Frame::Goodbye => {
+                peer.heard_goodbye = true;
+                self.close_if_parted(rank);
+            }
             _ if self.phase >= Phase::Parting => {}
             Frame::Eager { .. } => unreachable!("taken as a message"),
             Frame::Fragment { id, offset } => self.on_fragment(rank, id, offset, payload)?,
+            Frame::PackedEager { envelope, len } => self.on_packed_message(rank, envelope, len, payload)?,
+            Frame::PackedFragment { id, offset, len } => self.on_packed_fragment(rank, (id, offset, len), payload)?,
             _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
             Frame::Offer { envelope, id, len, source, access } => {
                 if id.checked_sub(1) != Some(peer.last_offer) {
@@ -62,6 +67,9 @@ impl Protocol {
                 self.arrive(label, Body::Offered(Offer { id, source, access }));
             }
             Frame::Request { id, extent, destination } => self.on_request(rank, id, extent, destination)?,
+            Frame::Ready { id, extent, berth } => self.on_ready(rank, id, extent, berth)?,
+            Frame::Mark => self.peers.tell(rank, Frame::Echo),
+            Frame::Echo => self.on_echo(rank)?,
             Frame::Share { id, slot, destination } => self.on_share(rank, id, slot, destination)?,
             Frame::Placed { id, extent, mapped } => self.on_placed(rank, id, extent, mapped)?,
             Frame::Done { id, lease } => self.on_done(rank, id, lease)?,

@@ -8,12 +8,23 @@ use super::{
     intake::Violation,
     leaving::Phase,
     peer::{Connection, Peer},
+    scheduler::Awaited,
 };
 use crate::{
     Error, ErrorKind, Rank,
     transport::Link,
-    wire::{Departure, Frame, GroupId},
+    wire::{Compression, Departure, Frame, GroupId, Wish},
 };
+
+/// What the settings of a link's two ranks come to.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The lower of their limits.
+    pub max_msg_size: usize,
+    /// This rank's setting, and what the other has said of its own.
+    pub compression: Compression,
+    pub peer_wish: Wish,
+}
 
 impl Peer {
     /// Whether a peer whose link is gone could still read or write this rank's memory. One that left has finished.
@@ -62,7 +73,7 @@ impl Protocol {
     }
 
     /// Returns false if the link is not wanted, as one of its ends has departed.
-    pub fn link_opened(&mut self, rank: Rank, link: &dyn Link, backend: &'static str, max_msg_size: usize) -> bool {
+    pub fn link_opened(&mut self, rank: Rank, link: &dyn Link, backend: &'static str, terms: Terms) -> bool {
         let peer = self.peers.at(rank);
         peer.admitted = 0;
         if self.phase >= Phase::Parting || !matches!(peer.connection, Connection::Absent | Connection::Requested) {
@@ -72,7 +83,7 @@ impl Protocol {
         peer.memory = link.peer_memory();
         peer.announce_leaving = self.phase == Phase::Leaving;
         (peer.stats.peer, peer.stats.backend) = (rank, backend);
-        self.fit_frames(rank, link.capabilities(), max_msg_size);
+        self.fit_frames(rank, link.capabilities(), terms);
         let departed = self
             .peers
             .iter()
@@ -107,10 +118,21 @@ impl Protocol {
     }
 
     pub fn link_failed(&mut self, rank: Rank, error: &io::Error) {
-        if error.kind() == io::ErrorKind::InvalidData {
+        if self.peers.at(rank).heard_goodbye {
+            self.cut(rank, Departure::Left, self.left(rank));
+        } else if error.kind() == io::ErrorKind::InvalidData {
             self.cut(rank, Departure::Failed, self.broke_protocol(rank, error));
         } else {
             self.cut(rank, Departure::Failed, self.failed(rank, error));
+        }
+    }
+
+    /// Answers a goodbye, once the link has let go of the fragments that the peer has received. It may otherwise keep
+    /// them for good, and an operation that has succeeded could not hand its buffer back.
+    pub(super) fn close_if_parted(&mut self, rank: Rank) {
+        let peer = self.peers.at(rank);
+        if peer.heard_goodbye && !peer.awaited.iter().any(|(_, awaited)| matches!(awaited, Awaited::Fragment { .. })) {
+            self.cut(rank, Departure::Left, self.left(rank));
         }
     }
 

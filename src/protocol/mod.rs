@@ -1,10 +1,11 @@
 //! One rank's side of every conversation: matching, credits, the fragmenting scheduler and membership.
 //!
-//! It makes no system call and reads no clock. The executor feeds it calls and frames, and asks what is due: frames to
+//! It makes no system call. The executor feeds it calls, frames and the time, and asks what is due: frames to
 //! [transmit](Protocol::transmit), [copies](Protocol::next_copy) to run, links to open or close, tasks to wake.
 
 mod calls;
 mod claims;
+mod compression;
 mod copies;
 mod group;
 mod incoming;
@@ -24,18 +25,19 @@ mod send;
 mod stats;
 mod tally;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use rustc_hash::FxHashMap;
 
 use self::{
-    calls::Calls, copies::Copies, inquiry::Inquiry, leaving::Phase, mailbox::Mailbox, operations::Operations,
-    peer::Peers,
+    calls::Calls, compression::Codecs, copies::Copies, inquiry::Inquiry, leaving::Phase, mailbox::Mailbox,
+    operations::Operations, peer::Peers,
 };
 pub use self::{
     group::Group,
     inquiry::Findings,
     mailbox::{Label, Pattern},
+    membership::Terms,
     operations::{Completion, Content, OpId, Waiter},
     receive::{Expects, Receive, Sink},
     rounds::{Fault, Links, Round, Rounds, Schedule},
@@ -66,6 +68,8 @@ pub struct Protocol {
     /// The next rank round the ring that can.
     sentinel: Rank,
     copies: Copies,
+    codecs: Codecs,
+    clock: fn() -> Instant,
     calls: Calls,
     inquiries: Vec<Inquiry>,
     /// The groups in use that are not the whole job.
@@ -74,7 +78,7 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub fn new(rank: Rank, size: usize, arena: Arc<Arena>, eager_limit: Option<usize>) -> Self {
+    pub fn new(rank: Rank, size: usize, arena: Arc<Arena>, eager_limit: Option<usize>, clock: fn() -> Instant) -> Self {
         Self {
             rank,
             size,
@@ -88,6 +92,8 @@ impl Protocol {
             silent_ranks: 0,
             sentinel: (rank + 1) % size,
             copies: Copies::default(),
+            codecs: Codecs::default(),
+            clock,
             calls: Calls::default(),
             inquiries: Vec::new(),
             groups: FxHashMap::default(),

@@ -1,12 +1,18 @@
 //! The sender's side of a transfer, from its offer to the receiver's last word.
 
-use std::mem;
+use std::{mem, ops::Range};
 
-use super::{Content, OpId, Protocol, claims::Portion, copies::Direct, intake::Violation, scheduler::Awaited};
+use super::{
+    Content, OpId, Protocol,
+    claims::Portion,
+    copies::Direct,
+    intake::Violation,
+    scheduler::{Awaited, Stream},
+};
 use crate::{
     Error, ErrorKind, Rank, Result,
     memory::Span,
-    transport::{CLAIM_SLOTS, Direction},
+    transport::{Berth, CLAIM_SLOTS, Direction},
     wire::{Envelope, Extent, Location, Refusal, TransferId},
 };
 
@@ -38,15 +44,36 @@ impl Protocol {
         extent: Extent,
         destination: Option<Location>,
     ) -> Result<(), Violation> {
-        let range = extent.within(self.outgoing(rank, id)?.data.len()).ok_or("it asked for bytes outside a message")?;
+        let range = self.asked_for(rank, id, extent)?;
         match destination.filter(|&destination| self.can_write(rank, destination)) {
             Some(remote) => self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Range(range))),
-            None => {
-                self.peers.at(rank).streams.push_back((id, range));
-                self.peers.make_due(rank);
-            }
+            None => self.stream(rank, Stream { id, range, berth: None }),
         }
         Ok(())
+    }
+
+    pub(super) fn on_ready(
+        &mut self,
+        rank: Rank,
+        id: TransferId,
+        extent: Extent,
+        berth: Berth,
+    ) -> Result<(), Violation> {
+        let range = self.asked_for(rank, id, extent)?;
+        if self.peers.at(rank).berth_size.is_none_or(|size| range.len() > size) {
+            return Err("it opened a berth that the link cannot fill");
+        }
+        self.stream(rank, Stream { id, range, berth: Some(berth) });
+        Ok(())
+    }
+
+    fn asked_for(&mut self, rank: Rank, id: TransferId, extent: Extent) -> Result<Range<usize>, Violation> {
+        extent.within(self.outgoing(rank, id)?.data.len()).ok_or("it asked for bytes outside a message")
+    }
+
+    pub(super) fn stream(&mut self, rank: Rank, stream: Stream) {
+        self.peers.at(rank).streams.push_back(stream);
+        self.peers.make_due(rank);
     }
 
     pub(super) fn on_share(&mut self, rank: Rank, id: TransferId, slot: u8, remote: Location) -> Result<(), Violation> {
@@ -134,7 +161,9 @@ impl Protocol {
             }
         }
         let transfers: Vec<_> = peer.outgoing.keys().copied().collect();
-        for (_, awaited) in mem::take(&mut peer.awaited) {
+        let unsent = peer.packer.as_mut().and_then(|packer| packer.piece.take());
+        let unsent = unsent.map(|piece| Awaited::Fragment { id: piece.id, len: 0 });
+        for awaited in mem::take(&mut peer.awaited).drain().chain(unsent) {
             match awaited {
                 // It may have been received before its rank left, and a resolved send promises no more.
                 Awaited::Message(op, content) if error.kind() == ErrorKind::PeerLeft => self.succeed(op, content),

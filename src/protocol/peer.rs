@@ -5,7 +5,14 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::{LinkStats, incoming::Incoming, outgoing::Outgoing, scheduler::Awaited, send::Queued};
+use super::{
+    LinkStats,
+    compression::Packer,
+    incoming::Incoming,
+    outgoing::Outgoing,
+    scheduler::{Awaited, Stream},
+    send::Queued,
+};
 use crate::{
     Error, Rank,
     transport::PeerMemory,
@@ -54,19 +61,28 @@ pub struct Peer {
     /// The most that settings allow, should the link want more than that for a while.
     pub longest_eager: Option<usize>,
     pub fragment_size: usize,
+    /// The largest fragment for a berth, if the link has those, and whether this rank asks for fragments that way.
+    pub berth_size: Option<usize>,
+    pub opens_berths: bool,
+    /// Whether the peer may send compressed bytes, and what compresses those that go to it.
+    pub may_compress: bool,
+    pub packer: Option<Box<Packer>>,
     /// What this rank may still send eagerly.
     pub credit: usize,
     /// What the peer has spent, and how much of that it is due back.
     pub spent: usize,
     pub refund: usize,
 
-    /// These three queues go out in this order.
+    /// These four queues are served in this order.
     pub control: VecDeque<Frame>,
+    /// Bytes from the peer that have no berth yet.
+    pub wanted: VecDeque<(TransferId, Range<usize>)>,
     pub sends: VecDeque<Queued>,
-    pub streams: VecDeque<(TransferId, Range<usize>)>,
+    pub streams: VecDeque<Stream>,
     /// `Leaving` is to follow the last of `sends`.
     pub announce_leaving: bool,
     pub said_goodbye: bool,
+    pub heard_goodbye: bool,
     /// Frames that the link has yet to complete, by ticket.
     pub awaited: Slab<Awaited>,
     due: bool,
@@ -82,7 +98,8 @@ pub struct Peer {
 
 impl Peer {
     pub fn has_frames(&self) -> bool {
-        !self.control.is_empty() || !self.sends.is_empty() || !self.streams.is_empty() || self.announce_leaving
+        let queued = self.control.len() + self.wanted.len() + self.sends.len() + self.streams.len();
+        queued > 0 || self.announce_leaving || self.packer.as_ref().is_some_and(|packer| packer.piece.is_some())
     }
 
     /// Whether nothing that has begun involves this peer.

@@ -3,18 +3,29 @@
 //! Control frames go first, then messages in call order, then one fragment of each transfer in turn. So a small message
 //! waits behind at most what the link already holds.
 
-use super::{Content, OpId, Protocol, locate, outgoing::Outgoing, peer::Connection, send::Queued};
+use std::ops::Range;
+
+use super::{
+    Content, OpId, Protocol, Terms,
+    compression::{LONGEST_PACKED, Packer, Piece, SHORTEST_PACKED},
+    locate,
+    outgoing::Outgoing,
+    peer::Connection,
+    send::Queued,
+};
 use crate::{
     Rank,
     memory::Access,
-    transport::{Capabilities, Link, Submitted, Ticket},
-    wire::{Frame, MAX_HEADER, TransferId},
+    transport::{Berth, Bottleneck, Capabilities, Link, Submitted, Ticket},
+    wire::{Compression, Frame, MAX_HEADER, TransferId, Wish},
 };
 
 /// How many bytes of messages, and again of fragments, one visit gives a link: some tens of µs of copying.
 const BUDGET: usize = 128 << 10;
 /// What a frame counts for beyond its payload, so that a visit's frames are bounded too.
 const FRAME_COST: usize = 128;
+/// Copying a shorter fragment costs less than the frame that names its berth.
+const SMALLEST_BERTH: usize = 2 << 10;
 
 /// A frame that its link has taken and not completed.
 pub enum Awaited {
@@ -22,15 +33,45 @@ pub enum Awaited {
     Fragment { id: TransferId, len: usize },
 }
 
+/// Bytes of a transfer that are to go as fragments, or as the one fragment of a berth.
+#[derive(Clone)]
+pub struct Stream {
+    pub id: TransferId,
+    pub range: Range<usize>,
+    pub berth: Option<Berth>,
+}
+
 impl Protocol {
     /// Chooses the sizes of frames to `rank`, none of which is ever longer than `max_msg_size`.
-    pub(super) fn fit_frames(&mut self, rank: Rank, capabilities: Capabilities, max_msg_size: usize) {
+    pub(super) fn fit_frames(&mut self, rank: Rank, capabilities: Capabilities, terms: Terms) {
+        let Capabilities { inline_size, fragment_size, framing, berths, bottleneck, .. } = capabilities;
+        let max_msg_size = terms.max_msg_size.min(capabilities.max_msg_size);
+        let room = |header| max_msg_size - framing - header;
         let peer = self.peers.at(rank);
-        peer.stats.max_msg_size = max_msg_size.min(capabilities.max_msg_size);
-        let room = |header| peer.stats.max_msg_size - header;
+        peer.stats.max_msg_size = max_msg_size;
         peer.longest_eager = self.eager_limit.map(|limit| limit.min(room(MAX_HEADER)));
-        peer.eager_size = peer.longest_eager.map(|longest| longest.min(capabilities.inline_size));
-        peer.fragment_size = capabilities.fragment_size.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len()));
+        peer.eager_size = peer.longest_eager.map(|longest| longest.min(inline_size));
+        let longest_in_frame = if berths { inline_size.min(fragment_size) } else { fragment_size };
+        peer.fragment_size = longest_in_frame.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len()));
+        peer.berth_size = berths.then_some(fragment_size.min(max_msg_size));
+
+        let is_agreed = terms.compression.wish() != Wish::Never && terms.peer_wish != Wish::Never;
+        peer.may_compress = is_agreed && bottleneck != Bottleneck::Memory;
+        peer.packer = Packer::new(if is_agreed { terms.compression } else { Compression::Off }, bottleneck);
+        // What lands in a berth cannot be compressed.
+        let is_plain = !(is_agreed && terms.peer_wish == Wish::Always);
+        peer.opens_berths = is_plain && peer.berth_size.is_some_and(|size| size >= SMALLEST_BERTH);
+    }
+
+    /// Has the sender move `range` of a transfer through berths, if that is the way on its link.
+    pub(super) fn want_in_berths(&mut self, rank: Rank, id: TransferId, range: Range<usize>) -> bool {
+        let peer = self.peers.at(rank);
+        let is_wanted = peer.opens_berths && range.len() >= SMALLEST_BERTH;
+        if is_wanted {
+            peer.wanted.push_back((id, range));
+            self.peers.make_due(rank);
+        }
+        is_wanted
     }
 
     /// How many ranks have something to be transmitted.
@@ -50,7 +91,7 @@ impl Protocol {
         if self.peers.at(rank).connection != Connection::Open {
             return moved;
         }
-        for next in [Self::transmit_control, Self::transmit_message, Self::transmit_fragment] {
+        for next in [Self::transmit_control, Self::open_berth, Self::transmit_message, Self::transmit_fragment] {
             let limit = moved + BUDGET;
             while moved < limit
                 && let Some(payload) = next(self, rank, link)
@@ -76,23 +117,35 @@ impl Protocol {
         peer.control.pop_front_if(|frame| link.inject(&frame.header(), &[], None) != Submitted::Busy).map(|_| 0)
     }
 
+    fn open_berth(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
+        let peer = self.peers.at(rank);
+        let (id, range) = peer.wanted.front()?.clone();
+        let piece = range.start..range.end.min(range.start.saturating_add(peer.berth_size?));
+        let Some(place) = peer.incoming.get_mut(&id).and_then(|incoming| incoming.landing.take(piece.clone())) else {
+            self.reject(rank, "it sent bytes that were not yet asked for");
+            return None;
+        };
+        match link.open_berth(&Frame::Fragment { id, offset: piece.start }.header(), place) {
+            Ok(berth) => peer.control.push_back(Frame::Ready { id, extent: piece.clone().into(), berth }),
+            Err(place) => {
+                peer.incoming.get_mut(&id)?.landing.give_back(piece.start, place);
+                return None;
+            }
+        }
+        peer.wanted.pop_front();
+        if piece.end < range.end {
+            peer.wanted.push_back((id, piece.end..range.end));
+        }
+        self.transmit_control(rank, link).or(Some(0))
+    }
+
     fn transmit_message(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
         let peer = self.peers.at(rank);
         let queued = peer.sends.pop_front()?;
-        let Queued { op, envelope, ref data } = queued;
+        let Queued { op, envelope, ref data, .. } = queued;
         let len = data.len();
         if peer.takes_eagerly(len) {
-            match peer.inject(link, &envelope, data) {
-                Submitted::Busy => {
-                    peer.sends.push_front(queued);
-                    return None;
-                }
-                Submitted::Done => self.succeed(op, Content::Data(queued.data)),
-                Submitted::Later => {
-                    peer.awaited.insert(Awaited::Message(op, Content::Data(queued.data)));
-                }
-            }
-            return Some(len);
+            return self.transmit_eagerly(rank, link, queued);
         }
         let id = peer.last_transfer + 1;
         let source = peer.memory.is_some().then(|| locate(&self.arena, data.address()));
@@ -112,34 +165,115 @@ impl Protocol {
         Some(0)
     }
 
+    fn transmit_eagerly(&mut self, rank: Rank, link: &mut dyn Link, queued: Queued) -> Option<usize> {
+        let peer = self.peers.at(rank);
+        let Queued { op, envelope, ref data, ref packed } = queued;
+        let len = data.len();
+        let is_long = (SHORTEST_PACKED..=LONGEST_PACKED).contains(&len);
+        let submitted = match (packed, peer.packer.as_mut().filter(|packer| is_long && packer.wants_next())) {
+            (Some(packed), _) => peer.inject_frame(link, &Frame::PackedEager { envelope, len }.header(), packed, len),
+            (None, Some(packer)) => {
+                if !packer.is_busy {
+                    self.copies.add_pack(packer.begin(rank, None, data.clone(), (self.clock)()));
+                }
+                Submitted::Busy
+            }
+            (None, None) => peer.inject(link, &envelope, data),
+        };
+        match submitted {
+            Submitted::Busy => {
+                peer.sends.push_front(queued);
+                return None;
+            }
+            Submitted::Done => self.succeed(op, Content::Data(queued.data)),
+            Submitted::Later => drop(peer.awaited.insert(Awaited::Message(op, Content::Data(queued.data)))),
+        }
+        if is_long {
+            self.note_long_payload(rank, link, len, true);
+        }
+        Some(len)
+    }
+
     fn transmit_fragment(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
         let peer = self.peers.at(rank);
-        let (id, range) = peer.streams.front()?.clone();
+        if let Some(piece) = peer.packer.as_mut().and_then(|packer| packer.piece.take()) {
+            return match self.submit_piece(rank, link, piece, None) {
+                Ok(len) => Some(len),
+                Err(piece) => {
+                    self.peers.at(rank).packer.as_mut()?.piece = Some(piece);
+                    None
+                }
+            };
+        }
+        let Stream { id, range, berth } = peer.streams.front()?.clone();
         let Some(outgoing) = peer.outgoing.get_mut(&id).filter(|outgoing| outgoing.outcome.is_none()) else {
             return peer.streams.pop_front().map(|_| 0);
         };
-        let len = range.len().min(peer.fragment_size);
-        let payload = outgoing.data.slice(range.start..range.start + len);
-        let ticket = Ticket(peer.awaited.vacant_key() as u64);
-        match link.submit(&Frame::Fragment { id, offset: range.start }.header(), payload, ticket) {
-            Submitted::Busy => return None,
-            Submitted::Done => self.operations.advance(outgoing.op, len),
-            Submitted::Later => {
-                outgoing.in_use += 1;
-                peer.awaited.insert(Awaited::Fragment { id, len });
-            }
+        let may_pack = berth.is_none() && outgoing.data.len() >= SHORTEST_PACKED;
+        let packer = peer.packer.as_mut().filter(|packer| may_pack && (packer.is_busy || packer.wants_next()));
+        let len = match (berth, &packer) {
+            (Some(_), _) => range.len(),
+            (None, None) => range.len().min(peer.fragment_size),
+            (None, Some(packer)) if packer.is_busy => return None,
+            (None, Some(_)) => range.len().min(peer.fragment_size).min(LONGEST_PACKED),
+        };
+        let (offset, plain) = (range.start, outgoing.data.slice(range.start..range.start + len));
+        outgoing.in_use += 1;
+        if let Some(packer) = packer {
+            self.copies.add_pack(packer.begin(rank, Some((id, offset)), plain, (self.clock)()));
+        } else if self.submit_piece(rank, link, Piece { id, offset, plain, packed: None }, berth).is_err() {
+            self.release_outgoing(rank, id, 0);
+            return None;
         }
-        peer.streams.pop_front();
+        let streams = &mut self.peers.at(rank).streams;
+        streams.pop_front();
         if len < range.len() {
-            peer.streams.push_back((id, range.start + len..range.end));
+            streams.push_back(Stream { id, range: offset + len..range.end, berth: None });
         }
         Some(len)
+    }
+
+    /// Submits a piece that its transfer counts as in use. A busy link hands it back.
+    fn submit_piece(
+        &mut self,
+        rank: Rank,
+        link: &mut dyn Link,
+        piece: Piece,
+        berth: Option<Berth>,
+    ) -> Result<usize, Piece> {
+        let peer = self.peers.at(rank);
+        let Piece { id, offset, ref plain, ref packed } = piece;
+        let (len, ticket) = (plain.len(), Ticket(peer.awaited.vacant_key() as u64));
+        let submitted = match (berth, packed) {
+            (Some(berth), _) => link.submit_to(berth, plain.clone(), ticket),
+            (None, None) => link.submit(&Frame::Fragment { id, offset }.header(), plain.clone(), ticket),
+            (None, Some(packed)) => {
+                link.submit(&Frame::PackedFragment { id, offset, len }.header(), packed.clone(), ticket)
+            }
+        };
+        if submitted == Submitted::Busy {
+            return Err(piece);
+        }
+        drop(piece);
+        let whole = peer.outgoing.get(&id).map_or(0, |outgoing| outgoing.data.len());
+        if submitted == Submitted::Later {
+            peer.awaited.insert(Awaited::Fragment { id, len });
+        } else {
+            self.release_outgoing(rank, id, len);
+        }
+        if whole >= SHORTEST_PACKED && berth.is_none() {
+            self.note_long_payload(rank, link, len, offset + len == whole);
+        }
+        Ok(len)
     }
 
     pub(super) fn frame_completed(&mut self, rank: Rank, ticket: Ticket) {
         match self.peers.at(rank).awaited.try_remove(ticket.0 as usize) {
             Some(Awaited::Message(op, content)) => self.succeed(op, content),
-            Some(Awaited::Fragment { id, len }) => self.release_outgoing(rank, id, len),
+            Some(Awaited::Fragment { id, len }) => {
+                self.release_outgoing(rank, id, len);
+                self.close_if_parted(rank);
+            }
             None => {}
         }
     }

@@ -2,6 +2,7 @@
 
 use super::{
     Content, Label, OpId, Protocol,
+    compression::SHORTEST_PACKED,
     leaving::Phase,
     mailbox::{Body, Debt},
     operations::State,
@@ -20,6 +21,8 @@ pub struct Queued {
     pub op: OpId,
     pub envelope: Envelope,
     pub data: Span,
+    /// The same, compressed.
+    pub packed: Option<Span>,
 }
 
 pub enum Sent {
@@ -42,10 +45,15 @@ impl Peer {
     /// Sends a whole message against credit. If it completes later, its ticket is the next of `awaited`.
     #[inline(always)]
     pub(super) fn inject(&mut self, link: &mut dyn Link, envelope: &Envelope, bytes: &[u8]) -> Submitted {
-        let ticket = Ticket(self.awaited.vacant_key() as u64);
-        let submitted = link.inject(&Frame::eager_header(envelope), bytes, Some(ticket));
+        self.inject_frame(link, &Frame::eager_header(envelope), bytes, bytes.len())
+    }
+
+    /// Likewise, where the payload stands for a message of `len` bytes.
+    #[inline(always)]
+    pub(super) fn inject_frame(&mut self, link: &mut dyn Link, header: &[u8], payload: &[u8], len: usize) -> Submitted {
+        let submitted = link.inject(header, payload, Some(Ticket(self.awaited.vacant_key() as u64)));
         if submitted != Submitted::Busy {
-            self.credit -= cost(bytes.len());
+            self.credit -= cost(len);
         }
         submitted
     }
@@ -78,6 +86,10 @@ impl Protocol {
         {
             return None;
         }
+        if bytes.len() >= SHORTEST_PACKED && peer.packer.as_mut().is_some_and(|packer| packer.is_active((self.clock)()))
+        {
+            return None;
+        }
         match peer.inject(link, envelope, bytes) {
             Submitted::Busy => None,
             Submitted::Done => {
@@ -101,7 +113,7 @@ impl Protocol {
         } else if to == self.rank {
             self.send_to_self(op, envelope, data);
         } else {
-            self.peers.at(to).sends.push_back(Queued { op, envelope, data });
+            self.peers.at(to).sends.push_back(Queued { op, envelope, data, packed: None });
             self.peers.connect(to);
             self.peers.make_due(to);
         }

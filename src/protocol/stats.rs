@@ -14,6 +14,10 @@ pub struct LinkStats {
     pub max_msg_size: usize,
     /// Payload bytes received, by the way that they came.
     pub received: Paths,
+    /// How many of those came compressed.
+    pub decompressed: u64,
+    /// How many bytes they took on the link.
+    pub compressed: u64,
 }
 
 /// Payload bytes by the way that they travelled. Each byte counts once.

@@ -1,8 +1,10 @@
 //! The simulated ranks' executors, and the links between them as they are dialled, opened and lost.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use fastrand::Rng;
@@ -12,9 +14,17 @@ use crate::{
     Rank,
     memory::Arena,
     progress::{Denial, Engine, Hosts, NewLink, Pace, Seat, Switchboard, Unreachable},
+    protocol::Terms,
     sync::lock,
     transport::{Link, simulated::Cable},
+    wire::{Codec, Compression},
 };
+
+/// Moves on whenever it is read, so far that links seem slow, and what is measured replays.
+fn clock() -> Instant {
+    thread_local!(static NOW: Cell<Instant> = Cell::new(Instant::now()));
+    NOW.replace(NOW.get() + Duration::from_millis(15))
+}
 
 enum Event {
     Dial {
@@ -32,6 +42,7 @@ enum Event {
 pub struct Network {
     random: Rng,
     corruption: Option<usize>,
+    compression: Vec<Compression>,
     pub engines: Vec<Arc<Engine>>,
     dials: Vec<UnboundedReceiver<Rank>>,
     events: Vec<Event>,
@@ -54,15 +65,26 @@ impl Network {
         let arena = Arc::new(Arena::new(0));
         let start = |rank| {
             let (dials, requests) = unbounded_channel();
-            let seat =
-                Seat { rank, size, arena: arena.clone(), eager_limit, crowded: false, hosts: hosts.clone(), dials };
-            (Arc::new(Engine::new(seat, pace).unwrap()), requests)
+            let seat = Seat {
+                rank,
+                size,
+                arena: arena.clone(),
+                eager_limit,
+                crowded: false,
+                hosts: hosts.clone(),
+                hub: None,
+                dials,
+            };
+            (Arc::new(Engine::new(seat, pace, clock).unwrap()), requests)
         };
         let (engines, dials) = (0..size).map(start).unzip();
         let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
         let overlay = distances
             .flat_map(|distance| (0..size).map(move |from| Event::Dial { from, to: (from + distance) % size }));
+        let level = if Codec::IS_BUILT { Compression::Level(1) } else { Compression::Auto };
+        let compression = (0..size).map(|_| [Compression::Off, Compression::Auto, level][random.usize(..3)]).collect();
         let mut network = Self {
+            compression,
             random,
             corruption,
             engines,
@@ -121,7 +143,9 @@ impl Network {
             Event::Open { at, .. } | Event::Dial { from: at, .. } if !self.alive[at] => {}
             Event::Open { at, to, link } => {
                 self.open[at].push(to);
-                self.engines[at].opened(to, NewLink { link, backend: "simulated", max_msg_size: usize::MAX });
+                let (compression, peer_wish) = (self.compression[at], self.compression[to].wish());
+                let terms = Terms { max_msg_size: usize::MAX, compression, peer_wish };
+                self.engines[at].opened(to, NewLink { link, backend: "simulated", terms });
             }
             Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
             Event::Dial { from, to } => match self.listens(to).then(|| self.engines[to].admit(from)) {

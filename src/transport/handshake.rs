@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::random;
 use crate::{
     Rank,
-    wire::{self, Wire, wire_struct},
+    wire::{self, Wire, Wish, wire_struct},
 };
 
 const MAGIC: [u8; 8] = *b"allhands";
@@ -44,6 +44,7 @@ wire_struct! {
         pub size: usize,
         /// This end's own limit on frames.
         pub max_msg_size: usize,
+        pub compression: Wish,
     }
 }
 

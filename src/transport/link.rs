@@ -22,6 +22,53 @@ pub struct Capabilities {
     pub maps_memory: bool,
     /// Whether a rank can copy to and from its peer's heap, by cross-memory attach.
     pub copies_memory: bool,
+    /// The bytes that the link adds to each frame, and that count against `max_msg_size`.
+    pub(crate) framing: usize,
+    /// Whether a fragment lands in place only in a [`Berth`]. Any other is copied, and is at most `inline_size`.
+    pub(crate) berths: bool,
+    pub(crate) bottleneck: Bottleneck,
+}
+
+impl Capabilities {
+    /// Those of a link that only carries frames.
+    pub(crate) const fn new(max_msg_size: usize, inline_size: usize, fragment_size: usize) -> Self {
+        Self {
+            max_msg_size,
+            inline_size,
+            fragment_size,
+            maps_memory: false,
+            copies_memory: false,
+            framing: 0,
+            berths: false,
+            bottleneck: Bottleneck::Unknown,
+        }
+    }
+}
+
+/// What limits the speed of a link, and so whether fewer bytes on it could be worth more work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bottleneck {
+    /// Its bytes never leave memory.
+    Memory,
+    /// It is loopback, or a fabric that outruns any compressor.
+    Processor,
+    /// Only a measurement can tell.
+    Unknown,
+}
+
+/// A receiver's name for a place that awaits one fragment. Means nothing above the link.
+pub type Berth = u64;
+
+/// How to find out that a link has something to deliver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polling {
+    /// Poll it, which takes no system call.
+    Memory,
+    /// It is worth polling only when its descriptor is ready.
+    Descriptor,
+    /// Its backend's [`Hub`](super::Hub) names it, or else its descriptor is ready.
+    #[cfg_attr(not(feature = "ofi"), expect(dead_code))]
+    Hub,
 }
 
 /// Names a frame to [`Inbox::completed`]. Means nothing to the link.
@@ -30,7 +77,7 @@ pub struct Ticket(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Submitted {
-    /// The frame will arrive even if this process exits now.
+    /// The frame will arrive unless a rank fails.
     Done,
     /// Taken. Its ticket will be completed, in any order, unless the link fails.
     Later,
@@ -90,6 +137,16 @@ pub trait Link: Send {
     /// Sends a frame, holding its payload until the ticket is completed.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 
+    /// Opens a berth for one fragment, which is `landed` with `header`. A busy link hands the destination back.
+    fn open_berth(&mut self, _header: &[u8], destination: Region) -> Result<Berth, Region> {
+        Err(destination)
+    }
+
+    /// As `submit`, for a fragment that fills one of the peer's berths.
+    fn submit_to(&mut self, _berth: Berth, _payload: Span, _ticket: Ticket) -> Submitted {
+        unreachable!("only a link with berths is asked")
+    }
+
     /// Pushes on what was taken for later. Returns the bytes that moved.
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize;
 
@@ -99,8 +156,7 @@ pub trait Link: Send {
     /// Delivers what has arrived. Returns the bytes that moved.
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize>;
 
-    /// Whether `poll` finds frames without a system call. If not, it is worth calling only on a ready descriptor.
-    fn polls_memory(&self) -> bool;
+    fn polling(&self) -> Polling;
 
     /// Becomes ready when the peer dies and, while the link is armed, when there is something to do.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;

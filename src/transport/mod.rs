@@ -3,39 +3,101 @@
 //! A backend knows no tags and no collectives. It states facts about itself as [`Capabilities`], and the scheduler
 //! alone decides from them how a transfer travels.
 
+mod bell;
+pub mod custom;
 pub mod handshake;
+mod hub;
 mod link;
+#[cfg(feature = "ofi")]
+mod ofi;
 mod peer_memory;
+pub mod record;
 mod shm;
 #[cfg(test)]
 pub mod simulated;
 mod tcp;
+mod tether;
 
-use std::{io, net::IpAddr, sync::Arc};
+use std::{fmt, io, net::IpAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use self::tether::{Linker, Tethered};
 pub use self::{
-    link::{Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Sleep, Submitted, Ticket},
+    hub::{Hub, Rest},
+    link::{Berth, Bottleneck, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     tcp::{connect as tcp_connect, listen as tcp_listen},
+    tether::Meeting,
 };
-use crate::{Error, Result, memory::Arena};
-
-/// The backends of this build, best first.
-pub const BACKENDS: [&str; 2] = [shm::NAME, tcp::NAME];
+use crate::{Error, Rank, Result, memory::Arena};
 
 /// The backend whose links reach each other's memory.
 pub const IN_MEMORY: &str = shm::NAME;
 
-/// Sets links up. Nothing here is on the data path.
+/// The name of the libfabric backend, which a build may lack.
+pub const OFI: &str = "ofi";
+pub const HOW_TO_GET_OFI: &str = "this build lacks the libfabric backend; install libfabric 1.22 or later and \
+    libclang, and build allhands with `--features ofi`";
+
+/// A backend that has yet to be started.
+#[derive(Clone)]
+pub enum Choice {
+    Shm,
+    #[cfg(feature = "ofi")]
+    Ofi,
+    Tcp,
+    Custom(Arc<dyn Linker>),
+}
+
+impl Choice {
+    pub const BUILT_IN: &[Self] = &[
+        Self::Shm,
+        #[cfg(feature = "ofi")]
+        Self::Ofi,
+        Self::Tcp,
+    ];
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Shm => shm::NAME,
+            #[cfg(feature = "ofi")]
+            Self::Ofi => OFI,
+            Self::Tcp => tcp::NAME,
+            Self::Custom(linker) => linker.name(),
+        }
+    }
+
+    /// Needs a tokio runtime.
+    pub fn open(&self, options: &Options) -> io::Result<Arc<dyn Transport>> {
+        Ok(match self {
+            Self::Shm => Arc::new(shm::Shm::open(options)?),
+            #[cfg(feature = "ofi")]
+            Self::Ofi => Arc::new(Tethered::open(Arc::new(ofi::Ofi::open(options)?), options)?),
+            Self::Tcp => Arc::new(tcp::Tcp::open(options)?),
+            Self::Custom(linker) => Arc::new(Tethered::open(linker.clone(), options)?),
+        })
+    }
+}
+
+impl fmt::Debug for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.name().fmt(f)
+    }
+}
+
+/// A backend that has started on one rank. It sets links up, and nothing here is on the data path.
 #[async_trait]
-pub trait Backend: Send + Sync {
+pub trait Transport: Send + Sync {
     fn name(&self) -> &'static str;
 
     /// What another rank's backend of the same name needs to dial this one.
     fn address(&self) -> Vec<u8>;
+
+    fn hub(&self) -> Option<Arc<dyn Hub>> {
+        None
+    }
 
     async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>>;
 
@@ -46,34 +108,33 @@ pub trait Backend: Send + Sync {
 #[async_trait]
 pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {
     /// Called on both ends after the handshake. If either end fails, so does the other.
-    async fn into_link(self: Box<Self>) -> io::Result<Box<dyn Link>>;
+    async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>>;
 }
 
 /// What backends need to know of their rank.
+#[cfg_attr(not(feature = "ofi"), expect(dead_code))]
 pub struct Options {
+    pub rank: Rank,
     pub arena: Arc<Arena>,
     pub cma: bool,
     pub socket_buffer: Option<usize>,
+    pub max_msg_size: usize,
+    pub peer_timeout: Duration,
     /// The interface to listen on. Unspecified means all of them, on the rendezvous's host.
     pub interface: IpAddr,
     /// The address at which this rank reaches the rendezvous's host.
     pub rendezvous: IpAddr,
 }
 
-/// Starts the backend called `name`, one of [`BACKENDS`]. Needs a tokio runtime.
-pub fn open(name: &str, options: &Options) -> io::Result<Arc<dyn Backend>> {
-    match name {
-        shm::NAME => Ok(Arc::new(shm::Shm::open(options)?)),
-        tcp::NAME => Ok(Arc::new(tcp::Tcp::open(options)?)),
-        _ => Err(io::ErrorKind::Unsupported.into()),
-    }
-}
-
-/// Each backend's name, with what it can do on this host or why it cannot be used here.
+/// Each built-in backend's name, with what it can do on this host or why it cannot be used here.
 pub fn backends() -> Vec<(&'static str, Result<Capabilities>)> {
-    [(shm::NAME, shm::probe()), (tcp::NAME, tcp::probe())]
-        .map(|(name, found)| (name, found.map_err(|error| Error::io(format_args!("use {name}"), &error))))
-        .into()
+    let probed =
+        |name, found: io::Result<_>| (name, found.map_err(|error| Error::io(format_args!("use {name}"), &error)));
+    #[cfg(feature = "ofi")]
+    let ofi = probed(OFI, ofi::probe());
+    #[cfg(not(feature = "ofi"))]
+    let ofi = (OFI, Err(Error::new(crate::ErrorKind::Config, HOW_TO_GET_OFI)));
+    vec![probed(shm::NAME, shm::probe()), ofi, probed(tcp::NAME, tcp::probe())]
 }
 
 /// Unpredictable bytes from the kernel.
@@ -91,3 +152,45 @@ fn corrupt(what: &'static str) -> io::Error {
 fn hung_up() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "its connection closed without a goodbye")
 }
+
+/// The header and payload of a frame that begins with its header's length.
+fn split_frame(frame: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (&header_len, rest) = frame.split_first()?;
+    rest.split_at_checked(header_len.into())
+}
+
+/// Makes a connection read and write through its field `stream`.
+macro_rules! read_and_write_through_stream {
+    ($connection:ty) => {
+        const _: () = {
+            use std::{
+                io,
+                pin::Pin,
+                task::{Context, Poll},
+            };
+
+            use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+            impl AsyncRead for $connection {
+                fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
+                    Pin::new(&mut self.stream).poll_read(cx, into)
+                }
+            }
+
+            impl AsyncWrite for $connection {
+                fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+                    Pin::new(&mut self.stream).poll_write(cx, bytes)
+                }
+
+                fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+                    Pin::new(&mut self.stream).poll_flush(cx)
+                }
+
+                fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+                    Pin::new(&mut self.stream).poll_shutdown(cx)
+                }
+            }
+        };
+    };
+}
+use read_and_write_through_stream;

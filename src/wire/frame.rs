@@ -1,4 +1,4 @@
-//! The frames of a link. Each is a header, which `Eager` and `Fragment` follow with a payload.
+//! The frames of a link. Each is a header, which a message or a fragment follows with a payload.
 
 use std::ops::{Deref, Range};
 
@@ -119,6 +119,14 @@ wire_enum! {
         /// Has the receiver called this collective?
         13 => Ask { call: CallId },
         14 => Answer { call: CallId, called: bool },
+        /// The sender is to move these bytes as one fragment, to a place that the receiver's link has opened.
+        15 => Ready { id: TransferId, extent: Extent, berth: u64 },
+        /// As `Eager` and `Fragment`, with a payload that decompresses to `len` bytes.
+        16 => PackedEager { envelope: Envelope, len: usize },
+        17 => PackedFragment { id: TransferId, offset: usize, len: usize },
+        /// Asks for an `Echo`, by which the sender times its link.
+        18 => Mark,
+        19 => Echo,
     }
 }
 

@@ -3,6 +3,7 @@
 //! Everything is little-endian and has a fixed width, the same in every build.
 
 mod codec;
+mod compression;
 mod envelope;
 mod frame;
 mod operator;
@@ -13,6 +14,7 @@ mod tests;
 pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
     codec::{Malformed, Output, Wire},
+    compression::{Codec, Compression, Wish},
     envelope::{CallId, Envelope, GroupId, ScopeId},
     frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
     operator::OperatorName,
@@ -20,4 +22,4 @@ pub use self::{
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;

@@ -102,9 +102,11 @@ pub fn block_until(condition: impl Fn() -> bool) {
 }
 
 /// Bytes that depend on their position, on the rank that made them, and on which of its messages they are.
+/// Stretches that can be compressed alternate with noise.
 pub fn pattern(rank: Rank, message: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed((rank as u64) << 32 | message as u64).fill(&mut bytes);
+    bytes.chunks_mut(160 * KIB).step_by(2).flatten().for_each(|byte| *byte &= 0x37);
     bytes
 }
 

@@ -22,10 +22,20 @@ macro_rules! over_every_setup {
                 tcp_with_least_socket_buffers = "tcp", socket_buffer(1);
                 tcp_in_tiny_frames = "tcp", max_msg_size(128);
                 tcp_never_eager = "tcp", eager_limit(0);
+                #[cfg(feature = "zstd")]
+                tcp_compressed = "tcp", compression(allhands::Compression::Level(1));
+                custom = "queues", backend(crate::custom::QUEUES);
+                #[cfg(feature = "ofi")]
+                ofi = "ofi";
+                #[cfg(feature = "ofi")]
+                ofi_in_4_kib_frames = "ofi", max_msg_size(4096);
+                #[cfg(feature = "ofi")]
+                ofi_never_eager = "ofi", eager_limit(0);
             }
         }
     )* };
-    (@ $($setup:ident = $backend:literal $(, $setter:ident($value:expr))*;)*) => { $(
+    (@ $($(#[$condition:meta])? $setup:ident = $backend:literal $(, $setter:ident($value:expr))*;)*) => { $(
+        $(#[$condition])?
         #[test]
         fn $setup() {
             run(crate::harness::builder($backend)$(.$setter($value))*);
@@ -36,6 +46,9 @@ macro_rules! over_every_setup {
 mod bad_input;
 mod cancel;
 mod collectives;
+#[cfg(feature = "zstd")]
+mod compression;
+mod custom;
 mod harness;
 mod in_place;
 mod leaving;
@@ -47,4 +60,7 @@ mod reductions;
 #[path = "../reference/mod.rs"]
 mod reference;
 mod scopes;
+#[cfg(feature = "ofi")]
+#[path = "../strict_fabric/mod.rs"]
+mod strict_fabric;
 mod timeouts;

@@ -11,16 +11,29 @@ use crate::{
     reference::{Case, Verb},
 };
 
-/// The host of each rank, named by its first rank. They are uneven, and interleaved.
+#[derive(Clone, Copy)]
+pub struct Network {
+    /// The host of each rank, named by its first rank.
+    pub hosts: &'static [Rank],
+    /// How fast each host sends, as `tc` writes it.
+    pub rate: Option<&'static str>,
+}
+
+/// They are uneven, and interleaved.
 const HOSTS: [Rank; 7] = [0, 1, 0, 3, 0, 1, 0];
+const UNEVEN: Network = Network { hosts: &HOSTS, rate: None };
+
+fn run(program: &str, arguments: &str) {
+    Process::start(command(program).args(arguments.split(' '))).finish(DEADLINE).with_status(0);
+}
 
 fn ip(arguments: &str) {
-    Process::start(command("ip").args(arguments.split(' '))).finish(DEADLINE).with_status(0);
+    run("ip", arguments);
 }
 
 /// Moves this thread to its host. Host 0 is also the switch, with a cable to each other.
-fn enter_host() {
-    let host = HOSTS[rank()];
+pub fn enter_host(Network { hosts, rate }: Network) {
+    let host = hosts[rank()];
     if rank() == host {
         // SAFETY: a network namespace of its own changes nothing about the thread's memory or descriptors.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("making a network namespace needs root");
@@ -31,7 +44,7 @@ fn enter_host() {
     }
     if rank() == 0 {
         ip("link add eth0 type bridge");
-        for other in (1..HOSTS.len()).filter(|&rank| HOSTS[rank] == rank) {
+        for other in (1..hosts.len()).filter(|&rank| hosts[rank] == rank) {
             ip(&format!("link add to{other} type veth peer name eth0 netns {}", published("thread", other)));
             ip(&format!("link set to{other} master eth0 up"));
         }
@@ -41,17 +54,19 @@ fn enter_host() {
         ip(&format!("address add 10.0.0.{}/24 dev eth0", host + 1));
         ip("link set eth0 up");
         ip("link set lo up");
+        rate.inspect(|rate| run("tc", &format!("qdisc add dev eth0 root tbf rate {rate} burst 128kb latency 50ms")));
     }
     meet("addressed");
 }
 
-fn on_hosts(body: impl AsyncFn(&Communicator)) {
-    Job::of(HOSTS.len()).over("shm,tcp").run_unjoined(async || {
-        enter_host();
+pub fn on_hosts(network: Network, body: impl AsyncFn(&Communicator)) {
+    let hosts = network.hosts;
+    Job::of(hosts.len()).over("shm,tcp").run_unjoined(async || {
+        enter_host(network);
         let world = Builder::from_env().unwrap().rendezvous("10.0.0.1:7400").join().await.unwrap();
         body(&world).await;
         for link in world.links() {
-            assert_eq!(link.backend, if HOSTS[link.peer] == HOSTS[rank()] { "shm" } else { "tcp" }, "{link:?}");
+            assert_eq!(link.backend, if hosts[link.peer] == hosts[rank()] { "shm" } else { "tcp" }, "{link:?}");
         }
         world.shutdown().await.unwrap();
     });
@@ -69,7 +84,7 @@ fn bytes_into_host() -> usize {
 fn data_crosses_the_network_once_a_host() {
     const BYTES: usize = 6 * MIB;
     const ROOT: Rank = 5;
-    on_hosts(async |world| {
+    on_hosts(UNEVEN, async |world| {
         let host = world.split_by_host().await.unwrap();
         assert_eq!(host.members(), Vec::from_iter((0..HOSTS.len()).filter(|&other| HOSTS[other] == HOSTS[rank()])));
         let unless_root_is_here = if HOSTS[ROOT] == HOSTS[rank()] { 0 } else { BYTES };
@@ -97,5 +112,5 @@ fn data_crosses_the_network_once_a_host() {
 #[test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
 fn every_collective_equals_a_serial_reference_across_uneven_hosts() {
-    on_hosts(async |world| super::collectives::check_every_verb(world, &[0, 8, 1009, 200_003]).await);
+    on_hosts(UNEVEN, async |world| super::collectives::check_every_verb(world, &[0, 8, 1009, 200_003]).await);
 }

@@ -97,7 +97,7 @@ fn a_malformed_variable_is_named_with_its_value_and_what_it_should_be() {
         ("ALLHANDS_RANK", "-1", "a whole number"),
         ("ALLHANDS_SIZE", "two", "a whole number"),
         ("ALLHANDS_RENDEZVOUS", "127.0.0.1", "port"),
-        ("ALLHANDS_TRANSPORTS", "pigeon", "shm,tcp"),
+        ("ALLHANDS_TRANSPORTS", "pigeon", "choose from shm, "),
         ("ALLHANDS_JOIN_TIMEOUT", "30", "`2s`"),
         ("ALLHANDS_MAX_MSG_SIZE", "lots", "bytes"),
         ("ALLHANDS_MAX_MSG_SIZE", "100", "at least 128"),
@@ -111,7 +111,7 @@ fn a_malformed_variable_is_named_with_its_value_and_what_it_should_be() {
 #[test]
 fn a_wrong_secret_is_refused_and_the_job_still_forms() {
     be_the_program_if_started();
-    for backend in BACKENDS {
+    for &backend in BACKENDS {
         let (rendezvous, transports) = (Rendezvous::reserve(), ("ALLHANDS_TRANSPORTS", backend));
         let host = rendezvous.start("0", &[transports]);
         let mistaken = rendezvous.start("1", &[transports, ("ALLHANDS_SECRET", "open barley")]);

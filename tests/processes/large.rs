@@ -19,13 +19,13 @@ fn take_turn() -> MutexGuard<'static, ()> {
     MEMORY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn gather_past_4_gib(backend: &'static str, max_msg_size: Option<usize>) {
+fn gather_past_4_gib(job: Job, max_msg_size: Option<usize>) {
     const BYTES: usize = (1 << 32) + 65_536;
     const LEN: usize = BYTES / size_of::<u64>();
     let _turn = take_turn();
     // An empty variable counts as unset.
     let limit = max_msg_size.map_or(String::new(), |bytes| bytes.to_string());
-    Job::of(2).over(backend).with("ALLHANDS_MAX_MSG_SIZE", limit).deadline(DEADLINE).run(async |world| {
+    job.with("ALLHANDS_MAX_MSG_SIZE", limit).deadline(DEADLINE).run(async |world| {
         let mut buffer = vec![0; 2 * LEN];
         fill(&mut buffer[world.rank() * LEN..][..LEN], world.rank(), 0);
         world.barrier().await.unwrap();
@@ -45,19 +45,29 @@ fn gather_past_4_gib(backend: &'static str, max_msg_size: Option<usize>) {
 #[test]
 #[ignore = "needs 16 GiB of memory"]
 fn parts_past_4_gib_are_gathered_over_tcp_limited_to_2_gib() {
-    gather_past_4_gib("tcp", Some(1 << 31));
+    gather_past_4_gib(Job::of(2).over("tcp"), Some(1 << 31));
 }
 
 #[test]
 #[ignore = "needs 16 GiB of memory"]
 fn parts_past_4_gib_are_gathered_over_tcp_limited_to_a_byte_under_4_gib() {
-    gather_past_4_gib("tcp", Some((1 << 32) - 1));
+    gather_past_4_gib(Job::of(2).over("tcp"), Some((1 << 32) - 1));
 }
 
 #[test]
 #[ignore = "needs 16 GiB of memory"]
 fn parts_past_4_gib_are_gathered_over_shm() {
-    gather_past_4_gib("shm", None);
+    gather_past_4_gib(Job::of(2).over("shm"), None);
+}
+
+/// The limits of verbs and of psm2.
+#[cfg(feature = "ofi")]
+#[test]
+#[ignore = "needs 16 GiB of memory"]
+fn parts_past_4_gib_are_gathered_over_a_fabric_that_fails_past_2_or_4_gib() {
+    for limit in [1 << 31, (1 << 32) - 1] {
+        gather_past_4_gib(crate::fabric::strict(2, limit), Some(limit));
+    }
 }
 
 /// Words as bytes, so that the count of elements is as large as the length.

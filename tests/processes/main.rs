@@ -4,6 +4,10 @@
 
 mod cma;
 mod collectives;
+#[cfg(feature = "zstd")]
+mod compression;
+#[cfg(feature = "ofi")]
+mod fabric;
 mod failing;
 mod footprint;
 mod hosts;
@@ -14,6 +18,9 @@ mod leaving;
 mod programs;
 #[path = "../reference/mod.rs"]
 mod reference;
+#[cfg(feature = "ofi")]
+#[path = "../strict_fabric/mod.rs"]
+mod strict_fabric;
 
 use std::{
     env,
@@ -28,7 +35,12 @@ use allhands::{Communicator, Error, ErrorKind, Paths, Rank};
 use tempfile::TempDir;
 
 const ALLHANDS: &str = env!("CARGO_BIN_EXE_allhands");
-const BACKENDS: [&str; 2] = ["shm", "tcp"];
+const BACKENDS: &[&str] = &[
+    "shm",
+    "tcp",
+    #[cfg(feature = "ofi")]
+    "ofi",
+];
 /// Only a hang takes this long, even on a loaded machine.
 const DEADLINE: Duration = Duration::from_secs(120);
 const MIB: usize = 1 << 20;

@@ -44,8 +44,7 @@ fn verdict(name: &str, arguments: &[&str], backend: &str) -> String {
 
 #[test]
 fn the_sort_example_sorts_any_number_of_keys() {
-    for (backend, count) in BACKENDS.into_iter().flat_map(|backend| ["0", "3", "1000003"].map(|count| (backend, count)))
-    {
+    for (backend, count) in BACKENDS.iter().flat_map(|&backend| ["0", "3", "1000003"].map(|count| (backend, count))) {
         assert_contains(&verdict("sample_sort", &[count], backend), &format!("sorted and checked {count} keys"));
     }
 }
@@ -58,8 +57,21 @@ fn the_sort_example_sorts_a_hundred_million_keys() {
 
 #[test]
 fn the_training_example_lowers_its_loss() {
-    for backend in BACKENDS {
+    for &backend in BACKENDS {
         assert_contains(&verdict("gradient_allreduce", &[], backend), "the loss fell, and all 4 ranks hold the same");
+    }
+}
+
+#[test]
+fn the_custom_backend_example_gathers_100_mib_in_small_datagrams() {
+    assert_contains(&verdict("custom_backend", &[], "tcp"), "100 MiB over datagrams, in frames of at most 1200 bytes");
+}
+
+#[test]
+fn the_big_allgather_example_takes_any_size() {
+    for &backend in BACKENDS {
+        let verdict = verdict("big_allgather", &["20 MiB"], backend);
+        assert_contains(&verdict, &format!("checked 2 parts of 20971520 bytes over {backend}"));
     }
 }
 
@@ -77,7 +89,7 @@ fn assert_rows(outcome: Outcome, starts: &[&str]) {
 fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
     let cases = ["pingpong:8", "handoff:64KiB", "stream:1001", "allgather:0"];
     let rows = ["pingpong,8,2", "handoff,65536,2", "stream,1001,2", "allgather,0,2"];
-    for backend in BACKENDS {
+    for &backend in BACKENDS {
         for buffers in ["heap", "shared"] {
             assert_rows(allhands(backend, &[&["bench", "--csv", "--buffers", buffers], &cases[..]].concat()), &rows);
         }
@@ -98,7 +110,7 @@ fn bench_under_the_launcher_uses_all_its_ranks() {
 
 #[test]
 fn the_table_of_bench_has_a_header_and_names_the_backend() {
-    for backend in BACKENDS {
+    for &backend in BACKENDS {
         let table = allhands(backend, &["bench", "pingpong:1KiB"]).with_status(0).stdout;
         let lines: Vec<_> = table.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect();
         let [title, header, row] = &lines[..] else { panic!("not three lines:\n{table}") };

@@ -18,7 +18,7 @@ use crate::{
     bootstrap::door::{Caller, Door, Knock},
     error::{explain, is_out_of_descriptors},
     progress::{Denial, Switchboard},
-    transport::Backend,
+    transport::Transport,
     wire::Wire,
 };
 
@@ -41,7 +41,7 @@ impl Links<'_> {
     /// Accepts on every backend. Ends only if descriptors run out while this rank is joining.
     pub async fn accept_all(&self) -> Error {
         let listeners = self.job.backends.iter().cloned().map(|backend| {
-            let accept_one = |backend: Arc<dyn Backend>| async {
+            let accept_one = |backend: Arc<dyn Transport>| async {
                 Some((backend.accept().await.map(|connection| (backend.name(), connection)), backend))
             };
             stream::unfold(backend, accept_one).boxed()
@@ -95,7 +95,7 @@ impl Links<'_> {
         let _admission = Admission { board: self.board, rank: hello.rank, peer };
         connection.write_all(&verdict.to_bytes()).await?;
         connection.read_u8().await?;
-        self.open(peer, &hello, backend, connection.into_link().await?);
+        self.open(peer, &hello, backend, connection.into_link(hello.rank).await?);
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     bootstrap::clock::Backoff,
     progress::Unreachable,
     transport::{
-        Backend, Connection,
+        Connection, Transport,
         handshake::{HandshakeError, Hello},
     },
     wire::Wire,
@@ -151,7 +151,7 @@ impl Links<'_> {
                 let _from_welcome = if is_lower { None } else { Some(peer.turn.lock().await) };
                 if !peer.opened.initialized() {
                     connection.write_u8(0).await?;
-                    self.open(peer, &hello, backend.name(), connection.into_link().await?);
+                    self.open(peer, &hello, backend.name(), connection.into_link(rank).await?);
                 }
                 Ok(())
             };
@@ -165,7 +165,7 @@ impl Links<'_> {
 
     async fn get_welcome(
         &self,
-        backend: &dyn Backend,
+        backend: &dyn Transport,
         address: &[u8],
         rank: Rank,
     ) -> Result<(Hello, Box<dyn Connection>), Miss> {
@@ -185,7 +185,7 @@ impl Links<'_> {
     }
 
     /// Calls again if the far end hangs up, as a crowded door does. If that is because it died, the next call fails.
-    async fn shake_hands(&self, backend: &dyn Backend, address: &[u8]) -> Result<(Hello, Box<dyn Connection>), Miss> {
+    async fn shake_hands(&self, backend: &dyn Transport, address: &[u8]) -> Result<(Hello, Box<dyn Connection>), Miss> {
         let mut backoff = Backoff::new();
         loop {
             match backend.dial(address).await {

@@ -21,11 +21,12 @@ use super::{clock::deadline_after, rendezvous::Job, settings::Settings};
 use crate::{
     Rank,
     progress::{NewLink, Switchboard},
+    protocol::Terms,
     transport::{
         Link, MIN_MSG_SIZE,
         handshake::{Hello, Identity, JobId},
     },
-    wire::wire_enum,
+    wire::{Compression, wire_enum},
 };
 
 wire_enum! {
@@ -54,6 +55,7 @@ pub struct Links<'a> {
     identity: Identity,
     peers: Vec<Peer>,
     peer_timeout: Duration,
+    compression: Compression,
     /// `None` once this rank has joined.
     join_deadline: Cell<Option<Instant>>,
 }
@@ -66,6 +68,7 @@ impl<'a> Links<'a> {
             identity: settings.identity(job.id),
             peers: job.table.iter().map(|_| Peer::default()).collect(),
             peer_timeout: settings.peer_timeout,
+            compression: settings.compression,
             join_deadline: Cell::new(Some(join_deadline)),
         }
     }
@@ -81,7 +84,7 @@ impl<'a> Links<'a> {
 
     /// The peer that `theirs` is from, or why it is no peer.
     fn recognise(&self, theirs: &Hello) -> Result<&Peer, String> {
-        let (ours, Hello { job, rank, size, max_msg_size }) = (&self.identity.hello, *theirs);
+        let (ours, Hello { job, rank, size, max_msg_size, .. }) = (&self.identity.hello, *theirs);
         if job != ours.job {
             let [theirs, ours] = [job, ours.job].map(|id: JobId| u128::from_be_bytes(id));
             Err(format!("it belongs to job {theirs:032x}, not to job {ours:032x}"))
@@ -97,9 +100,10 @@ impl<'a> Links<'a> {
     /// Hands a link to the executor. The caller holds the peer's turn.
     fn open(&self, peer: &Peer, theirs: &Hello, backend: &'static str, link: Box<dyn Link>) {
         let max_msg_size = theirs.max_msg_size.min(self.identity.hello.max_msg_size);
+        let terms = Terms { max_msg_size, compression: self.compression, peer_wish: theirs.compression };
         tracing::debug!(rank = self.identity.hello.rank, peer = theirs.rank, backend, "linked");
         let _ = peer.opened.set(());
-        self.board.opened(theirs.rank, NewLink { link, backend, max_msg_size });
+        self.board.opened(theirs.rank, NewLink { link, backend, terms });
     }
 }
 

@@ -9,12 +9,16 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route, receive, send};
+use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route};
 use crate::{
     Error, ErrorKind, Result,
     bootstrap::{address::Address, clock::Backoff, settings::Settings},
     error::is_out_of_descriptors,
-    transport::{handshake::HandshakeError, tcp_connect},
+    transport::{
+        handshake::HandshakeError,
+        record::{receive, send},
+        tcp_connect,
+    },
 };
 
 /// Outlasts two lost connection requests. An address that swallows them must not keep the others from being tried.
@@ -113,7 +117,8 @@ impl Guest<'_> {
         let size = self.settings.size;
         let exchange = async {
             send(&mut stream, &Claim { card, patience_ms }).await?;
-            receive(&mut stream, size.saturating_mul(MAX_CLAIM)).await
+            let limit = size.saturating_mul(MAX_CLAIM);
+            receive::<Reply>(&mut stream, limit).await?.unpacked(limit).map_err(io::Error::other)
         };
         let error = match timeout_at(self.deadline + LAST_WORD, exchange).await.map_err(io::Error::from)?? {
             Reply::Formed { id, table } if table.len() == size => return Ok(Job { id, table, backends }),
@@ -121,6 +126,7 @@ impl Guest<'_> {
                 let message = format!("rank 0 sent a table of {} ranks for a job of {size}", table.len());
                 Error::blaming(ErrorKind::Protocol, [0], message)
             }
+            Reply::Packed { .. } => Error::blaming(ErrorKind::Protocol, [0], "rank 0 compressed its reply twice"),
             Reply::Refused { reason } => return Err(self.refused(reason)),
             Reply::TimedOut { missing, message } => Error::blaming(ErrorKind::Timeout, missing, message),
             Reply::Failed { reason } => Error::blaming(ErrorKind::PeerFailed, [0], format!("rank 0 failed: {reason}")),

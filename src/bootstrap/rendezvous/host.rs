@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route, framed, receive, send};
+use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
@@ -24,13 +24,20 @@ use crate::{
         settings::Settings,
     },
     error::Ranks,
-    transport::{Connection, handshake::Hello, random},
+    transport::{
+        Connection,
+        handshake::Hello,
+        random,
+        record::{framed, receive, send},
+    },
+    wire::Wish,
 };
 
 /// A guest that waits for the table.
 struct Claimant {
     card: Card,
     deadline: Instant,
+    decompresses: bool,
     connection: Box<dyn Connection>,
 }
 
@@ -43,6 +50,7 @@ impl Claimant {
 
 struct Lobby {
     size: usize,
+    compresses: bool,
     opened: Instant,
     own_deadline: Instant,
     claimants: BTreeMap<Rank, Claimant>,
@@ -60,6 +68,7 @@ pub async fn convene(settings: &Settings, listener: TcpListener, deadline: Insta
     });
     let mut lobby = Lobby {
         size: settings.size,
+        compresses: settings.compression.wish() != Wish::Never,
         opened: Instant::now(),
         own_deadline: deadline,
         claimants: BTreeMap::new(),
@@ -173,8 +182,12 @@ impl Lobby {
 
     /// A guest that cannot be told is missed when links are set up.
     async fn tell_all(self, reply: &Reply, deadline: Instant) {
-        let bytes = &framed(reply);
-        let tell = async |mut claimant: Claimant| drop(claimant.connection.write_all(bytes).await);
+        let plain = framed(reply);
+        let packed = self.compresses.then(|| reply.packed()).flatten().map(|packed| framed(&packed));
+        let tell = async |mut claimant: Claimant| {
+            let bytes = packed.as_ref().filter(|_| claimant.decompresses).unwrap_or(&plain);
+            drop(claimant.connection.write_all(bytes).await);
+        };
         let telling: FuturesUnordered<_> = self.claimants.into_values().map(tell).collect();
         let _ = timeout_at(deadline, telling.count()).await;
     }
@@ -183,7 +196,8 @@ impl Lobby {
 /// Done for those to be refused too: closing with unread input would reset the connection and lose the reason.
 async fn read_claim(Caller { hello, mut connection, .. }: Caller) -> Option<(Hello, Claimant)> {
     let Claim { card, patience_ms } = receive(&mut connection, MAX_CLAIM).await.ok()?;
-    Some((hello, Claimant { card, deadline: deadline_after(Duration::from_millis(patience_ms)), connection }))
+    let deadline = deadline_after(Duration::from_millis(patience_ms));
+    Some((hello, Claimant { card, deadline, decompresses: hello.compression != Wish::Never, connection }))
 }
 
 async fn refuse(mut connection: Box<dyn Connection>, reason: String) {

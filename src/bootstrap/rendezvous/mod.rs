@@ -12,11 +12,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpListener,
-    time::Instant,
-};
+use tokio::{net::TcpListener, time::Instant};
 
 use super::{
     address::Address,
@@ -25,17 +21,17 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
-    transport::{
-        Backend,
-        handshake::{JobId, Stream},
-    },
-    wire::{Wire, wire_enum, wire_struct},
+    memory::Region,
+    transport::{Transport, handshake::JobId},
+    wire::{Codec, Compression, Malformed, Wire, wire_enum, wire_struct},
 };
 
 /// The job in handshakes at the rendezvous, where there is none yet.
 pub const NO_JOB: JobId = [0; 16];
 /// A card takes about 200 bytes. This leaves room for backends with long addresses.
 const MAX_CLAIM: usize = 64 << 10;
+/// Rank 0 sends the table once for each rank. From about 100 ranks on it is this long, and shrinks to a fifth.
+const SHORTEST_PACKED_REPLY: usize = 16 << 10;
 /// How long past its deadline a guest waits to be told who is missing: enough for a busy rank 0 and a lost packet.
 const LAST_WORD: Duration = Duration::from_secs(2);
 
@@ -52,7 +48,7 @@ pub struct Job {
     pub id: JobId,
     pub table: Vec<Card>,
     /// This rank's, in its order of preference.
-    pub backends: Vec<Arc<dyn Backend>>,
+    pub backends: Vec<Arc<dyn Transport>>,
 }
 
 /// How a rank is connected to the rendezvous. See [`crate::transport::Options`].
@@ -62,7 +58,7 @@ pub struct Route {
 }
 
 /// Opens a rank's backends and writes its card, which cannot be done before its route is known.
-pub type Equip<'a> = &'a dyn Fn(Route) -> Result<(Vec<Arc<dyn Backend>>, Card)>;
+pub type Equip<'a> = &'a dyn Fn(Route) -> Result<(Vec<Arc<dyn Transport>>, Card)>;
 
 wire_struct! {
     struct Claim {
@@ -79,6 +75,23 @@ wire_enum! {
         2 => TimedOut { missing: Vec<Rank>, message: String },
         /// Rank 0 cannot go on.
         3 => Failed { reason: String },
+        /// Another reply, which decompresses to `len` bytes.
+        4 => Packed { len: usize, bytes: Vec<u8> },
+    }
+}
+
+impl Reply {
+    /// The same in fewer bytes, if it is long and shrinks.
+    fn packed(&self) -> Option<Self> {
+        let plain = Some(self.to_bytes()).filter(|plain| plain.len() >= SHORTEST_PACKED_REPLY)?;
+        Some(Self::Packed { len: plain.len(), bytes: Codec::default().compress(&plain, Compression::QUICK)? })
+    }
+
+    fn unpacked(self, limit: usize) -> Result<Self, Malformed> {
+        let Self::Packed { len, bytes } = self else { return Ok(self) };
+        let mut plain = (len <= limit).then(|| Region::zeroed(len, 1)).flatten().ok_or(Malformed)?;
+        Codec::default().decompress(&bytes, &mut plain)?;
+        Self::from_bytes(&plain)
     }
 }
 
@@ -117,24 +130,17 @@ fn cannot_listen(address: &Address, error: &io::Error) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
-/// A record with its length in front.
-fn framed(record: &impl Wire) -> Vec<u8> {
-    record.to_bytes().to_bytes()
-}
+#[cfg(all(test, feature = "zstd"))]
+mod tests {
+    use super::*;
 
-async fn send(stream: &mut impl Stream, record: &impl Wire) -> io::Result<()> {
-    stream.write_all(&framed(record)).await
-}
-
-/// Memory grows with the bytes that arrive, not with the length that is announced.
-async fn receive<T: Wire>(stream: &mut impl Stream, limit: usize) -> io::Result<T> {
-    let len = stream.read_u64_le().await?;
-    if len > limit as u64 {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a record of {len} bytes is too long")));
+    #[test]
+    fn a_long_reply_is_compressed_and_expands_only_within_its_limit() {
+        let table = |ranks| Reply::Formed { id: NO_JOB, table: vec![Card::new(&[]); ranks] };
+        assert!(table(4).packed().is_none());
+        let (plain, packed) = (table(400).to_bytes(), || table(400).packed().unwrap());
+        assert!(packed().to_bytes().len() < plain.len() / 5);
+        assert_eq!(packed().unpacked(plain.len()).unwrap().to_bytes(), plain);
+        assert!(packed().unpacked(plain.len() - 1).is_err());
     }
-    let mut bytes = Vec::new();
-    if stream.take(len).read_to_end(&mut bytes).await? as u64 != len {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    T::from_bytes(&bytes).map_err(|malformed| io::Error::new(io::ErrorKind::InvalidData, malformed))
 }

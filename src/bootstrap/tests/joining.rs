@@ -16,7 +16,7 @@ use crate::{
     },
     progress::Seat,
     transport::handshake::Identity,
-    wire::{self, Wire},
+    wire::{self, Compression, Wire},
 };
 
 #[test]
@@ -169,7 +169,16 @@ async fn assert_all_get_one_table(size: usize, padding: usize, adjust: fn(Builde
 
 #[tokio::test]
 async fn a_table_over_200_kib_passes_through_minimum_socket_buffers() {
-    assert_all_get_one_table(4, 52 << 10, |builder| builder.socket_buffer(1)).await;
+    assert_all_get_one_table(4, 52 << 10, |builder| builder.socket_buffer(1).compression(Compression::Off)).await;
+}
+
+#[tokio::test]
+async fn a_large_table_reaches_ranks_that_decompress_and_ranks_that_do_not() {
+    let odd_ranks_off = |builder: Builder| match builder.rank.unwrap() % 2 {
+        0 => builder,
+        _ => builder.compression(Compression::Off),
+    };
+    assert_all_get_one_table(4, 52 << 10, odd_ranks_off).await;
 }
 
 #[tokio::test]

@@ -63,7 +63,7 @@ async fn a_link_takes_the_diallers_preference_and_the_lower_limit() {
         ranks[dialler].dial(acceptor);
         for (near, far) in [(dialler, acceptor), (acceptor, dialler)] {
             assert_eq!(ranks[near].link_to(far).await, backend);
-            assert_eq!(ranks[near].record().links[&far].max_msg_size, limit);
+            assert_eq!(ranks[near].record().links[&far].terms.max_msg_size, limit);
         }
     }
     stop_all(ranks).await;

@@ -7,7 +7,8 @@ use crate::{
         card::{Card, open_backends},
     },
     memory::Arena,
-    transport::Options,
+    transport::{Choice, Options},
+    wire::Compression,
 };
 
 fn from(variables: &[(&str, &str)]) -> Result<Builder> {
@@ -40,10 +41,20 @@ fn every_variable_is_read_as_people_type_it() {
     ]);
     let (settings, address) = builder.unwrap().for_launched_rank().unwrap();
     assert_eq!((settings.rank, settings.size, address.unwrap().to_string()), (3, 4, "[::1]:7400".into()));
-    assert_eq!(settings.transports, ["tcp", "shm"]);
+    assert_eq!(format!("{:?}", settings.transports), r#"["tcp", "shm"]"#);
     assert_eq!((settings.join_timeout.as_millis(), settings.peer_timeout.as_millis()), (2000, 500));
     assert_eq!((settings.max_msg_size, settings.eager_limit, settings.cma), (1 << 20, Some(0), false));
     assert_eq!((settings.arena_size, settings.socket_buffer), (2 << 30, Some(4096)));
+}
+
+#[test]
+fn compression_is_a_switch_or_a_level() {
+    use Compression::{Auto, Level, Off};
+    let spellings =
+        [("", Auto), (" AUTO\r\n", Auto), ("on", Auto), ("Off", Off), ("0", Off), ("1", Level(1)), ("-5", Level(-5))];
+    for (text, compression) in spellings {
+        assert_eq!(from(&[("COMPRESSION", text)]).unwrap().compression, compression, "{text:?}");
+    }
 }
 
 #[test]
@@ -51,7 +62,7 @@ fn empty_variables_count_as_unset() {
     let builder = from(&[("RANK", ""), ("SIZE", " "), ("TRANSPORTS", ""), ("JOIN_TIMEOUT", "")]).unwrap();
     assert!(!builder.is_launched());
     let (settings, _) = builder.size(1).for_launched_rank().unwrap();
-    assert_eq!(settings.transports, ["shm", "tcp"]);
+    assert_eq!(format!("{:?}", settings.transports), r#"["shm", "tcp"]"#);
     assert_eq!((settings.join_timeout.as_secs(), settings.peer_timeout.as_secs()), (60, 10));
 }
 
@@ -63,7 +74,7 @@ fn a_malformed_variable_is_named_with_its_value_and_an_example() {
         ("JOIN_TIMEOUT", "30", "`2s`"),
         ("MAX_MSG_SIZE", "big", "`1 MiB`"),
         ("CMA", "maybe", "`off`"),
-        ("TRANSPORTS", "shm,udp", "`shm,tcp`"),
+        ("COMPRESSION", "zstd", "`auto`"),
         ("TRANSPORTS", ",", "`shm,tcp`"),
         ("RENDEZVOUS", "node0", "`node0:7400`"),
         ("RENDEZVOUS", "node0:0", "`node0:7400`"),
@@ -87,8 +98,11 @@ fn wrong_or_missing_settings_are_named() {
         (complete().size(0), &["size is 0"]),
         (complete().size(usize::MAX), &["65536"]),
         (complete().max_msg_size(127), &["127", "128"]),
-        (complete().transports(["udp"]), &["`udp`", "shm, tcp"]),
-        (complete().transports([""; 0]), &["empty", "shm, tcp"]),
+        (from(&[("SIZE", "1"), ("TRANSPORTS", "shm,UDP")]).unwrap(), &["ALLHANDS_TRANSPORTS", "`udp`", "from shm, "]),
+        (complete().transports([""; 0]), &["empty", "from shm, "]),
+        #[cfg(not(feature = "ofi"))]
+        (complete().transports(["ofi"]), &["libfabric", "`--features ofi`"]),
+        (complete().compression(Compression::Level(23)), &["ALLHANDS_COMPRESSION", "23", "1 to 22"]),
         (complete().peer_timeout(Duration::ZERO), &["peer_timeout"]),
         (complete().rendezvous("7400"), &["`7400`", "node0:7400"]),
     ] {
@@ -128,9 +142,18 @@ fn a_rank_is_crowded_when_those_on_its_cpus_outnumber_them() {
 
 #[tokio::test]
 async fn a_backend_that_cannot_open_is_skipped_unless_it_is_the_last() {
-    let loopback = Ipv4Addr::LOCALHOST.into();
-    let arena = Arc::new(Arena::new(0));
-    let options = Options { arena, cma: false, socket_buffer: None, interface: loopback, rendezvous: loopback };
-    assert_eq!(open_backends(&["absent", "tcp"], &options).unwrap().len(), 1);
-    assert_error(&open_backends(&["absent"], &options).err().unwrap(), ErrorKind::Io, &["absent: unsupported"]);
+    // No host has this address, which is kept for documentation, so TCP cannot listen there.
+    let nowhere = IpAddr::from([192, 0, 2, 1]);
+    let options = Options {
+        rank: 0,
+        arena: Arc::new(Arena::new(0)),
+        cma: false,
+        socket_buffer: None,
+        max_msg_size: usize::MAX,
+        peer_timeout: DEADLINE,
+        interface: nowhere,
+        rendezvous: nowhere,
+    };
+    assert_eq!(open_backends(&[Choice::Tcp, Choice::Shm], &options).unwrap().len(), 1);
+    assert_error(&open_backends(&[Choice::Tcp], &options).err().unwrap(), ErrorKind::Io, &["tcp: Cannot assign"]);
 }

@@ -74,7 +74,7 @@ async fn a_rendezvous_that_is_another_service_is_an_error() {
 /// A connection in memory, so that hundreds take no descriptors.
 #[async_trait::async_trait]
 impl Connection for tokio::io::DuplexStream {
-    async fn into_link(self: Box<Self>) -> std::io::Result<Box<dyn crate::transport::Link>> {
+    async fn into_link(self: Box<Self>, _: Rank) -> std::io::Result<Box<dyn crate::transport::Link>> {
         Err(std::io::ErrorKind::Unsupported.into())
     }
 }

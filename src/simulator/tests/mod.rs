@@ -33,10 +33,11 @@ fn random_case(random: &mut Rng, size: usize) -> Case {
     }
 }
 
-/// Bytes that tell their sender, their message and their position.
+/// Bytes that tell their sender, their message and their position. Those of every other message can be compressed.
 fn pattern(rank: Rank, number: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     Rng::with_seed((rank << 32 | number) as u64).fill(&mut bytes);
+    bytes.iter_mut().for_each(|byte| *byte &= [0x11, 0xff][number % 2]);
     bytes
 }
 

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     memory::Span,
-    transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Sleep, Submitted, Ticket, hung_up},
+    transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up},
 };
 
 const DOORBELL: u8 = 0;
@@ -107,8 +107,8 @@ impl Link for ShmLink {
         if moved == 0 && self.closed_by_peer { Err(hung_up()) } else { Ok(moved) }
     }
 
-    fn polls_memory(&self) -> bool {
-        true
+    fn polling(&self) -> Polling {
+        Polling::Memory
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -24,21 +24,19 @@ use async_trait::async_trait;
 use tokio::net::{UnixListener, UnixStream};
 
 use self::{lane::Lane, ring::Memory, setup::ShmConnection};
-use super::{Backend, Capabilities, Connection, Direction, Options, random};
+use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, random};
 use crate::memory::Arena;
 
 pub const NAME: &str = "shm";
 
+/// Above this, one direct copy can beat two through the ring, even with the round trip of an offer.
+const INLINE_SIZE: usize = 16 << 10;
+/// Small enough that the receiver empties one part of the ring while the sender fills the next.
+const FRAGMENT_SIZE: usize = 32 << 10;
+
 fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
-    Capabilities {
-        max_msg_size: Lane::MAX_PAYLOAD,
-        // Above this, one direct copy can beat two through the ring, even with the round trip of an offer.
-        inline_size: 16 << 10,
-        // Small enough that the receiver empties one part of the ring while the sender fills the next.
-        fragment_size: 32 << 10,
-        maps_memory,
-        copies_memory,
-    }
+    let frames = Capabilities::new(Lane::MAX_PAYLOAD, INLINE_SIZE, FRAGMENT_SIZE);
+    Capabilities { maps_memory, copies_memory, bottleneck: Bottleneck::Memory, ..frames }
 }
 
 pub fn probe() -> io::Result<Capabilities> {
@@ -78,7 +76,7 @@ impl Shm {
 }
 
 #[async_trait]
-impl Backend for Shm {
+impl Transport for Shm {
     fn name(&self) -> &'static str {
         NAME
     }

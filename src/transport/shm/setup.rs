@@ -4,9 +4,7 @@ use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
 };
 
 use async_trait::async_trait;
@@ -15,7 +13,7 @@ use rustix::net::{
     SendFlags,
 };
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest, ReadBuf},
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
 };
 
@@ -27,6 +25,7 @@ use super::{
     neighbour::{Bond, Neighbour},
 };
 use crate::{
+    Rank,
     memory::Mapping,
     transport::{Connection, Link, corrupt},
     wire::Wire,
@@ -42,7 +41,7 @@ pub struct ShmConnection {
 
 #[async_trait]
 impl Connection for ShmConnection {
-    async fn into_link(self: Box<Self>) -> io::Result<Box<dyn Link>> {
+    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
         let Self { mut stream, resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
@@ -97,22 +96,4 @@ fn receive(stream: &UnixStream) -> io::Result<(Fingerprint, Vec<OwnedFd>)> {
     Ok((fingerprint, files.flatten().collect()))
 }
 
-impl AsyncRead for ShmConnection {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, into)
-    }
-}
-
-impl AsyncWrite for ShmConnection {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
-}
+crate::transport::read_and_write_through_stream!(ShmConnection);

@@ -10,13 +10,20 @@ use std::{
 };
 
 use fastrand::Rng;
+use slab::Slab;
 
 use self::memory::{Copier, Words};
-use super::{Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Sleep, Submitted, Ticket, hung_up};
+use super::{
+    Berth, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Polling, Sleep, Submitted, Ticket, corrupt,
+    hung_up,
+};
 use crate::{
     memory::{Region, Span},
     sync::lock,
 };
+
+/// Begins the header of a fragment for a berth, whose number follows.
+const TO_BERTH: u8 = 0xff;
 
 /// The two directions of one link. End `i` writes to `lanes[i]`.
 pub struct Cable {
@@ -52,13 +59,14 @@ struct Unwritten {
 impl Cable {
     pub fn new(mut random: Rng) -> Self {
         let mut pick = |sizes: &[usize]| sizes[random.usize(..sizes.len())];
-        let capabilities = Capabilities {
-            max_msg_size: pick(&[MIN_MSG_SIZE, MIN_MSG_SIZE + 1, 1000, 4096, 1 << 31]),
-            inline_size: pick(&[0, 50, 4096, 1 << 20]),
-            fragment_size: pick(&[500, 1 << 16]),
-            maps_memory: false,
-            copies_memory: pick(&[0, 1]) == 1,
-        };
+        let frames = Capabilities::new(
+            pick(&[MIN_MSG_SIZE, MIN_MSG_SIZE + 1, 1000, 4096, 1 << 31]),
+            pick(&[0, 50, 4096, 1 << 20]),
+            pick(&[500, 1 << 16]),
+        );
+        let (copies_memory, framing) = (pick(&[0, 1]) == 1, pick(&[0, 13]));
+        let berths = frames.inline_size > 0 && pick(&[0, 1]) == 1;
+        let capabilities = Capabilities { copies_memory, framing, berths, ..frames };
         let depth = pick(&[1, 4, 1000]);
         Self { random, capabilities, depth, corrupts: None, lanes: Default::default(), trace: 0 }
     }
@@ -83,12 +91,18 @@ impl Cable {
         [0, 1].map(|end| {
             let Self { random, capabilities, .. } = &mut *lock(cable);
             let memory = capabilities.copies_memory.then(|| Copier::new(cable.clone(), end, words.clone(), random));
-            Box::new(End { cable: cable.clone(), end, memory: memory.map(Arc::new), landing: None }) as Box<dyn Link>
+            Box::new(End {
+                cable: cable.clone(),
+                end,
+                memory: memory.map(Arc::new),
+                landing: None,
+                berths: Slab::new(),
+            }) as Box<dyn Link>
         })
     }
 
     fn take(&mut self, end: usize, header: &[u8], payload: Span, ticket: Option<Ticket>, ordered: bool) -> Submitted {
-        let len = header.len() + payload.len();
+        let len = if header[0] == TO_BERTH { 0 } else { self.capabilities.framing + header.len() } + payload.len();
         assert!(len <= self.capabilities.max_msg_size, "a frame of {len} bytes is over max_msg_size");
         let lane = &mut self.lanes[end];
         if lane.written.len() + lane.unwritten.len() >= self.depth || self.random.u8(..8) == 0 {
@@ -128,6 +142,7 @@ struct End {
     memory: Option<Arc<Copier>>,
     /// A fragment that has its destination, and lands in the next poll.
     landing: Option<(Vec<u8>, Vec<u8>, Region)>,
+    berths: Slab<(Vec<u8>, Region)>,
 }
 
 impl Link for End {
@@ -145,7 +160,22 @@ impl Link for End {
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        let Capabilities { berths, inline_size, .. } = self.capabilities();
+        assert!(!berths || payload.len() <= inline_size, "a fragment without a berth is over inline_size");
         lock(&self.cable).take(self.end, header, payload, Some(ticket), false)
+    }
+
+    fn open_berth(&mut self, header: &[u8], destination: Region) -> Result<Berth, Region> {
+        assert!(self.capabilities().berths && destination.len() <= self.capabilities().max_msg_size);
+        if self.berths.len() >= lock(&self.cable).depth {
+            return Err(destination);
+        }
+        Ok(self.berths.insert((header.into(), destination)) as Berth)
+    }
+
+    fn submit_to(&mut self, berth: Berth, payload: Span, ticket: Ticket) -> Submitted {
+        let header = [&[TO_BERTH][..], &berth.to_le_bytes()].concat();
+        lock(&self.cable).take(self.end, &header, payload, Some(ticket), false)
     }
 
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
@@ -185,6 +215,13 @@ impl Link for End {
         {
             moved += 1;
             *trace = trace.rotate_left(5) ^ random.u64(..) ^ u64::from(header[0]);
+            if let [TO_BERTH, berth @ ..] = &header[..] {
+                let berth = self.berths.try_remove(Berth::from_le_bytes(berth.try_into().unwrap()) as usize);
+                let (header, destination) = (berth.filter(|(_, destination)| destination.len() == payload.len()))
+                    .ok_or_else(|| corrupt("it missed its berth"))?;
+                self.landing = Some((header, payload, destination));
+                break;
+            }
             if corrupts.is_some_and(|period| random.usize(..period) == 0) {
                 let index = random.usize(..header.len());
                 header[index] = if random.bool() { random.u8(..16) } else { random.u8(..) };
@@ -200,8 +237,8 @@ impl Link for End {
         Ok(moved)
     }
 
-    fn polls_memory(&self) -> bool {
-        true
+    fn polling(&self) -> Polling {
+        Polling::Memory
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -18,8 +18,10 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use self::{reader::Reader, writer::Writer};
-use super::{Backend, Capabilities, Connection, Inbox, Link, Options, Sleep, Submitted, Ticket, corrupt};
-use crate::memory::Span;
+use super::{
+    Bottleneck, Capabilities, Connection, Inbox, Link, Options, Polling, Sleep, Submitted, Ticket, Transport, corrupt,
+};
+use crate::{Rank, memory::Span};
 
 pub const NAME: &str = "tcp";
 
@@ -29,15 +31,11 @@ const PREFIX: usize = 5;
 /// Below this the kernel's window can stick under one segment, and then data moves only every 200 ms.
 const LEAST_RECEIVE_BUFFER: usize = 4096;
 
-const CAPABILITIES: Capabilities = Capabilities {
-    max_msg_size: u32::MAX as usize,
-    // Below this, the round trip of an offer costs more than the receiver's extra copy.
-    inline_size: 128 << 10,
-    // One write of this takes about 100 µs, which is how long a small message may have to wait.
-    fragment_size: 512 << 10,
-    maps_memory: false,
-    copies_memory: false,
-};
+/// Below this, the round trip of an offer costs more than the receiver's extra copy.
+const INLINE_SIZE: usize = 128 << 10;
+/// One write of this takes about 100 µs, which is how long a small message may have to wait.
+const FRAGMENT_SIZE: usize = 512 << 10;
+const CAPABILITIES: Capabilities = Capabilities::new(u32::MAX as usize, INLINE_SIZE, FRAGMENT_SIZE);
 
 pub fn probe() -> io::Result<Capabilities> {
     std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map(|_| CAPABILITIES)
@@ -68,6 +66,12 @@ pub async fn connect(address: SocketAddr, buffer: Option<usize>) -> io::Result<T
     socket(address, buffer)?.connect(address).await
 }
 
+/// Whether both ends of a connection are in one network namespace.
+pub fn is_within_host(stream: &TcpStream) -> io::Result<bool> {
+    let peer = stream.peer_addr()?.ip().to_canonical();
+    Ok(peer.is_loopback() || peer == stream.local_addr()?.ip().to_canonical())
+}
+
 pub struct Tcp {
     listener: TcpListener,
     address: SocketAddr,
@@ -81,10 +85,22 @@ impl Tcp {
         let address = listener.local_addr()?;
         Ok(Self { listener, address, rendezvous: options.rendezvous, buffer: options.socket_buffer })
     }
+
+    pub async fn dial_stream(&self, address: &[u8]) -> io::Result<TcpStream> {
+        let mut address: SocketAddr = String::from_utf8_lossy(address).parse().map_err(|_| corrupt("bad address"))?;
+        if address.ip().is_unspecified() {
+            address.set_ip(self.rendezvous);
+        }
+        connect(address, self.buffer).await
+    }
+
+    pub async fn accept_stream(&self) -> io::Result<TcpStream> {
+        Ok(self.listener.accept().await?.0)
+    }
 }
 
 #[async_trait]
-impl Backend for Tcp {
+impl Transport for Tcp {
     fn name(&self) -> &'static str {
         NAME
     }
@@ -94,28 +110,26 @@ impl Backend for Tcp {
     }
 
     async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
-        let mut address: SocketAddr = String::from_utf8_lossy(address).parse().map_err(|_| corrupt("bad address"))?;
-        if address.ip().is_unspecified() {
-            address.set_ip(self.rendezvous);
-        }
-        Ok(Box::new(connect(address, self.buffer).await?))
+        Ok(Box::new(self.dial_stream(address).await?))
     }
 
     async fn accept(&self) -> io::Result<Box<dyn Connection>> {
-        Ok(Box::new(self.listener.accept().await?.0))
+        Ok(Box::new(self.accept_stream().await?))
     }
 }
 
 #[async_trait]
 impl Connection for TcpStream {
-    async fn into_link(self: Box<Self>) -> io::Result<Box<dyn Link>> {
+    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
+        let bottleneck = if is_within_host(&self)? { Bottleneck::Processor } else { Bottleneck::Unknown };
         let socket = self.into_std()?.into();
-        Ok(Box::new(TcpLink { socket, reader: Reader::default(), writer: Writer::default() }))
+        Ok(Box::new(TcpLink { socket, bottleneck, reader: Reader::default(), writer: Writer::default() }))
     }
 }
 
 struct TcpLink {
     socket: Socket,
+    bottleneck: Bottleneck,
     reader: Reader,
     writer: Writer,
 }
@@ -134,7 +148,7 @@ impl writer::Sink for Quietly<'_> {
 
 impl Link for TcpLink {
     fn capabilities(&self) -> Capabilities {
-        CAPABILITIES
+        Capabilities { bottleneck: self.bottleneck, ..CAPABILITIES }
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
@@ -158,8 +172,8 @@ impl Link for TcpLink {
         self.reader.poll(&mut &self.socket, inbox)
     }
 
-    fn polls_memory(&self) -> bool {
-        false
+    fn polling(&self) -> Polling {
+        Polling::Descriptor
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -278,8 +278,8 @@ async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
     let listener = listen((Ipv4Addr::LOCALHOST, 0).into(), buffer).unwrap();
     let both = async { tokio::try_join!(connect(listener.local_addr()?, buffer), listener.accept()) };
     let (near, (far, _)) = tokio::time::timeout(PATIENCE, both).await.unwrap().unwrap();
-    let mut sender = Box::new(near).into_link().await.unwrap();
-    let mut receiver = Box::new(far).into_link().await.unwrap();
+    let mut sender = Box::new(near).into_link(1).await.unwrap();
+    let mut receiver = Box::new(far).into_link(0).await.unwrap();
 
     let frames = [frame(PLACED, 17, 200 << 10), frame(UNPLACED, 9, 3)];
     assert_eq!(sender.submit(&frames[0].0, Span::copy_of(&frames[0].1), Ticket(0)), Submitted::Later);

@@ -1,0 +1,205 @@
+//! A link over the rank's endpoint, and its setting up.
+
+use std::{
+    io,
+    os::fd::BorrowedFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::FutureExt;
+use tokio::{select, time::sleep};
+
+use super::{Fabric, route::Token, router::Router};
+use crate::{
+    memory::{Region, Span},
+    transport::{
+        Berth, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, corrupt, hung_up,
+        tcp::is_within_host, tether::Tether,
+    },
+    wire::{Wire, wire_struct},
+};
+
+/// How long a link that has ended waits for the provider to give the user's memory back. One that knows of the death
+/// does so at once, and one that does not never will.
+const LINGER: Duration = Duration::from_millis(50);
+/// The finest wait that a tokio timer has.
+const SETUP_STEP: Duration = Duration::from_millis(1);
+
+wire_struct! {
+    struct Introduction {
+        pub provider: String,
+        pub name: Vec<u8>,
+        pub token: Token,
+        pub max_msg_size: usize,
+    }
+}
+
+pub struct OfiLink {
+    fabric: Arc<Fabric>,
+    token: Token,
+    capabilities: Capabilities,
+    tether: Tether,
+    /// When the link was found to have ended, and why.
+    end: Option<(Instant, io::Error)>,
+}
+
+impl OfiLink {
+    pub async fn open(fabric: Arc<Fabric>, meeting: &mut Meeting) -> io::Result<Self> {
+        let (provider, max_msg_size) = (fabric.facts.name.clone(), fabric.limits.max_msg_size);
+        if !fabric.facts.reaches_other_hosts && !is_within_host(&meeting.stream)? {
+            return Err(io::Error::other(format!("the provider `{provider}` reaches no other host")));
+        }
+        let tether = meeting.tether()?;
+        let (token, name) = fabric.with_open(|router| router.add_route(meeting.peer()))?;
+        let mut link = Self { capabilities: super::capabilities(max_msg_size), fabric, token, tether, end: None };
+
+        let ours = Introduction { provider, name, token, max_msg_size };
+        let theirs = Introduction::from_bytes(&meeting.exchange(&ours.to_bytes()).await?);
+        let theirs = theirs.ok().filter(|theirs| theirs.max_msg_size >= MIN_MSG_SIZE);
+        let theirs = theirs.ok_or_else(|| corrupt("its introduction is malformed"))?;
+        if theirs.provider != ours.provider {
+            return Err(io::Error::other(format!(
+                "rank {} has the provider `{}` and rank {} has `{}`; give them the same FI_PROVIDER",
+                meeting.rank(),
+                ours.provider,
+                meeting.peer(),
+                theirs.provider,
+            )));
+        }
+        link.capabilities = super::capabilities(max_msg_size.min(theirs.max_msg_size));
+        link.fabric.with_open(|router| router.aim_route(token, &theirs.name, theirs.token))?;
+        // Neither sends before the other has its address, which some providers need to take a message.
+        meeting.exchange(&[]).await?;
+        link.prove_the_fabric(meeting).await?;
+        Ok(link)
+    }
+
+    /// Passes a packet each way. TCP may reach a peer that the fabric does not, and then a send waits for ever.
+    async fn prove_the_fabric(&mut self, meeting: &mut Meeting) -> io::Result<()> {
+        let (fabric, token, began) = (&self.fabric, self.token, Instant::now());
+        // One end goes first, so that a provider with connections has no two crossing.
+        let goes_first = meeting.rank() < meeting.peer();
+        let (mut has_sent, mut has_heard) = (false, false);
+        let mut step = || {
+            fabric.with_open(|router| {
+                if router.advance() {
+                    // Some of that may be for other links, whose executor sleeps.
+                    fabric.bell.ring();
+                }
+                has_heard = has_heard || router.take_greeting(token);
+                has_sent = has_sent || (goes_first || has_heard) && router.send_frame(token, &[], &[]);
+                router.route(token).failure.take().map_or(Ok(has_sent && has_heard), Err)
+            })
+        };
+        while !step()? {
+            if began.elapsed() > fabric.patience {
+                let (provider, peer) = (&fabric.facts.name, meeting.peer());
+                return Err(io::Error::other(format!(
+                    "the provider `{provider}` did not reach rank {peer} in {:?}, though TCP does; \
+                     check its interface, and that no firewall is in between",
+                    fabric.patience
+                )));
+            }
+            if let Some(Ok(0) | Err(_)) = meeting.stream.peek(&mut [0]).now_or_never() {
+                return Err(hung_up());
+            }
+            sleep(SETUP_STEP).await;
+        }
+        // The last packet may not have left yet, and leaves only while its endpoint is driven.
+        let mut agreed = std::pin::pin!(meeting.exchange(&[]));
+        loop {
+            select! {
+                outcome = &mut agreed => return outcome.map(drop),
+                () = sleep(SETUP_STEP) => drop(step()?),
+            }
+        }
+    }
+
+    /// Runs `work`, or returns `closed` if the rank has left.
+    fn with<T>(&self, closed: T, work: impl FnOnce(&mut Router) -> T) -> T {
+        self.fabric.lock().as_mut().map_or(closed, work)
+    }
+}
+
+impl Link for OfiLink {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn inject(&mut self, header: &[u8], payload: &[u8], _: Option<Ticket>) -> Submitted {
+        let is_taken = self.end.is_none() && self.with(false, |router| router.send_frame(self.token, header, payload));
+        if is_taken { Submitted::Done } else { Submitted::Busy }
+    }
+
+    fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
+        self.inject(header, &payload, None)
+    }
+
+    fn open_berth(&mut self, header: &[u8], destination: Region) -> Result<Berth, Region> {
+        match self.fabric.lock().as_mut().filter(|_| self.end.is_none()) {
+            Some(router) => router.open_berth(self.token, header, destination),
+            None => Err(destination),
+        }
+    }
+
+    fn submit_to(&mut self, berth: Berth, payload: Span, ticket: Ticket) -> Submitted {
+        let is_taken =
+            self.end.is_none() && self.with(false, |router| router.send_fragment(self.token, berth, payload, ticket));
+        if is_taken { Submitted::Later } else { Submitted::Busy }
+    }
+
+    fn flush(&mut self, _: &mut dyn Inbox) -> usize {
+        0
+    }
+
+    fn is_flushed(&self) -> bool {
+        true
+    }
+
+    fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        let (mut router, token) = (self.fabric.lock(), self.token);
+        let router = router.as_mut().ok_or_else(hung_up)?;
+        if self.end.is_none()
+            && let Some(cause) = router.route(token).failure.take().or_else(|| self.tether.is_cut().then(hung_up))
+        {
+            self.end = Some((Instant::now(), cause));
+            router.drain();
+            router.cancel_berths(token);
+        }
+        let moved = router.deliver(token, inbox);
+        let has_lent_memory = router.route(token).has_lent_memory();
+        match self.end.take_if(|(since, _)| moved == 0 && (!has_lent_memory || since.elapsed() > LINGER)) {
+            Some((_, cause)) => Err(cause),
+            None if self.end.is_some() => {
+                // It stays listed for as long as its route has failed.
+                router.route(token).failure.get_or_insert_with(hung_up);
+                router.list(token);
+                Ok(moved)
+            }
+            None => Ok(moved),
+        }
+    }
+
+    fn polling(&self) -> Polling {
+        Polling::Hub
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.tether.descriptor())
+    }
+
+    fn signalled(&mut self) {
+        self.tether.check();
+    }
+
+    fn arm(&mut self) -> Sleep {
+        if self.with(false, |router| router.route(self.token).has_news()) { Sleep::Never } else { Sleep::UntilReadable }
+    }
+}
+
+impl Drop for OfiLink {
+    fn drop(&mut self) {
+        self.with((), |router| router.remove_route(self.token));
+    }
+}

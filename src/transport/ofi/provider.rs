@@ -1,0 +1,138 @@
+//! Choosing a provider, and what it says of itself.
+
+use std::{
+    ffi::c_int,
+    io, iter,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ptr::{self, NonNull},
+    slice,
+};
+
+use ofi_libfabric_sys::bindgen as fi;
+
+use super::object::{check, text};
+
+/// From this version of the interface on, EFA uses its device's RDMA unasked.
+const API_VERSION: u32 = 1 << 16 | 18;
+
+/// An owned `fi_info`, and those chained to it. libfabric gives each of them all five attribute structs.
+pub struct Info(NonNull<fi::fi_info>);
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: it came from libfabric, and is not used again.
+        unsafe { fi::fi_freeinfo(self.raw()) };
+    }
+}
+
+/// What the rest of the backend needs to know of a provider.
+#[derive(Clone, Debug)]
+pub struct Facts {
+    pub name: String,
+    pub max_msg_size: usize,
+    pub inject_size: usize,
+    /// How many sends, and how many receives, may be unfinished.
+    pub send_depth: usize,
+    pub receive_depth: usize,
+    /// The bits of a tag that count.
+    pub tag_mask: u64,
+    pub mr_mode: u32,
+    /// The values that a registration's key may have.
+    pub key_mask: u64,
+    pub reaches_other_hosts: bool,
+}
+
+impl Info {
+    fn own(info: *mut fi::fi_info) -> io::Result<Self> {
+        NonNull::new(info).map(Self).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
+    }
+
+    pub fn raw(&self) -> *mut fi::fi_info {
+        self.0.as_ptr()
+    }
+
+    /// No order of messages is asked for, and no operation has more than one buffer, which suits any `iov_limit`.
+    fn hints() -> io::Result<Self> {
+        // SAFETY: it takes no argument.
+        let hints = Self::own(unsafe { fi::fi_allocinfo() })?;
+        // SAFETY: it is zeroed, has every attribute struct, and is this function's alone.
+        unsafe {
+            let info = &mut *hints.raw();
+            info.caps = (fi::FI_MSG | fi::FI_TAGGED).into();
+            info.mode = fi::FI_CONTEXT | fi::FI_CONTEXT2;
+            (*info.ep_attr).type_ = fi::fi_ep_type_FI_EP_RDM;
+            let domain = info.domain_attr;
+            (*domain).threading = fi::fi_threading_FI_THREAD_DOMAIN;
+            (*domain).resource_mgmt = fi::fi_resource_mgmt_FI_RM_ENABLED;
+            // This spares the provider a thread. The field, `data_progress`, is in a union in the headers of 2.x.
+            (&raw mut (*domain).control_progress).add(1).write(fi::fi_progress_FI_PROGRESS_MANUAL);
+            let remote_only = fi::FI_MR_VIRT_ADDR | fi::FI_MR_ALLOCATED | fi::FI_MR_PROV_KEY;
+            (*domain).mr_mode = (fi::FI_MR_LOCAL | fi::FI_MR_ENDPOINT | remote_only) as c_int;
+        }
+        Ok(hints)
+    }
+
+    /// libfabric's first provider, preferring those that reach other hosts. Of its domains, the one on `interface`.
+    pub fn choose(interface: IpAddr) -> io::Result<Self> {
+        let (hints, mut found) = (Self::hints()?, ptr::null_mut());
+        // SAFETY: the hints are valid, and are only read.
+        let code = unsafe { fi::fi_getinfo(API_VERSION, ptr::null(), ptr::null(), 0, hints.raw(), &raw mut found) };
+        if code == -(fi::FI_ENODATA as c_int) {
+            let message = "libfabric has no provider of reliable datagrams with tags; \
+                check FI_PROVIDER against `fi_info -t FI_EP_RDM`";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
+        check("fi_getinfo", code)?;
+        let found = Self::own(found)?;
+        // SAFETY: every link of the chain is valid while `found` lives.
+        let chain = iter::successors(Some(found.0), |info| NonNull::new(unsafe { info.as_ref() }.next));
+        // SAFETY: as above. The copy has no chain.
+        let offers = chain.map(|info| Self::own(unsafe { fi::fi_dupinfo(info.as_ptr()) }));
+        let mut offers = offers.collect::<io::Result<Vec<_>>>()?;
+
+        let first = offers.iter().map(Self::facts).min_by_key(|facts| !facts.reaches_other_hosts);
+        offers.retain(|offer| first.as_ref().is_some_and(|first| first.name == offer.facts().name));
+        let on_interface = offers.iter().position(|offer| offer.source_ip() == Some(interface));
+        Ok(offers.swap_remove(on_interface.unwrap_or(0)))
+    }
+
+    fn source_ip(&self) -> Option<IpAddr> {
+        // SAFETY: it is valid, and `src_addr` has `src_addrlen` bytes unless it is null.
+        let (format, address) = unsafe {
+            let info = self.0.as_ref();
+            let start = NonNull::new(info.src_addr)?.cast::<u8>();
+            (info.addr_format, slice::from_raw_parts(start.as_ptr(), info.src_addrlen))
+        };
+        // Where `sockaddr_in` and `sockaddr_in6` have their addresses.
+        match format {
+            fi::FI_SOCKADDR_IN => Some(Ipv4Addr::from(*address.get(4..)?.first_chunk()?).into()),
+            fi::FI_SOCKADDR_IN6 => Some(Ipv6Addr::from(*address.get(8..)?.first_chunk::<16>()?).into()),
+            _ => None,
+        }
+    }
+
+    pub fn facts(&self) -> Facts {
+        // SAFETY: it is valid, and has every attribute struct.
+        let (info, endpoint, domain, sending, receiving, name) = unsafe {
+            let info = self.0.as_ref();
+            let name = text((*info.fabric_attr).prov_name);
+            (info, &*info.ep_attr, &*info.domain_attr, &*info.tx_attr, &*info.rx_attr, name)
+        };
+        let low_bits = |count: u32| u64::MAX.checked_shr(u64::BITS.saturating_sub(count)).unwrap_or(u64::MAX);
+        // rxd writes to freed memory if a receive takes a waiting message while one of several datagrams is arriving.
+        // It also overruns its peer's socket unless completions pace it, and injected messages have none.
+        let is_rxd = endpoint.protocol == fi::FI_PROTO_RXD;
+        Facts {
+            name,
+            max_msg_size: if is_rxd { sending.inject_size } else { endpoint.max_msg_size },
+            inject_size: if is_rxd { 0 } else { sending.inject_size },
+            send_depth: sending.size,
+            receive_depth: receiving.size,
+            // Zero states no limit, here and for keys.
+            tag_mask: low_bits(u64::BITS - endpoint.mem_tag_format.leading_zeros()),
+            mr_mode: domain.mr_mode as u32,
+            key_mask: low_bits(8 * domain.mr_key_size.min(8) as u32),
+            reaches_other_hosts: (info.caps | domain.caps) & fi::FI_REMOTE_COMM != 0,
+        }
+    }
+}

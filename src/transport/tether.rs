@@ -1,0 +1,185 @@
+//! Backends that have no connection of their own to authenticate.
+//!
+//! Each of their links is set up over a TCP connection that has proved the job's secret. That connection then stays
+//! open and silent, as a tether: its end tells that the peer has closed the link, or died.
+
+use std::{
+    io::{self, Read},
+    net::IpAddr,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use tokio::{net::TcpStream, try_join};
+
+use super::{Connection, Hub, Link, Options, Transport, record, tcp::Tcp};
+use crate::{Rank, wire::wire_enum};
+
+/// Far above any address, key or certificate chain.
+const LONGEST_NOTE: usize = 1 << 20;
+
+/// The part of such a backend that makes a link.
+#[async_trait]
+pub trait Linker: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn hub(&self) -> Option<Arc<dyn Hub>> {
+        None
+    }
+
+    /// Runs on both ranks at once.
+    async fn link(&self, meeting: &mut Meeting) -> io::Result<Box<dyn Link>>;
+}
+
+wire_enum! {
+    enum Remark {
+        0 => Note { bytes: Vec<u8> },
+        /// The sender has its end of the link.
+        1 => Linked,
+        2 => Failed { reason: String },
+    }
+}
+
+/// Two ranks that have proved the job's secret to each other, and are about to be linked.
+#[derive(Debug)]
+pub struct Meeting {
+    pub(super) stream: TcpStream,
+    rank: Rank,
+    peer: Rank,
+    local_ip: IpAddr,
+}
+
+impl Meeting {
+    /// This rank's number in the job.
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The other rank's.
+    pub fn peer(&self) -> Rank {
+        self.peer
+    }
+
+    /// An address of this host that the other rank can reach.
+    pub fn local_ip(&self) -> IpAddr {
+        self.local_ip
+    }
+
+    /// Hands the other rank up to 1 MiB, such as an address and a token, and returns what it handed over.
+    ///
+    /// Both ranks must call this equally often, and await it to its end. The bytes travel unencrypted.
+    ///
+    /// # Errors
+    /// If `note` is too long, or the other rank has died or failed to set up its end. The error then gives its reason.
+    pub async fn exchange(&mut self, note: &[u8]) -> io::Result<Vec<u8>> {
+        if note.len() > LONGEST_NOTE {
+            let message = format!("a note of {} bytes is over the {LONGEST_NOTE} that ranks can exchange", note.len());
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        self.converse(&Remark::Note { bytes: note.into() }).await?.ok_or_else(out_of_step)
+    }
+
+    /// Returns the peer's note, or `None` if it has its link.
+    async fn converse(&mut self, ours: &Remark) -> io::Result<Option<Vec<u8>>> {
+        let (mut from, mut to) = self.stream.split();
+        match try_join!(record::receive(&mut from, 2 * LONGEST_NOTE), record::send(&mut to, ours))?.0 {
+            Remark::Note { bytes } => Ok(Some(bytes)),
+            Remark::Linked => Ok(None),
+            Remark::Failed { reason } => Err(io::Error::other(format!("on rank {}, {reason}", self.peer))),
+        }
+    }
+
+    pub(super) fn tether(&self) -> io::Result<Tether> {
+        Ok(Tether { stream: self.stream.as_fd().try_clone_to_owned()?.into(), is_cut: false })
+    }
+}
+
+fn out_of_step() -> io::Error {
+    io::Error::other("the two ranks called `Meeting::exchange` a different number of times")
+}
+
+/// What is left of a meeting.
+pub struct Tether {
+    stream: std::net::TcpStream,
+    is_cut: bool,
+}
+
+impl Tether {
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+
+    /// To be called when the descriptor may be ready. Nothing more is ever sent, so whatever comes is the end.
+    pub fn check(&mut self) {
+        let is_passing = |kind| matches!(kind, io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted);
+        self.is_cut |= !self.stream.read(&mut [0]).is_err_and(|error| is_passing(error.kind()));
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.is_cut
+    }
+}
+
+pub struct Tethered {
+    tcp: Tcp,
+    linker: Arc<dyn Linker>,
+    rank: Rank,
+}
+
+impl Tethered {
+    pub fn open(linker: Arc<dyn Linker>, options: &Options) -> io::Result<Self> {
+        Ok(Self { tcp: Tcp::open(options)?, linker, rank: options.rank })
+    }
+
+    fn connection(&self, stream: TcpStream) -> Box<dyn Connection> {
+        Box::new(TetherConnection { stream, linker: self.linker.clone(), rank: self.rank })
+    }
+}
+
+#[async_trait]
+impl Transport for Tethered {
+    fn name(&self) -> &'static str {
+        self.linker.name()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.tcp.address()
+    }
+
+    fn hub(&self) -> Option<Arc<dyn Hub>> {
+        self.linker.hub()
+    }
+
+    async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
+        Ok(self.connection(self.tcp.dial_stream(address).await?))
+    }
+
+    async fn accept(&self) -> io::Result<Box<dyn Connection>> {
+        Ok(self.connection(self.tcp.accept_stream().await?))
+    }
+}
+
+struct TetherConnection {
+    stream: TcpStream,
+    linker: Arc<dyn Linker>,
+    rank: Rank,
+}
+
+#[async_trait]
+impl Connection for TetherConnection {
+    async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>> {
+        let Self { stream, linker, rank } = *self;
+        let mut meeting = Meeting { local_ip: stream.local_addr()?.ip().to_canonical(), stream, rank, peer };
+        match linker.link(&mut meeting).await {
+            Ok(link) => meeting.converse(&Remark::Linked).await?.map_or(Ok(link), |_| Err(out_of_step())),
+            Err(error) => {
+                // Only the dialler's error reaches a user, and the cause may be at the other end.
+                let _ = record::send(&mut meeting.stream, &Remark::Failed { reason: error.to_string() }).await;
+                Err(error)
+            }
+        }
+    }
+}
+
+super::read_and_write_through_stream!(TetherConnection);

@@ -1,0 +1,106 @@
+//! The libfabric backend, on a provider that is made strict.
+
+use allhands::{Builder, ErrorKind};
+
+use crate::{
+    MIB_OF_WORDS, assert_blames, assert_contains, assert_words,
+    collectives::check_every_verb,
+    fill,
+    hosts::{Network, enter_host},
+    job::{Job, rank},
+    strict_fabric::ledger::ledger,
+    words,
+};
+
+/// A job whose provider fails any operation over `limit` bytes.
+pub fn strict(ranks: usize, limit: usize) -> Job {
+    Job::of(ranks).over("ofi").with("FI_PROVIDER", "tcp").with("STRICT_FABRIC", limit)
+}
+
+#[test]
+fn every_collective_keeps_to_a_limit_that_the_provider_states_or_that_the_user_sets() {
+    for (limit, variable) in
+        [(4096, "ALLHANDS_MAX_MSG_SIZE"), (4096, "STRICT_FABRIC_TELLS"), (128, "STRICT_FABRIC_TELLS")]
+    {
+        strict(3, limit).with(variable, limit).run(async |world| {
+            check_every_verb(world, &[0, 8, 1009, 200_003]).await;
+            assert!(world.links().iter().all(|link| link.max_msg_size == limit), "{:?}", world.links());
+        });
+    }
+}
+
+#[test]
+fn an_operation_that_the_provider_fails_is_an_error_and_never_a_wrong_result() {
+    strict(2, 4096).run(async |world| {
+        let error = world.allgather(words(world.rank(), 0, MIB_OF_WORDS)).await.unwrap_err();
+        assert_blames(&error, ErrorKind::PeerFailed, 1 - world.rank());
+    });
+}
+
+#[test]
+fn bulk_data_lands_in_the_callers_own_memory_and_every_registration_ends() {
+    const LEN: usize = 5 * MIB_OF_WORDS + 1000;
+    strict(2, 1 << 31).run(async |world| {
+        let (me, other) = (world.rank(), 1 - world.rank());
+        let mut buffer = vec![0; 2 * LEN];
+        fill(&mut buffer[me * LEN..][..LEN], me, 0);
+        let buffer = world.allgather_in_place(buffer).await.unwrap();
+        let theirs = &buffer[other * LEN..][..LEN];
+        assert_words(theirs, other, 0, LEN);
+
+        let mut posted = ledger().tagged_receives.clone();
+        posted.sort_by_key(|bytes| bytes.start);
+        let end = posted.iter().try_fold(theirs.as_ptr().addr(), |at, bytes| (bytes.start == at).then_some(bytes.end));
+        assert_eq!(end, Some(theirs.as_ptr_range().end.addr()), "{posted:?}");
+
+        assert!(!ledger().regions.is_empty());
+        world.shutdown().await.unwrap();
+        assert_eq!(ledger().regions.len(), 0);
+    });
+}
+
+#[test]
+fn ranks_with_different_providers_are_told_so_or_take_their_next_backend() {
+    let choose_provider = || {
+        // SAFETY: no other thread of this rank reads the environment yet.
+        unsafe { std::env::set_var("FI_PROVIDER", ["tcp", "shm"][rank()]) };
+        Builder::from_env().unwrap()
+    };
+    Job::of(2).over("ofi,tcp").run_unjoined(async || {
+        let world = choose_provider().join().await.unwrap();
+        assert_eq!(world.links()[0].backend, "tcp");
+        world.shutdown().await.unwrap();
+    });
+    Job::of(2).over("ofi").run_unjoined(async || {
+        let error = choose_provider().join().await.unwrap_err();
+        assert_contains(&error.to_string(), "give them the same FI_PROVIDER");
+    });
+}
+
+#[test]
+fn a_provider_that_does_not_exist_is_named_as_the_cause() {
+    Job::of(2).over("ofi").with("FI_PROVIDER", "absent").with("ALLHANDS_JOIN_TIMEOUT", "2s").run_unjoined(async || {
+        if rank() == 0 {
+            assert_contains(&allhands::join().await.unwrap_err().to_string(), "check FI_PROVIDER");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn between_hosts_the_fabric_is_used_only_where_it_reaches() {
+    let network = Network { hosts: &[0, 1, 0, 1], rate: None };
+    // On `lo`, each host reaches only itself.
+    for (provider, interface, backend) in [("tcp", "eth0", "ofi"), ("tcp", "lo", "tcp"), ("shm", "lo", "tcp")] {
+        let job = Job::of(4).over("shm,ofi,tcp").with("FI_PROVIDER", provider).with("ALLHANDS_PEER_TIMEOUT", "4s");
+        job.with("FI_TCP_IFACE", interface).run_unjoined(async || {
+            enter_host(network);
+            let world = Builder::from_env().unwrap().rendezvous("10.0.0.1:7400").join().await.unwrap();
+            check_every_verb(&world, &[8, 200_003]).await;
+            for link in world.links() {
+                assert_eq!(link.backend, if link.peer % 2 == rank() % 2 { "shm" } else { backend }, "{link:?}");
+            }
+            world.shutdown().await.unwrap();
+        });
+    }
+}
