@@ -4,7 +4,13 @@
 //! cargo run --release --example custom_backend
 //! ```
 
-use std::{error::Error, io, sync::Arc, time::Instant};
+use std::{
+    error::Error,
+    io,
+    os::{linux::net::SocketAddrExt, unix::net},
+    sync::Arc,
+    time::Instant,
+};
 
 use allhands::{
     Builder, Rank,
@@ -28,14 +34,16 @@ impl Backend for Datagrams {
     }
 
     async fn connect(&self, meeting: &mut Meeting) -> io::Result<Channel> {
-        // A name that begins with a zero byte leaves no file behind.
-        let name = format!("\0{}", allhands::new_secret()?);
-        let socket = Arc::new(UnixDatagram::bind(&name)?);
-        socket.connect(String::from_utf8(meeting.exchange(name.as_bytes()).await?).map_err(io::Error::other)?)?;
+        // An abstract name leaves no file behind.
+        let name = allhands::new_secret()?;
+        let socket = net::UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(&name)?)?;
+        socket.connect_addr(&net::SocketAddr::from_abstract_name(meeting.exchange(name.as_bytes()).await?)?)?;
+        socket.set_nonblocking(true)?;
         // Only the peer can send to a connected socket. Drop what a stranger got in before that, and then say so.
-        while socket.try_recv(&mut [0]).is_ok() {}
+        while socket.recv(&mut [0]).is_ok() {}
         meeting.exchange(&[]).await?;
 
+        let socket = Arc::new(UnixDatagram::from_std(socket)?);
         let sink = sink::unfold(socket.clone(), async |socket, frame: Bytes| socket.send(&frame).await.map(|_| socket));
         let source = stream::try_unfold(socket, async |socket| {
             // The kernel would cut a longer datagram short. None comes, whatever the size of the message.

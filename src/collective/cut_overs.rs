@@ -28,6 +28,11 @@ impl CutOvers {
         len <= self.small_message.max((ranks * self.small_part).min(4 * self.piece))
     }
 
+    /// The piece of a slice. On a network, each costs three control frames and their system calls.
+    pub(super) fn slice_piece(&self, in_memory: bool) -> usize {
+        if in_memory { self.piece } else { 2 * self.piece }
+    }
+
     /// The piece of a chain through `ranks`: short enough that filling the chain takes no longer than the rest.
     pub(super) fn chain_piece(&self, len: usize, ranks: usize) -> usize {
         (len / ranks).max(self.small_message).min(self.piece)

@@ -17,8 +17,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::mm::Advice;
-
 use super::{
     Mapping, Region, Span,
     cooling::{self, Cooling},
@@ -230,12 +228,14 @@ impl Pool {
         began.elapsed()
     }
 
+    /// Through libc, where libfabric watches for pages that a network card must no longer use.
+    ///
     /// # Safety
     /// Nobody, in any process, is using `range`.
     unsafe fn discard(&self, range: &Range<usize>) {
         let start = self.mapping.at(range.start, range.len()).expect("ranges come from the pool");
         // SAFETY: the pages read as zeros from now on, and nobody is looking. A failure only leaves them resident.
-        let _ = unsafe { rustix::mm::madvise(start.as_ptr().cast(), range.len(), Advice::LinuxRemove) };
+        unsafe { libc::madvise(start.as_ptr().cast(), range.len(), libc::MADV_REMOVE) };
     }
 }
 

@@ -74,7 +74,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // Through libc, where libfabric watches for pages that a network card must no longer use.
         // SAFETY: every user of the pointer holds the mapping.
-        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }

@@ -141,10 +141,12 @@ impl Protocol {
     /// Fails the queued sends to `rank` that `chosen` picks.
     pub(super) fn fail_queued(&mut self, rank: Rank, error: &Error, chosen: impl Fn(&Envelope) -> bool) {
         for queued in mem::take(&mut self.peers.at(rank).sends) {
-            if chosen(&queued.envelope) {
-                self.fail(queued.op, error.clone(), Content::Data(queued.data));
-            } else {
-                self.peers.at(rank).sends.push_back(queued);
+            let peer = self.peers.at(rank);
+            let held = peer.packer.as_mut().and_then(|packer| packer.message.as_mut());
+            match held.filter(|held| held.op == queued.op) {
+                _ if !chosen(&queued.envelope) => peer.sends.push_back(queued),
+                Some(held) => held.failure = Some((error.clone(), queued.data)),
+                None => self.fail(queued.op, error.clone(), Content::Data(queued.data)),
             }
         }
     }

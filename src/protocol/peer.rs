@@ -106,7 +106,8 @@ impl Peer {
     pub fn is_idle(&self) -> bool {
         let connecting = self.admitted > 0 || self.connection == Connection::Requested;
         let transferring = !self.outgoing.is_empty() || !self.incoming.is_empty();
-        !connecting && !transferring && self.sends.is_empty() && self.awaited.is_empty()
+        let compressing = self.packer.as_ref().is_some_and(|packer| packer.is_busy);
+        !connecting && !transferring && !compressing && self.sends.is_empty() && self.awaited.is_empty()
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{
     Content, OpId, Protocol, Terms,
-    compression::{LONGEST_PACKED, Packer, Piece, SHORTEST_PACKED},
+    compression::{Held, LONGEST_PACKED, Packer, Piece, SHORTEST_PACKED},
     locate,
     outgoing::Outgoing,
     peer::Connection,
@@ -170,16 +170,20 @@ impl Protocol {
         let Queued { op, envelope, ref data, ref packed } = queued;
         let len = data.len();
         let is_long = (SHORTEST_PACKED..=LONGEST_PACKED).contains(&len);
-        let submitted = match (packed, peer.packer.as_mut().filter(|packer| is_long && packer.wants_next())) {
-            (Some(packed), _) => peer.inject_frame(link, &Frame::PackedEager { envelope, len }.header(), packed, len),
-            (None, Some(packer)) => {
-                if !packer.is_busy {
-                    self.copies.add_pack(packer.begin(rank, None, data.clone(), (self.clock)()));
+        let submitted =
+            match (packed, peer.packer.as_mut().filter(|packer| is_long && (packer.is_busy || packer.wants_next()))) {
+                (Some(packed), _) => {
+                    peer.inject_frame(link, &Frame::PackedEager { envelope, len }.header(), packed, len)
                 }
-                Submitted::Busy
-            }
-            (None, None) => peer.inject(link, &envelope, data),
-        };
+                (None, Some(packer)) => {
+                    if !packer.is_busy {
+                        self.copies.add_pack(packer.begin(rank, None, data.clone(), (self.clock)()));
+                        packer.message = Some(Held { op, failure: None });
+                    }
+                    Submitted::Busy
+                }
+                (None, None) => peer.inject(link, &envelope, data),
+            };
         match submitted {
             Submitted::Busy => {
                 peer.sends.push_front(queued);

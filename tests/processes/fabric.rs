@@ -60,6 +60,17 @@ fn bulk_data_lands_in_the_callers_own_memory_and_every_registration_ends() {
 }
 
 #[test]
+fn memory_that_cannot_be_registered_is_sent_all_the_same() {
+    strict(2, 1 << 31).run(async |world| {
+        let (ours, other) = (words(world.rank(), 0, 3 * MIB_OF_WORDS), 1 - world.rank());
+        ledger().read_only = ours.as_ptr().addr()..ours.as_ptr_range().end.addr();
+        let ours = allhands::Data::from(ours);
+        assert_words(&world.sendrecv(other, other, 0, &ours).await.unwrap(), other, 0, 3 * MIB_OF_WORDS);
+        ledger().read_only = 0..0;
+    });
+}
+
+#[test]
 fn ranks_with_different_providers_are_told_so_or_take_their_next_backend() {
     let choose_provider = || {
         // SAFETY: no other thread of this rank reads the environment yet.

@@ -29,11 +29,17 @@ pub struct Ledger {
     operations: BTreeMap<usize, Operation>,
     /// Every one that was ever posted.
     pub tagged_receives: Vec<Range<usize>>,
+    /// Memory that cannot be registered.
+    pub read_only: Range<usize>,
 }
 
 pub fn ledger() -> MutexGuard<'static, Ledger> {
-    static LEDGER: Mutex<Ledger> =
-        Mutex::new(Ledger { regions: BTreeMap::new(), operations: BTreeMap::new(), tagged_receives: Vec::new() });
+    static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
+        regions: BTreeMap::new(),
+        operations: BTreeMap::new(),
+        tagged_receives: Vec::new(),
+        read_only: 0..0,
+    });
     LEDGER.lock().unwrap()
 }
 

@@ -137,6 +137,9 @@ unsafe extern "C" fn register(
         drop((Box::from_raw((*region).ops), Box::from_raw(region.cast::<fid_mr>())));
         0
     }
+    if ledger().read_only.contains(&start.addr()) {
+        return -libc::EFAULT;
+    }
     let ops = fi::fi_ops { close: Some(close), bind: Some(bind), control: Some(control), ..Default::default() };
     *new = Box::into_raw(Box::default());
     ((**new).fid.ops, (**new).mem_desc) = (Box::into_raw(Box::new(ops)), (*new).cast());

@@ -125,7 +125,7 @@ pub async fn reduce_slices(
     let results = team.ring.onwards().filter(|&owner| keepers.include(rank, owner)).map(|owner| slices[owner].len());
     team.expect(slices[rank].len().saturating_mul(size - 1).saturating_add(results.sum()), 0);
 
-    let piece = whole_elements(team.cut_overs().piece, element);
+    let piece = whole_elements(team.cut_overs().slice_piece(team.in_memory), element);
     let stripes = (0..slices[0].len().div_ceil(piece)).map(|_| reduction.begin(&mut slices, piece));
     // Each stripe adds up to three steps for each other rank.
     let mut backlog = Backlog::new(3 * (size - 1));

@@ -8,7 +8,7 @@ mod packing;
 mod unpacking;
 
 pub use self::{
-    packing::{Pack, Packer, Piece},
+    packing::{Held, Pack, Packer, Piece},
     unpacking::Unpack,
 };
 use crate::wire::Codec;

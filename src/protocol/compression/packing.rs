@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use super::{LONGEST_PACKED, gauge::Gauge};
 use crate::{
-    Rank,
+    Error, Rank,
     memory::Span,
-    protocol::{Protocol, intake::Violation, peer::Connection},
+    protocol::{Content, OpId, Protocol, intake::Violation, peer::Connection},
     transport::{Bottleneck, Link, Submitted},
     wire::{Codec, Compression, Frame, TransferId},
 };
@@ -23,6 +23,12 @@ pub struct Piece {
     pub packed: Option<Span>,
 }
 
+/// The send whose bytes are being compressed. It stays first in its queue, and does not end before they are back.
+pub struct Held {
+    pub op: OpId,
+    pub failure: Option<(Error, Span)>,
+}
+
 /// The compression of one direction of a link.
 pub struct Packer {
     level: i32,
@@ -30,6 +36,7 @@ pub struct Packer {
     gauge: Option<Gauge>,
     /// One payload at a time is with the executor.
     pub is_busy: bool,
+    pub message: Option<Held>,
     began: Option<Instant>,
     to_skip: u32,
     last_skipped: u32,
@@ -44,7 +51,16 @@ impl Packer {
             (Compression::Auto, Bottleneck::Unknown) => (Compression::QUICK, Some(Gauge::new())),
             _ => return None,
         };
-        Some(Box::new(Self { level, gauge, is_busy: false, began: None, to_skip: 0, last_skipped: 0, piece: None }))
+        Some(Box::new(Self {
+            level,
+            gauge,
+            is_busy: false,
+            message: None,
+            began: None,
+            to_skip: 0,
+            last_skipped: 0,
+            piece: None,
+        }))
     }
 
     /// Whether it needs to see the long payloads that are sent now.
@@ -96,10 +112,10 @@ impl Protocol {
                 self.release_outgoing(rank, id, 0);
             }
             None => {
-                // That message may have failed meanwhile. Any other in the same place has the same bytes.
-                let place = |span: &Span| (span.address(), span.len());
-                if let Some(queued) = peer.sends.front_mut().filter(|queued| place(&queued.data) == place(&plain)) {
-                    queued.packed = packed;
+                drop(plain);
+                match packer.message.take() {
+                    Some(Held { op, failure: Some((error, data)) }) => self.fail(op, error, Content::Data(data)),
+                    _ => peer.sends.front_mut().expect("it has waited").packed = packed,
                 }
             }
         }

@@ -128,3 +128,18 @@ fn corrupted_frames_cause_no_panic_and_cut_their_sender_off() {
     });
     assert!(cut_off.get() > 0);
 }
+
+/// The simulated clock makes `auto` change its mind every few messages.
+#[test]
+fn a_buffer_comes_back_though_compression_stops_while_it_is_being_compressed() {
+    for_seeds(0..300, |seed| {
+        Simulation::new(seed, 2).run(&async |world| {
+            for number in (0..24).step_by(2) {
+                let buffer = if world.rank() == 0 { pattern(0, number, 20_000) } else { vec![0; 20_000] };
+                drop(world.send(1 - world.rank(), 0, pattern(0, number, 20_000)));
+                assert!(world.broadcast_in_place(0, buffer).await.unwrap() == pattern(0, number, 20_000));
+                world.recv(1 - world.rank(), 0).await.unwrap();
+            }
+        });
+    });
+}

@@ -5,6 +5,7 @@
 //! `&mut Endpoint`, which is what `FI_THREAD_DOMAIN` asks for.
 
 use std::{
+    collections::VecDeque,
     ffi::{c_char, c_int, c_void},
     io,
     mem::{self, ManuallyDrop},
@@ -26,6 +27,8 @@ use crate::memory::{Region, Span};
 const LONGEST_NAME: usize = 512;
 const COMPLETIONS_PER_READ: usize = 16;
 const CONTEXT: usize = size_of::<fi::fi_context2>();
+/// EFA can report one failed send many times. So its context is not reused before this many more have failed.
+const RETIRED: usize = 1024;
 const AGAIN: isize = -(fi::FI_EAGAIN as isize);
 
 /// A peer's place in the address vector.
@@ -80,8 +83,12 @@ struct Operation<N> {
 /// The fields are in the order in which they must close.
 pub struct Endpoint<N> {
     endpoint: ManuallyDrop<Object<fi::fid_ep>>,
-    operations: Slab<Operation<N>>,
+    /// `None` is a key that is retired.
+    operations: Slab<Option<Operation<N>>>,
+    retired: VecDeque<Key>,
     registry: Registry,
+    /// EFA aborts the process if it has none to report a fault to. Other providers may refuse one.
+    faults: Option<Object<fi::fid_eq>>,
     queue: Object<fi::fid_cq>,
     addresses: Object<fi::fid_av>,
     domain: Object<fi::fid_domain>,
@@ -97,7 +104,7 @@ unsafe impl<N: Send> Send for Endpoint<N> {}
 impl<N> Endpoint<N> {
     /// `depth` operations can be unfinished at once. The descriptor, if the provider has one, is for [`Self::try_wait`].
     pub fn open(info: Info, facts: &Facts, depth: usize) -> io::Result<(Self, Option<OwnedFd>)> {
-        let contexts = Region::zeroed(depth * CONTEXT, CONTEXT).ok_or(io::ErrorKind::OutOfMemory)?;
+        let contexts = Region::zeroed((depth + RETIRED) * CONTEXT, CONTEXT).ok_or(io::ErrorKind::OutOfMemory)?;
         let none = ptr::null_mut();
         // SAFETY: each object is made from open ones, which are dropped after it both here and in `Self`.
         unsafe {
@@ -109,13 +116,28 @@ impl<N> Endpoint<N> {
                 Some((queue, descriptor)) => (queue, Some(descriptor?)),
                 None => (open_queue(&domain, depth, fi::fi_wait_obj_FI_WAIT_NONE)?, None),
             };
+            let mut attributes = fi::fi_eq_attr::default();
+            let faults =
+                Object::open("fi_eq_open", |new| fi::fi_eq_open(fabric.raw(), &mut attributes, new, none)).ok();
             let endpoint = Object::open("fi_endpoint", |new| fi::fi_endpoint(domain.raw(), info.raw(), new, none))?;
             check("fi_ep_bind", fi::fi_ep_bind(endpoint.raw(), addresses.fid(), 0))?;
             check("fi_ep_bind", fi::fi_ep_bind(endpoint.raw(), queue.fid(), (fi::FI_TRANSMIT | fi::FI_RECV).into()))?;
+            let faults = faults.filter(|faults| fi::fi_ep_bind(endpoint.raw(), faults.fid(), 0) == 0);
             check("fi_enable", fi::fi_enable(endpoint.raw()))?;
             let (endpoint, operations, registry) = (ManuallyDrop::new(endpoint), Slab::new(), Registry::new(facts));
-            let opened =
-                Self { endpoint, operations, registry, queue, addresses, domain, fabric, contexts, _info: info };
+            let opened = Self {
+                endpoint,
+                operations,
+                retired: VecDeque::new(),
+                registry,
+                faults,
+                queue,
+                addresses,
+                domain,
+                fabric,
+                contexts,
+                _info: info,
+            };
             Ok((opened, descriptor))
         }
     }
@@ -172,13 +194,19 @@ impl<N> Endpoint<N> {
         let owners = (&self.domain, &*self.endpoint);
         // SAFETY: the bytes are allocated, and outlive the registration.
         let registered = unsafe {
-            match &work {
+            match &mut work {
                 Work::Receive(_) | Work::Send { .. } => Ok(Registration::NONE),
                 Work::ReceiveTagged { destination: bytes, .. } => {
                     self.registry.register(owners, bytes.as_ptr(), bytes.len(), fi::FI_RECV)
                 }
                 Work::SendTagged { payload, .. } => {
-                    self.registry.register(owners, payload.as_ptr(), payload.len(), fi::FI_SEND)
+                    let mut register =
+                        |bytes: &[u8]| self.registry.register(owners, bytes.as_ptr(), bytes.len(), fi::FI_SEND);
+                    // verbs asks for write access whatever it is told, and so cannot register read-only memory.
+                    register(payload).or_else(|_| {
+                        *payload = Span::copy_of(payload);
+                        register(payload)
+                    })
                 }
             }
         };
@@ -209,7 +237,7 @@ impl<N> Endpoint<N> {
             }
         };
         if let Ok(true) = posted {
-            return Ok(self.operations.insert(Operation { registration, work, note }));
+            return Ok(self.operations.insert(Some(Operation { registration, work, note })));
         }
         self.registry.release(registration);
         Err((work, posted.err()))
@@ -217,7 +245,7 @@ impl<N> Endpoint<N> {
 
     /// If the operation has not begun, it then completes with an error.
     pub fn cancel(&mut self, key: Key) {
-        if self.operations.contains(key) {
+        if let Some(Some(_)) = self.operations.get(key) {
             // SAFETY: the context is that of an unfinished operation.
             unsafe { fi::fi_cancel(self.endpoint.fid(), self.context(key)) };
         }
@@ -258,9 +286,27 @@ impl<N> Endpoint<N> {
     /// `None` for an injected message, which has no context.
     fn finish(&mut self, context: *mut c_void, outcome: io::Result<usize>) -> Option<Completion<N>> {
         let key = context.addr().checked_sub(self.contexts.address())? / CONTEXT;
-        let Operation { registration, work, note } = self.operations.try_remove(key)?;
+        let Operation { registration, work, note } = self.operations.get_mut(key)?.take()?;
+        let vacant = if outcome.is_ok() {
+            Some(key)
+        } else {
+            self.retired.push_back(key);
+            (self.retired.len() > RETIRED).then(|| self.retired.pop_front()).flatten()
+        };
+        if let Some(key) = vacant {
+            self.operations.remove(key);
+        }
         self.registry.release(registration);
         Some(Completion { key, work, note, outcome })
+    }
+
+    /// Logs a fault that belongs to no operation, if there is one.
+    pub fn log_fault(&mut self) {
+        let mut entry = fi::fi_eq_err_entry::default();
+        // SAFETY: the queue is open, and with `err_data_size` at zero only the entry is written.
+        if self.faults.as_ref().is_some_and(|faults| unsafe { fi::fi_eq_readerr(faults.raw(), &mut entry, 0) } > 0) {
+            tracing::warn!(fault = %error("the endpoint", entry.err as isize), code = entry.prov_errno, "libfabric reports a fault");
+        }
     }
 
     /// Says whether the descriptor will tell of the next completion. If not, there is work already.

@@ -3,12 +3,13 @@
 use std::{
     io,
     os::fd::BorrowedFd,
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::FutureExt;
-use tokio::{select, time::sleep};
+use futures::TryFutureExt;
+use tokio::{sync::Notify, time::timeout};
 
 use super::{Fabric, route::Token, router::Router};
 use crate::{
@@ -77,41 +78,35 @@ impl OfiLink {
 
     /// Passes a packet each way. TCP may reach a peer that the fabric does not, and then a send waits for ever.
     async fn prove_the_fabric(&mut self, meeting: &mut Meeting) -> io::Result<()> {
-        let (fabric, token, began) = (&self.fabric, self.token, Instant::now());
+        let (fabric, token, peer) = (&*self.fabric, self.token, meeting.peer());
         // One end goes first, so that a provider with connections has no two crossing.
-        let goes_first = meeting.rank() < meeting.peer();
-        let (mut has_sent, mut has_heard) = (false, false);
-        let mut step = || {
-            fabric.with_open(|router| {
-                if router.advance() {
-                    // Some of that may be for other links, whose executor sleeps.
-                    fabric.bell.ring();
-                }
-                has_heard = has_heard || router.take_greeting(token);
-                has_sent = has_sent || (goes_first || has_heard) && router.send_frame(token, &[], &[]);
-                router.route(token).failure.take().map_or(Ok(has_sent && has_heard), Err)
-            })
+        let goes_first = meeting.rank() < peer;
+        let (mut has_sent, mut has_heard, greeted) = (false, false, Notify::new());
+        let mut step = |router: &mut Router| {
+            if router.advance() {
+                // Some of that may be for other links, whose executor sleeps.
+                fabric.bell.ring();
+            }
+            has_heard = has_heard || router.take_greeting(token);
+            has_sent = has_sent || (goes_first || has_heard) && router.send_frame(token, &[], &[]);
+            if has_sent && has_heard {
+                greeted.notify_one();
+            }
+            router.route(token).failure.take().map_or(Ok(()), Err)
         };
-        while !step()? {
-            if began.elapsed() > fabric.patience {
-                let (provider, peer) = (&fabric.facts.name, meeting.peer());
-                return Err(io::Error::other(format!(
-                    "the provider `{provider}` did not reach rank {peer} in {:?}, though TCP does; \
-                     check its interface, and that no firewall is in between",
-                    fabric.patience
-                )));
-            }
-            if let Some(Ok(0) | Err(_)) = meeting.stream.peek(&mut [0]).now_or_never() {
-                return Err(hung_up());
-            }
-            sleep(SETUP_STEP).await;
-        }
-        // The last packet may not have left yet, and leaves only while its endpoint is driven.
-        let mut agreed = std::pin::pin!(meeting.exchange(&[]));
+        let unreached = |_| {
+            io::Error::other(format!(
+                "the provider `{}` did not reach rank {peer} in {:?}, though TCP does; \
+                 check its interface, and that no firewall is in between",
+                fabric.facts.name, fabric.patience
+            ))
+        };
+        // A packet moves only while its endpoint is driven, so that goes on until both ranks have theirs.
+        let mut passed = pin!(meeting.pass(timeout(fabric.patience, greeted.notified()).map_err(unreached)));
         loop {
-            select! {
-                outcome = &mut agreed => return outcome.map(drop),
-                () = sleep(SETUP_STEP) => drop(step()?),
+            fabric.with_open(&mut step)?;
+            if let Ok(outcome) = timeout(SETUP_STEP, &mut passed).await {
+                return outcome;
             }
         }
     }

@@ -147,6 +147,7 @@ impl Hub for Fabric {
             return Rest::Never;
         }
         self.bell.silence();
+        router.log_fault();
         let can_wait = self.descriptor.as_ref().map(|_| router.try_wait());
         // No completion need follow when a busy provider has room again.
         match (can_wait, mem::take(&mut router.was_refused)) {

@@ -35,7 +35,7 @@ impl Registry {
         Self { mode: facts.mr_mode, key_mask: facts.key_mask, last_key: 0, kept: Vec::new() }
     }
 
-    /// `access` is `FI_SEND`, `FI_RECV` or both: no peer may reach the memory on its own.
+    /// `access` is `FI_SEND`, `FI_RECV` or both.
     ///
     /// # Safety
     /// The `len` bytes at `start` are allocated, and `endpoint` is of `domain`.

@@ -334,6 +334,10 @@ impl Router {
         self.sends + self.berths > 0 && self.routes.values().any(Route::has_lent_memory)
     }
 
+    pub fn log_fault(&mut self) {
+        self.endpoint.log_fault();
+    }
+
     pub fn try_wait(&mut self) -> io::Result<bool> {
         self.post_receives()?;
         self.endpoint.try_wait()
