@@ -44,10 +44,12 @@ mod wire;
 
 pub use self::{
     bootstrap::Builder,
-    communicator::{Any, Communicator, Key, Message, Operation, Select, Status, join, join_or_spawn, local},
+    communicator::{
+        Any, Communicator, Key, Message, Operation, ReadWindow, Select, Status, Window, join, join_or_spawn, local,
+    },
     error::{Error, ErrorKind, Result},
     launcher::{Launcher, new_secret},
-    memory::{Buffer, Data, Element, Payload, Target},
+    memory::{Buffer, Data, Element, Layout, Payload, Strided, Target},
     protocol::{LinkStats, Paths, Progress},
     transport::{Capabilities, backends, custom as backend},
     wire::Compression,

@@ -31,7 +31,10 @@ pub async fn allreduce(call: &Call, buffer: &mut Region, operator: &Operator) ->
 
 /// The keepers are all ranks, or the last. Others are left with unspecified elements.
 async fn among(team: Team<'_>, buffer: &mut Region, operator: &Operator, keepers: Keepers) -> Result<()> {
-    if team.size() == 1 || team.cut_overs().reduces_whole(buffer.len(), team.size()) {
+    if team.size() == 1 {
+        return Ok(());
+    }
+    if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
         return team.run(SmallAllreduce::new(team.ring, operator), buffer).await;
     }
     let for_all = keepers == Keepers::All;

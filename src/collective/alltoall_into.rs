@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    memory::{Region, Span},
+    memory::{Region, Span, View},
     protocol::{Fault, Round, Rounds},
 };
 
@@ -47,12 +47,13 @@ pub struct SmallAlltoall {
 impl SmallAlltoall {
     /// Lays `parts` out in `buffer`, which is as long, unless they are too large for this algorithm.
     #[inline]
-    pub fn chosen(roster: &Roster, parts: &[u8], buffer: &mut [u8]) -> Option<Self> {
+    pub fn chosen(roster: &Roster, parts: &View, buffer: &mut Region) -> Option<Self> {
         let ring = roster.ring();
         let part_len = parts.len() / ring.size;
         if part_len > roster.cut_overs.small_part {
             return None;
         }
+        let parts = parts.packed();
         let this = Self { ring, part_len, distance: 1, bundle: Vec::new() };
         for journey in 0..ring.size {
             buffer[this.place(journey)].copy_from_slice(&parts[ring.ahead(journey) * part_len..][..part_len]);

@@ -3,6 +3,7 @@
 use std::{
     mem,
     pin::Pin,
+    slice,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
 };
@@ -14,7 +15,7 @@ use crate::{
     progress::Engine,
     protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sent, Sink},
     sync::lock,
-    wire::{CallId, Envelope, Signature},
+    wire::{CallId, Envelope, GroupId, Signature},
 };
 
 /// Its messages between two ranks match in the order of their steps. Ranks here are ranks of the job.
@@ -41,6 +42,18 @@ impl Call {
     /// Counts bytes that have come without a message.
     pub(super) fn count(&self, bytes: usize) {
         self.engine.lock().protocol.operations.advance(self.op, bytes);
+    }
+
+    /// An id for a group or a window, which no other has had.
+    pub(super) fn fresh_id(&self) -> Result<GroupId> {
+        self.engine.lock().protocol.fresh_group_id().ok_or_else(|| {
+            let message = format!("rank {} has made as many splits and windows as a job can", self.engine.rank);
+            Error::new(ErrorKind::TooLarge, message)
+        })
+    }
+
+    pub(super) fn send_span(&self, to: Rank, data: &Span) -> Step<'_> {
+        if data.is_contiguous() { self.send(to, data, || data.clone()) } else { self.send_whole(to, data.clone()) }
     }
 
     /// Sends `bytes` at once if the link takes them, and otherwise what `keep` makes of them.
@@ -78,7 +91,7 @@ impl Call {
     /// Copies a chunk at a time, between the executor's other work. The two are equally long.
     pub(super) fn copy(&self, source: &Span, target: Region) -> Step<'_> {
         let receive = self.receive(self.engine.rank, Sink::Target(target), None);
-        self.send(self.engine.rank, source, || source.clone()).leave();
+        self.send_span(self.engine.rank, source).leave();
         receive
     }
 
@@ -121,7 +134,19 @@ impl Call {
     }
 
     /// Ends a call that makes its own result.
-    pub async fn end(&self, outcome: Result<Content>) -> Completion {
+    pub async fn end(&self, mut outcome: Result<Content>) -> Completion {
+        let results = match &mut outcome {
+            Ok(Content::Data(data)) => slice::from_mut(data),
+            Ok(Content::Parts(parts)) => parts,
+            _ => &mut [],
+        };
+        // This rank's own part, which has gone through no link.
+        if let Some(scattered) = results.iter_mut().find(|result| !result.is_contiguous()) {
+            match async { self.copy(scattered, self.allocate(scattered.len(), 1)?).data().await }.await {
+                Ok(packed) => *scattered = packed,
+                Err(error) => outcome = Err(error),
+            }
+        }
         self.settle(outcome).await.map_or_else(|error| Completion::failed(error, Content::Nothing), Completion::of)
     }
 

@@ -28,6 +28,12 @@ impl CutOvers {
         len <= self.small_message.max((ranks * self.small_part).min(4 * self.piece))
     }
 
+    /// Up to here, an algorithm among `ranks` may work on its whole buffer at once, so that must be contiguous.
+    #[inline]
+    pub fn longest_whole(&self, ranks: usize) -> usize {
+        self.small_message.max(ranks * self.small_part)
+    }
+
     /// The piece of a slice. On a network, each costs three control frames and their system calls.
     pub(super) fn slice_piece(&self, in_memory: bool) -> usize {
         if in_memory { self.piece } else { 2 * self.piece }

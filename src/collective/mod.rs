@@ -27,6 +27,7 @@ mod scan;
 mod scatter;
 mod split;
 mod team;
+mod window;
 
 pub use self::{
     allgather::allgather,
@@ -45,5 +46,6 @@ pub use self::{
     scan::{Prefix, SmallScan, scan},
     scatter::scatter,
     split::split,
+    window::{WindowPart, open_window},
 };
 use self::{call::Step, ring::Ring, roster::Tiers, team::Team};

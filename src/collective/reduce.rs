@@ -47,7 +47,7 @@ async fn reduce_shares(
         return Ok(input);
     }
     if team.cut_overs().reduces_whole(input.len(), team.size()) {
-        let mut copy = Region::copy_of(&input, operator.element_align());
+        let mut copy = Region::packed(&input.view(), operator.element_align());
         team.run(SmallAllreduce::new(team.ring, operator), &mut copy).await?;
         return Ok(Span::from(copy).slice(own));
     }
@@ -80,6 +80,7 @@ async fn by_chain(
     chain(team, ranges.into_iter().flat_map(|range| pieces(range, piece)), |piece, before| {
         let ours = input.slice(piece.clone());
         let Some(before) = before else { return Ok(Some((rank + 1, ours))) };
+        let ours = ours.packed();
         let keeper = shares[shares.partition_point(|(_, range)| range.end <= piece.start)].0;
         let to = if rank < last { rank + 1 } else { keeper };
         let mut result = if to == rank {

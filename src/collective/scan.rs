@@ -50,18 +50,20 @@ pub(super) async fn scan_by_chain(
     let work = |mut rest: Region| {
         chain(team, pieces(0..len, piece), move |piece, before| {
             let mut ours = rest.split_to(piece.len());
+            let home = ours.pack(operator.element_align());
+            let mut inclusive = None;
             match (before, prefix) {
                 (None, _) => {}
                 (Some(before), Prefix::Inclusive) => operator.combine_into_right(&before, &mut ours)?,
                 (Some(before), Prefix::Exclusive) if next.is_none() => ours.copy_from_slice(&before),
                 (Some(before), Prefix::Exclusive) => {
-                    let mut inclusive = team.call.allocate(ours.len(), operator.element_align())?;
-                    operator.combine_to(&mut inclusive, &before, &ours)?;
+                    let inclusive = inclusive.insert(team.call.allocate(ours.len(), operator.element_align())?);
+                    operator.combine_to(inclusive, &before, &ours)?;
                     ours.copy_from_slice(&before);
-                    ours = inclusive;
                 }
             }
-            Ok(next.map(|next| (next, ours.into())))
+            home.into_iter().for_each(|mut home| home.unpack(0, &ours));
+            Ok(next.map(|next| (next, inclusive.unwrap_or(ours).into())))
         })
     };
     team.call.divided(buffer, false, work).await
@@ -78,7 +80,7 @@ pub struct SmallScan<O> {
 
 impl SmallScan<Operator> {
     /// Hands the operator back unless this algorithm suits the call, and may run under the executor's lock.
-    pub fn chosen(roster: &Roster, buffer: &[u8], operator: Operator, prefix: Prefix) -> Result<Self, Operator> {
+    pub fn chosen(roster: &Roster, buffer: &Region, operator: Operator, prefix: Prefix) -> Result<Self, Operator> {
         let suits = buffer.len() <= roster.cut_overs.small_message && operator.is_builtin();
         if suits { Ok(Self::new(roster.ring(), buffer, operator, prefix)) } else { Err(operator) }
     }

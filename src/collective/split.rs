@@ -4,7 +4,7 @@
 
 use super::{Call, Roster, allgather};
 use crate::{
-    Error, ErrorKind, Result,
+    Result,
     memory::Span,
     protocol::Group,
     wire::{GroupId, ScopeId, Wire, wire_struct},
@@ -23,9 +23,7 @@ wire_struct! {
 
 pub async fn split(call: &Call, colour: Colour, order: usize) -> Result<Roster> {
     let (team, parent) = (call.everyone(), &call.roster);
-    let fresh_id = call.engine.lock().protocol.fresh_group_id().ok_or_else(|| {
-        Error::new(ErrorKind::TooLarge, format!("rank {} has made as many splits as a job can", call.engine.rank))
-    })?;
+    let fresh_id = call.fresh_id()?;
     let ballots = allgather(call, Span::copy_of(&Ballot { colour, order, fresh_id }.to_bytes())).await?;
 
     let mut joining = Vec::new();

@@ -70,7 +70,7 @@ impl<'a> Team<'a> {
     }
 
     pub fn send(self, to: Rank, data: &Span) -> Step<'a> {
-        self.call.send(self.members[to], data, || data.clone())
+        self.call.send_span(self.members[to], data)
     }
 
     /// Sends bytes that their receiver may change in place.
@@ -81,7 +81,9 @@ impl<'a> Team<'a> {
 
     /// Sends bytes that the algorithm goes on to change.
     pub fn send_copy(self, to: Rank, bytes: &[u8]) -> Step<'a> {
-        self.call.send(self.members[to], bytes, || self.call.engine.arena.copy_of(bytes))
+        self.call.send(self.members[to], bytes, || {
+            self.call.engine.arena.copy_of(&bytes.into()).expect("only scattered bytes can be too many")
+        })
     }
 
     pub fn receive(self, from: Rank) -> Step<'a> {

@@ -8,7 +8,7 @@ use super::{
     timeout::Purpose,
 };
 use crate::{
-    Data, Element, Error, ErrorKind, Rank, Result, Target,
+    Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
     collective::Call,
     memory::{Region, Span},
     protocol::{Completion, Content, Rounds, Schedule},
@@ -36,6 +36,29 @@ impl Communicator {
         }
         let message = format!("a buffer of {len} elements does not divide among {size} ranks; give each an equal part");
         Err(Error::new(ErrorKind::InvalidArgument, message))
+    }
+
+    /// The memory of a collective's target. A short scattered one is packed, and unpacked when it is handed back.
+    #[inline]
+    pub(super) fn take<B: Target>(&self, buffer: B) -> (Region, Result<()>) {
+        let (buffer, checked) = B::into_region(buffer);
+        (buffer.staged(self.roster().cut_overs.longest_whole(self.size())), checked)
+    }
+
+    /// As [`Self::call`], for an algorithm that takes a payload. `collective` names the call, given that one's bytes.
+    pub(super) fn call_with<P: Payload, T, F: Future<Output = Completion> + Send + 'static>(
+        &self,
+        data: P,
+        collective: impl FnOnce(usize) -> Result<Collective>,
+        output: Output<T>,
+        algorithm: impl FnOnce(Call, Span) -> F,
+    ) -> Operation<T> {
+        match self.keep(data) {
+            Ok(data) => {
+                self.call(collective(data.len()).and_then(signature::<P::Item>), output, |call| algorithm(call, data))
+            }
+            Err(error) => self.refuse(error, None, output),
+        }
     }
 
     #[inline]

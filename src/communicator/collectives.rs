@@ -44,10 +44,11 @@ impl Communicator {
 
     /// Fills every rank's `buffer` with the root's. All are equally long.
     pub fn broadcast_in_place<B: Target>(&self, root: Rank, buffer: B) -> Operation<B> {
-        let buffer = B::into_region(buffer);
+        let (buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
-        let checked =
-            self.check_root(root).and_then(|root| signature::<B::Item>(Collective::BroadcastInPlace { root, bytes }));
+        let checked = checked
+            .and_then(|()| self.check_root(root))
+            .and_then(|root| signature::<B::Item>(Collective::BroadcastInPlace { root, bytes }));
         let signature = match checked {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
@@ -63,9 +64,8 @@ impl Communicator {
 
     /// Gives the root the parts of all ranks, in rank order, and the others `None`. Parts may differ in length.
     pub fn gather<P: Payload>(&self, root: Rank, part: P) -> Operation<Option<Vec<Data<P::Item>>>> {
-        let signature = self.check_root(root).and_then(|root| signature::<P::Item>(Collective::Gather { root }));
-        let part = self.keep(part);
-        self.call(signature, calls::parts_if_any, |call| async move {
+        let collective = |_| self.check_root(root).map(|root| Collective::Gather { root });
+        self.call_with(part, collective, calls::parts_if_any, |call, part| async move {
             let parts = collective::gather(&call, root, part).await;
             call.end(parts.map(|parts| parts.map_or(Content::Nothing, Content::Parts))).await
         })
@@ -93,10 +93,12 @@ impl Communicator {
     /// Parts may differ in length, and no rank needs to know another's. A part from [`alloc`](Self::alloc) reaches the
     /// ranks on this host without a copy.
     pub fn allgather<P: Payload>(&self, part: P) -> Operation<Vec<Data<P::Item>>> {
-        let part = self.keep(part);
-        self.call(signature::<P::Item>(Collective::Allgather), calls::parts, |call| async move {
-            call.end(collective::allgather(&call, part).await.map(Content::Parts)).await
-        })
+        self.call_with(
+            part,
+            |_| Ok(Collective::Allgather),
+            calls::parts,
+            |call, part| async move { call.end(collective::allgather(&call, part).await.map(Content::Parts)).await },
+        )
     }
 
     /// Fills `buffer` with the parts of all ranks. It holds one part for each, all of one length, and this rank's is
@@ -105,10 +107,10 @@ impl Communicator {
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the length is not a multiple of the size.
     pub fn allgather_in_place<B: Target>(&self, buffer: B) -> Operation<B> {
-        let buffer = B::into_region(buffer);
+        let (buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
-        let checked = self
-            .check_divides::<B::Item>(bytes)
+        let checked = checked
+            .and_then(|()| self.check_divides::<B::Item>(bytes))
             .and_then(|()| signature::<B::Item>(Collective::AllgatherInPlace { bytes }));
         let signature = match checked {
             Ok(signature) => signature,
@@ -129,7 +131,10 @@ impl Communicator {
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless there is one part for each rank.
     pub fn alltoall<P: Payload>(&self, parts: impl IntoIterator<Item = P>) -> Operation<Vec<Data<P::Item>>> {
         // The iterator may be endless.
-        let parts: Vec<Span> = parts.into_iter().take(self.size() + 1).map(|part| self.keep(part)).collect();
+        let parts: Vec<Span> = match parts.into_iter().take(self.size() + 1).map(|part| self.keep(part)).collect() {
+            Ok(parts) => parts,
+            Err(error) => return self.refuse(error, None, calls::parts),
+        };
         let counted = self.check_part_count(parts.len(), parts.len() <= self.size());
         self.call(counted.and_then(|()| signature::<P::Item>(Collective::Alltoall)), calls::parts, |call| async move {
             call.end(collective::alltoall(&call, parts).await.map(Content::Parts)).await
@@ -141,23 +146,33 @@ impl Communicator {
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless the two have one length, a multiple of the size.
     pub fn alltoall_into<B: Target>(&self, parts: impl Payload<Item = B::Item>, buffer: B) -> Operation<B> {
-        self.alltoall_payload_into(parts, B::into_region(buffer))
+        self.alltoall_payload_into(parts, self.take(buffer))
     }
 
-    fn alltoall_payload_into<P: Payload, B: Target>(&self, parts: P, mut buffer: Region) -> Operation<B> {
+    fn alltoall_payload_into<P: Payload, B: Target>(
+        &self,
+        parts: P,
+        (mut buffer, checked): (Region, Result<()>),
+    ) -> Operation<B> {
         let bytes = buffer.len();
-        let checked = signature::<P::Item>(Collective::AlltoallInto { bytes }).and_then(|signature| {
-            check_same_len(size_of::<P::Item>(), P::bytes_of(&parts).len(), bytes)?;
+        let checked = checked.and_then(|()| {
+            let signature = signature::<P::Item>(Collective::AlltoallInto { bytes })?;
+            check_same_len(size_of::<P::Item>(), P::view(&parts)?.len(), bytes)?;
             self.check_divides::<P::Item>(bytes).map(|()| signature)
         });
         let signature = match checked {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
-        if let Some(rounds) = SmallAlltoall::chosen(self.roster(), P::bytes_of(&parts), &mut buffer) {
+        if let Some(rounds) =
+            P::view(&parts).ok().and_then(|parts| SmallAlltoall::chosen(self.roster(), &parts, &mut buffer))
+        {
             return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
         }
-        let parts = self.keep(parts);
+        let parts = match self.keep(parts) {
+            Ok(parts) => parts,
+            Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
+        };
         self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {
             let outcome = collective::alltoall_into(&call, parts, &mut buffer).await;
             call.end_in(buffer, bytes, outcome).await

@@ -9,6 +9,7 @@ mod point_to_point;
 mod reductions;
 mod subgroups;
 mod timeout;
+mod window;
 
 use std::{
     any::type_name,
@@ -23,13 +24,14 @@ pub use self::{
     key::Key,
     operation::Operation,
     point_to_point::{Any, Message, Select, Status},
+    window::{ReadWindow, Window},
 };
 use crate::{
     Buffer, Element, Error, ErrorKind, LinkStats, Rank, Result,
     collective::{CutOvers, Roster},
     memory::{ElementType, host_memory},
     progress::{Engine, Switchboard},
-    protocol::{Group, Protocol},
+    protocol::{Group, Protocol, WindowId},
     wire::ScopeId,
 };
 
@@ -55,10 +57,11 @@ impl Drop for Job {
     }
 }
 
-/// This rank's place in one group, which all its scopes and operations share.
+/// This rank's place in one group or window, which all its handles and operations share.
 struct Member {
     job: Arc<Job>,
     roster: Arc<Roster>,
+    window: Option<WindowId>,
 }
 
 impl Member {
@@ -70,7 +73,10 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.engine().lock().protocol.forget_group(self.roster.group.id);
+        match self.window {
+            Some(id) => self.engine().intervene(|core| core.protocol.release_window(id)),
+            None => self.engine().lock().protocol.forget_group(self.roster.group.id),
+        }
     }
 }
 
@@ -85,7 +91,12 @@ impl Communicator {
             job.0.lock().protocol.remember_group(roster.group.clone());
         }
         let scope = ScopeId::default().within(roster.group.id);
-        Self { member: Arc::new(Member { job, roster: Arc::new(roster) }), scope, calls: Arc::default(), timeout }
+        Self {
+            member: Arc::new(Member { job, roster: Arc::new(roster), window: None }),
+            scope,
+            calls: Arc::default(),
+            timeout,
+        }
     }
 
     #[inline]
@@ -136,7 +147,7 @@ impl Communicator {
     }
 
     /// A clone whose operations fail with [`Timeout`](ErrorKind::Timeout) when they take longer, counted from their
-    /// call. Its scopes and subgroups inherit that.
+    /// call. Its scopes, windows and subgroups inherit that.
     ///
     /// A timeout acts as dropping the [`Operation`] does. A collective that times out takes up to 250 ms more to ask
     /// which ranks are absent.
@@ -154,13 +165,7 @@ impl Communicator {
         element_type::<T>()?;
         let region =
             len.checked_mul(size_of::<T>()).and_then(|bytes| self.engine().arena.allocate(bytes, align_of::<T>()));
-        region.map(Buffer::new).ok_or_else(|| {
-            let (name, memory) = (type_name::<T>(), bytesize::ByteSize(host_memory() as u64));
-            Error::new(
-                ErrorKind::TooLarge,
-                format!("cannot allocate {len} of {name} on a host with {memory} of memory"),
-            )
-        })
+        region.map(Buffer::new).ok_or_else(|| too_large::<T>(len))
     }
 
     /// As [`alloc`](Self::alloc), with every byte zero.
@@ -172,8 +177,10 @@ impl Communicator {
 
     /// Leaves the job: delivers what was sent, says goodbye, and ends every clone, scope and subgroup on this rank.
     ///
-    /// Sends and collectives that have begun are finished first, so it waits for their other ends. It does not wait for
-    /// other ranks to shut down. Unmatched receives here fail with [`Closed`](ErrorKind::Closed), and unmatched sends
+    /// Sends and collectives that have begun are finished first, so it waits for their other ends, and a [`Window`] is
+    /// served until every rank has let go of it. It does not otherwise wait for other ranks to shut down.
+    ///
+    /// Unmatched receives here fail with [`Closed`](ErrorKind::Closed), and unmatched sends
     /// to this rank with [`PeerLeft`](ErrorKind::PeerLeft). [`Data`](crate::Data) stays readable.
     pub fn shutdown(&self) -> Operation<()> {
         self.wait_for(self.engine().begin(Protocol::shutdown), None, Purpose::Shutdown, operation::unit)
@@ -195,6 +202,12 @@ impl Communicator {
         let message = format!("there is no rank {rank}: this communicator has ranks 0 to {}", self.size() - 1);
         Error::new(ErrorKind::InvalidArgument, message)
     }
+}
+
+#[cold]
+fn too_large<T>(len: usize) -> Error {
+    let (name, memory) = (type_name::<T>(), bytesize::ByteSize(host_memory() as u64));
+    Error::new(ErrorKind::TooLarge, format!("cannot allocate {len} of {name} on a host with {memory} of memory"))
 }
 
 #[inline]

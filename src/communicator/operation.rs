@@ -38,7 +38,7 @@ pub struct Operation<T> {
 pub(super) type Output<T> = fn(Completion) -> Result<T>;
 
 enum State {
-    /// It ended within its call, having sent this many bytes.
+    /// It ended within its call, having moved this many bytes.
     Ended(Result<usize>, Content),
     Waiting(Wait),
     /// A collective has timed out, and the other ranks are being asked about it.
@@ -107,9 +107,9 @@ impl<T> Operation<T> {
         let engine = self.member.engine();
         match &mut self.state {
             State::Waiting(wait) => ready!(engine.poll(wait, cx)).map_or_else(|| self.time_out(cx), Poll::Ready),
-            State::Ended(Ok(sent), _) => {
-                ready!(engine.cooperate(*sent, cx));
-                Poll::Ready(Completion { len: *sent, ..Completion::default() })
+            State::Ended(Ok(moved), content) => {
+                ready!(engine.cooperate(*moved, cx));
+                Poll::Ready(Completion { len: *moved, ..Completion::of(mem::take(content)) })
             }
             State::Ended(Err(error), content) => Poll::Ready(Completion::failed(error.clone(), mem::take(content))),
             State::Inquiring(wait) => {

@@ -9,7 +9,7 @@ use crate::{
     Data, Element, Payload, Rank, Result, Tag, Target,
     memory::Span,
     protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sent, Sink},
-    wire::Envelope,
+    wire::{Envelope, Role},
 };
 
 /// A message that has been received.
@@ -108,8 +108,9 @@ impl Communicator {
         tag: impl Select<Tag>,
         buffer: B,
     ) -> Operation<(B, Status)> {
-        let expects = element_type::<B::Item>().map(Expects::Elements);
-        self.receive(from, tag, expects, Sink::Target(B::into_region(buffer)), |done| {
+        let (buffer, checked) = B::into_region(buffer);
+        let expects = checked.and_then(|()| element_type::<B::Item>()).map(Expects::Elements);
+        self.receive(from, tag, expects, Sink::Target(buffer), |done| {
             let status = status(&done);
             Ok((operation::target(done.error, done.content)?, status))
         })
@@ -156,7 +157,7 @@ impl Communicator {
 
     #[inline]
     fn send_with<P: Payload, T>(&self, to: Rank, tag: Tag, data: P, output: Output<T>) -> Operation<T> {
-        let len = P::bytes_of(&data).len();
+        let len = P::view(&data).map_or(0, |view| view.len());
         match self.in_job(to).and_then(|to| Ok((to, self.start_send(to, tag, data)?))) {
             Ok((to, Some(op))) => self.wait_for(op, None, Purpose::Send { to, tag }, output),
             ended => self.ended(ended.map(|_| len), Content::Nothing, output),
@@ -166,17 +167,21 @@ impl Communicator {
     /// `to` is a rank of the job. `None` if the message is out of this rank's hands already.
     #[inline(always)]
     fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
-        let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, collective: None };
-        Ok(match self.engine().send_now(to, &envelope, P::bytes_of(&data), None) {
+        let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, role: Role::Message };
+        let sent = P::view(&data)?.as_bytes().and_then(|bytes| self.engine().send_now(to, &envelope, bytes, None));
+        Ok(match sent {
             Some(Sent::Already) => None,
             Some(Sent::Underway(op)) => Some(op),
-            None => Some(self.engine().send(to, envelope, self.keep(data), None)),
+            None => Some(self.engine().send(to, envelope, self.keep(data)?, None)),
         })
     }
 
     /// The payload in a form that outlives its call. A borrowed one is copied to where neighbours can read it in place.
-    pub(super) fn keep<P: Payload>(&self, data: P) -> Span {
-        P::into_span(data).unwrap_or_else(|borrowed| self.engine().arena.copy_of(P::bytes_of(&borrowed)))
+    pub(super) fn keep<P: Payload>(&self, data: P) -> Result<Span> {
+        let len = P::view(&data)?.len();
+        P::into_span(data).or_else(|borrowed| {
+            self.engine().arena.copy_of(&P::view(&borrowed)?).ok_or_else(|| super::too_large::<u8>(len))
+        })
     }
 
     #[inline(always)]

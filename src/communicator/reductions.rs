@@ -27,9 +27,11 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     pub fn allreduce<B: Target>(&self, buffer: B, op: impl Reduce<B::Item>) -> Operation<B> {
-        let (buffer, operator) = (B::into_region(buffer), Operator::new(op));
+        let ((buffer, checked), operator) = (self.take(buffer), Operator::new(op));
         let bytes = buffer.len();
-        let signature = match signature::<B::Item>(Collective::Allreduce { bytes, operator: operator.name() }) {
+        let signature = match checked
+            .and_then(|()| signature::<B::Item>(Collective::Allreduce { bytes, operator: operator.name() }))
+        {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
@@ -49,11 +51,10 @@ impl Communicator {
         data: P,
         op: impl Reduce<P::Item>,
     ) -> Operation<Option<Data<P::Item>>> {
-        let (data, operator) = (self.keep(data), Operator::new(op));
-        let signature = self.check_root(root).and_then(|root| {
-            signature::<P::Item>(Collective::Reduce { root, bytes: data.len(), operator: operator.name() })
-        });
-        self.call(signature, calls::data_if_any, |call| async move {
+        let operator = Operator::new(op);
+        let name = operator.name();
+        let collective = |bytes| self.check_root(root).map(|root| Collective::Reduce { root, bytes, operator: name });
+        self.call_with(data, collective, calls::data_if_any, |call, data| async move {
             let result = collective::reduce(&call, root, data, &operator).await;
             call.end(result.map(|result| result.map_or(Content::Nothing, Content::Data))).await
         })
@@ -63,12 +64,16 @@ impl Communicator {
     ///
     /// Each rank gets `len / size` elements, and the first `len % size` ranks one more.
     pub fn reduce_scatter<P: Payload>(&self, data: P, op: impl Reduce<P::Item>) -> Operation<Data<P::Item>> {
-        let (data, operator) = (self.keep(data), Operator::new(op));
-        let signature =
-            signature::<P::Item>(Collective::ReduceScatter { bytes: data.len(), operator: operator.name() });
-        self.call(signature, calls::data, |call| async move {
-            call.end(collective::reduce_scatter(&call, data, &operator).await.map(Content::Data)).await
-        })
+        let operator = Operator::new(op);
+        let name = operator.name();
+        self.call_with(
+            data,
+            |bytes| Ok(Collective::ReduceScatter { bytes, operator: name }),
+            calls::data,
+            |call, data| async move {
+                call.end(collective::reduce_scatter(&call, data, &operator).await.map(Content::Data)).await
+            },
+        )
     }
 
     /// Replaces each rank's `buffer` with the reduction of those of all ranks up to and including it.
@@ -86,13 +91,13 @@ impl Communicator {
     }
 
     fn scan_as<B: Target, T>(&self, prefix: Prefix, buffer: B, operator: Operator, output: Output<T>) -> Operation<T> {
-        let buffer = B::into_region(buffer);
+        let (buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
         let collective = match prefix {
             Prefix::Inclusive => Collective::Scan { bytes, operator: operator.name() },
             Prefix::Exclusive => Collective::ExclusiveScan { bytes, operator: operator.name() },
         };
-        let signature = match signature::<B::Item>(collective) {
+        let signature = match checked.and_then(|()| signature::<B::Item>(collective)) {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), output),
         };

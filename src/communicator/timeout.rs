@@ -32,6 +32,9 @@ pub enum Purpose {
         call: CallId,
         signature: Signature,
     },
+    Access {
+        owner: Rank,
+    },
     Shutdown,
 }
 
@@ -67,6 +70,7 @@ impl Timeout {
                     [(unfinished[0] || !unfinished[1], receive(Some(from), Some(tag))), (unfinished[1], send(to, tag))];
                 halves.into_iter().filter(|(unfinished, _)| *unfinished).map(|(_, half)| half).collect()
             }
+            Purpose::Access { owner } => vec![(Some(owner), format!("an access to the window of rank {owner}"))],
             Purpose::Collective { .. } | Purpose::Shutdown => {
                 vec![(None, "other ranks to finish what it began; its shutdown goes on".into())]
             }

@@ -18,7 +18,7 @@ use std::{
 };
 
 use super::{
-    Mapping, Region, Span,
+    Mapping, Region, Span, View,
     cooling::{self, Cooling},
     free_list::FreeList,
     mapping::file_size_limit,
@@ -128,11 +128,27 @@ impl Arena {
         shared.or_else(|| Region::zeroed(len, align.max(ALIGN)))
     }
 
-    /// A copy of `bytes`, in shared memory where that pays.
-    pub fn copy_of(&self, bytes: &[u8]) -> Span {
-        let Some(mut region) = self.allocate_shared(bytes.len()) else { return Span::copy_of(bytes) };
-        region.copy_from_slice(bytes);
-        region.into()
+    /// A copy of `bytes`, in shared memory where that pays. `None` if the host cannot hold it.
+    pub fn copy_of(&self, bytes: &View) -> Option<Span> {
+        let mut region = match (self.allocate_shared(bytes.len()), bytes.as_bytes()) {
+            (Some(region), _) => region,
+            (None, Some(bytes)) => return Some(Span::copy_of(bytes)),
+            // A layout that repeats its elements can be far longer than its buffer.
+            (None, None) => self.allocate(bytes.len(), 1)?,
+        };
+        region.copy_from(bytes);
+        Some(region.into())
+    }
+
+    /// Zeros, which peers can map if there is room, however few they are.
+    pub fn allocate_pane(&self, len: usize, align: usize) -> Option<Region> {
+        let shared = (len > 0 && align <= SMALLEST_BLOCK).then(|| self.allocate_shared(len.max(SMALLEST_BLOCK)));
+        let Some(mut region) = shared.flatten() else {
+            return Region::zeroed(Some(len).filter(|&len| len <= self.largest_allocation)?, align.max(ALIGN));
+        };
+        region.truncate(len);
+        region.fill(0);
+        Some(region)
     }
 
     /// Lets go of all lent memory that its borrowers have released.
@@ -307,9 +323,13 @@ mod tests {
         }
     }
 
+    fn filled(arena: &Arena, byte: u8, len: usize) -> Span {
+        arena.copy_of(&vec![byte; len][..].into()).unwrap()
+    }
+
     /// A mebibyte of sevens under a lease, and the flag that releases it.
     fn lent(arena: &Arena) -> (Span, Arc<AtomicBool>) {
-        let (span, released) = (arena.copy_of(&vec![7; MIB]), Arc::new(AtomicBool::new(false)));
+        let (span, released) = (filled(arena, 7, MIB), Arc::new(AtomicBool::new(false)));
         span.lend(Box::new(released.clone()));
         (span, released)
     }
@@ -355,7 +375,7 @@ mod tests {
     #[test]
     fn an_idle_arena_gives_back_all_but_what_is_in_use_or_lent() {
         let arena = Arena::new(8 * MIB);
-        let (kept, unused) = (arena.copy_of(&vec![1; MIB]), arena.copy_of(&vec![2; 4 * MIB]));
+        let (kept, unused) = (filled(&arena, 1, MIB), filled(&arena, 2, 4 * MIB));
         drop((lent(&arena), unused));
         assert_eq!(resident(arena.file().unwrap()), 6 * MIB);
         (0..IDLE_TICKS).for_each(|_| arena.tidy());
@@ -367,7 +387,7 @@ mod tests {
     fn lent_memory_outlives_the_arena_whichever_is_dropped_first() {
         let arena = Arena::new(8 * MIB);
         let file = arena.file().unwrap().try_clone_to_owned().unwrap();
-        let (before, after, unlent) = (lent(&arena), lent(&arena), arena.copy_of(&vec![1; MIB]));
+        let (before, after, unlent) = (lent(&arena), lent(&arena), filled(&arena, 1, MIB));
         drop((before, arena, after, unlent));
         assert_eq!(resident(&file), 2 * MIB);
     }

@@ -32,15 +32,15 @@ impl<T: Element> Data<T> {
         Self { span, element: PhantomData }
     }
 
-    /// Fails unless `span` is a whole number of elements. Copies if it is misaligned.
+    /// Fails unless `span` is a whole number of elements. Copies if it is misaligned or scattered.
     pub(crate) fn from_span(span: Span) -> Result<Self> {
         if !span.len().is_multiple_of(size_of::<T>()) {
             let (len, name, size) = (span.len(), type_name::<T>(), size_of::<T>());
             let message = format!("{len} bytes are not a whole number of {name}, which takes {size} bytes");
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
-        let fits = span.is_empty() || span.address().is_multiple_of(align_of::<T>());
-        Ok(Self::aligned(if fits { span } else { Region::copy_of(&span, align_of::<T>()).into() }))
+        let fits = span.is_contiguous() && (span.is_empty() || span.address().is_multiple_of(align_of::<T>()));
+        Ok(Self::aligned(if fits { span } else { Region::packed(&span.view(), align_of::<T>()).into() }))
     }
 
     pub(crate) fn into_span(self) -> Span {

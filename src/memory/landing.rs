@@ -35,6 +35,14 @@ impl Landing {
         Some(piece)
     }
 
+    /// As `take`, for as much of the front of `range` as lies in one run.
+    pub fn take_run(&mut self, range: Range<usize>) -> Option<Region> {
+        let mut piece = self.take(range.clone())?;
+        let rest = piece.split_off(piece.first_run_len());
+        self.give_back(range.start + piece.len(), rest);
+        Some(piece)
+    }
+
     /// Returns the unfilled end of a piece, which begins at `offset`.
     pub fn give_back(&mut self, offset: usize, piece: Region) {
         // An empty piece may begin where a hole does, and must not replace it.

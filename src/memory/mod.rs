@@ -5,32 +5,47 @@
 //! - A [`Region`] is the only way to its bytes. It can be split, and no two regions overlap.
 //! - A [`Span`] is a shared view of bytes that nobody writes.
 //!
+//! The bytes of either may be *scattered*: chosen by a [`Layout`], or a part of a window's [`Pane`], which others touch
+//! meanwhile. Such bytes are split and sliced by their place in the stream like any others, but they are packed and
+//! unpacked, and dereferencing them panics.
+//!
 //! A peer on the same host reaches these bytes without a handle. It writes only to a hole of a [`Landing`], reads only
 //! a span that a transfer holds, and keeps reading after that only under a [`Lease`].
 
 mod allocation;
 mod arena;
 mod buffer;
+mod concurrent;
 mod cooling;
 mod data;
 mod element;
 mod free_list;
 mod landing;
+mod layout;
 mod mapping;
+mod pane;
 mod payload;
+mod place;
 mod region;
 mod span;
+mod strided;
 mod target;
+mod view;
 
 pub use self::{
     arena::{Arena, host_memory},
     buffer::Buffer,
+    concurrent::Combiner,
     data::Data,
     element::{Element, ElementType},
     landing::Landing,
+    layout::Layout,
     mapping::{Mapping, sealed_memfd},
+    pane::Pane,
     payload::Payload,
     region::{Region, Whole},
     span::{Access, Lease, Span, Surrendered},
+    strided::Strided,
     target::Target,
+    view::View,
 };

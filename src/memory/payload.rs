@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use super::{Buffer, Data, Element, Region, Span};
+use super::{Buffer, Data, Element, Region, Span, View};
+use crate::Result;
 
-/// What can be sent: vectors, slices, arrays, strings, numbers, [`Bytes`], [`Data`] and [`Buffer`]. Sealed.
+/// What can be sent: vectors, slices, arrays, strings, numbers, [`Bytes`], [`Data`] and [`Buffer`], and any of these
+/// under a [`Layout`](crate::Layout). Sealed.
 ///
 /// An owned value is not copied; a borrowed one is, during the call. `&Data` and `&Bytes` are shared, not copied.
 pub trait Payload: sealed::Payload {
@@ -15,12 +17,15 @@ pub trait Payload: sealed::Payload {
 }
 
 pub(super) mod sealed {
-    use crate::memory::Span;
+    use crate::{
+        Result,
+        memory::{Span, View},
+    };
 
     pub trait Payload: Sized {
-        fn bytes_of(payload: &Self) -> &[u8];
+        fn view(payload: &Self) -> Result<View<'_>>;
 
-        /// The bytes in a form that can be kept, or the payload back if that would take a copy.
+        /// The bytes in a form that can be kept, or the payload back if that would take a copy. `view` has succeeded.
         fn into_span(payload: Self) -> Result<Span, Self> {
             Err(payload)
         }
@@ -32,7 +37,7 @@ struct Shared<P>(P);
 
 impl<P: sealed::Payload> AsRef<[u8]> for Shared<P> {
     fn as_ref(&self) -> &[u8] {
-        P::bytes_of(&self.0)
+        P::view(&self.0).ok().and_then(|view| view.as_bytes()).expect("a slice has no layout")
     }
 }
 
@@ -40,9 +45,9 @@ macro_rules! payloads {
     ($([$($generics:tt)*] $type:ty => $item:ty $(, |$owned:ident| $span:expr)?;)*) => { $(
         impl<$($generics)*> sealed::Payload for $type {
             #[inline]
-            fn bytes_of(payload: &Self) -> &[u8] {
+            fn view(payload: &Self) -> Result<View<'_>> {
                 let elements: &[$item] = payload[..].as_ref();
-                bytemuck::cast_slice(elements)
+                Ok(bytemuck::cast_slice(elements).into())
             }
 
             $(fn into_span($owned: Self) -> Result<Span, Self> {
@@ -83,8 +88,8 @@ macro_rules! scalars {
     ($($type:ty)*) => { $(
         impl sealed::Payload for $type {
             #[inline]
-            fn bytes_of(payload: &Self) -> &[u8] {
-                bytemuck::bytes_of(payload)
+            fn view(payload: &Self) -> Result<View<'_>> {
+                Ok(bytemuck::bytes_of(payload).into())
             }
         }
 

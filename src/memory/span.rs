@@ -7,12 +7,11 @@ use std::{
     fmt, mem,
     ops::{Deref, Range},
     ptr::NonNull,
-    slice,
     sync::{Arc, Mutex},
 };
 
-use super::Region;
-use crate::sync::lock;
+use super::{Layout, Region, View, place::Place};
+use crate::{Result, sync::lock};
 
 /// A peer's right to read memory of the arena in place.
 pub trait Lease: Send + Sync {
@@ -31,7 +30,7 @@ pub(super) fn all_released(leases: &mut Leases) -> bool {
 /// A view of immutable bytes, cheap to clone and slice.
 #[derive(Clone)]
 pub struct Span {
-    bytes: NonNull<[u8]>,
+    place: Place,
     owner: Option<Arc<Owner>>,
 }
 
@@ -65,11 +64,11 @@ impl Drop for Frozen {
 impl Span {
     fn new(owner: Owner) -> Self {
         let owner = Arc::new(owner);
-        let bytes = match &*owner {
-            Owner::Frozen(frozen) => &*frozen.region,
-            Owner::Foreign(foreign) => (**foreign).as_ref(),
+        let place = match &*owner {
+            Owner::Frozen(frozen) => frozen.region.place().clone(),
+            Owner::Foreign(foreign) => Place::new(NonNull::from((**foreign).as_ref())),
         };
-        Self { bytes: NonNull::from(bytes), owner: Some(owner) }
+        Self { place, owner: Some(owner) }
     }
 
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
@@ -84,22 +83,64 @@ impl Span {
     /// Panics as slicing does.
     #[must_use]
     pub fn slice(&self, range: Range<usize>) -> Self {
-        Self { bytes: NonNull::from(&self[range]), owner: self.owner.clone() }
+        Self { place: self.place.slice(range), owner: self.owner.clone() }
     }
 
-    // `len` and `address` make no reference to the bytes, which a neighbour may be writing.
+    /// The elements of `size` bytes that `layout` chooses.
+    pub(super) fn select(self, layout: &Layout, size: usize) -> Result<Self> {
+        Ok(Self { place: self.place.select(layout, size)?, ..self })
+    }
+
+    /// The same contiguous bytes, for when others write them meanwhile.
+    pub(super) fn concurrent(self) -> Self {
+        Self { place: self.place.concurrent(None), ..self }
+    }
+
+    #[inline]
+    pub(super) fn place(&self) -> &Place {
+        &self.place
+    }
+
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        // SAFETY: the span keeps the bytes, which nobody writes unless they are concurrent.
+        unsafe { View::new(self.place.clone()) }
+    }
+
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.place.is_contiguous()
+    }
+
+    /// The mean length of the runs that it lies in, or zero if it is a window's.
+    pub fn run_len(&self) -> usize {
+        self.place.run_len()
+    }
+
+    /// The same bytes in one piece, copied if they are scattered.
+    #[must_use]
+    pub fn packed(self) -> Self {
+        if self.is_contiguous() { self } else { Region::packed(&self.view(), align_of::<u128>()).into() }
+    }
+
+    // None of these three makes a reference to the bytes, which a neighbour may be writing.
     #[inline]
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.place.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     pub fn address(&self) -> usize {
-        self.bytes.as_ptr().expose_provenance()
+        self.place.bytes().as_ptr().expose_provenance()
     }
 
     fn lendable(&self) -> Option<&Frozen> {
         match self.owner.as_deref()? {
-            Owner::Frozen(frozen) if frozen.region.block().is_some() => Some(frozen),
+            Owner::Frozen(frozen) if frozen.region.block().is_some() && self.is_contiguous() => Some(frozen),
             _ => None,
         }
     }
@@ -134,13 +175,17 @@ impl Span {
 
     /// Makes the bytes writable, or hands the span back if another span or a peer can see them.
     pub fn thaw(mut self) -> Result<Region, Self> {
-        let (address, len) = (self.address(), self.len());
+        let (address, len) = (self.is_contiguous().then(|| self.address()), self.len());
         let Some(Owner::Frozen(frozen)) = self.owner.as_mut().and_then(Arc::get_mut) else { return Err(self) };
-        if !all_released(&mut lock(&frozen.leases)) {
+        // Scattered bytes thaw only as the very region that they were.
+        let is_plain = frozen.region.is_contiguous();
+        let suits = if address.is_some() { is_plain } else { !is_plain && frozen.region.len() == len };
+        if !suits || !all_released(&mut lock(&frozen.leases)) {
             return Err(self);
         }
         let mut region = mem::take(&mut frozen.region);
-        if address != region.address() {
+        let Some(address) = address else { return Ok(region) };
+        if len > 0 && address != region.address() {
             region = region.split_off(address - region.address());
         }
         region.truncate(len);
@@ -182,7 +227,7 @@ impl Surrendered {
 
 impl Default for Span {
     fn default() -> Self {
-        Self { bytes: NonNull::slice_from_raw_parts(NonNull::dangling(), 0), owner: None }
+        Self { place: Place::EMPTY, owner: None }
     }
 }
 
@@ -192,7 +237,7 @@ impl Deref for Span {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes were borrowed from the owner, which is alive and has not been borrowed mutably since.
-        unsafe { slice::from_raw_parts(self.bytes.as_ptr().cast(), self.bytes.len()) }
+        unsafe { self.place.bytes().as_ref() }
     }
 }
 

@@ -3,8 +3,10 @@
 use bytes::BytesMut;
 
 use super::{Buffer, Element, Region};
+use crate::Result;
 
-/// What can be filled in place: vectors, boxed slices, arrays, numbers, [`BytesMut`] and [`Buffer`]. Sealed.
+/// What can be filled in place: vectors, boxed slices, arrays, numbers, [`BytesMut`] and [`Buffer`], and any of
+/// these under a [`Layout`](crate::Layout). Sealed.
 ///
 /// Its length is the room that it offers, and never changes. The operation owns it, and hands it back; after a failure,
 /// see [`Error::take_buffer`](crate::Error::take_buffer).
@@ -14,10 +16,11 @@ pub trait Target: sealed::Target + Send + 'static {
 }
 
 pub(super) mod sealed {
-    use crate::memory::Region;
+    use crate::{Result, memory::Region};
 
     pub trait Target {
-        fn into_region(target: Self) -> Region;
+        /// Even with an error, the region holds the target.
+        fn into_region(target: Self) -> (Region, Result<()>);
         /// Undoes `into_region`.
         fn from_region(region: Region) -> Self;
     }
@@ -33,8 +36,8 @@ macro_rules! targets {
     ($([$($generics:tt)*] $type:ty => $item:ty, $into:expr, $from:expr;)*) => { $(
         impl<$($generics)*> sealed::Target for $type {
             #[inline(always)]
-            fn into_region(target: Self) -> Region {
-                convert(target, $into)
+            fn into_region(target: Self) -> (Region, Result<()>) {
+                (convert(target, $into), Ok(()))
             }
 
             #[inline(always)]

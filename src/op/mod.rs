@@ -28,6 +28,7 @@
 //! ```
 
 mod builtin;
+mod by_name;
 mod custom;
 mod dispatch;
 #[cfg(feature = "half")]
@@ -40,7 +41,7 @@ mod tests;
 use std::fmt;
 
 pub use self::builtin::{BitAnd, BitOr, BitXor, Builtin, Max, Min, Product, Sum};
-pub(crate) use self::operator::Operator;
+pub(crate) use self::{by_name::combiner, operator::Operator};
 
 /// An associative operator on elements of type `T`. It need not commute.
 ///

@@ -45,6 +45,7 @@ pub struct Engine {
     pub arena: Arc<Arena>,
     pub hosts: Hosts,
     pace: Pace,
+    has_met_trouble: Arc<AtomicBool>,
     core: Mutex<Core>,
     alarm: Alarm,
 
@@ -100,6 +101,7 @@ impl Engine {
             arena,
             hosts,
             pace,
+            has_met_trouble: core.protocol.has_met_trouble.clone(),
             core: Mutex::new(core),
             alarm,
             contenders,
@@ -112,6 +114,12 @@ impl Engine {
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
         Locked(Some(self.core.try_lock().unwrap_or_else(|_| self.contend())))
+    }
+
+    /// False as long as no rank has departed, and this one has not begun to leave.
+    #[inline]
+    pub fn is_troubled(&self) -> bool {
+        self.has_met_trouble.load(Ordering::Relaxed)
     }
 
     #[cold]

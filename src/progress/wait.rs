@@ -256,7 +256,11 @@ impl Engine {
         _companion = wait.companion.map(|companion| core.protocol.abandon(companion));
         content = core.protocol.abandon(wait.op);
         // Nobody may be driving now, but the executor is armed only if there was nothing to do.
-        if core.push_out() || core.protocol.has_copies() || core.protocol.due() > 0 {
+        if core.push_out()
+            || core.protocol.has_copies()
+            || core.protocol.due() > 0
+            || !core.protocol.operations.runnable.is_empty()
+        {
             self.disarm(&mut core);
         }
         content

@@ -66,11 +66,16 @@ impl Protocol {
         if let Some(error) = self.calls.error(call.scope.group()) {
             return Err(error.clone());
         }
+        Ok(self.enter_call(call))
+    }
+
+    #[inline(always)]
+    pub(super) fn enter_call(&mut self, call: CallId) -> (OpId, bool) {
         let op = self.operations.begin(State::Running, None, 0, usize::MAX);
         self.operations[op].group = call.scope.group();
         let is_first = !self.calls.is_live(call);
         self.operations[op].state = State::Calling(self.calls.live.insert(call, self.mailbox.tick(), op));
-        Ok((op, is_first))
+        (op, is_first)
     }
 
     pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
@@ -89,6 +94,10 @@ impl Protocol {
                 self.calls.ended.pop_front();
             }
             self.calls.ended.push_back(call);
+            // The only call in a window's scope is its release. If that fails, the window lasts as long as the rank.
+            if error.is_none() && !self.windows.is_empty() {
+                self.close_window(call.scope.group());
+            }
         }
         if let Some(error) = &mut error {
             let first = self.break_for(self.operations[op].group, error);

@@ -117,10 +117,10 @@ impl Copy {
     pub fn run(&mut self) {
         self.moved = match &mut self.work {
             Work::Read { chunk, into } => chunk.memory.read(chunk.remote(), into),
-            Work::Write { chunk, from } => chunk.memory.write(from, chunk.remote()),
+            Work::Write { chunk, from } => chunk.memory.write(&from.view(), chunk.remote()),
             Work::Local(Local { data, target, copied, .. }) => {
                 let range = *copied..data.len().min(*copied + LARGEST_CHUNK);
-                target[range.clone()].copy_from_slice(&data[range.clone()]);
+                target.copy_at(range.start, &data.view().slice(range.clone()));
                 range.len()
             }
             Work::Pack(pack, codec) => return pack.run(codec),

@@ -26,6 +26,8 @@ pub struct Incoming {
     pub len: usize,
     pub landing: Landing,
     missing: usize,
+    /// The mean length of the runs that the landing lies in.
+    run_len: usize,
     /// The landing is the receive's own target.
     in_target: bool,
     /// Where the landing is, for a sender that could write there.
@@ -72,13 +74,26 @@ impl Protocol {
                 format!("rank {} has no memory for {len} bytes from rank {rank}; send them in parts", self.rank);
             return self.fail_receive(receive, Error::blaming(ErrorKind::TooLarge, [rank], message));
         };
-        let destination = memory.is_some().then(|| locate(&self.arena, region.address()));
-        let readable = memory.zip(source).filter(|(memory, source)| memory.reach(*source, Direction::In).is_some());
-        let claim_slot = readable.as_ref().and_then(|_| peer.take_claim_slot(len));
+        // A layout is known only to its own rank, so that is the one to copy.
+        let destination = (memory.is_some() && region.is_contiguous()).then(|| locate(&self.arena, region.address()));
+        let run_len = region.run_len();
+        let readable = (memory.zip(source))
+            .filter(|(memory, source)| memory.reach(*source, Direction::In).is_some_and(|reach| reach.suits(run_len)));
+        let claim_slot = readable.as_ref().and(destination).and_then(|_| peer.take_claim_slot(len));
         let landing = Landing::new(region, len);
         let (missing, exposed, pieces_out) = (len, claim_slot.is_some(), 0);
-        let incoming =
-            Incoming { receive, len, landing, missing, in_target, destination, exposed, claim_slot, pieces_out };
+        let incoming = Incoming {
+            receive,
+            len,
+            landing,
+            missing,
+            in_target,
+            destination,
+            exposed,
+            claim_slot,
+            pieces_out,
+            run_len,
+        };
         peer.incoming.insert(id, incoming);
 
         match (readable, claim_slot.zip(destination)) {
@@ -99,9 +114,9 @@ impl Protocol {
     pub(super) fn request(&mut self, rank: Rank, id: TransferId, range: Range<usize>) {
         let peer = self.peers.at(rank);
         if let Some(incoming) = peer.incoming.get_mut(&id).filter(|_| peer.connection == Connection::Open) {
-            let destination = incoming.destination;
+            let Incoming { destination, run_len, .. } = *incoming;
             incoming.exposed |= destination.is_some();
-            if destination.is_some() || !self.want_in_berths(rank, id, range.clone()) {
+            if destination.is_some() || !self.want_in_berths(rank, id, range.clone(), run_len) {
                 self.peers.tell(rank, Frame::Request { id, extent: range.into(), destination });
             }
         }
@@ -119,9 +134,7 @@ impl Protocol {
         offset: usize,
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        self.place_of(rank, id, offset, bytes.len())
-            .ok_or("it sent a fragment that belongs nowhere")?
-            .copy_from_slice(bytes);
+        self.place_of(rank, id, offset, bytes.len()).ok_or("it sent a fragment that belongs nowhere")?.unpack(0, bytes);
         self.fragment_landed(rank, id, bytes.len());
         Ok(())
     }

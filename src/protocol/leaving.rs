@@ -2,13 +2,13 @@
 
 use super::{
     Content, Label, OpId, Protocol, Waiter,
-    mailbox::{Body, Debt},
+    mailbox::{Body, Class, Debt},
     operations::State,
     peer::Connection,
 };
 use crate::{
     Error, ErrorKind,
-    wire::{Cause, Departure, Frame, Refusal},
+    wire::{Cause, Departure, Frame, Refusal, Role},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +28,8 @@ impl Protocol {
         self.shutdowns.push(op);
         if self.phase == Phase::Running {
             self.phase = Phase::Leaving;
-            self.fail_receives(&self.closed(), |pattern| !pattern.collective);
+            self.note_trouble();
+            self.fail_receives(&self.closed(), |pattern| pattern.class == Class::Message);
             self.turn_away_unwanted();
             for rank in self.peers.linked() {
                 self.peers.at(rank).announce_leaving = true;
@@ -43,7 +44,7 @@ impl Protocol {
     }
 
     pub(super) fn advance_shutdown(&mut self) {
-        let finished_here = self.calls.is_empty() && self.copies.locals == 0;
+        let finished_here = self.release_windows() && self.calls.is_empty() && self.copies.locals == 0;
         if self.phase == Phase::Leaving && finished_here && self.peers.iter().all(|(_, peer)| peer.is_idle()) {
             self.phase = Phase::Parting;
             for rank in self.peers.linked() {
@@ -78,10 +79,11 @@ impl Protocol {
     #[inline]
     pub(super) fn refusal(&mut self, label: &Label) -> Option<Refusal> {
         let Some(call) = label.envelope.call() else {
-            return (self.phase != Phase::Running).then_some(Refusal::Leaving);
+            // The receive for a reply was there first, so it has been dropped.
+            return (self.phase != Phase::Running || label.envelope.role != Role::Message).then_some(Refusal::Leaving);
         };
         let group = call.scope.group();
-        if self.phase != Phase::Running && !self.calls.is_live(call) {
+        if self.phase != Phase::Running && !self.calls.is_live(call) && !self.windows.contains_key(&group) {
             // Its sender waits for a call that this rank will never make.
             self.break_by(group, Cause::Departed { rank: self.rank, how: Departure::Left });
         }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Rank, Tag,
     memory::{Access, Span},
-    wire::{CallId, Envelope, GroupId, Location, ScopeId, TransferId},
+    wire::{CallId, Envelope, GroupId, Location, Role, ScopeId, TransferId},
 };
 
 /// Which messages a receive takes. Compact, since it is compared for every message.
@@ -22,7 +22,18 @@ pub struct Pattern {
     tag: Tag,
     source: u32,
     shape: u8,
-    pub collective: bool,
+    pub class: Class,
+}
+
+/// Messages of different classes never match.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Class {
+    #[default]
+    Message,
+    Step,
+    /// No receive is posted for these.
+    Request,
+    Reply,
 }
 
 /// A pattern's shape says which of source and tag it leaves open. One pattern of each shape fits a given message.
@@ -36,12 +47,22 @@ impl Pattern {
     #[inline]
     pub fn new(scope: ScopeId, source: Option<Rank>, tag: Option<Tag>) -> Self {
         let shape = usize::from(source.is_none()) * ANY_SOURCE + usize::from(tag.is_none()) * ANY_TAG;
-        Self { scope, tag: tag.unwrap_or(0), source: source.unwrap_or(0) as u32, shape: shape as u8, collective: false }
+        Self {
+            scope,
+            tag: tag.unwrap_or(0),
+            source: source.unwrap_or(0) as u32,
+            shape: shape as u8,
+            class: Class::Message,
+        }
     }
 
     #[inline]
     pub fn of_call(call: CallId, source: Rank) -> Self {
-        Self { collective: true, ..Self::new(call.scope, Some(source), Some(call.order)) }
+        Self { class: Class::Step, ..Self::new(call.scope, Some(source), Some(call.order)) }
+    }
+
+    pub fn of_reply(scope: ScopeId, source: Rank, tag: Tag) -> Self {
+        Self { class: Class::Reply, ..Self::new(scope, Some(source), Some(tag)) }
     }
 
     #[inline]
@@ -49,10 +70,10 @@ impl Pattern {
         (self.shape() & ANY_SOURCE == 0).then_some(self.source as Rank)
     }
 
-    /// The group whose collectives it belongs to, unless it is the user's.
+    /// The group whose collectives it belongs to, if any.
     #[inline]
     pub fn collective_group(&self) -> Option<GroupId> {
-        self.collective.then(|| self.scope.group())
+        (self.class == Class::Step).then(|| self.scope.group())
     }
 
     #[inline]
@@ -64,7 +85,13 @@ impl Pattern {
     fn fitting(Label { source, envelope, .. }: &Label, shape: usize) -> Self {
         let (source, tag) =
             ((shape & ANY_SOURCE == 0).then_some(*source), (shape & ANY_TAG == 0).then_some(envelope.tag));
-        Self { collective: envelope.collective.is_some(), ..Self::new(envelope.scope, source, tag) }
+        let class = match envelope.role {
+            Role::Message => Class::Message,
+            Role::Step { .. } => Class::Step,
+            Role::Request { .. } => Class::Request,
+            Role::Reply | Role::Rebuff { .. } => Class::Reply,
+        };
+        Self { class, ..Self::new(envelope.scope, source, tag) }
     }
 }
 

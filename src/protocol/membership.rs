@@ -1,19 +1,20 @@
 //! Which ranks are still there, and what becomes of operations that need one that is not.
 
-use std::{fmt, io, mem};
+use std::{fmt, io, mem, sync::atomic::Ordering};
 
 use super::{
     LinkStats, Protocol,
     group::WHOLE_JOB,
     intake::Violation,
     leaving::Phase,
+    mailbox::Class,
     peer::{Connection, Peer},
     scheduler::Awaited,
 };
 use crate::{
     Error, ErrorKind, Rank,
     transport::Link,
-    wire::{Compression, Departure, Frame, GroupId, Wish},
+    wire::{Compression, Departure, Frame, GroupId, Role, Wish},
 };
 
 /// What the settings of a link's two ranks come to.
@@ -148,7 +149,14 @@ impl Protocol {
             peer.connection = Connection::Closing;
             peer.departure = Some((how, error));
             self.peers.to_close.push(rank);
+            self.forget_requests(rank);
+            self.note_trouble();
         }
+    }
+
+    pub(super) fn note_trouble(&self) {
+        // Relaxed: whoever must see this has heard of the cause through the executor's lock.
+        self.has_met_trouble.store(true, Ordering::Relaxed);
     }
 
     /// The link is gone, and holds no memory any more.
@@ -174,6 +182,7 @@ impl Protocol {
         peer.announce_leaving = false;
         peer.control.clear();
         let still_reading = peer.may_touch_memory();
+        self.note_trouble();
         self.end_sends(rank, &error, still_reading);
         self.end_transfers_from(rank);
         self.peers.at(rank).release_memory();
@@ -190,8 +199,8 @@ impl Protocol {
         self.silent_ranks += usize::from(!peer.is_silent());
         peer.leaving = true;
         let error = self.left(rank);
-        self.fail_queued(rank, &error, |envelope| envelope.collective.is_none());
-        self.fail_receives(&error, |pattern| pattern.source() == Some(rank) && !pattern.collective);
+        self.fail_queued(rank, &error, |envelope| envelope.role == Role::Message);
+        self.fail_receives(&error, |pattern| pattern.source() == Some(rank) && pattern.class == Class::Message);
         self.close_ranks();
     }
 

@@ -24,14 +24,18 @@ mod scheduler;
 mod send;
 mod stats;
 mod tally;
+mod windows;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Instant,
+};
 
 use rustc_hash::FxHashMap;
 
 use self::{
     calls::Calls, compression::Codecs, copies::Copies, inquiry::Inquiry, leaving::Phase, mailbox::Mailbox,
-    operations::Operations, peer::Peers,
+    operations::Operations, peer::Peers, windows::Windows,
 };
 pub use self::{
     group::Group,
@@ -44,6 +48,7 @@ pub use self::{
     send::Sent,
     stats::{LinkStats, Paths},
     tally::Progress,
+    windows::{Exposure, WindowId, update_word},
 };
 use crate::{
     Rank,
@@ -75,6 +80,9 @@ pub struct Protocol {
     /// The groups in use that are not the whole job.
     groups: FxHashMap<GroupId, Arc<Group>>,
     group_ids_used: u32,
+    windows: Windows,
+    /// Set, for good, once this rank has begun to leave or another has departed. It can be read without the lock.
+    pub has_met_trouble: Arc<AtomicBool>,
 }
 
 impl Protocol {
@@ -98,6 +106,8 @@ impl Protocol {
             inquiries: Vec::new(),
             groups: FxHashMap::default(),
             group_ids_used: 0,
+            windows: Windows::default(),
+            has_met_trouble: Arc::default(),
         }
     }
 
@@ -105,11 +115,17 @@ impl Protocol {
     #[inline]
     pub fn has_errands(&self) -> bool {
         let Peers { due, to_dial, to_close, .. } = &self.peers;
-        self.calls.has_news() || self.phase != Phase::Running || due.len() + to_dial.len() + to_close.len() > 0
+        self.calls.has_news()
+            || self.phase != Phase::Running
+            || self.operations.for_responder.len() + due.len() + to_dial.len() + to_close.len() > 0
     }
 
     /// Does what had to wait until no other change was half made.
     pub fn tend(&mut self) {
+        for _ in 0..self.operations.for_responder.len() {
+            let op = self.operations.for_responder.pop_front().expect("it was counted");
+            self.respond(op);
+        }
         if self.calls.has_news() {
             self.announce_break();
         }

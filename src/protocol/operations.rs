@@ -27,6 +27,7 @@ pub enum Content {
     Data(Span),
     Target(Region),
     Parts(Vec<Span>),
+    Word(u64),
     /// What is not payload, such as a new communicator.
     Value(Box<dyn Any + Send + Sync>),
 }
@@ -68,6 +69,8 @@ pub enum Waiter {
     /// The collective that it is a step of.
     Parent,
     Nobody,
+    /// It is a part of serving an access to a window.
+    Responder,
     /// A dropped receive, which completes this message.
     Mailbox(MessageId),
     /// A dropped receive, whose message this later receive has matched.
@@ -141,6 +144,7 @@ pub struct Operations {
     deferred: Option<Deferred>,
     /// Collectives that can go on.
     pub runnable: VecDeque<OpId>,
+    pub(super) for_responder: VecDeque<OpId>,
     /// Tasks ever woken, and payload bytes ever moved. Both wrap.
     pub woken: usize,
     pub moved: usize,
@@ -220,6 +224,7 @@ impl Operations {
             Waiter::Owner => {}
             Waiter::Task(waker) => self.wake_later(waker),
             Waiter::Parent => self.runnable.extend(parent),
+            Waiter::Responder => self.for_responder.push_back(op),
             Waiter::Nobody | Waiter::Mailbox(_) | Waiter::Heir(_) => {
                 let content = self.remove(op).content;
                 self.discard(content);

@@ -45,7 +45,7 @@ impl Protocol {
         destination: Option<Location>,
     ) -> Result<(), Violation> {
         let range = self.asked_for(rank, id, extent)?;
-        match destination.filter(|&destination| self.can_write(rank, destination)) {
+        match destination.filter(|&destination| self.can_write(rank, id, destination)) {
             Some(remote) => self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Range(range))),
             None => self.stream(rank, Stream { id, range, berth: None }),
         }
@@ -81,14 +81,16 @@ impl Protocol {
         if usize::from(slot) >= CLAIM_SLOTS {
             return Err("it named a claim word that does not exist");
         }
-        if self.can_write(rank, remote) {
+        if self.can_write(rank, id, remote) {
             self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Claims { slot }));
         }
         Ok(())
     }
 
-    fn can_write(&mut self, rank: Rank, destination: Location) -> bool {
-        self.peers.at(rank).memory.as_ref().is_some_and(|memory| memory.reach(destination, Direction::Out).is_some())
+    fn can_write(&mut self, rank: Rank, id: TransferId, destination: Location) -> bool {
+        let peer = self.peers.at(rank);
+        let reach = peer.memory.as_ref().and_then(|memory| memory.reach(destination, Direction::Out));
+        reach.is_some_and(|reach| reach.suits(peer.outgoing[&id].data.run_len()))
     }
 
     pub(super) fn on_done(&mut self, rank: Rank, id: TransferId, lease: Option<u16>) -> Result<(), Violation> {
@@ -107,15 +109,18 @@ impl Protocol {
     pub(super) fn on_refuse(&mut self, rank: Rank, id: TransferId, why: Refusal) -> Result<(), Violation> {
         let len = self.outgoing(rank, id)?.data.len();
         let error = match why {
-            Refusal::Leaving => self.left(rank),
-            Refusal::Broken { group } => self.calls.error(group).ok_or("it refused a collective for no cause")?.clone(),
+            Refusal::Rebuffed => None,
+            Refusal::Leaving => Some(self.left(rank)),
+            Refusal::Broken { group } => {
+                Some(self.calls.error(group).ok_or("it refused a collective for no cause")?.clone())
+            }
             Refusal::TooLarge => {
                 let message =
                     format!("rank {rank} has no memory for {len} bytes from rank {}; send them in parts", self.rank);
-                Error::blaming(ErrorKind::TooLarge, [rank], message)
+                Some(Error::blaming(ErrorKind::TooLarge, [rank], message))
             }
         };
-        self.outgoing(rank, id)?.outcome = Some(Err(error));
+        self.outgoing(rank, id)?.outcome = Some(error.map_or(Ok(()), Err));
         self.settle_outgoing(rank, id);
         Ok(())
     }

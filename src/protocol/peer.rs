@@ -12,6 +12,7 @@ use super::{
     outgoing::Outgoing,
     scheduler::{Awaited, Stream},
     send::Queued,
+    windows::Requests,
 };
 use crate::{
     Error, Rank,
@@ -92,6 +93,7 @@ pub struct Peer {
     pub last_offer: TransferId,
     pub outgoing: FxHashMap<TransferId, Outgoing>,
     pub incoming: FxHashMap<TransferId, Incoming>,
+    pub requests: Requests,
     /// A bit for each claim word in use.
     pub claim_slots: u64,
 }
@@ -105,7 +107,7 @@ impl Peer {
     /// Whether nothing that has begun involves this peer.
     pub fn is_idle(&self) -> bool {
         let connecting = self.admitted > 0 || self.connection == Connection::Requested;
-        let transferring = !self.outgoing.is_empty() || !self.incoming.is_empty();
+        let transferring = self.requests.serving > 0 || !self.outgoing.is_empty() || !self.incoming.is_empty();
         let compressing = self.packer.as_ref().is_some_and(|packer| packer.is_busy);
         !connecting && !transferring && !compressing && self.sends.is_empty() && self.awaited.is_empty()
     }

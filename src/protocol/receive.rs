@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     memory::{ElementType, Region, Span},
-    wire::{Cause, Frame, Party, Signature},
+    wire::{Cause, Frame, Party, Role, Signature},
 };
 
 /// Up to this much is copied under the executor's lock: a few µs.
@@ -30,6 +30,9 @@ pub enum Expects {
     Anything,
     Elements(ElementType),
     Call(Signature),
+    Reply {
+        len: usize,
+    },
 }
 
 pub enum Sink {
@@ -52,14 +55,36 @@ pub(super) struct Wanted {
 
 impl Protocol {
     #[inline(always)]
-    pub fn receive(&mut self, Receive { pattern, expects, sink }: Receive, parent: Option<OpId>) -> OpId {
+    pub fn receive(&mut self, receive: Receive, parent: Option<OpId>) -> OpId {
+        let op = self.begin_receive(receive, parent);
+        self.seek(op);
+        op
+    }
+
+    #[inline(always)]
+    fn begin_receive(&mut self, Receive { pattern, expects, sink }: Receive, parent: Option<OpId>) -> OpId {
         let op = self.operations.begin(State::Loose, parent, 0, 1);
         let entry = &mut self.operations[op];
         entry.wanted = Wanted { pattern, expects, is_probe: matches!(sink, Sink::Probe), order: self.mailbox.tick() };
         if let Sink::Target(target) = sink {
             entry.content = Content::Target(target);
         }
-        self.seek(op);
+        op
+    }
+
+    /// Posts a receive for a message that cannot have come yet.
+    pub(super) fn await_reply(&mut self, pattern: Pattern, expects: Expects, sink: Sink) -> OpId {
+        let op = self.begin_receive(Receive { pattern, expects, sink }, None);
+        self.operations[op].state = State::Posted(self.mailbox.post(pattern, self.operations[op].wanted.order, op));
+        op
+    }
+
+    /// Begins a receive that is to be [paired](Self::pair) with this very message.
+    pub(super) fn begin_matched(&mut self, label: Label, target: Option<Region>) -> OpId {
+        let pattern = Pattern::new(label.envelope.scope, Some(label.source), None);
+        let sink = target.map_or(Sink::Data, Sink::Target);
+        let op = self.begin_receive(Receive { pattern, expects: Expects::Anything, sink }, None);
+        self.operations[op].label = label;
         op
     }
 
@@ -150,6 +175,7 @@ impl Protocol {
             Expects::Call(ours) => {
                 label.envelope.signature() == Some(*ours) && room.is_none_or(|room| label.len == room)
             }
+            Expects::Reply { len } => label.envelope.role == Role::Reply && label.len == *len,
         };
         if !fits || entry.wanted.is_probe {
             self.end_without_taking(op, fits, room.unwrap_or(0));
@@ -166,7 +192,11 @@ impl Protocol {
             self.operations.size(op, label.len);
             return self.succeed(op, Content::Nothing);
         }
-        let error = self.misfit(expects, room, &label);
+        let error = if let Expects::Reply { .. } = expects {
+            self.unwelcome_reply(&label)
+        } else {
+            self.misfit(expects, room, &label)
+        };
         self.fail_receive(op, error);
     }
 
@@ -205,7 +235,7 @@ impl Protocol {
             return self.end_round(call, bytes);
         }
         match &mut self.operations[op].content {
-            Content::Target(target) => target[..bytes.len()].copy_from_slice(bytes),
+            Content::Target(target) => target.unpack(0, bytes),
             content => *content = Content::Data(Span::copy_of(bytes)),
         }
         self.complete(op, None, State::Received);
@@ -220,6 +250,9 @@ impl Protocol {
 
     /// Keeps a message for a later receive, if there can be one.
     fn keep(&mut self, label: Label, body: Body) {
+        if let Role::Request { .. } = label.envelope.role {
+            return self.on_access_request(label, body);
+        }
         if let Some(why) = self.refusal(&label) {
             return self.turn_away(label, body, why);
         }
@@ -231,7 +264,7 @@ impl Protocol {
     }
 
     /// Gives a receive the body of the message that it takes.
-    fn pair(&mut self, op: OpId, body: Body) {
+    pub(super) fn pair(&mut self, op: OpId, body: Body) {
         self.operations[op].state = State::Moving;
         let label = self.operations[op].label;
         match body {
@@ -256,7 +289,7 @@ impl Protocol {
         if data.len() > SMALL_COPY {
             return self.copies.add_local(Local { receive, data, target, copied: 0 });
         }
-        target[..data.len()].copy_from_slice(&data);
+        target.copy_at(0, &data.view());
         self.operations.discard(Content::Data(data));
         self.received(receive, Content::Target(target));
     }
@@ -373,7 +406,7 @@ fn message_in(content: Content, len: usize) -> Span {
     match content {
         Content::Data(data) => data,
         // A small message should not hold on to a large target.
-        Content::Target(target) if len <= SMALL_COPY => Span::copy_of(&target[..len]),
+        Content::Target(target) if len <= SMALL_COPY => Span::copy_of(&target.view().slice(0..len).packed()),
         Content::Target(mut target) => {
             target.truncate(len);
             target.into()

@@ -26,6 +26,10 @@ const BUDGET: usize = 128 << 10;
 const FRAME_COST: usize = 128;
 /// Copying a shorter fragment costs less than the frame that names its berth.
 const SMALLEST_BERTH: usize = 2 << 10;
+/// Shorter blocks of a layout are better unpacked from one long fragment than given a berth each.
+const SHORTEST_BERTHED_RUN: usize = 64 << 10;
+/// Fragments are multiples of this, so that each can be combined into a window by itself.
+const ALIGNMENT: usize = 8;
 
 /// A frame that its link has taken and not completed.
 pub enum Awaited {
@@ -52,7 +56,8 @@ impl Protocol {
         peer.longest_eager = self.eager_limit.map(|limit| limit.min(room(MAX_HEADER)));
         peer.eager_size = peer.longest_eager.map(|longest| longest.min(inline_size));
         let longest_in_frame = if berths { inline_size.min(fragment_size) } else { fragment_size };
-        peer.fragment_size = longest_in_frame.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len()));
+        peer.fragment_size =
+            longest_in_frame.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len())) / ALIGNMENT * ALIGNMENT;
         peer.berth_size = berths.then_some(fragment_size.min(max_msg_size));
 
         let is_agreed = terms.compression.wish() != Wish::Never && terms.peer_wish != Wish::Never;
@@ -64,9 +69,9 @@ impl Protocol {
     }
 
     /// Has the sender move `range` of a transfer through berths, if that is the way on its link.
-    pub(super) fn want_in_berths(&mut self, rank: Rank, id: TransferId, range: Range<usize>) -> bool {
+    pub(super) fn want_in_berths(&mut self, rank: Rank, id: TransferId, range: Range<usize>, run_len: usize) -> bool {
         let peer = self.peers.at(rank);
-        let is_wanted = peer.opens_berths && range.len() >= SMALLEST_BERTH;
+        let is_wanted = peer.opens_berths && range.len() >= SMALLEST_BERTH && run_len >= SHORTEST_BERTHED_RUN;
         if is_wanted {
             peer.wanted.push_back((id, range));
             self.peers.make_due(rank);
@@ -121,10 +126,12 @@ impl Protocol {
         let peer = self.peers.at(rank);
         let (id, range) = peer.wanted.front()?.clone();
         let piece = range.start..range.end.min(range.start.saturating_add(peer.berth_size?));
-        let Some(place) = peer.incoming.get_mut(&id).and_then(|incoming| incoming.landing.take(piece.clone())) else {
+        let Some(place) = peer.incoming.get_mut(&id).and_then(|incoming| incoming.landing.take_run(piece.clone()))
+        else {
             self.reject(rank, "it sent bytes that were not yet asked for");
             return None;
         };
+        let piece = piece.start..piece.start + place.len();
         match link.open_berth(&Frame::Fragment { id, offset: piece.start }.header(), place) {
             Ok(berth) => peer.control.push_back(Frame::Ready { id, extent: piece.clone().into(), berth }),
             Err(place) => {
@@ -148,10 +155,10 @@ impl Protocol {
             return self.transmit_eagerly(rank, link, queued);
         }
         let id = peer.last_transfer + 1;
-        let source = peer.memory.is_some().then(|| locate(&self.arena, data.address()));
+        let source = (peer.memory.is_some() && data.is_contiguous()).then(|| locate(&self.arena, data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
         let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
-        if !is_mapped && peer.inject_if_quicker(link, &envelope, data) {
+        if !is_mapped && data.is_contiguous() && peer.inject_if_quicker(link, &envelope, data) {
             self.succeed(op, Content::Data(queued.data));
             return Some(len);
         }
@@ -182,7 +189,7 @@ impl Protocol {
                     }
                     Submitted::Busy
                 }
-                (None, None) => peer.inject(link, &envelope, data),
+                (None, None) => peer.inject(link, &envelope, &data.view().packed()),
             };
         match submitted {
             Submitted::Busy => {

@@ -113,11 +113,15 @@ impl Protocol {
         } else if to == self.rank {
             self.send_to_self(op, envelope, data);
         } else {
-            self.peers.at(to).sends.push_back(Queued { op, envelope, data, packed: None });
-            self.peers.connect(to);
-            self.peers.make_due(to);
+            self.enqueue(op, to, envelope, data);
         }
         op
+    }
+
+    pub(super) fn enqueue(&mut self, op: OpId, to: Rank, envelope: Envelope, data: Span) {
+        self.peers.at(to).sends.push_back(Queued { op, envelope, data, packed: None });
+        self.peers.connect(to);
+        self.peers.make_due(to);
     }
 
     fn send_to_self(&mut self, op: OpId, envelope: Envelope, data: Span) {

@@ -105,8 +105,8 @@ pub enum Sleep {
 pub trait Inbox {
     fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow;
 
-    /// Where a payload of `len` bytes belongs, if it can be read straight into place. The link then calls `landed`
-    /// instead of `frame`.
+    /// Where a payload of `len` bytes belongs, if it can be read straight into place, which may be scattered. The link
+    /// then calls `landed` instead of `frame`.
     fn destination(&mut self, header: &[u8], len: usize) -> Option<Region>;
 
     fn landed(&mut self, header: &[u8], payload: Region);
@@ -134,10 +134,10 @@ pub trait Link: Send {
         false
     }
 
-    /// Sends a frame, holding its payload until the ticket is completed.
+    /// Sends a frame, holding its payload until the ticket is completed. The payload may be scattered.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 
-    /// Opens a berth for one fragment, which is `landed` with `header`. A busy link hands the destination back.
+    /// Opens a contiguous berth for one fragment, which is `landed` with `header`. A busy link hands the destination back.
     fn open_berth(&mut self, _header: &[u8], destination: Region) -> Result<Berth, Region> {
         Err(destination)
     }

@@ -36,6 +36,9 @@ use crate::{Error, Rank, Result, memory::Arena};
 /// The backend whose links reach each other's memory.
 pub const IN_MEMORY: &str = shm::NAME;
 
+/// Shorter blocks of a layout are quicker packed than given to the kernel as vectors.
+const SHORTEST_VECTOR: usize = 2 << 10;
+
 /// The name of the libfabric backend, which a build may lack.
 pub const OFI: &str = "ofi";
 pub const HOW_TO_GET_OFI: &str = "this build lacks the libfabric backend; install libfabric 1.22 or later and \

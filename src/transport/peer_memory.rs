@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::AtomicU64};
 
 use crate::{
-    memory::{Access, Lease, Span},
+    memory::{Access, Lease, Region, Span, View},
     wire::{Location, TransferId},
 };
 
@@ -24,6 +24,13 @@ pub enum Reach {
     Cma,
 }
 
+impl Reach {
+    /// Whether it is the quickest way for local bytes that lie in runs of this mean length.
+    pub fn suits(self, run_len: usize) -> bool {
+        self == Self::Mapped || run_len >= super::SHORTEST_VECTOR
+    }
+}
+
 /// Used outside the engine's lock, from any thread. While it lives, the peer counts this rank as able to touch its
 /// memory.
 ///
@@ -33,10 +40,10 @@ pub trait PeerMemory: Send + Sync {
     fn reach(&self, location: Location, direction: Direction) -> Option<Reach>;
 
     /// Returns how many bytes were read. If not all, this path is lost and the rest must take another.
-    fn read(&self, from: Location, into: &mut [u8]) -> usize;
+    fn read(&self, from: Location, into: &mut Region) -> usize;
 
     /// Returns how many bytes were written, as `read` does.
-    fn write(&self, from: &[u8], to: Location) -> usize;
+    fn write(&self, from: &View, to: Location) -> usize;
 
     /// Takes a lease on the peer's bytes of transfer `id`, unless too many are out. Returns the bytes and the number
     /// that the peer passes to `lease`. With access to write, they thaw to a borrowed region.

@@ -1,6 +1,6 @@
 //! What a message says about itself, for a receive to match.
 
-use super::{Collective, Signature, wire_struct};
+use super::{Collective, Rebuff, Signature, Verb, wire_enum, wire_struct};
 use crate::{Tag, memory::ElementType};
 
 /// Names a group of ranks, in 48 bits. The whole job is 0.
@@ -40,6 +40,21 @@ wire_struct! {
     }
 }
 
+wire_enum! {
+    /// What a message is for. Only the first kind matches the user's receives.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub enum Role {
+        #[default]
+        0 => Message,
+        1 => Step { collective: Collective },
+        /// An access to the window whose scope it has, at so many bytes into the receiver's part.
+        2 => Request { verb: Verb, offset: usize },
+        /// These two answer the request with the same tag.
+        3 => Reply,
+        4 => Rebuff { why: Rebuff },
+    }
+}
+
 wire_struct! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Envelope {
@@ -47,28 +62,37 @@ wire_struct! {
         /// For a message of a collective, the order of its call.
         pub tag: Tag,
         pub element: ElementType,
-        /// Messages of collectives never match the user's receives.
-        pub collective: Option<Collective>,
+        pub role: Role,
     }
 }
 
 impl Envelope {
     /// The envelope of every message of one collective call.
     pub fn of_call(call: CallId, signature: Signature) -> Self {
-        Self { scope: call.scope, tag: call.order, element: signature.element, collective: Some(signature.collective) }
+        Self {
+            scope: call.scope,
+            tag: call.order,
+            element: signature.element,
+            role: Role::Step { collective: signature.collective },
+        }
     }
 
-    /// The group whose collectives the message belongs to, unless it is the user's.
+    #[inline]
+    fn collective(&self) -> Option<Collective> {
+        if let Role::Step { collective } = self.role { Some(collective) } else { None }
+    }
+
+    /// The group whose collectives the message belongs to, if any.
     #[inline]
     pub fn collective_group(&self) -> Option<GroupId> {
-        self.collective.map(|_| self.scope.group())
+        self.collective().map(|_| self.scope.group())
     }
 
     pub fn call(&self) -> Option<CallId> {
-        self.collective.map(|_| CallId { scope: self.scope, order: self.tag })
+        self.collective().map(|_| CallId { scope: self.scope, order: self.tag })
     }
 
     pub fn signature(&self) -> Option<Signature> {
-        self.collective.map(|collective| Signature { collective, element: self.element })
+        self.collective().map(|collective| Signature { collective, element: self.element })
     }
 }

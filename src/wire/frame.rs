@@ -59,6 +59,8 @@ wire_enum! {
         1 => TooLarge,
         /// That group's collectives have ended. Its `Broken` frame came first, and says why.
         2 => Broken { group: GroupId },
+        /// It is a request that will not be served. Its reply says why.
+        3 => Rebuffed,
     }
 }
 

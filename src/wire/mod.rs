@@ -7,6 +7,7 @@ mod compression;
 mod envelope;
 mod frame;
 mod operator;
+mod request;
 mod signature;
 #[cfg(test)]
 mod tests;
@@ -15,11 +16,12 @@ pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
     codec::{Malformed, Output, Wire},
     compression::{Codec, Compression, Wish},
-    envelope::{CallId, Envelope, GroupId, ScopeId},
+    envelope::{CallId, Envelope, GroupId, Role, ScopeId},
     frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
     operator::OperatorName,
+    request::{Rebuff, Verb},
     signature::{Collective, Signature},
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;

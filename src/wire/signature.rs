@@ -26,6 +26,8 @@ wire_enum! {
         13 => ExclusiveScan { bytes: usize, operator: OperatorName },
         14 => Split,
         15 => SplitByHost,
+        16 => Window,
+        17 => Expose,
     }
 }
 
@@ -44,6 +46,8 @@ impl fmt::Display for Signature {
             Barrier => return f.write_str("barrier"),
             Split => return f.write_str("split"),
             SplitByHost => return f.write_str("split_by_host"),
+            Window => ("window", None, None, None),
+            Expose => ("expose", None, None, None),
             Allgather => ("allgather", None, None, None),
             AllgatherInPlace { bytes } => ("allgather_in_place", Some(bytes), None, None),
             Broadcast { root } => ("broadcast", None, None, Some(root)),

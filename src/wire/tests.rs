@@ -18,7 +18,7 @@ fn call() -> impl Strategy<Value = CallId> {
 }
 
 fn collective() -> impl Strategy<Value = Collective> {
-    (0..=15u8, any::<(u32, usize)>(), 0..=7u8).prop_map(|(number, (root, bytes), operator)| {
+    (0..=17u8, any::<(u32, usize)>(), 0..=7u8).prop_map(|(number, (root, bytes), operator)| {
         let operator = OperatorName::from_bytes(&[operator]).unwrap();
         match number {
             2 => Collective::AllgatherInPlace { bytes },
@@ -41,9 +41,34 @@ fn element() -> impl Strategy<Value = ElementType> {
     any::<u32>().prop_map(ElementType)
 }
 
+fn role() -> impl Strategy<Value = Role> {
+    let verb = select(&[
+        Verb::Get,
+        Verb::Put,
+        Verb::Accumulate { operator: OperatorName::Max },
+        Verb::FetchAdd,
+        Verb::CompareAndSwap,
+    ]);
+    prop_oneof![
+        select(&[
+            Role::Message,
+            Role::Reply,
+            Role::Rebuff { why: Rebuff::NoWindow },
+            Role::Rebuff { why: Rebuff::Unsuitable }
+        ]),
+        collective().prop_map(|collective| Role::Step { collective }),
+        (verb, any::<usize>()).prop_map(|(verb, offset)| Role::Request { verb, offset }),
+        any::<usize>().prop_map(|len| Role::Rebuff { why: Rebuff::OutOfBounds { len } }),
+    ]
+}
+
 fn envelope() -> impl Strategy<Value = Envelope> {
-    (scope(), any::<u64>(), element(), option::of(collective()))
-        .prop_map(|(scope, tag, element, collective)| Envelope { scope, tag, element, collective })
+    (scope(), any::<u64>(), element(), role()).prop_map(|(scope, tag, element, role)| Envelope {
+        scope,
+        tag,
+        element,
+        role,
+    })
 }
 
 fn extent() -> impl Strategy<Value = Extent> {
@@ -58,6 +83,7 @@ fn refusal() -> impl Strategy<Value = Refusal> {
     prop_oneof![
         Just(Refusal::Leaving),
         Just(Refusal::TooLarge),
+        Just(Refusal::Rebuffed),
         any::<GroupId>().prop_map(|group| Refusal::Broken { group })
     ]
 }
@@ -233,8 +259,8 @@ fn frames_are_their_number_and_then_their_fields_in_order() {
     let cause = Cause::Departed { rank: 2, how: Departure::Failed };
     assert_encodes(Frame::Broken { group: 3, cause }, "0c 0300000000000000 00 0200000000000000 01");
 
-    let collective = Some(Collective::AllgatherInPlace { bytes: 5 });
-    let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), collective };
+    let role = Role::Step { collective: Collective::AllgatherInPlace { bytes: 5 } };
+    let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), role };
     let source = Some(Location { address: 8, arena_offset: Some(9) });
     assert_encodes(
         Frame::Offer { envelope, id: 6, len: 7, source, access: Access::Read },

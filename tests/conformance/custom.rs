@@ -21,13 +21,13 @@ use crate::harness::{LARGE, Setup, builder, check, deliver, fails, mentions, pat
 /// Short queues within this process, which fail any frame over their limit.
 #[derive(Clone, Copy)]
 pub struct Queues {
-    name: &'static str,
+    pub name: &'static str,
     /// Of rank 0, and of the others.
-    limits: [usize; 2],
+    pub limits: [usize; 2],
     /// Runs on rank 1 as it connects.
-    on_connect: fn() -> io::Result<()>,
+    pub on_connect: fn() -> io::Result<()>,
     /// What becomes of each frame that comes to rank 1.
-    on_arrival: fn(Bytes) -> io::Result<Bytes>,
+    pub on_arrival: fn(Bytes) -> io::Result<Bytes>,
 }
 
 pub const QUEUES: Queues = Queues { name: "queues", limits: [1200; 2], on_connect: || Ok(()), on_arrival: Ok };

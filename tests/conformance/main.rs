@@ -51,6 +51,7 @@ mod compression;
 mod custom;
 mod harness;
 mod in_place;
+mod layouts;
 mod leaving;
 mod matching;
 mod operations;
@@ -64,3 +65,4 @@ mod scopes;
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;
 mod timeouts;
+mod windows;

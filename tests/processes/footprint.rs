@@ -23,7 +23,7 @@ use crate::{
 const MILLION: usize = 1_000_000;
 
 /// A figure of this process's memory, in MiB.
-fn memory(field: &str) -> f64 {
+pub fn memory(field: &str) -> f64 {
     status_field("self", field).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 

@@ -8,7 +8,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, gettid, move_into_link_nam
 use crate::{
     DEADLINE, MIB, Process, command,
     job::{Job, meet, publish, published, rank},
-    reference::{Case, Verb},
+    reference::{Case, Verb, strided::check_strided},
 };
 
 #[derive(Clone, Copy)]
@@ -113,4 +113,9 @@ fn data_crosses_the_network_once_a_host() {
 #[ignore = "needs root and iproute2, to make network namespaces"]
 fn every_collective_equals_a_serial_reference_across_uneven_hosts() {
     on_hosts(UNEVEN, async |world| super::collectives::check_every_verb(world, &[0, 8, 1009, 200_003]).await);
+    on_hosts(UNEVEN, async |world| {
+        for (style, verb) in Verb::ALL.into_iter().enumerate() {
+            check_strided(world, verb, 200_003, style).await.unwrap();
+        }
+    });
 }

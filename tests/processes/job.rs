@@ -162,7 +162,14 @@ pub fn published(name: &str, rank: Rank) -> String {
 /// Sends `SIGKILL` to a rank, which may be this one.
 pub fn kill(victim: Rank) {
     fs::write(path("killed", victim), "").unwrap();
-    kill_process(Pid::from_raw(published("pid", victim).parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    signal(victim, Signal::KILL);
+}
+
+/// Returns the rank's PID.
+pub fn signal(rank: Rank, signal: Signal) -> String {
+    let pid = published("pid", rank);
+    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+    pid
 }
 
 /// Keeps a victim from ending in any other way.

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allhands::{Data, op};
+use allhands::{Data, Layout, op};
 use bytemuck::cast_slice;
 
 use crate::{assert_words, cma::assert_came_by_cma, fill, job::Job, received_from, word};
@@ -106,20 +106,22 @@ fn a_reduce_scatter_has_slices_that_begin_past_2_gib_and_end_past_4_gib() {
 
 #[test]
 #[ignore = "needs 4 GiB of memory"]
-fn a_message_past_2_gib_goes_by_cma_with_nothing_resent() {
+fn a_concat_past_2_gib_is_one_run_that_goes_by_cma_with_nothing_resent() {
     const BYTES: usize = (1 << 31) + 100;
     const LEN: usize = BYTES / size_of::<u64>();
     const TAIL: usize = BYTES % size_of::<u64>();
     let _turn = take_turn();
     Job::of(2).over("shm").deadline(DEADLINE).run(async |world| {
         let mut bytes = vec![0u8; BYTES];
+        let halves = |at| Layout::concat([Layout::contiguous(0, at)?, Layout::contiguous(at, BYTES - at)?]);
         let tail = &word(0, LEN).to_le_bytes()[..TAIL];
         if world.rank() == 0 {
             fill(bytemuck::cast_slice_mut(&mut bytes[..BYTES - TAIL]), 0, 0);
             bytes[BYTES - TAIL..].copy_from_slice(tail);
-            return world.send(1, 0, bytes).await.unwrap();
+            return world.send(1, 0, halves(1 << 31).unwrap().over(bytes)).await.unwrap();
         }
-        let (bytes, status) = world.recv_into(0, 0, bytes).await.unwrap();
+        let (bytes, status) = world.recv_into(0, 0, halves(100).unwrap().over(bytes)).await.unwrap();
+        let bytes = bytes.into_inner();
         assert_eq!(status.bytes, BYTES);
         assert_words(bytemuck::cast_slice(&bytes[..BYTES - TAIL]), 0, 0, LEN);
         assert_eq!(&bytes[BYTES - TAIL..], tail);

@@ -21,6 +21,7 @@ mod reference;
 #[cfg(feature = "ofi")]
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;
+mod windows;
 
 use std::{
     env,

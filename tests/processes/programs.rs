@@ -75,6 +75,18 @@ fn the_big_allgather_example_takes_any_size() {
     }
 }
 
+#[test]
+fn the_halo_and_stealing_examples_check_their_results_on_any_number_of_ranks() {
+    for &backend in BACKENDS {
+        assert_contains(&verdict("halo_exchange", &[], backend), "on 4 ranks as on one");
+        assert_contains(&verdict("work_stealing", &[], backend), "4 ranks did each of 406000 tasks once");
+    }
+    for (name, verdict) in [("halo_exchange", "on 7 ranks as on one"), ("work_stealing", "7 ranks did each")] {
+        let launch = ["run", "--no-bind", "-n", "7", "--", &example(name).display().to_string()];
+        assert_contains(&allhands("shm", &launch).with_status(0).stdout, verdict);
+    }
+}
+
 /// Each row is its entry in `starts`, and a time.
 #[track_caller]
 fn assert_rows(outcome: Outcome, starts: &[&str]) {
@@ -87,8 +99,16 @@ fn assert_rows(outcome: Outcome, starts: &[&str]) {
 
 #[test]
 fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
-    let cases = ["pingpong:8", "handoff:64KiB", "stream:1001", "allgather:0"];
-    let rows = ["pingpong,8,2", "handoff,65536,2", "stream,1001,2", "allgather,0,2"];
+    let cases = ["pingpong:8", "handoff:64KiB", "stream:1001", "allgather:0", "strided:64KiB", "get:8", "put:1MiB"];
+    let rows = [
+        "pingpong,8,2",
+        "handoff,65536,2",
+        "stream,1001,2",
+        "allgather,0,2",
+        "strided,65536,2",
+        "get,8,2",
+        "put,1048576,2",
+    ];
     for &backend in BACKENDS {
         for buffers in ["heap", "shared"] {
             assert_rows(allhands(backend, &[&["bench", "--csv", "--buffers", buffers], &cases[..]].concat()), &rows);

@@ -1,5 +1,8 @@
 //! Every collective beside a serial reference. The simulator, the conformance suite and real processes all run these.
 
+pub mod strided;
+pub mod windows;
+
 use std::fmt::Debug;
 
 use allhands::{

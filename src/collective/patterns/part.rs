@@ -90,7 +90,7 @@ impl Bundle {
         self.push_number(part.len());
         if part.len() <= self.limit {
             self.bytes.resize(self.bytes.len().next_multiple_of(ALIGN), 0);
-            self.bytes.extend_from_slice(&part.data());
+            self.bytes.extend_from_slice(&part.data().packed());
         }
     }
 }

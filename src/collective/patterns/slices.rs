@@ -161,7 +161,7 @@ impl<'a> Reduction<'a> {
         let stage = (!piece.is_lendable()).then(|| self.team.call.engine.arena.allocate_shared(piece.len())).flatten();
         let (region, original) = match stage {
             Some(mut stage) => {
-                stage.copy_from_slice(&piece);
+                stage.copy_from(&piece.view());
                 (stage, Some(piece))
             }
             None => (piece, None),
@@ -207,12 +207,13 @@ impl<'a> Reduction<'a> {
         let Self { team, operator, .. } = self;
         let (mut input, mut result) = match own {
             Operands::InPlace(region) => (None, region),
-            Operands::Apart { input, output } if output.len() == input.len() => (Some(input), output),
+            Operands::Apart { input, output } if output.len() == input.len() => (Some(input.packed()), output),
             Operands::Apart { input, .. } => {
                 let scratch = team.call.allocate(input.len(), operator.element_align())?;
-                (Some(input), scratch)
+                (Some(input.packed()), scratch)
             }
         };
+        let home = result.pack(operator.element_align());
         let mut borrowed: Vec<_> = (0..team.size()).map(|_| None).collect();
         for from in (0..team.rank()).rev().chain(team.rank()..team.size()) {
             let Some(arrival) = mem::take(&mut arrivals[from]) else { continue };
@@ -225,6 +226,7 @@ impl<'a> Reduction<'a> {
             }?;
             borrowed[from] = theirs.thaw().ok().filter(Region::is_borrowed);
         }
+        home.into_iter().for_each(|mut home| home.unpack(0, &result));
         Ok((result, borrowed))
     }
 
@@ -239,8 +241,8 @@ impl<'a> Reduction<'a> {
             self.team.call.count(sent.len());
         }
         match original {
-            Some(mut original) => original.copy_from_slice(if reply.is_empty() { &sent } else { &reply }),
-            None => sent[..reply.len()].copy_from_slice(&reply),
+            Some(mut original) => original.unpack(0, if reply.is_empty() { &sent } else { &reply }),
+            None => sent.unpack(0, &reply),
         }
         Ok(())
     }

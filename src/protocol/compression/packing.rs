@@ -90,7 +90,7 @@ pub struct Pack {
 
 impl Pack {
     pub fn run(&mut self, codec: &mut Codec) {
-        self.packed = codec.compress(&self.plain, self.level);
+        self.packed = codec.compress(&self.plain.view().packed(), self.level);
     }
 }
 

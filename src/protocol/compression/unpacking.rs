@@ -25,7 +25,12 @@ pub struct Unpack {
 
 impl Unpack {
     pub fn run(&mut self, codec: &mut Codec) {
-        self.is_faithful = codec.decompress(&self.packed, &mut self.place).is_ok();
+        if self.place.is_contiguous() {
+            self.is_faithful = codec.decompress(&self.packed, &mut self.place).is_ok();
+            return;
+        }
+        let mut plain = vec![0; self.place.len()];
+        self.is_faithful = codec.decompress(&self.packed, &mut plain).map(|()| self.place.unpack(0, &plain)).is_ok();
     }
 }
 

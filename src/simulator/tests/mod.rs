@@ -3,11 +3,13 @@
 mod collectives;
 mod departures;
 mod hosts;
+mod layouts;
 mod messages;
 mod mismatches;
 #[path = "../../../tests/reference/mod.rs"]
 mod reference;
 mod subgroups;
+mod windows;
 
 use std::{future::poll_fn, task::Poll};
 

@@ -19,7 +19,7 @@ use tokio::{runtime::Handle, task::coop::unconstrained};
 
 use super::Channel;
 use crate::{
-    memory::Span,
+    memory::{Span, View},
     transport::{
         Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, bell::Bell, corrupt,
         hung_up, split_frame, tether::Tether,
@@ -122,14 +122,14 @@ impl ChannelLink {
         self.sink_failure.is_none()
     }
 
-    fn start_send(&mut self, header: &[u8], payload: &[u8]) -> bool {
+    fn start_send(&mut self, header: &[u8], payload: &View) -> bool {
         let mut frames = std::mem::take(&mut self.frames);
         let is_taken = self.drive_sink(|channel, cx| {
             ready!(channel.sink.poll_ready_unpin(cx))?;
             frames.reserve(1 + header.len() + payload.len());
             frames.put_u8(header.len() as u8);
             frames.put_slice(header);
-            frames.put_slice(payload);
+            frames.put_slice(&payload.packed());
             Poll::Ready(channel.sink.start_send_unpin(frames.split().freeze()))
         });
         self.frames = frames;
@@ -147,7 +147,7 @@ impl Link for ChannelLink {
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
-        if !self.start_send(header, payload) {
+        if !self.start_send(header, &payload.into()) {
             return Submitted::Busy;
         }
         if self.unflushed.is_none() && self.flush_sink() {
@@ -158,7 +158,7 @@ impl Link for ChannelLink {
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
-        if !self.start_send(header, &payload) {
+        if !self.start_send(header, &payload.view()) {
             return Submitted::Busy;
         }
         self.unflushed.get_or_insert_default();

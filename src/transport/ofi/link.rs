@@ -13,7 +13,7 @@ use tokio::{sync::Notify, time::timeout};
 
 use super::{Fabric, route::Token, router::Router};
 use crate::{
-    memory::{Region, Span},
+    memory::{Region, Span, View},
     transport::{
         Berth, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, corrupt, hung_up,
         tcp::is_within_host, tether::Tether,
@@ -88,7 +88,7 @@ impl OfiLink {
                 fabric.bell.ring();
             }
             has_heard = has_heard || router.take_greeting(token);
-            has_sent = has_sent || (goes_first || has_heard) && router.send_frame(token, &[], &[]);
+            has_sent = has_sent || (goes_first || has_heard) && router.send_frame(token, &[], &Span::default().view());
             if has_sent && has_heard {
                 greeted.notify_one();
             }
@@ -111,6 +111,11 @@ impl OfiLink {
         }
     }
 
+    fn send_frame(&self, header: &[u8], payload: &View) -> Submitted {
+        let is_taken = self.end.is_none() && self.with(false, |router| router.send_frame(self.token, header, payload));
+        if is_taken { Submitted::Done } else { Submitted::Busy }
+    }
+
     /// Runs `work`, or returns `closed` if the rank has left.
     fn with<T>(&self, closed: T, work: impl FnOnce(&mut Router) -> T) -> T {
         self.fabric.lock().as_mut().map_or(closed, work)
@@ -123,12 +128,11 @@ impl Link for OfiLink {
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], _: Option<Ticket>) -> Submitted {
-        let is_taken = self.end.is_none() && self.with(false, |router| router.send_frame(self.token, header, payload));
-        if is_taken { Submitted::Done } else { Submitted::Busy }
+        self.send_frame(header, &payload.into())
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
-        self.inject(header, &payload, None)
+        self.send_frame(header, &payload.view())
     }
 
     fn open_berth(&mut self, header: &[u8], destination: Region) -> Result<Berth, Region> {

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::endpoint::{Address, Key, Packet};
 use crate::{
     Rank,
-    memory::Region,
+    memory::{Region, View},
     transport::{Ticket, corrupt},
 };
 
@@ -74,11 +74,11 @@ impl Route {
     }
 
     /// Writes the next packet, which `bytes` fits exactly.
-    pub fn write_packet(&self, token: Token, header: &[u8], payload: &[u8], mut bytes: &mut [u8]) {
-        for part in [&token.to_le_bytes()[..], &self.packets_sent.to_le_bytes(), &[header.len() as u8], header, payload]
-        {
+    pub fn write_packet(&self, token: Token, header: &[u8], payload: &View, mut bytes: &mut [u8]) {
+        for part in [&token.to_le_bytes()[..], &self.packets_sent.to_le_bytes(), &[header.len() as u8], header] {
             bytes.split_off_mut(..part.len()).expect("it fits").copy_from_slice(part);
         }
+        payload.pack_into(bytes);
     }
 
     /// Queues a packet, or keeps a copy until its turn and hands it back. Completions come in any order.

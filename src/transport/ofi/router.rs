@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Rank,
-    memory::{Region, Span},
+    memory::{Region, Span, View},
     transport::{Berth, Inbox, Ticket, corrupt, random, split_frame},
 };
 
@@ -144,7 +144,7 @@ impl Router {
     }
 
     /// Says whether the frame was taken.
-    pub fn send_frame(&mut self, token: Token, header: &[u8], payload: &[u8]) -> bool {
+    pub fn send_frame(&mut self, token: Token, header: &[u8], payload: &View) -> bool {
         let len = STAMP + 1 + header.len() + payload.len();
         let route = self.routes.get_mut(&token).expect("a route lasts as long as its link");
         let (Some((to, their_token)), None) = (route.far_end, &route.failure) else { return false };
@@ -182,7 +182,9 @@ impl Router {
         let (Some((to, _)), None) = (route.far_end, &route.failure) else { return false };
         let is_taken = has_room
             && route.fragments_out < per_link
-            && self.post(token, Work::SendTagged { payload, tag, to }, Note::Fragment(token, ticket)).is_ok();
+            && self
+                .post(token, Work::SendTagged { payload: payload.packed(), tag, to }, Note::Fragment(token, ticket))
+                .is_ok();
         self.route(token).fragments_out += usize::from(is_taken);
         self.sends += usize::from(is_taken);
         is_taken

@@ -18,11 +18,14 @@ use libc::{iovec, pid_t};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use crate::{
+    memory::{Region, View},
     transport::{Direction, random},
     wire::wire_struct,
 };
 
 const WORD: usize = size_of::<u64>();
+/// The kernel takes 1,024 vectors a call, and one is the guard's.
+const MOST_RUNS: usize = libc::UIO_MAXIOV as usize - 1;
 
 wire_struct! {
     /// What a peer needs in order to tell this process from any other.
@@ -75,19 +78,25 @@ impl Drop for Guard {
 }
 
 /// `process_vm_readv` or `process_vm_writev`, with the local vectors first. Tests put in one that stops short.
-type SystemCall = unsafe fn(Direction, pid_t, &[iovec; 2], &[iovec; 2]) -> io::Result<usize>;
+type SystemCall = unsafe fn(Direction, pid_t, &[iovec], &[iovec; 2]) -> io::Result<usize>;
 
 /// # Safety
 /// Whichever vectors are written name memory that nothing else is using.
-unsafe fn kernel(direction: Direction, pid: pid_t, local: &[iovec; 2], remote: &[iovec; 2]) -> io::Result<usize> {
+unsafe fn kernel(direction: Direction, pid: pid_t, local: &[iovec], remote: &[iovec; 2]) -> io::Result<usize> {
     let call = if direction == Direction::In { libc::process_vm_readv } else { libc::process_vm_writev };
-    // SAFETY: both arrays hold two vectors, and the kernel checks every address in them.
-    usize::try_from(unsafe { call(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) })
+    // SAFETY: the counts are those of the arrays, and the kernel checks every address in them.
+    usize::try_from(unsafe { call(pid, local.as_ptr(), local.len() as _, remote.as_ptr(), 2, 0) })
         .map_err(|_| io::Error::last_os_error())
 }
 
 fn vector(address: usize, len: usize) -> iovec {
     iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: len }
+}
+
+/// The runs as vectors, and their length together.
+fn vectors(runs: Vec<NonNull<[u8]>>) -> (Vec<iovec>, usize) {
+    let len = runs.iter().map(|run| run.len()).sum();
+    (runs.into_iter().map(|run| vector(run.as_ptr().expose_provenance(), run.len())).collect(), len)
 }
 
 /// Access to one peer's address space.
@@ -105,7 +114,7 @@ impl Cma {
     /// Allows nothing unless `pid` can be read and proves to be the process that `peer` came from.
     pub fn attach(pid: pid_t, peer: Fingerprint, reported: Arc<AtomicBool>) -> Self {
         let cma = Self { pid, peer, call: kernel, can_read: true.into(), can_write: true.into(), reported };
-        cma.read(peer.address, &mut []);
+        cma.read(peer.address, &mut Region::default());
         cma.can_write.store(cma.allows(Direction::In), Ordering::Relaxed);
         cma
     }
@@ -126,16 +135,21 @@ impl Cma {
     }
 
     /// Returns how many bytes were read. If that is some but not all, the peer vouches for them by sending the rest.
-    pub fn read(&self, address: usize, into: &mut [u8]) -> usize {
-        let (start, len) = (into.as_mut_ptr().expose_provenance(), into.len());
-        let mut done = 0;
+    pub fn read(&self, address: usize, into: &mut Region) -> usize {
+        let (len, mut done) = (into.len(), 0);
         loop {
-            let (rest, mut nonce) = (len - done, 0u64);
-            let local = [vector(start + done, rest), vector((&raw mut nonce).expose_provenance(), WORD)];
+            let ((mut local, rest), mut nonce) = (vectors(into.runs(done, MOST_RUNS)), 0u64);
+            local.push(vector((&raw mut nonce).expose_provenance(), WORD));
             let remote = [vector(address.wrapping_add(done), rest), vector(self.peer.address, WORD)];
             // SAFETY: the local vectors name `into` and `nonce`, which this call has to itself.
             let error = match unsafe { (self.call)(Direction::In, self.pid, &local, &remote) } {
-                Ok(moved) if moved == rest + WORD && nonce == self.peer.nonce => return len,
+                Ok(moved) if moved == rest + WORD && nonce == self.peer.nonce => {
+                    done += rest;
+                    if done == len {
+                        return len;
+                    }
+                    continue;
+                }
                 Ok(moved) if moved < rest + WORD && moved.min(rest) > 0 => {
                     done += moved.min(rest);
                     continue;
@@ -155,12 +169,11 @@ impl Cma {
     ///
     /// # Safety
     /// The peer gave `address` as the destination of these bytes. It may be a rank in this same process.
-    pub unsafe fn write(&self, from: &[u8], address: usize) -> usize {
-        let (start, filler) = (from.as_ptr().expose_provenance(), 0u64);
-        let mut done = 0;
+    pub unsafe fn write(&self, from: &View, address: usize) -> usize {
+        let (filler, mut done) = (0u64, 0);
         while done < from.len() {
-            let rest = from.len() - done;
-            let local = [vector((&raw const filler).expose_provenance(), WORD), vector(start + done, rest)];
+            let (mut local, rest) = vectors(from.runs(done, MOST_RUNS));
+            local.insert(0, vector((&raw const filler).expose_provenance(), WORD));
             let remote = [vector(self.peer.address.wrapping_add(WORD), WORD), vector(address.wrapping_add(done), rest)];
             // SAFETY: the remote vectors name the guard's spare word, and what the caller vouches for.
             match unsafe { (self.call)(Direction::Out, self.pid, &local, &remote) } {
@@ -185,6 +198,7 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+    use crate::{Layout, Target};
 
     thread_local! {
         /// The bytes that `stingy` will still move before it is forbidden.
@@ -192,16 +206,17 @@ mod tests {
     }
 
     /// Moves at most 1,000 bytes a call, as the kernel moves at most 0x7ffff000.
-    unsafe fn stingy(direction: Direction, pid: pid_t, local: &[iovec; 2], remote: &[iovec; 2]) -> io::Result<usize> {
+    unsafe fn stingy(direction: Direction, pid: pid_t, local: &[iovec], remote: &[iovec; 2]) -> io::Result<usize> {
         let mut left = ALLOWANCE.get().min(1000);
         if left == 0 {
             return Err(io::Error::from_raw_os_error(libc::EPERM));
         }
-        let local = local.map(|vector| {
+        let shorten = |&vector: &iovec| {
             let iov_len = vector.iov_len.min(left);
             left -= iov_len;
             iovec { iov_len, ..vector }
-        });
+        };
+        let local: Vec<_> = local.iter().map(shorten).collect();
         // SAFETY: the caller's vectors, shortened.
         let moved = unsafe { kernel(direction, pid, &local, remote) }?;
         ALLOWANCE.set(ALLOWANCE.get() - moved);
@@ -212,9 +227,13 @@ mod tests {
         (0..len).map(|index| (index % 251) as u8).collect()
     }
 
+    fn zeros(len: usize) -> Region {
+        Region::from_vec(vec![0u8; len])
+    }
+
     fn write(cma: &Cma, from: &[u8], into: &mut [u8]) -> usize {
         // SAFETY: `into` is borrowed exclusively, and long enough.
-        unsafe { cma.write(from, into[..from.len()].as_mut_ptr().expose_provenance()) }
+        unsafe { cma.write(&from.into(), into[..from.len()].as_mut_ptr().expose_provenance()) }
     }
 
     #[test]
@@ -222,12 +241,31 @@ mod tests {
         let guard = Guard::new().unwrap();
         let cma = Cma { call: stingy, ..attach_to_self(&guard) };
         for len in [1, 992, 993, 999, 1000, 1001, 10_000, 10_995] {
-            let (source, mut read, mut written) = (pattern(len), vec![0; len], vec![0; len]);
+            let (source, mut read, mut written) = (pattern(len), zeros(len), vec![0; len]);
             ALLOWANCE.set(len + 2 * WORD);
             assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut read), len);
             ALLOWANCE.set(len + len.div_ceil(1000 - WORD) * WORD);
             assert_eq!(write(&cma, &source, &mut written), len);
-            assert!(read == source && written == source, "{len} bytes");
+            assert!(*read == source && written == source, "{len} bytes");
+        }
+    }
+
+    #[test]
+    fn more_vectors_than_one_call_takes_are_continued_with_or_without_short_counts() {
+        fn both_ways<B: Target<Item = u8>>(cma: &Cma, source: &[u8], target: B) -> B {
+            let (mut region, mut back) = (B::into_region(target).0, vec![0; source.len()]);
+            assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut region), source.len());
+            // SAFETY: `back` is borrowed exclusively, and long enough.
+            assert_eq!(unsafe { cma.write(&region.view(), back.as_mut_ptr().expose_provenance()) }, source.len());
+            assert!(back == source);
+            B::from_region(region)
+        }
+        let (guard, source, layout) =
+            (Guard::new().unwrap(), pattern(3 * 2500), Layout::vector(1, 2500, 3, 4).unwrap());
+        ALLOWANCE.set(usize::MAX);
+        for call in [kernel as SystemCall, stingy] {
+            let filled = both_ways(&Cma { call, ..attach_to_self(&guard) }, &source, layout.over(vec![255; 10_000]));
+            assert!(filled.into_inner() == Vec::from_iter(source.chunks(3).flat_map(|block| [&[255], block].concat())));
         }
     }
 
@@ -235,7 +273,7 @@ mod tests {
     fn permission_lost_midway_reports_the_bytes_that_moved_and_spares_the_other_direction() {
         let guard = Guard::new().unwrap();
         let cma = Cma { call: stingy, ..attach_to_self(&guard) };
-        let (source, mut read) = (pattern(5000), vec![0; 5000]);
+        let (source, mut read) = (pattern(5000), zeros(5000));
         ALLOWANCE.set(2500);
         assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut read), 2500);
         assert_eq!(read[..2500], source[..2500]);
@@ -255,9 +293,9 @@ mod tests {
         let guard = Guard::new().unwrap();
         let cma = attach_to_self(&guard);
         drop(guard);
-        let (source, mut into) = (pattern(100), vec![0; 100]);
+        let (source, mut into) = (pattern(100), zeros(100));
         assert_eq!(write(&cma, &source, &mut into), 0);
-        assert_eq!(into, [0; 100]);
+        assert_eq!(*into, [0; 100]);
         assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), 0);
     }
 
@@ -267,11 +305,11 @@ mod tests {
         let guard = Guard::new().unwrap();
         let cma = attach_to_self(&guard);
         let source = pattern((1 << 31) + 100);
-        let mut into = vec![0; source.len()];
+        let mut into = zeros(source.len());
         assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), source.len());
-        assert!(into == source);
+        assert!(*into == source);
         into.fill(0);
         assert_eq!(write(&cma, &source, &mut into), source.len());
-        assert!(into == source);
+        assert!(*into == source);
     }
 }

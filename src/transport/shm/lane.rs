@@ -6,7 +6,7 @@
 use std::{
     io,
     os::fd::{AsFd, OwnedFd},
-    ptr::{self, NonNull},
+    ptr::NonNull,
     slice,
     sync::{
         Arc,
@@ -124,8 +124,8 @@ impl Memory for Lane {
     }
 
     #[inline]
-    unsafe fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: mapped, and the caller's alone, so `bytes` lies elsewhere.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.pointer(offset, bytes.len()), bytes.len()) };
+    unsafe fn bytes_mut(&self, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: mapped, and the caller's alone.
+        unsafe { slice::from_raw_parts_mut(self.pointer(offset, len), len) }
     }
 }

@@ -21,7 +21,7 @@ use super::{
     shortcut::Shortcut,
 };
 use crate::{
-    memory::Span,
+    memory::{Span, View},
     transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up},
 };
 
@@ -50,6 +50,20 @@ impl ShmLink {
         }
     }
 
+    #[inline(always)]
+    fn push(&mut self, header: &[u8], payload: &View) -> Submitted {
+        if !self.producer.push(header, payload) {
+            return Submitted::Busy;
+        }
+        if self.producer.must_wake() {
+            self.signal(DOORBELL);
+        }
+        // In an exchange, the peer has just done the same.
+        self.consumer.expect_more();
+        self.producer.expect_more(header.len(), payload.len());
+        Submitted::Done
+    }
+
     fn signal(&self, byte: u8) {
         // It fails only if the peer is dead, which the socket reports by itself, or has signals waiting already.
         let _ = rustix::net::send(&self.neighbour.bond.socket, &[byte], SendFlags::NOSIGNAL);
@@ -66,16 +80,7 @@ impl Link for ShmLink {
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], _: Option<Ticket>) -> Submitted {
-        if !self.producer.push(header, payload) {
-            return Submitted::Busy;
-        }
-        if self.producer.must_wake() {
-            self.signal(DOORBELL);
-        }
-        // In an exchange, the peer has just done the same.
-        self.consumer.expect_more();
-        self.producer.expect_more(header.len(), payload.len());
-        Submitted::Done
+        self.push(header, &payload.into())
     }
 
     fn inject_if_quicker(&mut self, header: &[u8], payload: &[u8]) -> bool {
@@ -88,7 +93,7 @@ impl Link for ShmLink {
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
-        self.inject(header, &payload, None)
+        self.push(header, &payload.view())
     }
 
     fn flush(&mut self, _: &mut dyn Inbox) -> usize {

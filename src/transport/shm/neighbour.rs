@@ -7,7 +7,7 @@
 use std::{
     net::Shutdown,
     os::unix::net::UnixStream,
-    ptr::{self, NonNull},
+    ptr::NonNull,
     slice,
     sync::{
         Arc,
@@ -19,7 +19,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{cma::Cma, lane::Lane};
 use crate::{
-    memory::{Access, Lease, Mapping, Region, Span},
+    memory::{Access, Lease, Mapping, Region, Span, View},
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
 };
@@ -71,22 +71,22 @@ impl PeerMemory for Neighbour {
         self.mapped(location, 0).map(|_| Reach::Mapped).or_else(|| self.cma(direction).map(|_| Reach::Cma))
     }
 
-    fn read(&self, from: Location, into: &mut [u8]) -> usize {
+    fn read(&self, from: Location, into: &mut Region) -> usize {
         let Some(source) = self.mapped(from, into.len()) else {
             return self.cma(Direction::In).map_or(0, |cma| cma.read(from.address, into));
         };
         // SAFETY: the source is mapped, and its owner leaves it alone until the transfer ends. `into` is this rank's.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), into.as_mut_ptr(), into.len()) };
+        into.unpack(0, unsafe { slice::from_raw_parts(source.as_ptr(), into.len()) });
         into.len()
     }
 
-    fn write(&self, from: &[u8], to: Location) -> usize {
+    fn write(&self, from: &View, to: Location) -> usize {
         let Some(destination) = self.mapped(to, from.len()) else {
             // SAFETY: the peer gave this location, and leaves these bytes alone until it hears that they are placed.
             return self.cma(Direction::Out).map_or(0, |cma| unsafe { cma.write(from, to.address) });
         };
         // SAFETY: as above, and the destination is mapped. It is writable there, so `from` cannot be a view of it.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), destination.as_ptr(), from.len()) };
+        from.pack_into(unsafe { slice::from_raw_parts_mut(destination.as_ptr(), from.len()) });
         from.len()
     }
 
@@ -152,7 +152,8 @@ impl Drop for Borrowed {
     }
 }
 
-/// Borrowed bytes that the peer has offered to this rank alone, and does not read either.
+/// Borrowed bytes that the peer has offered to this rank alone, and does not read either. Or else a part of a window,
+/// which nobody touches yet, and which is never seen as a slice again.
 struct Exclusive(Borrowed);
 
 impl AsMut<[u8]> for Exclusive {

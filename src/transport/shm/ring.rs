@@ -9,6 +9,7 @@
 
 use std::{io, sync::atomic::Ordering};
 
+use crate::memory::View;
 use crate::transport::{Flow, corrupt};
 
 /// Two cache lines, because processors fetch them in pairs. Each control word has that much to itself.
@@ -48,8 +49,9 @@ pub trait Memory {
     unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8];
 
     /// # Safety
-    /// The bytes belong to the caller.
-    unsafe fn write(&self, offset: usize, bytes: &[u8]);
+    /// As for `bytes`.
+    #[expect(clippy::mut_from_ref, reason = "the ring hands out each byte to one end at a time")]
+    unsafe fn bytes_mut(&self, offset: usize, len: usize) -> &mut [u8];
 }
 
 /// How far one end has come.
@@ -123,7 +125,7 @@ impl<M: Memory> Producer<M> {
 
     /// Returns false if the ring is full. Follow it with [`Self::must_wake`].
     #[inline]
-    pub fn push(&mut self, header: &[u8], payload: &[u8]) -> bool {
+    pub fn push(&mut self, header: &[u8], payload: &View) -> bool {
         assert!(header.len() <= SLOT - STAMP && payload.len() <= M::MAX_PAYLOAD);
         let (offset, next) = self.at.place::<M>(header.len(), payload.len());
         if !self.reaches(next) {
@@ -133,8 +135,8 @@ impl<M: Memory> Producer<M> {
         let slot = self.at.slot::<M>();
         // SAFETY: the consumer is done with everything before `next`, less one lap, and sees nothing before the stamp.
         unsafe {
-            self.memory.write(offset, payload);
-            self.memory.write(slot + STAMP, header);
+            payload.pack_into(self.memory.bytes_mut(offset, payload.len()));
+            self.memory.bytes_mut(slot + STAMP, header.len()).copy_from_slice(header);
         }
         let stamp = u64::from(self.at.mark()) << 32 | (header.len() as u64) << 24 | payload.len() as u64;
         // Release "frame".

@@ -2,7 +2,7 @@
 //!
 //! Loom runs one thread at a time, and panics before any access that is not ordered after a conflicting one.
 
-use std::{cell::UnsafeCell, collections::BTreeMap, io::ErrorKind, ptr, rc::Rc, slice, sync::atomic::Ordering};
+use std::{cell::UnsafeCell, collections::BTreeMap, io::ErrorKind, rc::Rc, slice, sync::atomic::Ordering};
 
 use loom::{
     sync::{Condvar, Mutex, atomic::AtomicU64},
@@ -75,10 +75,10 @@ impl Memory for Model {
         unsafe { slice::from_raw_parts(self.pointer(offset), len) }
     }
 
-    unsafe fn write(&self, offset: usize, bytes: &[u8]) {
-        self.lines(offset, bytes.len()).iter().for_each(|line| line.with_mut(|_| ()));
-        // SAFETY: in bounds, and the caller's alone, so `bytes` lies elsewhere.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.pointer(offset), bytes.len()) };
+    unsafe fn bytes_mut(&self, offset: usize, len: usize) -> &mut [u8] {
+        self.lines(offset, len).iter().for_each(|line| line.with_mut(|_| ()));
+        // SAFETY: in bounds, and the caller's alone.
+        unsafe { slice::from_raw_parts_mut(self.pointer(offset), len) }
     }
 }
 
@@ -123,7 +123,7 @@ impl<M: Memory> Sender<'_, M> {
     fn push(&mut self) -> bool {
         let Some(&shape) = self.shapes.get(self.done) else { return false };
         let (header, payload) = contents(self.done, shape);
-        let pushed = self.end.push(&header, &payload);
+        let pushed = self.end.push(&header, &payload[..].into());
         self.done += usize::from(pushed);
         pushed
     }
@@ -273,7 +273,7 @@ fn lane() -> Lane {
 fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
     let (mut sender, mut receiver) = ends(lane(), &[(9, Lane::MAX_PAYLOAD); 3]);
     sender.fill();
-    assert!(!sender.is_finished() && sender.end.push(&[0], &[]));
+    assert!(!sender.is_finished() && sender.end.push(&[0], &[][..].into()));
     assert!(sender.end.try_sleep());
     assert!(receiver.drain(1));
     assert!(receiver.end.must_wake());

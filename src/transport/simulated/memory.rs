@@ -1,7 +1,7 @@
 //! Cross-memory attach for the simulator, whose ranks share one heap. Permission may vanish at any byte.
 
 use std::{
-    ptr,
+    ptr, slice,
     sync::{Arc, Mutex, atomic::AtomicU64},
 };
 
@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use super::Cable;
 use crate::{
-    memory::{Access, Lease, Span},
+    memory::{Access, Lease, Region, Span, View},
     sync::lock,
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
@@ -51,17 +51,18 @@ impl PeerMemory for Copier {
         (lock(&self.allowance)[direction as usize] > 0).then_some(Reach::Cma)
     }
 
-    fn read(&self, from: Location, into: &mut [u8]) -> usize {
+    fn read(&self, from: Location, into: &mut Region) -> usize {
         let len = self.permit(Direction::In, into.len());
         // SAFETY: the peer's link is open, so its transfer still holds the source.
-        unsafe { ptr::copy_nonoverlapping(ptr::with_exposed_provenance(from.address), into.as_mut_ptr(), len) };
+        into.unpack(0, unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(from.address), len) });
         len
     }
 
-    fn write(&self, from: &[u8], to: Location) -> usize {
+    fn write(&self, from: &View, to: Location) -> usize {
         let len = self.permit(Direction::Out, from.len());
         // SAFETY: the peer's link is open, so its transfer still holds the destination.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), ptr::with_exposed_provenance_mut(to.address), len) };
+        from.slice(0..len)
+            .pack_into(unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(to.address), len) });
         len
     }
 

@@ -110,7 +110,7 @@ impl Cable {
             return Submitted::Busy;
         }
         if self.random.bool() && !(ordered && lane.unwritten.iter().any(|frame| frame.ordered)) {
-            lane.written.push_back((header.to_vec(), payload.to_vec()));
+            lane.written.push_back((header.to_vec(), payload.view().to_vec()));
             return Submitted::Done;
         }
         lane.unwritten.push_back(Unwritten { header: header.to_vec(), payload, ticket, ordered, bytes_left: len });
@@ -129,7 +129,7 @@ impl Cable {
         frame.bytes_left -= bytes;
         if frame.bytes_left == 0 {
             let Unwritten { header, payload, ticket, .. } = lane.unwritten.remove(index.unwrap_or(0)).unwrap();
-            lane.written.push_back((header, payload.to_vec()));
+            lane.written.push_back((header, payload.view().to_vec()));
             lane.uncompleted.extend(ticket.map(|ticket| (ticket, payload)));
         }
         bytes
@@ -166,7 +166,11 @@ impl Link for End {
     }
 
     fn open_berth(&mut self, header: &[u8], destination: Region) -> Result<Berth, Region> {
-        assert!(self.capabilities().berths && destination.len() <= self.capabilities().max_msg_size);
+        assert!(
+            self.capabilities().berths
+                && destination.is_contiguous()
+                && destination.len() <= self.capabilities().max_msg_size
+        );
         if self.berths.len() >= lock(&self.cable).depth {
             return Err(destination);
         }
@@ -198,7 +202,7 @@ impl Link for End {
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         if let Some((header, payload, mut destination)) = self.landing.take() {
-            destination.copy_from_slice(&payload);
+            destination.unpack(0, &payload);
             inbox.landed(&header, destination);
             return Ok(1);
         }

@@ -5,7 +5,7 @@ use std::io::{self, IoSliceMut, Read};
 use super::{CAPABILITIES, PREFIX};
 use crate::{
     memory::Region,
-    transport::{Inbox, corrupt, hung_up},
+    transport::{Inbox, SHORTEST_VECTOR, corrupt, hung_up},
     wire::MAX_HEADER,
 };
 
@@ -13,6 +13,11 @@ use crate::{
 const READ_AHEAD: usize = 8 << 10;
 /// After a fragment, usually another follows: read just enough to see its header.
 const READ_AHEAD_IN_BULK: usize = PREFIX + MAX_HEADER;
+/// A scattered payload is staged this much at a time, which stays in the cache.
+const UNPACKED_AT_ONCE: usize = 64 << 10;
+/// A window combines whole elements, and none is longer.
+const WHOLE_ELEMENTS: usize = 8;
+const VECTORS_PER_READ: usize = 256;
 /// The most that one poll reads.
 const BUDGET: usize = CAPABILITIES.fragment_size;
 
@@ -30,6 +35,8 @@ struct Bulk {
     header: Vec<u8>,
     destination: Region,
     filled: usize,
+    /// The kernel writes to it. If not, its bytes are staged and unpacked.
+    is_direct: bool,
 }
 
 impl Reader {
@@ -58,7 +65,8 @@ impl Reader {
             (self.start, self.end) = (0, self.end - self.start);
         }
         let limit = match (&self.bulk, self.lengths()) {
-            (Some(_), _) => READ_AHEAD_IN_BULK,
+            (Some(bulk), _) if bulk.is_direct => READ_AHEAD_IN_BULK,
+            (Some(bulk), _) => (bulk.destination.len() - bulk.filled).min(UNPACKED_AT_ONCE) + READ_AHEAD_IN_BULK,
             // A frame that is still too long to stage has yet to show its header.
             (None, Some((header, payload))) => PREFIX + header + payload.min(CAPABILITIES.inline_size) + READ_AHEAD,
             (None, None) => READ_AHEAD,
@@ -67,17 +75,21 @@ impl Reader {
             self.staging.resize(limit, 0);
         }
         let ahead = &mut self.staging[self.end..limit];
-        let Some(bulk) = &mut self.bulk else {
+        let Some(bulk) = self.bulk.as_mut().filter(|bulk| bulk.is_direct) else {
             let read = stream.read(ahead)?;
             self.end += read;
             return Ok((read, self.end < limit));
         };
-        let rest = &mut bulk.destination[bulk.filled..];
-        let missing = rest.len();
-        let read = stream.read_vectored(&mut [IoSliceMut::new(rest), IoSliceMut::new(ahead)])?;
+        let runs = bulk.destination.runs(bulk.filled, VECTORS_PER_READ);
+        let (missing, ahead_len) = (runs.iter().map(|run| run.len()).sum::<usize>(), ahead.len());
+        let reaches_end = bulk.filled + missing == bulk.destination.len();
+        // SAFETY: the runs are disjoint parts of the destination, which is no window's and is borrowed exclusively.
+        let runs = runs.into_iter().map(|mut run| IoSliceMut::new(unsafe { run.as_mut() }));
+        let read =
+            stream.read_vectored(&mut Vec::from_iter(runs.chain(reaches_end.then(|| IoSliceMut::new(ahead)))))?;
         bulk.filled += read.min(missing);
         self.end += read.saturating_sub(missing);
-        Ok((read, self.end < limit))
+        Ok((read, read < missing + if reaches_end { ahead_len } else { 0 }))
     }
 
     /// The lengths of the next frame's header and payload, once its prefix is here.
@@ -86,11 +98,21 @@ impl Reader {
         Some((header.into(), u32::from_le_bytes([a, b, c, d]) as usize))
     }
 
+    /// Moves what is staged of a payload into place. Says whether the payload is whole, or there is none.
+    fn land(&mut self, inbox: &mut dyn Inbox) -> bool {
+        let Some(bulk) = &mut self.bulk else { return true };
+        let (staged, missing) = (self.end - self.start, bulk.destination.len() - bulk.filled);
+        let len =
+            if staged >= missing || bulk.is_direct { staged.min(missing) } else { staged - staged % WHOLE_ELEMENTS };
+        bulk.destination.unpack(bulk.filled, &self.staging[self.start..][..len]);
+        (bulk.filled, self.start) = (bulk.filled + len, self.start + len);
+        self.bulk.take_if(|_| len == missing).map(|bulk| inbox.landed(&bulk.header, bulk.destination)).is_some()
+    }
+
     fn deliver(&mut self, inbox: &mut dyn Inbox) -> io::Result<()> {
-        if let Some(bulk) = self.bulk.take_if(|bulk| bulk.filled == bulk.destination.len()) {
-            inbox.landed(&bulk.header, bulk.destination);
-        }
-        while let Some((header_len, payload_len)) = self.lengths() {
+        while self.land(inbox)
+            && let Some((header_len, payload_len)) = self.lengths()
+        {
             let Some((header, rest)) = self.staging[self.start + PREFIX..self.end].split_at_checked(header_len) else {
                 break;
             };
@@ -98,10 +120,10 @@ impl Reader {
                 // What is staged makes no descriptor ready, so it is all delivered now, whatever the inbox says.
                 inbox.frame(header, payload);
                 self.start += PREFIX + header_len + payload_len;
-            } else if let Some(mut destination) = inbox.destination(header, payload_len) {
-                destination[..rest.len()].copy_from_slice(rest);
-                self.bulk = Some(Bulk { header: header.to_vec(), destination, filled: rest.len() });
-                self.start = self.end;
+            } else if let Some(destination) = inbox.destination(header, payload_len) {
+                let is_direct = destination.run_len() >= SHORTEST_VECTOR;
+                self.bulk = Some(Bulk { header: header.to_vec(), destination, filled: 0, is_direct });
+                self.start += PREFIX + header_len;
             } else if payload_len > CAPABILITIES.inline_size {
                 return Err(corrupt("it sent a long frame that belongs nowhere"));
             } else {

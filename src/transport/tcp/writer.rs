@@ -9,20 +9,20 @@ use std::{
 use super::{CAPABILITIES, PREFIX};
 use crate::{
     memory::Span,
-    transport::{Inbox, Submitted, Ticket},
+    transport::{Inbox, SHORTEST_VECTOR, Submitted, Ticket},
 };
 
 /// No fragment is taken while this much is unwritten, so that a small frame never waits behind more.
 const FRAGMENT_BACKLOG: usize = CAPABILITIES.fragment_size / 2;
 /// Small frames still get in behind the longest backlog of fragments.
 const BACKLOG: usize = FRAGMENT_BACKLOG + 2 * CAPABILITIES.fragment_size;
-/// Copying up to this much costs less than a system call, or a vector, of its own.
+/// Copying up to this much costs less than a system call of its own.
 const CHEAP_COPY: usize = 4 << 10;
 /// Copied bytes gather in chunks of about this size, each freed once written.
 const CHUNK: usize = 64 << 10;
 /// Frames that follow a write this closely, with no poll between, are a burst: they go together at the next flush.
 const BURST: Duration = Duration::from_micros(20);
-const VECTORS_PER_WRITE: usize = 16;
+const VECTORS_PER_WRITE: usize = 64;
 
 pub trait Sink {
     fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize>;
@@ -58,8 +58,8 @@ pub struct Writer {
     failed: bool,
 }
 
-fn prefix(header: &[u8], payload: &[u8]) -> [u8; PREFIX] {
-    let [a, b, c, d] = (payload.len() as u32).to_le_bytes();
+fn prefix(header: &[u8], payload: usize) -> [u8; PREFIX] {
+    let [a, b, c, d] = (payload as u32).to_le_bytes();
     [a, b, c, d, header.len() as u8]
 }
 
@@ -68,7 +68,7 @@ impl Writer {
         if self.backlog() > BACKLOG {
             return Submitted::Busy;
         }
-        let parts = [&prefix(header, payload), header, payload];
+        let parts = [&prefix(header, payload.len()), header, payload];
         let mut skip = 0;
         if self.chunks.is_empty() && (payload.len() > CHEAP_COPY || !self.in_burst()) {
             skip = self.write(sink, &parts.map(IoSlice::new));
@@ -90,13 +90,16 @@ impl Writer {
         if self.backlog() > FRAGMENT_BACKLOG {
             return Submitted::Busy;
         }
-        self.copy(&prefix(header, &payload));
+        self.copy(&prefix(header, payload.len()));
         self.copy(header);
-        if payload.len() <= CHEAP_COPY {
-            self.copy(&payload);
+        if payload.run_len() < SHORTEST_VECTOR {
+            self.share(payload.packed());
         } else {
-            self.queued += payload.len() as u64;
-            self.chunks.push_back(Chunk::Shared(payload));
+            let mut at = 0;
+            for run in payload.view().runs(0, usize::MAX) {
+                self.share(payload.slice(at..at + run.len()));
+                at += run.len();
+            }
         }
         self.tickets.push_back((self.queued, ticket));
         Submitted::Later
@@ -147,6 +150,14 @@ impl Writer {
                 !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM));
             0
         })
+    }
+
+    fn share(&mut self, run: Span) {
+        if run.len() < SHORTEST_VECTOR {
+            return self.copy(&run);
+        }
+        self.queued += run.len() as u64;
+        self.chunks.push_back(Chunk::Shared(run));
     }
 
     fn copy(&mut self, bytes: &[u8]) {

@@ -8,6 +8,9 @@ use clap::ValueEnum;
 /// How many messages of a stream are under way at once.
 pub const WINDOW: usize = 32;
 
+/// The bytes of each block of a strided message, and of each gap.
+pub const BLOCK: usize = 64;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
@@ -19,6 +22,8 @@ pub enum Op {
     Handoff,
     /// 32 messages at once from rank 0 to rank 1; the time of one
     Stream,
+    /// As pingpong, of every other 64 bytes of a buffer at both ends
+    Strided,
     /// Each rank sends to the next and receives from the one before
     Sendrecv,
     /// Every rank waits for every other
@@ -36,6 +41,10 @@ pub enum Op {
     ReduceScatter,
     /// Other BYTES from each rank to every other
     Alltoall,
+    /// Rank 0 reads the window of rank 1
+    Get,
+    /// Rank 0 writes the window of rank 1
+    Put,
 }
 
 impl Op {
@@ -44,9 +53,9 @@ impl Op {
             Self::Pingpong | Self::Allgather | Self::Allreduce => &[8, KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB],
             Self::Handoff | Self::Allhandoff => &[64 * KIB, MIB, 16 * MIB, 128 * MIB],
             Self::Stream => &[8, KIB, 64 * KIB, MIB],
-            Self::Sendrecv => &[8, 64 * KIB, 16 * MIB],
+            Self::Sendrecv | Self::Get | Self::Put => &[8, 64 * KIB, 16 * MIB],
             Self::Broadcast | Self::Alltoall => &[8, 64 * KIB, MIB, 16 * MIB],
-            Self::ReduceScatter => &[64 * KIB, 16 * MIB],
+            Self::ReduceScatter | Self::Strided => &[64 * KIB, 16 * MIB],
             Self::Barrier => &[0],
         }
     }
@@ -54,7 +63,7 @@ impl Op {
     /// How many transfers one call counts as.
     pub fn transfers(self, ranks: usize) -> usize {
         match self {
-            Self::Pingpong | Self::Handoff => 2,
+            Self::Pingpong | Self::Handoff | Self::Strided => 2,
             Self::Stream => WINDOW,
             Self::Broadcast => ranks,
             _ => 1,
@@ -130,6 +139,9 @@ impl FromStr for Selection {
             Some(1..) if op == Op::Barrier => Err("a barrier carries no bytes; leave the size out".into()),
             Some(bytes) if op.reduces() && !bytes.is_multiple_of(size_of::<f32>()) => {
                 Err("the elements are f32; give a multiple of 4".into())
+            }
+            Some(bytes) if op == Op::Strided && !bytes.is_multiple_of(BLOCK) => {
+                Err(format!("the blocks have {BLOCK} bytes; give a multiple of that"))
             }
             bytes => Ok(Self { op, bytes }),
         }

@@ -2,8 +2,10 @@
 
 mod case;
 mod contents;
+mod one_sided;
 mod reductions;
 mod report;
+mod strided;
 mod transfers;
 
 use std::{process::ExitCode, time::Instant};
@@ -13,8 +15,10 @@ use clap::ValueEnum;
 
 use self::{
     case::{Op, Selection},
+    one_sided::OneSided,
     reductions::Reductions,
     report::Report,
+    strided::Strided,
     transfers::Transfers,
 };
 use crate::Outcome;
@@ -71,10 +75,11 @@ async fn bench(Options { csv, buffers, cases }: Options) -> Result<()> {
     let mut report = (world.rank() == 0).then(|| Report::new(csv, cases.len(), world.size()));
     for case in cases {
         report.iter().for_each(|report| report.begin(case));
-        let seconds = if case.op.reduces() {
-            measure(&world, Reductions::new(&world, case, buffers)?).await?
-        } else {
-            measure(&world, Transfers::new(&world, case, buffers)?).await?
+        let seconds = match case.op {
+            Op::Allreduce | Op::ReduceScatter => measure(&world, Reductions::new(&world, case, buffers)?).await?,
+            Op::Strided => measure(&world, Strided::new(&world, case)?).await?,
+            Op::Get | Op::Put => measure(&world, OneSided::new(&world, case).await?).await?,
+            _ => measure(&world, Transfers::new(&world, case, buffers)?).await?,
         } / case.op.transfers(world.size()) as f64;
         report.iter_mut().try_for_each(|report| report.add(case, seconds))?;
     }

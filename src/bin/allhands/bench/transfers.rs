@@ -73,7 +73,9 @@ impl Workload for Transfers {
             }
             (Op::Allgather | Op::Allhandoff, _) => self.allgather().await?,
             (Op::Alltoall, _) => self.alltoall().await?,
-            (Op::Allreduce | Op::ReduceScatter, _) => unreachable!("reductions have a workload of their own"),
+            (Op::Allreduce | Op::ReduceScatter | Op::Strided | Op::Get | Op::Put, _) => {
+                unreachable!("these have workloads of their own")
+            }
         }
         Ok(())
     }

@@ -1,24 +1,25 @@
 //! Bytes with one writer.
 //!
 //! A region's bytes are initialised, stay where they are while its keeper lives, and lie in no other region. Regions
-//! that share a keeper came from one by splitting.
+//! that share a keeper came from one by splitting. The exception is a region of a window: others overlap it, so it counts
+//! as scattered, and is never seen as a slice.
+
+mod scattered;
 
 use std::{
     fmt, mem,
     ops::{Deref, DerefMut},
     ptr::NonNull,
-    slice,
     sync::Arc,
 };
 
 use bytes::BytesMut;
 
-use super::{Element, allocation::Allocation, arena::Block};
+use super::{Element, Layout, Span, allocation::Allocation, arena::Block, place::Place};
 
 /// Exclusive access to some bytes, and a hold on whatever owns them.
 pub struct Region {
-    start: NonNull<u8>,
-    len: usize,
+    place: Place,
     keeper: Keeper,
 }
 
@@ -44,17 +45,27 @@ enum Backing {
         whole: Region,
         lendable: bool,
     },
+    Selected {
+        whole: Region,
+        layout: Layout,
+    },
+    /// A packed copy, which stands in for scattered bytes until they are unselected.
+    Staged {
+        copy: Region,
+        home: Region,
+    },
+    Pane(Span),
 }
 
 impl Region {
     /// The first `len` bytes of `allocation` must be initialised.
     #[inline]
     fn sole(allocation: Allocation, len: usize) -> Self {
-        Self { start: allocation.start(), len, keeper: Keeper::Sole(allocation) }
+        Self { place: Place::at(allocation.start(), len), keeper: Keeper::Sole(allocation) }
     }
 
-    fn shared(start: NonNull<u8>, len: usize, backing: Backing) -> Self {
-        Self { start, len, keeper: Keeper::Shared(Arc::new(backing)) }
+    fn shared(place: Place, backing: Backing) -> Self {
+        Self { place, keeper: Keeper::Shared(Arc::new(backing)) }
     }
 
     /// Heap memory, or `None` if the allocator refuses.
@@ -78,14 +89,14 @@ impl Region {
     }
 
     pub fn from_bytes(mut bytes: BytesMut) -> Self {
-        Self::shared(NonNull::from(&mut *bytes).cast(), bytes.len(), Backing::Bytes(bytes))
+        Self::shared(Place::new(NonNull::from(&mut *bytes)), Backing::Bytes(bytes))
     }
 
     pub fn from_loan(loan: impl AsMut<[u8]> + Send + Sync + 'static) -> Self {
         let mut backing = Arc::new(Backing::Borrowed(Box::new(loan)));
         let Some(Backing::Borrowed(loan)) = Arc::get_mut(&mut backing) else { unreachable!("it was just made") };
         let bytes = NonNull::from((**loan).as_mut());
-        Self { start: bytes.cast(), len: bytes.len(), keeper: Keeper::Shared(backing) }
+        Self { place: Place::new(bytes), keeper: Keeper::Shared(backing) }
     }
 
     /// Whether the neighbour that lent these bytes sees what is written to them.
@@ -99,7 +110,7 @@ impl Region {
 
     pub(super) fn from_block(block: Block, len: usize) -> Self {
         assert!(len <= block.len());
-        Self::shared(block.start(), len, Backing::Arena(block))
+        Self::shared(Place::at(block.start(), len), Backing::Arena(block))
     }
 
     /// Copies only if the bytes are not the front of a block that suits a `Vec<T>`.
@@ -108,7 +119,7 @@ impl Region {
         match self.keeper {
             Keeper::Sole(allocation) if allocation.suits::<T>() => {
                 // SAFETY: a sole region starts where its allocation does, and is initialised.
-                unsafe { allocation.into_vec(self.len) }
+                unsafe { allocation.into_vec(self.place.len()) }
             }
             _ => self.copy_to_vec(),
         }
@@ -116,14 +127,14 @@ impl Region {
 
     #[cold]
     fn copy_to_vec<T: Element>(self) -> Vec<T> {
-        if self.len == 0 { Vec::new() } else { bytemuck::pod_collect_to_vec(&self) }
+        if self.is_empty() { Vec::new() } else { bytemuck::pod_collect_to_vec(&self) }
     }
 
     /// Copies only if this is not the whole of a `BytesMut`.
     pub fn into_bytes(mut self) -> BytesMut {
         if let Keeper::Shared(backing) = &mut self.keeper
             && let Some(Backing::Bytes(bytes)) = Arc::get_mut(backing)
-            && bytes.len() == self.len
+            && bytes.len() == self.place.len()
         {
             return mem::take(bytes);
         }
@@ -133,34 +144,33 @@ impl Region {
     // None of these three makes a reference to the bytes, which a peer may be writing.
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        self.place.len()
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
     }
 
     #[inline]
     pub fn address(&self) -> usize {
-        self.start.as_ptr().expose_provenance()
+        self.place.bytes().as_ptr().expose_provenance()
     }
 
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        self.place = self.place.slice(0..self.len().min(len));
     }
 
     /// Keeps the bytes before `at`, and returns the rest.
     pub fn split_off(&mut self, at: usize) -> Self {
-        assert!(at <= self.len);
+        let (head, tail) = (self.place.slice(0..at), self.place.slice(at..self.len()));
         let backing = match mem::replace(&mut self.keeper, Keeper::Sole(Allocation::EMPTY)) {
             Keeper::Sole(allocation) => Arc::new(Backing::Heap(allocation)),
             Keeper::Shared(backing) => backing,
         };
         self.keeper = Keeper::Shared(backing.clone());
-        // SAFETY: `at` is within the region.
-        let start = unsafe { self.start.add(at) };
-        Self { start, len: mem::replace(&mut self.len, at) - at, keeper: Keeper::Shared(backing) }
+        self.place = head;
+        Self { place: tail, keeper: Keeper::Shared(backing) }
     }
 
     /// Returns the bytes before `at`, and keeps the rest.
@@ -173,9 +183,9 @@ impl Region {
     pub fn unsplit(&mut self, tail: Self) -> Result<(), Self> {
         match (&self.keeper, &tail.keeper) {
             (Keeper::Shared(ours), Keeper::Shared(theirs))
-                if Arc::ptr_eq(ours, theirs) && self.address() + self.len == tail.address() =>
+                if Arc::ptr_eq(ours, theirs) && self.address() + self.len() == tail.address() =>
             {
-                self.len += tail.len;
+                self.place = Place::at(self.place.bytes().cast(), self.len() + tail.len());
                 Ok(())
             }
             _ => Err(tail),
@@ -185,9 +195,9 @@ impl Region {
     /// Returns the same bytes to be split and handed out, and the means to get this region back afterwards.
     /// A piece that is `lendable` may be out for as long as a peer likes.
     pub fn divide(self, lendable: bool) -> (Whole, Self) {
-        let (start, len) = (self.start, self.len);
+        let place = self.place.clone();
         let backing = Arc::new(Backing::Divided { whole: self, lendable });
-        (Whole(backing.clone()), Self { start, len, keeper: Keeper::Shared(backing) })
+        (Whole(backing.clone()), Self { place, keeper: Keeper::Shared(backing) })
     }
 
     /// The same bytes, which a receiver will have to copy.
@@ -202,7 +212,8 @@ impl Region {
                 Backing::Arena(block) => Some(block),
                 Backing::Heap(_kept) => None,
                 Backing::Divided { whole, lendable: true } => whole.block(),
-                Backing::Bytes(_) | Backing::Borrowed(_) | Backing::Divided { .. } => None,
+                Backing::Pane(_kept) => None,
+                _ => None,
             },
             Keeper::Sole(_) => None,
         }
@@ -221,7 +232,7 @@ impl Deref for Region {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised, kept alive, and in no other region.
-        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+        unsafe { self.place.bytes().as_ref() }
     }
 }
 
@@ -229,13 +240,13 @@ impl DerefMut for Region {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above, and `self` is borrowed exclusively.
-        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+        unsafe { self.place.bytes().as_mut() }
     }
 }
 
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Region({} bytes)", self.len)
+        write!(f, "Region({} bytes)", self.len())
     }
 }
 

@@ -1,0 +1,98 @@
+//! Making a window: an allgather of every part's length and place, the mapping of neighbours' parts, and a barrier.
+//!
+//! No rank has a handle before the barrier ends. By then every rank serves its part, and knows who maps it.
+
+use super::{Barrier, Call, Team, allgather};
+use crate::{
+    Rank, Result,
+    memory::{ElementType, Pane, Region, Span},
+    op,
+    protocol::{Exposure, Schedule, WindowId},
+    wire::{CallId, Collective, Location, ScopeId, Signature, Wire, wire_struct},
+};
+
+/// Mapping takes a link between each two ranks of a host. On a host with more, they serve each other instead.
+const MOST_NEIGHBOURS: usize = 256;
+
+wire_struct! {
+    struct Card {
+        pub fresh_id: WindowId,
+        pub len: usize,
+        /// Where neighbours can map it.
+        pub location: Option<Location>,
+    }
+}
+
+/// One rank's part of a window, as this rank knows it.
+pub struct WindowPart {
+    pub len: usize,
+    /// `None` if its owner must be asked.
+    pub pane: Option<Pane>,
+}
+
+pub async fn open_window(call: &Call, own: Pane) -> Result<(WindowId, Vec<WindowPart>)> {
+    let (team, engine) = (call.everyone(), &call.engine);
+    let location =
+        own.lendable_address().map(|address| Location { address, arena_offset: engine.arena.offset_of(address) });
+    let location = location.filter(|location| location.arena_offset.is_some());
+    let card = Card { fresh_id: call.fresh_id()?, len: own.len(), location };
+    let cards = allgather(call, Span::copy_of(&card.to_bytes())).await?;
+    let cards = cards.iter().enumerate().map(|(rank, card)| Card::from_bytes(card).map_err(|_| team.garbled(rank)));
+    let cards = cards.collect::<Result<Vec<_>>>()?;
+
+    let id = cards[0].fresh_id;
+    let release = CallId { scope: ScopeId::default().within(id), order: 0 };
+    let barrier = Signature { collective: Collective::Barrier, element: ElementType::default() };
+    let release = Some(Schedule::new(release, barrier, &call.roster.group, Region::default(), Barrier::new(team.ring)));
+    let exposure = Exposure { pane: own.clone(), element: call.signature.element, combiner: op::combiner, release };
+    engine.intervene(|core| core.protocol.expose(id, exposure));
+
+    let mut parts: Vec<_> = cards.iter().map(|card| WindowPart { len: card.len, pane: None }).collect();
+    let agreed = async {
+        map_neighbours(team, id, &own, &cards, &mut parts).await?;
+        team.synchronise().await
+    };
+    let outcome = call.settle(agreed.await).await;
+    outcome.inspect_err(|_| engine.intervene(|core| core.protocol.withdraw_window(id)))?;
+    parts[team.rank()].pane = Some(own);
+    Ok((id, parts))
+}
+
+async fn map_neighbours(
+    team: Team<'_>,
+    id: WindowId,
+    own: &Pane,
+    cards: &[Card],
+    parts: &mut [WindowPart],
+) -> Result<()> {
+    let (engine, members) = (&team.call.engine, &team.call.roster.group.members);
+    let is_here = |&rank: &Rank| engine.hosts.of_rank[members[rank]] == engine.hosts.of_rank[engine.rank];
+    let mut neighbours: Vec<_> = team.ring.onwards().filter(is_here).collect();
+    if !engine.hosts.share_memory || neighbours.len() >= MOST_NEIGHBOURS {
+        return Ok(());
+    }
+    neighbours.retain(|&rank| cards[rank].location.or(cards[team.rank()].location).is_some());
+
+    // A message from each shows that the link is open.
+    neighbours.iter().for_each(|&rank| team.send_copy(rank, &[]).leave());
+    for &rank in &neighbours {
+        team.receive_exactly(rank, 0).await?;
+        let Card { len, location, .. } = cards[rank];
+        let borrow = |location| engine.lock().protocol.borrow_pane(members[rank], id, location, len, own.is_writable());
+        let lease;
+        (parts[rank].pane, lease) = location.and_then(borrow).unzip();
+        team.send_copy(rank, &lease.to_bytes()).leave();
+    }
+    for &rank in &neighbours {
+        let lease = Option::<u16>::from_bytes(&team.receive(rank).data().await?).map_err(|_| team.garbled(rank))?;
+        if lease.is_some_and(|lease| !engine.lock().protocol.lend_pane(members[rank], id, own, lease)) {
+            return Err(engine
+                .lock()
+                .protocol
+                .obstacle_to_window(members[rank])
+                .err()
+                .unwrap_or_else(|| team.garbled(rank)));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,321 @@
+//! Windows: memory that other ranks read and write while its owner does something else.
+
+use std::{
+    any::type_name,
+    fmt,
+    marker::PhantomData,
+    ops::Deref,
+    sync::{Arc, atomic::Ordering},
+};
+
+use super::{
+    Communicator, Member, Operation, calls, element_type,
+    operation::{self, Output},
+    timeout::Purpose,
+};
+use crate::{
+    Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
+    collective::{self, WindowPart},
+    memory::{ElementType, Pane, Region, Span},
+    op::{self, Builtin, Operator},
+    protocol::{Completion, Content, Sink, update_word},
+    wire::{Collective, Envelope, Role, ScopeId, Verb},
+};
+
+/// Up to this much is copied within the call: a few µs. More goes a chunk at a time, as the executor is driven.
+const COPIED_AT_ONCE: usize = 128 << 10;
+
+/// Elements that each rank of a communicator offers to be read. From [`Communicator::expose`].
+///
+/// Offsets and lengths are in elements. Clones are cheap.
+///
+/// A rank holds its part until every rank has dropped its handles and operations, or has shut down. So
+/// [`shutdown`](Communicator::shutdown) waits for that, and serves the window meanwhile.
+///
+/// # Errors
+/// An access that is not wholly within the rank's part is [`OutOfBounds`](ErrorKind::OutOfBounds), and moves nothing.
+/// One to a rank that has failed is [`PeerFailed`](ErrorKind::PeerFailed).
+#[derive(Clone)]
+pub struct ReadWindow<T: Element = u8> {
+    /// In the window's own scope. Its count of calls numbers this rank's requests.
+    world: Communicator,
+    parts: Arc<[WindowPart]>,
+    element: PhantomData<T>,
+}
+
+/// Elements that each rank of a communicator offers to be read and written. From [`Communicator::window`].
+///
+/// Each operation has taken effect when it resolves, and those that overlap in time take effect in any order. A dropped
+/// write still does. `accumulate`, `fetch_add` and `compare_and_swap` update each element atomically, whichever ranks
+/// call them. A `get` or `put` of one aligned element of 1, 2, 4 or 8 bytes is atomic too. A longer one that races with
+/// a write may see, or leave, some bytes of each.
+///
+/// ```
+/// # async fn example(world: allhands::Communicator) -> allhands::Result<()> {
+/// let tickets = world.window::<u64>(if world.rank() == 0 { 1 } else { 0 }).await?;
+/// let mine = tickets.fetch_add(0, 0, 1).await?;
+/// assert!(mine < world.size() as u64);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Window<T: Element = u8>(ReadWindow<T>);
+
+/// Ranks may offer different lengths, none too, but all name one element type.
+impl Communicator {
+    /// A collective: each rank offers `len` zeroed elements to one-sided access.
+    ///
+    /// Ranks on one host map each other's parts, so an access is a copy or an atomic instruction. Between hosts, the
+    /// owner's executor serves it, even while its program is blocked.
+    pub fn window<T: Element>(&self, len: usize) -> Operation<Window<T>> {
+        let allocate = |bytes| self.engine().arena.allocate_pane(bytes, align_of::<T>());
+        let region = len.checked_mul(size_of::<T>()).and_then(allocate).ok_or_else(|| super::too_large::<T>(len));
+        self.open_window::<T, _>(Collective::Window, region.map(Pane::writable), |done| opened(done).map(Window))
+    }
+
+    /// A collective: each rank offers `data` to [`get`](ReadWindow::get).
+    ///
+    /// Owned data is not copied. For a mapped file, pass `Bytes::from_owner(map)`. Ranks on one host map a part that
+    /// comes from [`alloc`](Self::alloc). Any other is served by its owner's executor.
+    pub fn expose<P: Payload>(&self, data: P) -> Operation<ReadWindow<P::Item>> {
+        self.open_window::<P::Item, _>(Collective::Expose, self.keep(data).map(Pane::read_only), opened)
+    }
+
+    fn open_window<T: Element, W>(&self, collective: Collective, own: Result<Pane>, output: Output<W>) -> Operation<W> {
+        let signature = calls::signature::<T>(collective)
+            .and_then(|signature| own.as_ref().map(|_| signature).map_err(Error::clone));
+        // A call that was dropped must not keep this rank in the job.
+        let (job, roster, timeout) = (Arc::downgrade(&self.member.job), self.member.roster.clone(), self.timeout);
+        self.call(signature, output, |call| async move {
+            let opened = collective::open_window(&call, own.unwrap_or_default()).await;
+            let handle = |(id, parts): (_, Vec<WindowPart>)| {
+                let member = Arc::new(Member { job: job.upgrade()?, roster, window: Some(id) });
+                let world = Self { member, scope: ScopeId::default().within(id), calls: Arc::default(), timeout };
+                Some(Content::Value(Box::new((world, parts))))
+            };
+            call.end(opened.map(|opened| handle(opened).unwrap_or_default())).await
+        })
+    }
+}
+
+fn opened<T: Element>(done: Completion) -> Result<ReadWindow<T>> {
+    done.error.map_or(Ok(()), Err)?;
+    let (world, parts) = done.content.into_value::<(_, Vec<WindowPart>)>().expect("an operation keeps its job");
+    Ok(ReadWindow { world, parts: parts.into(), element: PhantomData })
+}
+
+/// An access that has been checked. Its figures are in bytes.
+struct Site<'a> {
+    owner: Rank,
+    offset: usize,
+    len: usize,
+    pane: Option<&'a Pane>,
+}
+
+impl<T: Element> ReadWindow<T> {
+    /// How many elements `rank` offers. Zero if there is no such rank.
+    pub fn len_at(&self, rank: Rank) -> usize {
+        self.parts.get(rank).map_or(0, |part| part.len / size_of::<T>())
+    }
+
+    /// Reads `len` elements of rank `from`. From a [`Window`] they are a copy, which later writes leave as it is.
+    pub fn get(&self, from: Rank, offset: usize, len: usize) -> Operation<Data<T>> {
+        let output: Output<_> = |mut done| {
+            if let Content::Target(copy) = done.content {
+                done.content = Content::Data(copy.into());
+            }
+            calls::data(done)
+        };
+        let start = |site: Site| match site.pane {
+            None => Ok(self.ask(site, Sink::Data, output)),
+            Some(_) => {
+                let copy = self.world.engine().arena.allocate(site.len, align_of::<T>());
+                Ok(self.read(site, copy.ok_or_else(|| super::too_large::<T>(len))?, output))
+            }
+        };
+        self.site(from, offset, len).and_then(start).unwrap_or_else(|error| self.refuse(error, output))
+    }
+
+    /// Fills `buffer` with elements of rank `from`. After a failure, the error [holds it](Error::take_buffer).
+    #[inline]
+    pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, buffer: B) -> Operation<B> {
+        let (buffer, checked) = B::into_region(buffer);
+        match checked.and_then(|()| self.site(from, offset, buffer.len() / size_of::<T>())) {
+            Ok(site) => self.read(site, buffer, calls::buffer),
+            Err(error) => self.world.ended(Err(error), Content::Target(buffer), calls::buffer),
+        }
+    }
+
+    #[inline]
+    fn site(&self, rank: Rank, offset: usize, len: usize) -> Result<Site<'_>> {
+        let (owner, engine) = (self.world.in_job(rank)?, self.world.engine());
+        if offset.checked_add(len).is_none_or(|end| end > self.len_at(rank)) {
+            return Err(self.out_of_bounds(rank, offset, len));
+        }
+        if engine.is_troubled() {
+            engine.lock().protocol.obstacle_to_window(owner)?;
+        }
+        Ok(Site {
+            owner,
+            offset: offset * size_of::<T>(),
+            len: len * size_of::<T>(),
+            pane: self.parts[rank].pane.as_ref(),
+        })
+    }
+
+    #[cold]
+    fn out_of_bounds(&self, rank: Rank, offset: usize, len: usize) -> Error {
+        let (name, room) = (type_name::<T>(), self.len_at(rank));
+        let message = format!("cannot reach {len} of {name} at offset {offset}: rank {rank} has {room} in this window");
+        Error::new(ErrorKind::OutOfBounds, message)
+    }
+
+    #[cold]
+    fn refuse<R>(&self, error: Error, output: Output<R>) -> Operation<R> {
+        self.world.ended(Err(error), Content::Nothing, output)
+    }
+
+    #[inline]
+    fn read<R>(&self, site: Site, mut into: Region, output: Output<R>) -> Operation<R> {
+        match site.pane {
+            Some(pane) if site.len <= COPIED_AT_ONCE => {
+                pane.read(site.offset, &mut into);
+                self.world.ended(Ok(site.len), Content::Target(into), output)
+            }
+            Some(pane) => self.copy(site.owner, pane.source(site.offset..site.offset + site.len), into, output),
+            None => self.ask(site, Sink::Target(into), output),
+        }
+    }
+
+    fn copy<R>(&self, owner: Rank, from: Span, into: Region, output: Output<R>) -> Operation<R> {
+        let op = self.world.engine().begin(|protocol| protocol.copy_for_window(from, into));
+        self.world.wait_for(op, None, Purpose::Access { owner }, output)
+    }
+
+    fn ask<R>(&self, site: Site, sink: Sink, output: Output<R>) -> Operation<R> {
+        self.request(&site, Verb::Get, Span::copy_of(&(site.len as u64).to_le_bytes()), sink, output)
+    }
+
+    /// A write counts what it has sent, and anything else what it has received.
+    fn request<R>(&self, site: &Site, verb: Verb, operands: Span, sink: Sink, output: Output<R>) -> Operation<R> {
+        let Communicator { scope, calls, .. } = &self.world;
+        let (tag, role) = (calls.fetch_add(1, Ordering::Relaxed), Role::Request { verb, offset: site.offset });
+        let envelope = Envelope { scope: *scope, tag, element: ElementType::of::<T>(), role };
+        let writes = matches!(verb, Verb::Put | Verb::Accumulate { .. });
+        let (owner, reply_len) = (site.owner, if writes { 0 } else { site.len });
+        let begun = self.world.engine().begin(|protocol| match protocol.obstacle_to_window(owner) {
+            Ok(()) => {
+                let [send, reply] = protocol.request_access(owner, envelope, operands, sink, reply_len);
+                if writes {
+                    return Ok((send, Some(reply)));
+                }
+                protocol.abandon(send);
+                Ok((reply, None))
+            }
+            Err(error) => Err((error, operands, sink)),
+        });
+        match begun {
+            Ok((op, companion)) => self.world.wait_for(op, companion, Purpose::Access { owner }, output),
+            Err((error, _, Sink::Target(buffer))) => self.world.ended(Err(error), Content::Target(buffer), output),
+            Err((error, ..)) => self.refuse(error, output),
+        }
+    }
+}
+
+impl<T: Element> Window<T> {
+    /// Writes `data` to the elements of rank `to` from `offset` on.
+    #[inline]
+    pub fn put(&self, to: Rank, offset: usize, data: impl Payload<Item = T>) -> Operation<()> {
+        self.write(to, offset, data, Verb::Put).unwrap_or_else(|error| self.refuse(error, operation::unit))
+    }
+
+    /// Combines `data` into the elements of rank `to` from `offset` on, each one atomically.
+    pub fn accumulate(
+        &self,
+        to: Rank,
+        offset: usize,
+        data: impl Payload<Item = T>,
+        op: impl Builtin<T>,
+    ) -> Operation<()> {
+        let verb = Verb::Accumulate { operator: Operator::new(op).name() };
+        self.write(to, offset, data, verb).unwrap_or_else(|error| self.refuse(error, operation::unit))
+    }
+
+    #[inline]
+    fn write<P: Payload>(&self, to: Rank, offset: usize, data: P, verb: Verb) -> Result<Operation<()>> {
+        let site = self.site(to, offset, P::view(&data)?.len() / size_of::<T>())?;
+        let Some(pane) = site.pane else {
+            return Ok(self.request(&site, verb, self.world.keep(data)?, Sink::Data, operation::unit));
+        };
+        let combiner = match verb {
+            Verb::Accumulate { operator } => op::combiner(element_type::<T>()?, operator),
+            _ => None,
+        };
+        // Borrowed data must be copied within the call anyway.
+        match if site.len > COPIED_AT_ONCE { P::into_span(data) } else { Err(data) } {
+            Ok(data) => {
+                let destination = pane.destination(site.offset..site.offset + site.len, combiner);
+                Ok(self.copy(site.owner, data, destination, operation::unit))
+            }
+            Err(data) => {
+                pane.write(site.offset, &P::view(&data)?, combiner);
+                Ok(self.world.ended(Ok(site.len), Content::Nothing, operation::unit))
+            }
+        }
+    }
+}
+
+impl Window<u64> {
+    /// Adds `value` to one element, wrapping. Resolves to the value found.
+    #[inline]
+    pub fn fetch_add(&self, at: Rank, offset: usize, value: u64) -> Operation<u64> {
+        self.update(at, offset, Verb::FetchAdd, &[value])
+    }
+
+    /// Replaces one element with `new` if it is `expected`. Resolves to the value found.
+    #[inline]
+    pub fn compare_and_swap(&self, at: Rank, offset: usize, expected: u64, new: u64) -> Operation<u64> {
+        self.update(at, offset, Verb::CompareAndSwap, &[expected, new])
+    }
+
+    #[inline]
+    fn update(&self, at: Rank, offset: usize, verb: Verb, operands: &[u64]) -> Operation<u64> {
+        let output: Output<_> = |done| match (done.error, done.content) {
+            (Some(error), _) => Err(error),
+            (None, Content::Word(found)) => Ok(found),
+            (None, Content::Data(found)) => Ok(u64::from_le(bytemuck::pod_read_unaligned(&found))),
+            (None, _) => unreachable!("a reply has the length that was asked for"),
+        };
+        let site = match self.site(at, offset, 1) {
+            Ok(site) => site,
+            Err(error) => return self.refuse(error, output),
+        };
+        let Some(word) = site.pane.and_then(|pane| pane.word(site.offset)) else {
+            let operands: Vec<u8> = operands.iter().flat_map(|operand| operand.to_le_bytes()).collect();
+            return self.request(&site, verb, Span::copy_of(&operands), Sink::Data, output);
+        };
+        let found = update_word(word, verb, [operands[0], operands[operands.len() - 1]]);
+        self.world.ended(Ok(site.len), Content::Word(found), output)
+    }
+}
+
+impl<T: Element> Deref for Window<T> {
+    type Target = ReadWindow<T>;
+
+    #[inline]
+    fn deref(&self) -> &ReadWindow<T> {
+        &self.0
+    }
+}
+
+impl<T: Element> fmt::Debug for ReadWindow<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (rank, len) = (self.world.rank(), self.len_at(self.world.rank()));
+        f.debug_struct("ReadWindow").field("rank", &rank).field("len", &len).finish_non_exhaustive()
+    }
+}
+
+impl<T: Element> fmt::Debug for Window<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Window").field(&self.0).finish()
+    }
+}

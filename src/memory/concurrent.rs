@@ -1,0 +1,105 @@
+//! Touching memory that other threads and processes touch at the same time.
+//!
+//! No reference to it is ever made. One aligned word goes by an atomic access, and so is never torn. Anything longer
+//! goes through a function that the compiler cannot see into. Every update is a compare-and-swap or another atomic
+//! instruction on the word itself, so no rank holds a lock, and all see one order.
+
+use std::{
+    ffi::c_void,
+    ptr::{self, NonNull},
+    sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering},
+};
+
+/// Updates elements of `size` bytes: 1, 2, 4 or 8.
+#[derive(Clone, Copy)]
+pub struct Combiner {
+    pub size: usize,
+    /// Combines the first element with the second.
+    pub run: fn(&mut [u8], &[u8]),
+}
+
+/// Runs `$body` with `$atomic` as the atomic type of `$size` bytes and `$plain` as its integer, or else `$other`.
+macro_rules! with_word {
+    ($size:expr, |$atomic:ident, $plain:ident| $body:expr, $other:expr) => {
+        with_word!(@ $size, $atomic, $plain, $body, $other, 1 AtomicU8 u8, 2 AtomicU16 u16, 4 AtomicU32 u32, 8 AtomicU64 u64)
+    };
+    (@ $size:expr, $atomic:ident, $plain:ident, $body:expr, $other:expr, $($bytes:literal $a:ident $p:ident),*) => {
+        match $size {
+            $($bytes => {
+                type $atomic = $a;
+                type $plain = $p;
+                $body
+            })*
+            _ => $other,
+        }
+    };
+}
+
+/// The length, if an atomic access of that many bytes is aligned at `start`.
+#[inline]
+fn aligned(start: NonNull<u8>, len: usize) -> usize {
+    if start.addr().get() & len.wrapping_sub(1) == 0 { len } else { 0 }
+}
+
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+    // SAFETY: both have `len` bytes. The volatile read hides which function this is.
+    unsafe { ptr::read_volatile(&raw const COPY)(to.cast(), from.cast(), len) };
+}
+
+/// # Safety
+/// As many bytes are allocated at `start`, and everyone who touches them does so through this module.
+#[inline]
+pub unsafe fn read(start: NonNull<u8>, into: &mut [u8]) {
+    // SAFETY: as the caller says, and a word is aligned.
+    unsafe {
+        with_word!(
+            aligned(start, into.len()),
+            |Atomic, Plain| {
+                let word: Plain = start.cast::<Atomic>().as_ref().load(Ordering::SeqCst);
+                into.copy_from_slice(&word.to_ne_bytes());
+            },
+            copy(start.as_ptr(), into.as_mut_ptr(), into.len())
+        );
+    }
+}
+
+/// Stores `bytes`, or combines each of their elements into its place.
+///
+/// # Safety
+/// As for [`read`].
+#[inline]
+pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], combiner: Option<Combiner>) {
+    // SAFETY: as the caller says, and a word is aligned.
+    unsafe {
+        let Some(combiner) = combiner else {
+            return with_word!(
+                aligned(start, bytes.len()),
+                |Atomic, Plain| {
+                    let word = bytemuck::pod_read_unaligned::<Plain>(bytes);
+                    start.cast::<Atomic>().as_ref().store(word, Ordering::Relaxed);
+                },
+                copy(bytes.as_ptr(), start.as_ptr(), bytes.len())
+            );
+        };
+        combine(start, bytes, combiner);
+    }
+}
+
+/// Parts of elements, which only a faulty peer sends, are left out.
+unsafe fn combine(start: NonNull<u8>, operands: &[u8], Combiner { size, run }: Combiner) {
+    with_word!(
+        aligned(start, size),
+        |Atomic, Plain| for (index, operand) in operands.chunks_exact(size).enumerate() {
+            // SAFETY: as for `write`.
+            let word = unsafe { start.cast::<Atomic>().add(index).as_ref() };
+            let _ = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| {
+                let mut bytes = old.to_ne_bytes();
+                run(&mut bytes, operand);
+                Some(Plain::from_ne_bytes(bytes))
+            });
+        },
+        ()
+    );
+}

@@ -1,0 +1,98 @@
+//! One rank's part of a window, as its owner or a neighbour reaches it.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering, fence},
+};
+
+use super::{
+    Lease, Region, Span, View,
+    concurrent::{self, Combiner},
+};
+
+/// Cheap to clone. Every range that it is given lies within it, or it panics.
+#[derive(Clone, Default)]
+pub struct Pane {
+    /// Keeps the memory. It is never read as a slice if the pane is writable.
+    memory: Span,
+    is_writable: bool,
+}
+
+impl Pane {
+    /// Over contiguous bytes, which everyone touches through a pane from now on.
+    pub fn writable(region: Region) -> Self {
+        assert!(region.is_contiguous());
+        Self { memory: region.into(), is_writable: true }
+    }
+
+    pub fn read_only(memory: Span) -> Self {
+        Self { memory, is_writable: false }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
+    /// Its address, if it lies in an arena and so can be [lent](Self::lend).
+    pub fn lendable_address(&self) -> Option<usize> {
+        self.memory.is_lendable().then(|| self.memory.address())
+    }
+
+    pub fn lend(&self, lease: Box<dyn Lease>) {
+        self.memory.lend(lease);
+    }
+
+    /// The bytes of `range`, as they are whenever the span is packed.
+    pub fn source(&self, range: Range<usize>) -> Span {
+        let span = self.memory.slice(range);
+        if self.is_writable { span.concurrent() } else { span }
+    }
+
+    /// What is unpacked to the region is stored in `range`, or combined into it. The pane is writable.
+    pub fn destination(&self, range: Range<usize>, combiner: Option<Combiner>) -> Region {
+        assert!(self.is_writable);
+        // SAFETY: the memory came from a region, and is touched only through panes.
+        unsafe { Region::concurrent(self.memory.slice(range), combiner) }
+    }
+
+    /// As copying from [`Self::source`], with no allocation for contiguous bytes.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut Region) {
+        let range = offset..offset + into.len();
+        if self.is_writable && into.is_contiguous() {
+            // SAFETY: the bytes are kept, and touched only through panes.
+            unsafe { concurrent::read(self.memory.place().slice(range).bytes().cast(), into) };
+        } else {
+            into.copy_from(&self.source(range).view());
+        }
+        fence(Ordering::Acquire);
+    }
+
+    /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns.
+    #[inline]
+    pub fn write(&self, offset: usize, from: &View, combiner: Option<Combiner>) {
+        let range = offset..offset + from.len();
+        match from.as_bytes().filter(|_| self.is_writable) {
+            // SAFETY: as for `read`.
+            Some(bytes) => unsafe {
+                concurrent::write(self.memory.place().slice(range).bytes().cast(), bytes, combiner)
+            },
+            None => self.destination(range, combiner).copy_from(from),
+        }
+        fence(Ordering::SeqCst);
+    }
+
+    /// `None` unless the pane is writable, and has an aligned word there.
+    #[inline]
+    pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        let end = offset.checked_add(size_of::<u64>()).filter(|&end| self.is_writable && end <= self.len())?;
+        let word = self.memory.place().slice(offset..end).bytes().cast::<AtomicU64>();
+        // SAFETY: as for `read`.
+        Some(word).filter(|word| word.is_aligned()).map(|word| unsafe { word.as_ref() })
+    }
+}

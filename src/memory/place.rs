@@ -1,0 +1,255 @@
+//! Where a stream of bytes lies: in one piece, in the blocks of a layout, or in a window.
+//!
+//! A place owns nothing. Regions, spans and views each hold one, and answer for who may touch its bytes. Only a
+//! contiguous place is ever seen as a slice. All others are packed and unpacked, any part at a time.
+
+use std::{
+    ops::{ControlFlow, Range},
+    ptr::{self, NonNull},
+    sync::Arc,
+};
+
+use super::{
+    Layout, View,
+    concurrent::{self, Combiner},
+    layout::{Runs, Visit},
+};
+use crate::Result;
+
+/// Copies between two places that are both scattered pass through this much stack. Any element divides it.
+const BOUNCE: usize = 16 << 10;
+
+#[derive(Clone)]
+pub struct Place {
+    /// Under a layout this points to nothing: its distance from the start of `under` is the offset in the stream.
+    start: NonNull<u8>,
+    len: usize,
+    scattering: Option<Arc<Scattering>>,
+}
+
+// SAFETY: it touches no memory but in its unsafe methods, whose callers answer for that.
+unsafe impl Send for Place {}
+// SAFETY: as above.
+unsafe impl Sync for Place {}
+
+enum Scattering {
+    /// The layout fits `under`, which is not concurrent, and has more than one block.
+    Strided { layout: Layout, size: usize, under: Place },
+    /// In one piece, which others read and write meanwhile. Writes go through the combiner, if there is one.
+    Concurrent(Option<Combiner>),
+}
+
+impl Place {
+    pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0, scattering: None };
+
+    #[inline]
+    pub fn new(bytes: NonNull<[u8]>) -> Self {
+        Self::at(bytes.cast(), bytes.len())
+    }
+
+    #[inline]
+    pub fn at(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, scattering: None }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.scattering.is_none()
+    }
+
+    /// Panics unless it is contiguous.
+    #[inline]
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        assert!(self.is_contiguous(), "scattered bytes must be packed");
+        NonNull::slice_from_raw_parts(self.start, self.len)
+    }
+
+    /// The same contiguous bytes, for when others touch them meanwhile.
+    pub fn concurrent(&self, combiner: Option<Combiner>) -> Self {
+        Self { scattering: Some(Arc::new(Scattering::Concurrent(combiner))), ..Self::new(self.bytes()) }
+    }
+
+    /// The elements of `size` bytes that `layout` chooses.
+    pub fn select(&self, layout: &Layout, size: usize) -> Result<Self> {
+        let (len, shape) = (layout.check(size, self.len)?, layout.shape());
+        if len == 0 || shape.is_block() {
+            return Ok(self.slice(shape.extent.start * size..shape.extent.start * size + len));
+        }
+        let strided = Scattering::Strided { layout: layout.clone(), size, under: self.clone() };
+        Ok(Self { start: self.start, len, scattering: Some(Arc::new(strided)) })
+    }
+
+    /// Panics as slicing does. Bytes that lie in one block come out contiguous.
+    #[inline]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {} bytes", self.len);
+        let start = self.start.map_addr(|address| address.saturating_add(range.start));
+        match &self.scattering {
+            None => Self::at(start, range.len()),
+            Some(scattering) => Self { start, len: range.len(), scattering: Some(scattering.clone()) }.simplified(),
+        }
+    }
+
+    fn simplified(self) -> Self {
+        match (self.scattering.as_deref(), self.first_run()) {
+            (_, None) => Self::EMPTY,
+            (Some(Scattering::Strided { .. }), Some(run)) if run.len() == self.len => Self::new(run),
+            _ => self,
+        }
+    }
+
+    /// The mean length of the runs that it lies in. Zero if they must not be given to anyone who expects a slice.
+    pub fn run_len(&self) -> usize {
+        match self.scattering.as_deref() {
+            None => usize::MAX,
+            Some(Scattering::Strided { layout, size, under }) => {
+                (layout.len() / layout.shape().blocks * size).min(under.run_len())
+            }
+            Some(Scattering::Concurrent(_)) => 0,
+        }
+    }
+
+    /// Where the offsets that `walk` gives count from.
+    fn base(&self) -> NonNull<u8> {
+        if let Some(Scattering::Strided { under, .. }) = self.scattering.as_deref() { under.base() } else { self.start }
+    }
+
+    fn walk(&self, bytes: Range<usize>, visit: Visit) -> ControlFlow<()> {
+        let Some(Scattering::Strided { layout, size, under }) = self.scattering.as_deref() else {
+            return if bytes.is_empty() {
+                ControlFlow::Continue(())
+            } else {
+                visit(Runs::one(bytes.start, bytes.len()))
+            };
+        };
+        let offset = self.start.addr().get() - under.start.addr().get();
+        let bytes = offset + bytes.start..offset + bytes.end;
+        if under.is_contiguous() {
+            return layout.shape().walk(bytes, *size, 0, visit);
+        }
+        let mut visit_under = |runs: Runs| runs.offsets().try_for_each(|at| under.walk(at..at + runs.len, visit));
+        layout.shape().walk(bytes, *size, 0, &mut visit_under)
+    }
+
+    fn run_at(&self, offset: usize, len: usize) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.base().map_addr(|address| address.saturating_add(offset)), len)
+    }
+
+    pub fn first_run(&self) -> Option<NonNull<[u8]>> {
+        let mut first = None;
+        let _ = self.walk(0..self.len, &mut |runs| {
+            first = Some(self.run_at(runs.offset, runs.len));
+            ControlFlow::Break(())
+        });
+        first
+    }
+
+    /// Up to `most` runs, from byte `from` of the stream on.
+    pub fn runs(&self, from: usize, most: usize) -> Vec<NonNull<[u8]>> {
+        let mut found = Vec::new();
+        let _ = self.walk(from..self.len, &mut |runs| {
+            found.extend(runs.offsets().take(most - found.len()).map(|offset| self.run_at(offset, runs.len)));
+            if found.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        found
+    }
+
+    /// Panics unless `packed` is as long.
+    ///
+    /// # Safety
+    /// The bytes are allocated. Unless the place is concurrent, nobody writes them.
+    #[inline]
+    pub unsafe fn pack_into(&self, packed: &mut [u8]) {
+        assert_eq!(packed.len(), self.len);
+        // SAFETY: as the caller says. `packed` is exclusive, so it lies elsewhere.
+        unsafe {
+            match self.scattering.as_deref() {
+                None => ptr::copy_nonoverlapping(self.start.as_ptr(), packed.as_mut_ptr(), self.len),
+                Some(Scattering::Concurrent(_)) => concurrent::read(self.start, packed),
+                Some(Scattering::Strided { .. }) => self.move_runs::<true>(packed.as_mut_ptr()),
+            }
+        }
+    }
+
+    /// Panics unless `packed` is as long.
+    ///
+    /// # Safety
+    /// The bytes are allocated. Unless the place is concurrent, nobody else touches them.
+    #[inline]
+    pub unsafe fn unpack(&self, packed: &[u8]) {
+        assert_eq!(packed.len(), self.len);
+        // SAFETY: as the caller says. Nobody writes `packed`, so it lies elsewhere.
+        unsafe {
+            match self.scattering.as_deref() {
+                None => ptr::copy_nonoverlapping(packed.as_ptr(), self.start.as_ptr(), self.len),
+                Some(Scattering::Concurrent(combiner)) => concurrent::write(self.start, packed, *combiner),
+                Some(Scattering::Strided { .. }) => self.move_runs::<false>(packed.as_ptr().cast_mut()),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::unpack`].
+    #[inline]
+    pub unsafe fn copy_from(&self, source: &View) {
+        // SAFETY: as the caller says.
+        unsafe {
+            match source.as_bytes() {
+                Some(packed) => self.unpack(packed),
+                None if self.is_contiguous() => source.pack_into(self.bytes().as_mut()),
+                None => self.copy_by_bounces(source),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn copy_by_bounces(&self, source: &View) {
+        assert_eq!(source.len(), self.len);
+        let mut bounce = [0; BOUNCE];
+        for range in (0..self.len).step_by(BOUNCE).map(|at| at..self.len.min(at + BOUNCE)) {
+            source.slice(range.clone()).pack_into(&mut bounce[..range.len()]);
+            // SAFETY: as for `copy_from`.
+            unsafe { self.slice(range.clone()).unpack(&bounce[..range.len()]) };
+        }
+    }
+
+    /// # Safety
+    /// As for packing or unpacking, with `packed` pointing to as many bytes as the place has.
+    unsafe fn move_runs<const PACKS: bool>(&self, mut packed: *mut u8) {
+        /// With a constant `len`, each copy is a few moves and no call.
+        #[inline(always)]
+        unsafe fn each<const PACKS: bool>(first: *mut u8, packed: *mut u8, runs: Runs, len: usize) {
+            for index in 0..runs.count {
+                // SAFETY: a walk stays within the buffer, and visits as many bytes as it is asked for.
+                unsafe {
+                    let (run, packed) = (first.add(index * runs.stride), packed.add(index * len));
+                    let (from, to) = if PACKS { (run, packed) } else { (packed, run) };
+                    ptr::copy_nonoverlapping(from, to, len);
+                }
+            }
+        }
+        let base = self.base().as_ptr();
+        let _ = self.walk(0..self.len, &mut |runs| {
+            // SAFETY: as above.
+            unsafe {
+                let first = base.add(runs.offset);
+                macro_rules! by_len {
+                    ($($len:literal)*) => {
+                        match runs.len {
+                            $($len => each::<PACKS>(first, packed, runs, $len),)*
+                            len => each::<PACKS>(first, packed, runs, len),
+                        }
+                    };
+                }
+                by_len!(1 2 4 8 12 16 24 32 64 128);
+                packed = packed.add(runs.count * runs.len);
+            }
+            ControlFlow::Continue(())
+        });
+    }
+}

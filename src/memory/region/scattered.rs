@@ -1,0 +1,115 @@
+//! Regions whose bytes may be scattered.
+
+use std::{mem, ptr::NonNull, sync::Arc};
+
+use super::{Backing, Keeper, Region};
+use crate::{
+    Result,
+    memory::{Combiner, Layout, Span, View, place::Place},
+};
+
+impl Region {
+    /// The elements of `size` bytes that `layout` chooses, or none if it does not suit. Either can be unselected.
+    pub(in crate::memory) fn select(self, layout: Layout, size: usize) -> (Self, Result<()>) {
+        // With no element chosen twice, pieces of the stream do not overlap.
+        let selected = layout.check_target(size, self.len()).and_then(|()| self.place.select(&layout, size));
+        let place = selected.as_ref().map_or(Place::EMPTY, Place::clone);
+        (Self::shared(place, Backing::Selected { whole: self, layout }), selected.map(drop))
+    }
+
+    /// Undoes `select`, and `staged` too. `None` while a piece lives.
+    pub(in crate::memory) fn unselect(self) -> Option<(Self, Layout)> {
+        let Keeper::Shared(backing) = self.keeper else { return None };
+        match Arc::into_inner(backing)? {
+            Backing::Selected { whole, layout } => Some((whole, layout)),
+            Backing::Staged { copy, mut home } => {
+                home.unpack(0, &copy);
+                home.unselect()
+            }
+            _ => None,
+        }
+    }
+
+    /// A contiguous stand-in for the whole of a scattered target, if that has at most `longest` bytes.
+    #[inline]
+    pub fn staged(self, longest: usize) -> Self {
+        if self.is_contiguous() || self.len() > longest {
+            return self;
+        }
+        let copy = Self::packed(&self.view(), align_of::<u128>());
+        Self::shared(copy.place.clone(), Backing::Staged { copy, home: self })
+    }
+
+    /// # Safety
+    /// The span's bytes are contiguous, may be written, and are touched only as concurrent ones.
+    pub(in crate::memory) unsafe fn concurrent(span: Span, combiner: Option<Combiner>) -> Self {
+        Self::shared(span.place().concurrent(combiner), Backing::Pane(span))
+    }
+
+    /// A contiguous copy on the heap.
+    pub fn packed(view: &View, align: usize) -> Self {
+        view.as_bytes().map_or_else(
+            || {
+                let mut copy = Self::zeroed(view.len(), align).expect("the host has memory for a copy");
+                view.pack_into(&mut copy);
+                copy
+            },
+            |bytes| Self::copy_of(bytes, align),
+        )
+    }
+
+    pub(in crate::memory) fn place(&self) -> &Place {
+        &self.place
+    }
+
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.place.is_contiguous()
+    }
+
+    /// The mean length of the runs that it lies in, or zero if it is a window's.
+    pub fn run_len(&self) -> usize {
+        self.place.run_len()
+    }
+
+    pub fn first_run_len(&self) -> usize {
+        self.place.first_run().map_or(0, |run| run.len())
+    }
+
+    /// Up to `most` runs from byte `from` on, which may be written while the region is borrowed.
+    pub fn runs(&mut self, from: usize, most: usize) -> Vec<NonNull<[u8]>> {
+        self.place.runs(from, most)
+    }
+
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        // SAFETY: the region keeps the bytes, and cannot write them while it is borrowed.
+        unsafe { View::new(self.place.clone()) }
+    }
+
+    /// Writes `packed` from byte `offset` on.
+    #[inline]
+    pub fn unpack(&mut self, offset: usize, packed: &[u8]) {
+        // SAFETY: the bytes are this region's, which is borrowed exclusively.
+        unsafe { self.place.slice(offset..offset + packed.len()).unpack(packed) };
+    }
+
+    /// Panics unless `source` is as long.
+    #[inline]
+    pub fn copy_from(&mut self, source: &View) {
+        self.copy_at(0, source);
+        assert_eq!(source.len(), self.len());
+    }
+
+    /// Writes `source` from byte `offset` on.
+    #[inline]
+    pub fn copy_at(&mut self, offset: usize, source: &View) {
+        // SAFETY: as for `unpack`.
+        unsafe { self.place.slice(offset..offset + source.len()).copy_from(source) };
+    }
+
+    /// Swaps scattered bytes for a packed copy, and returns them.
+    pub fn pack(&mut self, align: usize) -> Option<Self> {
+        (!self.is_contiguous()).then(|| Self::packed(&self.view(), align)).map(|copy| mem::replace(self, copy))
+    }
+}

@@ -1,0 +1,85 @@
+//! Windows, all of whose accesses are served.
+
+use super::{
+    reference::windows::{check_atomics, check_sweep},
+    *,
+};
+use crate::{ErrorKind, op};
+
+#[test]
+fn a_thousand_puts_and_gets_at_once_each_reach_their_own_place() {
+    for_seeds(0..10, |seed| {
+        let lens = Vec::from_iter((0..1000).map(|number| length(seed, 0, number) % 20_000 / 4));
+        Simulation::new(seed, 2).run(&async |world| check_sweep(&world, &lens).await.unwrap());
+    });
+}
+
+#[test]
+fn updates_are_exact_however_they_are_fragmented() {
+    for_seeds(0..100, |seed| {
+        Simulation::new(seed, 1 + seed as usize % 4).run(&async |world| check_atomics(&world, 3, 1500).await.unwrap());
+    });
+}
+
+#[test]
+fn a_part_is_served_until_the_last_rank_lets_go_whenever_its_owner_leaves() {
+    for_seeds(0..300, |seed| {
+        let size = 2 + seed as usize % 4;
+        Simulation::new(seed, size).run(&async |world| {
+            let mut random = Rng::with_seed(seed << 8 | world.rank() as u64);
+            let part = |rank| pattern(rank, 0, length(seed, rank, 0));
+            let window = world.expose(part(world.rank())).await.unwrap();
+            for _ in 0..random.usize(..4) {
+                let from = random.usize(..size);
+                if let Some(found) = give_up_after(random.usize(..60), window.get(from, 0, window.len_at(from))).await {
+                    assert!(found.unwrap() == part(from));
+                }
+            }
+            let last = window.get(0, 0, window.len_at(0));
+            let (_held, leaving) = (random.bool().then_some(window), random.bool().then(|| world.shutdown()));
+            assert!(last.await.unwrap() == part(0));
+            drop(leaving);
+        });
+    });
+}
+
+#[test]
+fn a_dropped_write_still_takes_effect_once() {
+    for_seeds(0..100, |seed| {
+        Simulation::new(seed, 2).run(&async |world| {
+            let (window, other) = (world.window::<u32>(5000).await.unwrap(), 1 - world.rank());
+            give_up_after(seed as usize % 20, window.accumulate(other, 0, vec![3; 5000], op::Sum)).await;
+            while window.get(other, 0, 5000).await.unwrap() != [3; 5000] {}
+        });
+    });
+}
+
+#[test]
+fn a_crash_at_any_step_fails_only_what_needs_that_rank() {
+    for_seeds(0..300, |seed| {
+        let victim = seed as usize % 3;
+        Simulation { crash: Some((victim, Rng::with_seed(seed).usize(1..2500))), ..Simulation::new(seed, 3) }.run(
+            &async |world| {
+                let window = match world.window::<u8>(9000).await {
+                    Ok(window) => window,
+                    Err(error) => {
+                        return assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerFailed, &[victim][..]));
+                    }
+                };
+                let error = loop {
+                    let (put, get) = (window.put(victim, 0, vec![1; 9000]), window.get_into(victim, 0, vec![0; 9000]));
+                    if let Err(error) = get.await {
+                        assert_eq!(error.take_buffer::<Vec<u8>>().unwrap().len(), 9000);
+                        break error;
+                    }
+                    if let Err(error) = put.await {
+                        break error;
+                    }
+                    // The victim's own accesses never wait.
+                    tokio::task::yield_now().await;
+                };
+                assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerFailed, &[victim][..]));
+            },
+        );
+    });
+}
