@@ -37,10 +37,9 @@ impl Landing {
 
     /// As `take`, for as much of the front of `range` as lies in one run.
     pub fn take_run(&mut self, range: Range<usize>) -> Option<Region> {
-        let mut piece = self.take(range.clone())?;
-        let rest = piece.split_off(piece.first_run_len());
-        self.give_back(range.start + piece.len(), rest);
-        Some(piece)
+        let (&start, hole) = self.holes.range(..=range.start).next_back()?;
+        let run_len = hole.run_len_at(range.start - start);
+        self.take(range.start..range.end.min(range.start + run_len))
     }
 
     /// Returns the unfilled end of a piece, which begins at `offset`.
@@ -72,6 +71,17 @@ mod tests {
         landing.take(6..10).unwrap().fill(3);
         landing.take(0..4).unwrap().fill(1);
         assert_eq!(*landing.finish().unwrap(), [1, 1, 1, 1, 2, 2, 3, 3, 3, 3, 9, 9]);
+    }
+
+    #[test]
+    fn a_run_that_was_given_back_is_taken_again_whatever_is_asked_for_after_it() {
+        let mut landing = Landing::new(Region::from_vec(vec![0u8; 8]), 8);
+        let refused = landing.take_run(0..3).unwrap();
+        landing.give_back(0, refused);
+        assert_eq!(
+            [0..6, 3..6, 3..6].map(|range| landing.take_run(range).map(|run| run.len())),
+            [Some(3), Some(3), None]
+        );
     }
 
     #[test]

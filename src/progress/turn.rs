@@ -94,7 +94,7 @@ impl Core {
     fn run_errands(&mut self) -> bool {
         let mut happened = false;
         loop {
-            self.protocol.tend();
+            happened |= self.protocol.tend();
             for _ in 0..self.protocol.due() {
                 if let Some(rank) = self.protocol.next_due()
                     && let Some(link) = self.ports.link(rank)

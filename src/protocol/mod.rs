@@ -120,9 +120,11 @@ impl Protocol {
             || self.operations.for_responder.len() + due.len() + to_dial.len() + to_close.len() > 0
     }
 
-    /// Does what had to wait until no other change was half made.
-    pub fn tend(&mut self) {
-        for _ in 0..self.operations.for_responder.len() {
+    /// Does what had to wait until no other change was half made. Says whether it served a request, which may have
+    /// left another to be served.
+    pub fn tend(&mut self) -> bool {
+        let requests = self.operations.for_responder.len();
+        for _ in 0..requests {
             let op = self.operations.for_responder.pop_front().expect("it was counted");
             self.respond(op);
         }
@@ -132,6 +134,7 @@ impl Protocol {
         if self.phase != Phase::Running {
             self.advance_shutdown();
         }
+        requests > 0
     }
 }
 

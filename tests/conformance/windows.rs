@@ -151,8 +151,10 @@ fn a_window_of_a_subgroup_has_its_ranks_and_its_timeout_and_ends_at_shutdown() {
         drop(job[1].shutdown());
         fails(window.get(1, 0, 1).await, ErrorKind::Closed);
 
-        // This backend turns long frames into harmless marks.
-        let swallow = |frame: Bytes| Ok(if frame.len() > 1000 { Bytes::from_static(&[1, 18]) } else { frame });
+        // This backend turns long frames into a credit of nothing.
+        let swallow = |frame: Bytes| {
+            Ok(if frame.len() > 1000 { Bytes::from_static(&[9, 8, 0, 0, 0, 0, 0, 0, 0, 0]) } else { frame })
+        };
         let job = Setup(builder("queues").backend(Queues { on_arrival: swallow, ..QUEUES })).job::<2>().await?;
         let hurried = job[1].with_timeout(Duration::from_secs(2));
         let (_other, window) = futures::try_join!(job[0].window::<u8>(1000), hurried.window::<u8>(0))?;
@@ -191,7 +193,7 @@ fn the_target_checks_each_access_again() {
         // An eager get has its length last. Any other request has its offset after its verb.
         match (frame.get(1), frame.get(ROLE..ROLE + 2)) {
             (Some(0), Some([2, 0])) => *frame.last_mut().unwrap() = 0xff,
-            (Some(0 | 1), Some([2, 1 | 3])) => frame[ROLE + 2] += 8,
+            (Some(0 | 1), Some([2, 1 | 3])) => frame[ROLE + 3] += 1,
             _ => {}
         }
         Ok(frame.into())

@@ -72,8 +72,9 @@ impl Region {
         self.place.run_len()
     }
 
-    pub fn first_run_len(&self) -> usize {
-        self.place.first_run().map_or(0, |run| run.len())
+    /// How many bytes from `offset` on lie in one run.
+    pub fn run_len_at(&self, offset: usize) -> usize {
+        self.place.slice(offset.min(self.len())..self.len()).first_run().map_or(0, |run| run.len())
     }
 
     /// Up to `most` runs from byte `from` on, which may be written while the region is borrowed.
