@@ -4,6 +4,7 @@ use std::{
     any::Any,
     fmt, io,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use crate::{Rank, memory::Target, sync::lock};
@@ -27,11 +28,11 @@ pub enum ErrorKind {
     Mismatch,
     /// The time allowed ran out.
     Timeout,
-    /// A rank that the operation needs has crashed or cannot be reached.
+    /// A rank that the operation needs has crashed, or has been silent for the peer timeout.
     PeerFailed,
     /// A rank that the operation needs has shut down.
     PeerLeft,
-    /// A collective failed for a cause on another rank, which ended the communicator's collectives.
+    /// A rank has called `shrink`, or a collective failed for a cause on another rank, which ended all collectives.
     Revoked,
     /// This rank has shut down.
     Closed,
@@ -170,6 +171,15 @@ impl fmt::Display for Ranks<'_> {
             separator = ", ";
         }
         Ok(())
+    }
+}
+
+/// Prints a time as `1.5 s`.
+pub(crate) struct Seconds(pub Duration);
+
+impl fmt::Display for Seconds {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:.1} s", self.0.as_secs_f64())
     }
 }
 

@@ -28,6 +28,7 @@ extern crate self as allhands;
 mod bootstrap;
 mod collective;
 mod communicator;
+mod diagnosis;
 mod error;
 mod launcher;
 #[allow(unsafe_code)]
@@ -43,10 +44,12 @@ mod transport;
 mod wire;
 
 pub use self::{
-    bootstrap::Builder,
+    bootstrap::{Builder, Inspector},
     communicator::{
-        Any, Communicator, Key, Message, Operation, ReadWindow, Select, Status, Window, join, join_or_spawn, local,
+        Any, Communicator, Failures, Key, Message, Operation, ReadWindow, Select, Status, Window, join, join_or_spawn,
+        local,
     },
+    diagnosis::Diagnosis,
     error::{Error, ErrorKind, Result},
     launcher::{Launcher, new_secret},
     memory::{Buffer, Data, Element, Layout, Payload, Strided, Target},

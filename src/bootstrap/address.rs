@@ -39,6 +39,13 @@ impl Address {
         is_name.then(|| Self::Named { host: host.to_owned(), port })
     }
 
+    pub fn port(&self) -> u16 {
+        match *self {
+            Self::Literal(address) => address.port(),
+            Self::Localhost { port } | Self::Named { port, .. } => port,
+        }
+    }
+
     pub fn listen(&self, buffer: Option<usize>) -> io::Result<TcpListener> {
         match *self {
             Self::Literal(address) => tcp_listen(address, buffer),

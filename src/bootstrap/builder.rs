@@ -32,6 +32,7 @@ pub struct Builder {
     pub(super) max_msg_size: Option<usize>,
     pub(super) join_timeout: Option<Duration>,
     pub(super) peer_timeout: Option<Duration>,
+    pub(super) stall_warning: Option<Duration>,
     pub(super) eager_limit: Option<usize>,
     pub(super) cma: Option<bool>,
     pub(super) arena_size: Option<usize>,
@@ -104,9 +105,16 @@ impl Builder {
         Self { join_timeout: Some(timeout), ..self }
     }
 
-    /// How long a silent peer is given before it counts as failed. The default is 10 s.
+    /// How long a silent peer is given before it counts as failed. The default is 10 s. The same on every rank.
+    ///
+    /// A rank is silent only if its process is stopped or cannot be reached, never because its program is busy.
     pub fn peer_timeout(self, timeout: Duration) -> Self {
         Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// How long a collective or a send may go without moving before it logs a warning. The default is 30 s.
+    pub fn stall_warning(self, after: Duration) -> Self {
+        Self { stall_warning: Some(after), ..self }
     }
 
     /// Lowers the size of the largest message that is sent before its receive is posted.

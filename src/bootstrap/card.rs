@@ -1,6 +1,6 @@
 //! What each rank tells the others of itself, and what follows from a table of that.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, sync::Arc};
+use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -31,17 +31,18 @@ wire_struct! {
         pub network: u64,
         /// One bit for each CPU that the rank may run on.
         pub cpus: Vec<u64>,
+ pub peer_timeout: Duration,
     }
 }
 
 impl Card {
     /// This rank's card. What it cannot find out stays empty.
-    pub fn new(backends: &[Arc<dyn Transport>]) -> Self {
+    pub fn new(backends: &[Arc<dyn Transport>], peer_timeout: Duration) -> Self {
         let endpoint =
             |backend: &Arc<dyn Transport>| Endpoint { backend: backend.name().into(), address: backend.address() };
         let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into();
         let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
-        Self { endpoints: backends.iter().map(endpoint).collect(), host, network, cpus: cpu_mask() }
+        Self { endpoints: backends.iter().map(endpoint).collect(), host, network, cpus: cpu_mask(), peer_timeout }
     }
 
     pub fn address(&self, backend: &str) -> Option<&[u8]> {
@@ -99,6 +100,16 @@ pub fn open_backends(choices: &[Choice], options: &Options) -> Result<Vec<Arc<dy
         return Err(Error::new(ErrorKind::Io, message));
     }
     Ok(backends)
+}
+
+/// A rank sends pulses as often as its own timeout asks for, which a shorter one would find too seldom.
+pub fn check_common_timeout(table: &[Card]) -> Result<()> {
+    let Some(rank) = table.iter().position(|card| card.peer_timeout != table[0].peer_timeout) else { return Ok(()) };
+    let [first, other] = [0, rank].map(|rank| humantime::format_duration(table[rank].peer_timeout));
+    let message = format!(
+        "rank 0 has a peer_timeout of {first} and rank {rank} of {other}; give all the same ALLHANDS_PEER_TIMEOUT"
+    );
+    Err(Error::blaming(ErrorKind::Config, [0, rank], message))
 }
 
 /// Fails if some two ranks have no backend in common. Every rank names the same two.

@@ -1,4 +1,4 @@
-//! The thread that joins one rank to its job, and then sets up its links.
+//! The thread that joins one rank to its job, and then sets up its links, keeps its time and answers for it.
 
 use std::{convert::Infallible, pin::pin, sync::Arc, thread, time::Duration};
 
@@ -109,7 +109,7 @@ impl Connector {
                 rendezvous,
             };
             let backends = open_backends(transports, &options)?;
-            let card = Card::new(&backends);
+            let card = Card::new(&backends, peer_timeout);
             Ok((backends, card))
         };
         rendezvous::meet(&self.settings, venue, self.join_deadline, &equip).await
@@ -122,7 +122,8 @@ impl Connector {
         let crowded = job.table[rank].is_crowded_in(&job.table);
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
         let hub = job.backends.iter().find_map(|backend| backend.hub());
-        let executor = match start(Seat { rank, size, arena, eager_limit, crowded, hosts, hub, dials }) {
+        let timing = self.settings.timing();
+        let executor = match start(Seat { rank, size, arena, eager_limit, crowded, hosts, timing, hub, dials }) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };
@@ -131,12 +132,13 @@ impl Connector {
         {
             let mut serving = pin!(async {
                 select! {
-                    error = links.accept_all() => error,
-                    () = links.dial_on_request(&mut requests) => {
-                        Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
-                    }
-                    never = self.keep_tidy() => match never {},
-                }
+                                   error = links.accept_all() => error,
+                                   () = links.serve_requests(&mut requests) => {
+                                       Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
+                                   }
+                                   never = self.keep_tidy() => match never {},
+                never = keep_time(&*executor, timing.tick()) => match never {},
+                               }
             });
             let joined = select! {
                 biased;
@@ -157,5 +159,12 @@ impl Connector {
             sleep(TIDY_INTERVAL).await;
             self.arena.tidy();
         }
+    }
+}
+
+async fn keep_time(executor: &impl Switchboard, tick: Duration) -> Infallible {
+    loop {
+        sleep(tick).await;
+        executor.tick();
     }
 }

@@ -9,6 +9,7 @@ mod card;
 mod clock;
 mod connector;
 mod door;
+mod inspector;
 mod links;
 mod rendezvous;
 mod settings;
@@ -21,8 +22,8 @@ use std::{io, net::Ipv4Addr, sync::Arc};
 use futures::{TryFutureExt, TryStreamExt, stream::FuturesUnordered};
 use rustix::process::{Resource, getrlimit};
 
-pub use self::builder::Builder;
 use self::rendezvous::Venue;
+pub use self::{builder::Builder, inspector::Inspector};
 use crate::{
     Error, Result,
     progress::{Seat, Switchboard},

@@ -2,10 +2,15 @@
 
 use std::time::Duration;
 
-use super::{Builder, address::Address};
+use super::{
+    Builder,
+    address::Address,
+    clock::{NEVER, since_boot},
+};
 use crate::{
     Error, ErrorKind, Rank, Result,
     memory::host_memory,
+    protocol::Timing,
     transport::{
         Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI,
         handshake::{Hello, Identity, JobId, Secret},
@@ -17,6 +22,8 @@ use crate::{
 const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Outlasts three TCP retransmissions of a connection request, at 1, 3 and 7 s.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than a healthy job keeps a rank waiting, as a rule.
+const STALL_WARNING: Duration = Duration::from_secs(30);
 /// Rank 0 sends every rank a table of all ranks: about 10 MB each at this size. Anything larger is a typing error.
 const MAX_SIZE: usize = 1 << 16;
 
@@ -30,6 +37,9 @@ pub struct Settings {
     pub max_msg_size: usize,
     pub join_timeout: Duration,
     pub peer_timeout: Duration,
+    pub stall_warning: Duration,
+    /// The port of the rendezvous, by which `allhands inspect` finds a launched rank. Zero if it has none.
+    pub inspected_as: Option<u16>,
     pub eager_limit: Option<usize>,
     pub cma: bool,
     pub arena_size: usize,
@@ -37,6 +47,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn timing(&self) -> Timing {
+        Timing { peer_timeout: self.peer_timeout, stall_warning: self.stall_warning, clock: since_boot }
+    }
+
     /// What this rank says of itself in handshakes.
     pub fn identity(&self, job: JobId) -> Identity {
         let Self { rank, size, max_msg_size, compression, .. } = *self;
@@ -55,7 +69,15 @@ impl Builder {
         }
         let open_to_all = Secret::new(&[]);
         if let Some(size @ 0..=1) = self.size {
-            return Ok((self.for_rank(self.rank.unwrap_or(0), size, open_to_all)?, None));
+            let settings = self.for_rank(self.rank.unwrap_or(0), size, self.secret.clone().unwrap_or(open_to_all))?;
+            let port = self
+                .rendezvous
+                .as_ref()
+                .and_then(|address| Address::parse(address.trim()))
+                .map_or(0, |address| address.port());
+            // Without a secret, anyone on the host could look in.
+            let inspected_as = (self.secret.is_some() || self.no_secret).then_some(port);
+            return Ok((Settings { inspected_as, ..settings }, None));
         }
         let secret = self.secret.clone().or(self.no_secret.then_some(open_to_all));
         let (Some(rank), Some(size), Some(rendezvous), Some(secret)) = (self.rank, self.size, &self.rendezvous, secret)
@@ -65,7 +87,7 @@ impl Builder {
         let address = Address::parse(rendezvous.trim()).ok_or_else(|| {
             config(format!("the rendezvous (ALLHANDS_RENDEZVOUS) is `{rendezvous}`, but must be {}", Address::EXPECTED))
         })?;
-        Ok((self.for_rank(rank, size, secret)?, Some(address)))
+        Ok((Settings { inspected_as: Some(address.port()), ..self.for_rank(rank, size, secret)? }, Some(address)))
     }
 
     fn incomplete(&self) -> Error {
@@ -108,6 +130,11 @@ impl Builder {
             max_msg_size,
             join_timeout: positive("join_timeout (ALLHANDS_JOIN_TIMEOUT)", self.join_timeout.unwrap_or(JOIN_TIMEOUT))?,
             peer_timeout: positive("peer_timeout (ALLHANDS_PEER_TIMEOUT)", self.peer_timeout.unwrap_or(PEER_TIMEOUT))?,
+            stall_warning: positive(
+                "stall_warning (ALLHANDS_STALL_WARNING)",
+                self.stall_warning.unwrap_or(STALL_WARNING),
+            )?,
+            inspected_as: None,
             eager_limit: self.eager_limit,
             cma: self.cma.unwrap_or(true),
             // A few ranks can fill their arenas before the host runs out.
@@ -172,7 +199,7 @@ fn positive(setting: &str, timeout: Duration) -> Result<Duration> {
     if timeout.is_zero() {
         return Err(config(format!("{setting} is 0, which no rank can meet; give a time such as `10s`")));
     }
-    Ok(timeout)
+    Ok(timeout.min(NEVER))
 }
 
 fn config(message: impl Into<String>) -> Error {

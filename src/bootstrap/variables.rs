@@ -81,6 +81,7 @@ impl Builder {
             max_msg_size: variables.parse("ALLHANDS_MAX_MSG_SIZE", BYTES)?,
             join_timeout: variables.parse("ALLHANDS_JOIN_TIMEOUT", DURATION)?,
             peer_timeout: variables.parse("ALLHANDS_PEER_TIMEOUT", DURATION)?,
+            stall_warning: variables.parse("ALLHANDS_STALL_WARNING", DURATION)?,
             eager_limit: variables.parse("ALLHANDS_EAGER_LIMIT", BYTES)?,
             cma: variables.parse("ALLHANDS_CMA", SWITCH)?,
             arena_size: variables.parse("ALLHANDS_ARENA_SIZE", BYTES)?,

@@ -2,13 +2,13 @@
 //!
 //! No rank has a handle before the barrier ends. By then every rank serves its part, and knows who maps it.
 
-use super::{Barrier, Call, Team, allgather};
+use super::{Call, Team, allgather};
 use crate::{
     Rank, Result,
-    memory::{ElementType, Pane, Region, Span},
+    memory::{Pane, Span},
     op,
-    protocol::{Exposure, Schedule, WindowId},
-    wire::{CallId, Collective, Location, ScopeId, Signature, Wire, wire_struct},
+    protocol::{Exposure, WindowId},
+    wire::{Location, Wire, wire_struct},
 };
 
 /// Mapping takes a link between each two ranks of a host. On a host with more, they serve each other instead.
@@ -41,10 +41,9 @@ pub async fn open_window(call: &Call, own: Pane) -> Result<(WindowId, Vec<Window
     let cards = cards.collect::<Result<Vec<_>>>()?;
 
     let id = cards[0].fresh_id;
-    let release = CallId { scope: ScopeId::default().within(id), order: 0 };
-    let barrier = Signature { collective: Collective::Barrier, element: ElementType::default() };
-    let release = Some(Schedule::new(release, barrier, &call.roster.group, Region::default(), Barrier::new(team.ring)));
-    let exposure = Exposure { pane: own.clone(), element: call.signature.element, combiner: op::combiner, release };
+
+    let exposure =
+        Exposure { pane: own.clone(), element: call.signature.element, combiner: op::combiner, holders: None };
     engine.intervene(|core| core.protocol.expose(id, exposure));
 
     let mut parts: Vec<_> = cards.iter().map(|card| WindowPart { len: card.len, pane: None }).collect();
@@ -53,7 +52,14 @@ pub async fn open_window(call: &Call, own: Pane) -> Result<(WindowId, Vec<Window
         team.synchronise().await
     };
     let outcome = call.settle(agreed.await).await;
-    outcome.inspect_err(|_| engine.intervene(|core| core.protocol.withdraw_window(id)))?;
+    engine.intervene(|core| {
+        core.protocol.hold_window(id, call.roster.group.clone());
+        if outcome.is_err() {
+            // It may have opened on other ranks, which must not wait for this one to let go.
+            core.protocol.release_window(id);
+        }
+    });
+    outcome?;
     parts[team.rank()].pane = Some(own);
     Ok((id, parts))
 }
@@ -78,7 +84,7 @@ async fn map_neighbours(
     for &rank in &neighbours {
         team.receive_exactly(rank, 0).await?;
         let Card { len, location, .. } = cards[rank];
-        let borrow = |location| engine.lock().protocol.borrow_pane(members[rank], id, location, len, own.is_writable());
+        let borrow = |location| engine.lock().protocol.borrow_pane(members[rank], id, location, len, own);
         let lease;
         (parts[rank].pane, lease) = location.and_then(borrow).unzip();
         team.send_copy(rank, &lease.to_bytes()).leave();

@@ -63,7 +63,7 @@ impl Communicator {
 
     #[inline]
     fn next_call(&self) -> CallId {
-        CallId { scope: self.scope, order: self.calls.fetch_add(1, Ordering::Relaxed) }
+        CallId { scope: self.scope, order: self.usage.calls.fetch_add(1, Ordering::Relaxed) }
     }
 
     /// Ends a call whose arguments are wrong. The other ranks would wait for this one for ever, so they are told.
@@ -98,7 +98,7 @@ impl Communicator {
     ) -> Operation<T> {
         let (engine, id) = (self.engine(), self.next_call());
         let call = |op| Call::new(engine.clone(), self.member.roster.clone(), op, id, signature);
-        match engine.call(id, |op| Box::pin(algorithm(call(op), std::mem::take(&mut buffer)))) {
+        match engine.call(id, signature, |op| Box::pin(algorithm(call(op), std::mem::take(&mut buffer)))) {
             Ok(op) => self.wait_for(op, None, Purpose::Collective { call: id, signature }, output),
             Err(error) => self.ended(Err(error), Content::Target(buffer), output),
         }

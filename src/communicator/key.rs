@@ -1,6 +1,8 @@
 //! The names of scopes.
 
-use crate::wire::{ScopeId, Wire};
+use std::fmt::Write;
+
+use crate::wire::{Malformed, ScopeId, Wire};
 
 /// What can name a [`scope`](crate::Communicator::scope): text, bytes, integers, and tuples of those. Sealed.
 ///
@@ -19,6 +21,47 @@ const BYTES: u8 = 0;
 const NATURAL: u8 = 1;
 const NEGATIVE: u8 = 2;
 const TUPLE: u8 = 3;
+
+/// A key that is longer is cut short in a scope's name, and so is the name of the scope that it is within.
+const LONGEST_NAME: usize = 100;
+
+/// How a scope is shown, such as `"train"/("step", 7)`. It has no control characters, whatever the key holds.
+pub(super) fn name<K: Key>(parent: Option<&str>, key: &K) -> String {
+    let (mut encoding, mut name) = (Vec::new(), String::new());
+    K::encode(key, &mut encoding);
+    if let Some(parent) = parent {
+        let start = parent.ceil_char_boundary(parent.len().saturating_sub(LONGEST_NAME));
+        name.extend([if start > 0 { "…" } else { "" }, &parent[start..], "/"]);
+    }
+    describe(&mut &encoding[..], &mut name).expect("the key was just encoded");
+    name
+}
+
+fn describe(encoding: &mut &[u8], name: &mut String) -> Result<(), Malformed> {
+    match u8::read(encoding)? {
+        BYTES => {
+            let len = usize::read(encoding)?;
+            let shown = &encoding.split_off(..len).ok_or(Malformed)?[..len.min(LONGEST_NAME)];
+            let _ = write!(name, "{:?}{}", String::from_utf8_lossy(shown), if len > shown.len() { "…" } else { "" });
+        }
+        TUPLE => {
+            for index in 0..u8::read(encoding)? {
+                name.push_str(if index == 0 { "(" } else { ", " });
+                describe(encoding, name)?;
+            }
+            name.push(')');
+        }
+        sign => {
+            _ = write!(
+                name,
+                "{}{}",
+                if sign == NEGATIVE { "-" } else { "" },
+                u128::from_le_bytes(Wire::read(encoding)?)
+            )
+        }
+    }
+    Ok(())
+}
 
 pub(super) fn derive<K: Key>(parent: ScopeId, key: &K) -> ScopeId {
     let mut bytes = parent.to_bytes();
@@ -94,6 +137,14 @@ mod tests {
         assert_eq!([id(7u8), id(7u32), id(7usize), id(7u128), id(7i32)], [id(7i64); 5]);
         assert_eq!([id(String::from("a")), id(b"a"), id(&b"a"[..])], [id("a"); 3]);
         assert_eq!(id(("step", -1i32)), id((b"step", -1i64)));
+    }
+
+    #[test]
+    fn a_name_shows_its_keys_on_one_short_line() {
+        assert_eq!(name(Some("\"train\""), &("step", (-7, 8u8))), r#""train"/("step", (-7, 8))"#);
+        assert_eq!(name(None, &"a\n\"\x1b"), r#""a\n\"\u{1b}""#);
+        let long = name(Some(&"é".repeat(999)), &"é".repeat(999));
+        assert!(long.len() < 3 * LONGEST_NAME && long.starts_with('…') && long.ends_with('…'), "{long}");
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod join;
 mod key;
 mod operation;
 mod point_to_point;
+mod recovery;
 mod reductions;
 mod subgroups;
 mod timeout;
@@ -24,14 +25,15 @@ pub use self::{
     key::Key,
     operation::Operation,
     point_to_point::{Any, Message, Select, Status},
+    recovery::Failures,
     window::{ReadWindow, Window},
 };
 use crate::{
-    Buffer, Element, Error, ErrorKind, LinkStats, Rank, Result,
+    Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result,
     collective::{CutOvers, Roster},
     memory::{ElementType, host_memory},
     progress::{Engine, Switchboard},
-    protocol::{Group, Protocol, WindowId},
+    protocol::{Completion, Content, Group, Protocol, WindowId},
     wire::ScopeId,
 };
 
@@ -43,9 +45,17 @@ use crate::{
 pub struct Communicator {
     member: Arc<Member>,
     scope: ScopeId,
-    /// How many collectives have been called in this use of the scope.
-    calls: Arc<AtomicU64>,
+    usage: Arc<Usage>,
     timeout: Option<Duration>,
+}
+
+/// One use of a scope.
+#[derive(Default)]
+struct Usage {
+    /// How many collectives have been called.
+    calls: AtomicU64,
+    /// The root scope has none.
+    name: Option<Arc<str>>,
 }
 
 /// The user's hold on an executor.
@@ -94,7 +104,7 @@ impl Communicator {
         Self {
             member: Arc::new(Member { job, roster: Arc::new(roster), window: None }),
             scope,
-            calls: Arc::default(),
+            usage: Arc::default(),
             timeout,
         }
     }
@@ -138,10 +148,12 @@ impl Communicator {
     /// again if its uses start in the same order on every rank. A scope that is no longer used costs no memory.
     #[must_use]
     pub fn scope(&self, key: impl Key) -> Self {
+        let (scope, name) = (key::derive(self.scope, &key), key::name(self.usage.name.as_deref(), &key).into());
+        let name = Some(self.engine().lock().protocol.name_scope(scope, name));
         Self {
             member: self.member.clone(),
-            scope: key::derive(self.scope, &key),
-            calls: Arc::default(),
+            scope,
+            usage: Arc::new(Usage { name, ..Usage::default() }),
             timeout: self.timeout,
         }
     }
@@ -184,6 +196,28 @@ impl Communicator {
     /// to this rank with [`PeerLeft`](ErrorKind::PeerLeft). [`Data`](crate::Data) stays readable.
     pub fn shutdown(&self) -> Operation<()> {
         self.wait_for(self.engine().begin(Protocol::shutdown), None, Purpose::Shutdown, operation::unit)
+    }
+
+    /// What every rank of the job is waiting for, and what follows from that. Not a collective: the other ranks answer
+    /// whatever their programs are doing.
+    ///
+    /// It takes a little over 100 ms, and 3 s more if some rank does not answer. `with_timeout` does not apply.
+    ///
+    /// ```
+    /// # async fn example(world: allhands::Communicator) -> allhands::Result<()> {
+    /// eprintln!("{}", world.diagnose().await?);
+    /// # Ok(()) }
+    /// ```
+    pub fn diagnose(&self) -> Operation<Diagnosis> {
+        let output = |done: Completion| {
+            done.error.map_or(Ok(()), Err)?;
+            Ok(Diagnosis::new(done.content.into_value().unwrap_or_default()))
+        };
+
+        match self.engine().survey() {
+            Ok(op) => self.wait_without_timeout(op, output),
+            Err(error) => self.ended(Err(error), Content::Nothing, output),
+        }
     }
 
     /// The links that this rank has opened so far, and the bytes that each has brought. Peers are ranks of the job.

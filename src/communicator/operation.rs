@@ -67,6 +67,15 @@ impl Communicator {
         }
     }
 
+    pub(super) fn wait_without_timeout<T>(&self, op: OpId, output: Output<T>) -> Operation<T> {
+        Operation {
+            member: self.member.clone(),
+            state: State::Waiting(Wait::new(op, None, None)),
+            timeout: None,
+            output,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn ended<T>(&self, sent: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
         Operation { member: self.member.clone(), state: State::Ended(sent, content), timeout: None, output }

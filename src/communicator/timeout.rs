@@ -1,10 +1,9 @@
 //! What an operation says when its time has run out.
 
-use std::{fmt::Write, time::Duration};
+use std::time::Duration;
 
 use crate::{
     Error, ErrorKind, Rank, Tag,
-    error::Ranks,
     protocol::Findings,
     wire::{CallId, Signature},
 };
@@ -80,19 +79,11 @@ impl Timeout {
         self.error(rank, absent.into_iter().flatten().collect(), &waits.join(", and for "))
     }
 
-    pub fn of_collective(&self, rank: Rank, Findings { absent, silent }: Findings) -> Error {
-        let mut waiting = match self.purpose {
-            Purpose::Collective { signature, .. } => signature.to_string(),
-            _ => String::new(),
+    pub fn of_collective(&self, rank: Rank, findings: Findings) -> Error {
+        let waiting = match self.purpose {
+            Purpose::Collective { signature, .. } => format!("{signature}{findings}"),
+            _ => findings.to_string(),
         };
-        for (ranks, finding) in [(&absent, "not called by"), (&silent, "no answer from")] {
-            if !ranks.is_empty() {
-                _ = write!(waiting, "; {finding} {}", Ranks(ranks));
-            }
-        }
-        if absent.is_empty() && silent.is_empty() {
-            waiting.push_str("; every rank that was asked has called it");
-        }
-        self.error(rank, [absent, silent].concat(), &waiting)
+        self.error(rank, [findings.absent, findings.silent].concat(), &waiting)
     }
 }

@@ -69,7 +69,8 @@ impl Communicator {
     pub fn window<T: Element>(&self, len: usize) -> Operation<Window<T>> {
         let allocate = |bytes| self.engine().arena.allocate_pane(bytes, align_of::<T>());
         let region = len.checked_mul(size_of::<T>()).and_then(allocate).ok_or_else(|| super::too_large::<T>(len));
-        self.open_window::<T, _>(Collective::Window, region.map(Pane::writable), |done| opened(done).map(Window))
+        let own = region.map(|region| Pane::writable(region, size_of::<T>()));
+        self.open_window::<T, _>(Collective::Window, own, |done| opened(done).map(Window))
     }
 
     /// A collective: each rank offers `data` to [`get`](ReadWindow::get).
@@ -89,7 +90,7 @@ impl Communicator {
             let opened = collective::open_window(&call, own.unwrap_or_default()).await;
             let handle = |(id, parts): (_, Vec<WindowPart>)| {
                 let member = Arc::new(Member { job: job.upgrade()?, roster, window: Some(id) });
-                let world = Self { member, scope: ScopeId::default().within(id), calls: Arc::default(), timeout };
+                let world = Self { member, scope: ScopeId::default().within(id), usage: Arc::default(), timeout };
                 Some(Content::Value(Box::new((world, parts))))
             };
             call.end(opened.map(|opened| handle(opened).unwrap_or_default())).await
@@ -197,8 +198,8 @@ impl<T: Element> ReadWindow<T> {
 
     /// A write counts what it has sent, and anything else what it has received.
     fn request<R>(&self, site: &Site, verb: Verb, operands: Span, sink: Sink, output: Output<R>) -> Operation<R> {
-        let Communicator { scope, calls, .. } = &self.world;
-        let (tag, role) = (calls.fetch_add(1, Ordering::Relaxed), Role::Request { verb, offset: site.offset });
+        let Communicator { scope, usage, .. } = &self.world;
+        let (tag, role) = (usage.calls.fetch_add(1, Ordering::Relaxed), Role::Request { verb, offset: site.offset });
         let envelope = Envelope { scope: *scope, tag, element: ElementType::of::<T>(), role };
         let writes = matches!(verb, Verb::Put | Verb::Accumulate { .. });
         let (owner, reply_len) = (site.owner, if writes { 0 } else { site.len });

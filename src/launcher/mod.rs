@@ -14,15 +14,22 @@ use std::{
     io::{self, IsTerminal},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     process::{Command, Stdio},
+    time::{Duration, Instant},
 };
 
 use socket2::{Domain, Socket, Type};
 
 use self::{
-    binding::Binding, console::Console, keyboard::Keyboard, output::Output, processes::Processes, signals::Signals,
-    supervisor::Supervisor, verdict::Verdict,
+    binding::Binding,
+    console::Console,
+    keyboard::Keyboard,
+    output::Output,
+    processes::Processes,
+    signals::Signals,
+    supervisor::{Supervisor, TimeLimit},
+    verdict::Verdict,
 };
-use crate::{Error, ErrorKind, Rank, Result, transport};
+use crate::{Error, ErrorKind, Inspector, Rank, Result, transport};
 
 /// A new secret for a job: 256 random bits, as 64 hexadecimal digits.
 pub fn new_secret() -> Result<String> {
@@ -55,13 +62,14 @@ pub struct Launcher {
     label: bool,
     keep_going: bool,
     bind: bool,
+    timeout: Option<Duration>,
 }
 
 impl Launcher {
     /// A job that runs `program` with `args`. A name without a slash is looked up in `PATH`.
     pub fn new(program: impl Into<OsString>, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         let args = args.into_iter().map(Into::into).collect();
-        Self { program: program.into(), args, ranks: 1, label: false, keep_going: false, bind: true }
+        Self { program: program.into(), args, ranks: 1, label: false, keep_going: false, bind: true, timeout: None }
     }
 
     /// How many ranks to start. One by default.
@@ -82,6 +90,11 @@ impl Launcher {
     /// Whether each rank gets its own equal share of this thread's CPUs, if there are enough. On by default.
     pub fn bind(self, bind: bool) -> Self {
         Self { bind, ..self }
+    }
+
+    /// Stops a job that runs for longer, having printed its [`Diagnosis`](crate::Diagnosis). The status is then 124.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
     }
 
     /// Starts the ranks, blocks until they have ended, and returns the status to exit with.
@@ -121,7 +134,11 @@ impl Launcher {
         }
         drop(binding);
 
-        Supervisor::new(processes, signals, output, keyboard, Verdict::new(self.keep_going))
+        let limit = self.timeout.and_then(|allowed| {
+            let inspector = Inspector::new().secret(&secret).address(rendezvous.to_string());
+            Some(TimeLimit { allowed, ends: Instant::now().checked_add(allowed)?, inspector })
+        });
+        Supervisor::new(processes, signals, output, keyboard, Verdict::new(self.keep_going), limit)
             .run()
             .map_err(|error| Error::io("watch the ranks", &error))
     }

@@ -18,11 +18,21 @@ use super::{
     signals::{ENDING, Signals},
     verdict::{Exit, Verdict},
 };
+use crate::{ErrorKind, Inspector};
 
 /// Between `TERM` and `KILL`: time to flush and close files, without keeping the user waiting.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long children that outlive the ranks, such as a `tee`, have to finish writing before they are stopped.
 const LINGER: Duration = Duration::from_millis(500);
+
+/// As `timeout` exits.
+const TIMED_OUT: u8 = 124;
+
+pub struct TimeLimit {
+    pub allowed: Duration,
+    pub ends: Instant,
+    pub inspector: Inspector,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -48,6 +58,7 @@ pub struct Supervisor {
     output: Output,
     keyboard: Option<Keyboard>,
     verdict: Verdict,
+    limit: Option<TimeLimit>,
     stage: Stage,
     /// The latest signal that asked the launcher to end.
     asked_to_end: Option<Signal>,
@@ -60,13 +71,14 @@ impl Supervisor {
         output: Output,
         keyboard: Option<Keyboard>,
         verdict: Verdict,
+        limit: Option<TimeLimit>,
     ) -> Self {
-        Self { processes, signals, output, keyboard, verdict, stage: Stage::Running, asked_to_end: None }
+        Self { processes, signals, output, keyboard, verdict, limit, stage: Stage::Running, asked_to_end: None }
     }
 
     pub fn run(mut self) -> io::Result<u8> {
         while !(self.processes.all_exited() && (self.output.all_ended() || self.stage == Stage::Killed)) {
-            self.turn(self.stage.deadline())?;
+            self.turn(self.stage.deadline().or(self.limit.as_ref().map(|limit| limit.ends)))?;
             self.advance(Instant::now());
         }
         self.kill();
@@ -181,10 +193,27 @@ impl Supervisor {
         }
         match self.stage {
             Stage::Running if all_exited => self.stage = Stage::Lingering(now + LINGER),
+            Stage::Running => {
+                self.limit.take_if(|limit| limit.ends <= now).iter().for_each(|limit| self.time_out(limit))
+            }
             Stage::Lingering(deadline) if deadline <= now => self.terminate(),
             Stage::Terminating(deadline) if deadline <= now => self.kill(),
             _ => {}
         }
+    }
+
+    fn time_out(&mut self, limit: &TimeLimit) {
+        let report = match limit.inspector.diagnose() {
+            Ok(diagnosis) => format!("What its ranks were waiting for:\n\n{diagnosis}"),
+            Err(error) if error.kind() == ErrorKind::Config => {
+                "There is no report: its ranks have not all joined, or have left.".into()
+            }
+            Err(error) => format!("There is no report: {error}."),
+        };
+        let allowed = humantime::format_duration(limit.allowed);
+        self.output.drain(|_| true);
+        self.output.console.say(format_args!("the job timed out after {allowed}, and is being stopped. {report}"));
+        self.abandon(Exit::Code(TIMED_OUT));
     }
 
     fn blame(&mut self) {

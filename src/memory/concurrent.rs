@@ -1,6 +1,6 @@
 //! Touching memory that other threads and processes touch at the same time.
 //!
-//! No reference to it is ever made. One aligned word goes by an atomic access, and so is never torn. Anything longer
+//! No reference to it is ever made. One aligned element goes by an atomic access, and so is never torn. Anything else
 //! goes through a function that the compiler cannot see into. Every update is a compare-and-swap or another atomic
 //! instruction on the word itself, so no rank holds a lock, and all see one order.
 
@@ -16,6 +16,15 @@ pub struct Combiner {
     pub size: usize,
     /// Combines the first element with the second.
     pub run: fn(&mut [u8], &[u8]),
+}
+
+/// How the bytes of one window are touched.
+#[derive(Clone, Copy)]
+pub struct Touch {
+    /// The size of its elements. Atomic accesses of another width could race with theirs, which is undefined.
+    pub element: usize,
+    /// Writes go through this, if there is one.
+    pub combiner: Option<Combiner>,
 }
 
 /// Runs `$body` with `$atomic` as the atomic type of `$size` bytes and `$plain` as its integer, or else `$other`.
@@ -35,10 +44,10 @@ macro_rules! with_word {
     };
 }
 
-/// The length, if an atomic access of that many bytes is aligned at `start`.
+/// The length, if that is one element, and an atomic access to it is aligned at `start`.
 #[inline]
-fn aligned(start: NonNull<u8>, len: usize) -> usize {
-    if start.addr().get() & len.wrapping_sub(1) == 0 { len } else { 0 }
+fn aligned(start: NonNull<u8>, len: usize, element: usize) -> usize {
+    if len == element && start.addr().get() & len.wrapping_sub(1) == 0 { len } else { 0 }
 }
 
 #[inline]
@@ -51,11 +60,11 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 /// As many bytes are allocated at `start`, and everyone who touches them does so through this module.
 #[inline]
-pub unsafe fn read(start: NonNull<u8>, into: &mut [u8]) {
+pub unsafe fn read(start: NonNull<u8>, into: &mut [u8], element: usize) {
     // SAFETY: as the caller says, and a word is aligned.
     unsafe {
         with_word!(
-            aligned(start, into.len()),
+            aligned(start, into.len(), element),
             |Atomic, Plain| {
                 let word: Plain = start.cast::<Atomic>().as_ref().load(Ordering::SeqCst);
                 into.copy_from_slice(&word.to_ne_bytes());
@@ -70,12 +79,12 @@ pub unsafe fn read(start: NonNull<u8>, into: &mut [u8]) {
 /// # Safety
 /// As for [`read`].
 #[inline]
-pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], combiner: Option<Combiner>) {
+pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], Touch { element, combiner }: Touch) {
     // SAFETY: as the caller says, and a word is aligned.
     unsafe {
         let Some(combiner) = combiner else {
             return with_word!(
-                aligned(start, bytes.len()),
+                aligned(start, bytes.len(), element),
                 |Atomic, Plain| {
                     let word = bytemuck::pod_read_unaligned::<Plain>(bytes);
                     start.cast::<Atomic>().as_ref().store(word, Ordering::Relaxed);
@@ -83,14 +92,14 @@ pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], combiner: Option<Combiner>
                 copy(bytes.as_ptr(), start.as_ptr(), bytes.len())
             );
         };
-        combine(start, bytes, combiner);
+        combine(start, bytes, combiner, element);
     }
 }
 
-/// Parts of elements, which only a faulty peer sends, are left out.
-unsafe fn combine(start: NonNull<u8>, operands: &[u8], Combiner { size, run }: Combiner) {
+/// The operands are whole elements.
+unsafe fn combine(start: NonNull<u8>, operands: &[u8], Combiner { size, run }: Combiner, element: usize) {
     with_word!(
-        aligned(start, size),
+        aligned(start, size, element),
         |Atomic, Plain| for (index, operand) in operands.chunks_exact(size).enumerate() {
             // SAFETY: as for `write`.
             let word = unsafe { start.cast::<Atomic>().add(index).as_ref() };

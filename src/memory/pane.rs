@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Lease, Region, Span, View,
-    concurrent::{self, Combiner},
+    concurrent::{self, Combiner, Touch},
 };
 
 /// Cheap to clone. Every range that it is given lies within it, or it panics.
@@ -16,17 +16,19 @@ pub struct Pane {
     /// Keeps the memory. It is never read as a slice if the pane is writable.
     memory: Span,
     is_writable: bool,
+    /// The size of a writable pane's elements.
+    element: usize,
 }
 
 impl Pane {
     /// Over contiguous bytes, which everyone touches through a pane from now on.
-    pub fn writable(region: Region) -> Self {
+    pub fn writable(region: Region, element: usize) -> Self {
         assert!(region.is_contiguous());
-        Self { memory: region.into(), is_writable: true }
+        Self { memory: region.into(), is_writable: true, element }
     }
 
     pub fn read_only(memory: Span) -> Self {
-        Self { memory, is_writable: false }
+        Self { memory, is_writable: false, element: 0 }
     }
 
     #[inline]
@@ -36,6 +38,16 @@ impl Pane {
 
     pub fn is_writable(&self) -> bool {
         self.is_writable
+    }
+
+    /// A neighbour's part of the same window, over bytes that it has lent for that.
+    pub fn sibling(&self, bytes: Span) -> Option<Self> {
+        Some(if self.is_writable { Self::writable(bytes.thaw().ok()?, self.element) } else { Self::read_only(bytes) })
+    }
+
+    #[inline]
+    fn touch(&self, combiner: Option<Combiner>) -> Touch {
+        Touch { element: self.element, combiner }
     }
 
     /// Its address, if it lies in an arena and so can be [lent](Self::lend).
@@ -50,14 +62,14 @@ impl Pane {
     /// The bytes of `range`, as they are whenever the span is packed.
     pub fn source(&self, range: Range<usize>) -> Span {
         let span = self.memory.slice(range);
-        if self.is_writable { span.concurrent() } else { span }
+        if self.is_writable { span.concurrent(self.touch(None)) } else { span }
     }
 
     /// What is unpacked to the region is stored in `range`, or combined into it. The pane is writable.
     pub fn destination(&self, range: Range<usize>, combiner: Option<Combiner>) -> Region {
         assert!(self.is_writable);
         // SAFETY: the memory came from a region, and is touched only through panes.
-        unsafe { Region::concurrent(self.memory.slice(range), combiner) }
+        unsafe { Region::concurrent(self.memory.slice(range), self.touch(combiner)) }
     }
 
     /// As copying from [`Self::source`], with no allocation for contiguous bytes.
@@ -66,7 +78,7 @@ impl Pane {
         let range = offset..offset + into.len();
         if self.is_writable && into.is_contiguous() {
             // SAFETY: the bytes are kept, and touched only through panes.
-            unsafe { concurrent::read(self.memory.place().slice(range).bytes().cast(), into) };
+            unsafe { concurrent::read(self.memory.place().slice(range).bytes().cast(), into, self.element) };
         } else {
             into.copy_from(&self.source(range).view());
         }
@@ -80,17 +92,19 @@ impl Pane {
         match from.as_bytes().filter(|_| self.is_writable) {
             // SAFETY: as for `read`.
             Some(bytes) => unsafe {
-                concurrent::write(self.memory.place().slice(range).bytes().cast(), bytes, combiner)
+                concurrent::write(self.memory.place().slice(range).bytes().cast(), bytes, self.touch(combiner))
             },
             None => self.destination(range, combiner).copy_from(from),
         }
         fence(Ordering::SeqCst);
     }
 
-    /// `None` unless the pane is writable, and has an aligned word there.
+    /// `None` unless the pane is writable, and has an element there that is an aligned word.
     #[inline]
     pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
-        let end = offset.checked_add(size_of::<u64>()).filter(|&end| self.is_writable && end <= self.len())?;
+        let end = offset
+            .checked_add(size_of::<u64>())
+            .filter(|&end| self.element == size_of::<u64>() && end <= self.len())?;
         let word = self.memory.place().slice(offset..end).bytes().cast::<AtomicU64>();
         // SAFETY: as for `read`.
         Some(word).filter(|word| word.is_aligned()).map(|word| unsafe { word.as_ref() })

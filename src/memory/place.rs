@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Layout, View,
-    concurrent::{self, Combiner},
+    concurrent::{self, Touch},
     layout::{Runs, Visit},
 };
 use crate::Result;
@@ -35,8 +35,8 @@ unsafe impl Sync for Place {}
 enum Scattering {
     /// The layout fits `under`, which is not concurrent, and has more than one block.
     Strided { layout: Layout, size: usize, under: Place },
-    /// In one piece, which others read and write meanwhile. Writes go through the combiner, if there is one.
-    Concurrent(Option<Combiner>),
+    /// In one piece, which others read and write meanwhile.
+    Concurrent(Touch),
 }
 
 impl Place {
@@ -70,8 +70,8 @@ impl Place {
     }
 
     /// The same contiguous bytes, for when others touch them meanwhile.
-    pub fn concurrent(&self, combiner: Option<Combiner>) -> Self {
-        Self { scattering: Some(Arc::new(Scattering::Concurrent(combiner))), ..Self::new(self.bytes()) }
+    pub fn concurrent(&self, touch: Touch) -> Self {
+        Self { scattering: Some(Arc::new(Scattering::Concurrent(touch))), ..Self::new(self.bytes()) }
     }
 
     /// The elements of `size` bytes that `layout` chooses.
@@ -111,6 +111,14 @@ impl Place {
                 (layout.len() / layout.shape().blocks * size).min(under.run_len())
             }
             Some(Scattering::Concurrent(_)) => 0,
+        }
+    }
+
+    /// It may be written only in multiples of this.
+    pub fn grain(&self) -> usize {
+        match self.scattering.as_deref() {
+            Some(Scattering::Concurrent(Touch { combiner: Some(combiner), .. })) => combiner.size,
+            _ => 1,
         }
     }
 
@@ -170,7 +178,7 @@ impl Place {
         unsafe {
             match self.scattering.as_deref() {
                 None => ptr::copy_nonoverlapping(self.start.as_ptr(), packed.as_mut_ptr(), self.len),
-                Some(Scattering::Concurrent(_)) => concurrent::read(self.start, packed),
+                Some(Scattering::Concurrent(touch)) => concurrent::read(self.start, packed, touch.element),
                 Some(Scattering::Strided { .. }) => self.move_runs::<true>(packed.as_mut_ptr()),
             }
         }
@@ -187,7 +195,7 @@ impl Place {
         unsafe {
             match self.scattering.as_deref() {
                 None => ptr::copy_nonoverlapping(packed.as_ptr(), self.start.as_ptr(), self.len),
-                Some(Scattering::Concurrent(combiner)) => concurrent::write(self.start, packed, *combiner),
+                Some(Scattering::Concurrent(touch)) => concurrent::write(self.start, packed, *touch),
                 Some(Scattering::Strided { .. }) => self.move_runs::<false>(packed.as_ptr().cast_mut()),
             }
         }

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{Layout, Region, View, place::Place};
+use super::{Layout, Region, View, concurrent::Touch, place::Place};
 use crate::{Result, sync::lock};
 
 /// A peer's right to read memory of the arena in place.
@@ -92,8 +92,8 @@ impl Span {
     }
 
     /// The same contiguous bytes, for when others write them meanwhile.
-    pub(super) fn concurrent(self) -> Self {
-        Self { place: self.place.concurrent(None), ..self }
+    pub(super) fn concurrent(self, touch: Touch) -> Self {
+        Self { place: self.place.concurrent(touch), ..self }
     }
 
     #[inline]

@@ -94,6 +94,27 @@ impl Engine {
         }
     }
 
+    /// Lets time pass, and returns the warnings that are due.
+    ///
+    /// It reads and writes the links itself: every thread that drives may be inside a slow operator.
+    pub fn keep_watch(&self) -> Vec<String> {
+        let mut core = self.lock();
+        if core.protocol.is_closed() {
+            return std::mem::take(&mut core.protocol.warnings);
+        }
+        let Core { ports, protocol, .. } = &mut *core;
+        ports.poll(protocol, true);
+        protocol.tick(ports.take_heard());
+        core.push_out();
+        let protocol = &core.protocol;
+        let has_work = protocol.has_errands() || protocol.has_copies() || !protocol.operations.runnable.is_empty();
+        // The poll may have used up a doorbell, and the pulses may have left a hub with something to do.
+        if core.armed && (has_work || !core.ports.arm()) {
+            self.alarm.ring_after(Some(Duration::ZERO));
+        }
+        std::mem::take(&mut core.protocol.warnings)
+    }
+
     /// Makes a change that no task is going to follow up.
     pub fn intervene<R>(&self, change: impl FnOnce(&mut Core) -> R) -> R {
         let mut core = self.lock();

@@ -29,7 +29,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::{alarm::Alarm, ports::Ports, turn::Task};
 pub use self::{
-    switchboard::{Denial, Hosts, NewLink, Seat, Switchboard, Unreachable},
+    switchboard::{Hosts, NewLink, Outreach, Seat, Switchboard},
     wait::{Pace, Wait},
 };
 use crate::{
@@ -65,7 +65,7 @@ pub struct Core {
     ports: Ports,
     tasks: FxHashMap<OpId, Task>,
     deadlines: BTreeSet<(Instant, OpId)>,
-    dials: Option<UnboundedSender<Rank>>,
+    dials: Option<UnboundedSender<Outreach>>,
     /// Peers ring the doorbell, and the background thread waits for it. Otherwise that thread naps.
     armed: bool,
     /// Waiting tasks that have woken themselves to drive again. Counted afresh in each epoch, as some never return.
@@ -79,11 +79,11 @@ pub struct Core {
 impl Engine {
     /// An executor that moves only when it is polled, or told to [`work`](Self::work).
     pub fn new(seat: Seat, pace: Pace, clock: fn() -> Instant) -> io::Result<Self> {
-        let Seat { rank, size, arena, eager_limit, hosts, hub, dials, .. } = seat;
+        let Seat { rank, size, arena, eager_limit, hosts, timing, hub, dials, .. } = seat;
         let ports = Ports::new(size, hub)?;
         let alarm = Alarm::new(ports.descriptor())?;
         let core = Core {
-            protocol: Protocol::new(rank, size, arena.clone(), eager_limit, clock),
+            protocol: Protocol::new(rank, size, arena.clone(), eager_limit, timing, clock),
             ports,
             tasks: FxHashMap::default(),
             deadlines: BTreeSet::new(),

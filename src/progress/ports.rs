@@ -28,6 +28,8 @@ const EVENTS_PER_TURN: usize = 16;
 struct Port {
     link: Box<dyn Link>,
     interest: EventFlags,
+    /// It has brought something since the last tick.
+    is_heard: bool,
 }
 
 pub struct Ports {
@@ -60,7 +62,7 @@ impl Ports {
             Polling::Descriptor => self.on_sockets.push(rank),
             Polling::Hub => self.spokes.as_mut().expect("its backend has given its hub").ranks.push(rank),
         }
-        self.by_rank[rank] = Some(Port { link, interest: EventFlags::IN });
+        self.by_rank[rank] = Some(Port { link, interest: EventFlags::IN, is_heard: false });
         Ok(())
     }
 
@@ -145,6 +147,13 @@ impl Ports {
         moved
     }
 
+    /// The ranks whose links have brought anything since this was last asked.
+    pub fn take_heard(&mut self) -> impl Iterator<Item = Rank> {
+        let on_hub = self.spokes.iter().flat_map(|spokes| &spokes.ranks);
+        let open = self.in_memory.iter().chain(&self.on_sockets).chain(on_hub).copied();
+        open.filter(|&rank| self.by_rank[rank].as_mut().is_some_and(|port| std::mem::take(&mut port.is_heard)))
+    }
+
     /// Prepares every link for sleep. Returns false if one has work already.
     pub fn arm(&mut self) -> bool {
         let mut on_hub = &[][..];
@@ -158,7 +167,7 @@ impl Ports {
             on_hub = &spokes.ranks;
         }
         for &rank in self.in_memory.iter().chain(&self.on_sockets).chain(on_hub) {
-            let Some(Port { link, interest }) = &mut self.by_rank[rank] else { continue };
+            let Some(Port { link, interest, .. }) = &mut self.by_rank[rank] else { continue };
             let wanted = match link.arm() {
                 Sleep::Never => return false,
                 Sleep::UntilReadable => EventFlags::IN,
@@ -195,9 +204,19 @@ impl Links for Ports {
 impl Port {
     #[inline]
     fn poll(&mut self, rank: Rank, protocol: &mut Protocol) -> usize {
-        self.link.poll(&mut protocol.intake(rank)).unwrap_or_else(|error| {
+        let moved = self.link.poll(&mut protocol.intake(rank)).unwrap_or_else(|error| {
             protocol.link_failed(rank, &error);
             1
-        })
+        });
+        self.is_heard |= moved > 0;
+        moved
+    }
+}
+
+/// Gives a link that is about to close its last frame, if there is one and the link has room.
+pub fn dismiss(protocol: &mut Protocol, rank: Rank, link: &mut dyn Link) {
+    if let Some(frame) = protocol.dismissal(rank) {
+        link.inject(&frame.header(), &[], None);
+        link.flush(&mut protocol.intake(rank));
     }
 }

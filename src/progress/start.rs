@@ -4,12 +4,12 @@ use std::{sync::Arc, task::Poll};
 
 use futures::future::BoxFuture;
 
-use super::{Core, Engine, Task};
+use super::{Core, Engine, Outreach, Task};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
     protocol::{Completion, Links, OpId, Protocol, Receive, Schedule, Sent},
-    wire::{CallId, Envelope},
+    wire::{CallId, Envelope, Signature},
 };
 
 impl Engine {
@@ -49,10 +49,12 @@ impl Engine {
     pub fn call(
         self: &Arc<Self>,
         call: CallId,
+        signature: Signature,
         algorithm: impl FnOnce(OpId) -> BoxFuture<'static, Completion>,
     ) -> Result<OpId> {
         let mut core = self.lock();
         let (op, is_first) = core.protocol.begin_call(call)?;
+        core.protocol.name_call(op, signature);
         core.tasks.insert(op, Task::default());
         drop(core);
         let mut core = if is_first { self.run_task(op, algorithm(op)) } else { self.shelve(op, algorithm(op)) };
@@ -67,6 +69,15 @@ impl Engine {
         let op = protocol.begin_rounds(schedule, ports)?;
         core.push_out();
         self.disarm(&mut core);
+        Ok(op)
+    }
+
+    /// Begins to gather every rank's report. The connector does that, over connections of its own.
+    pub fn survey(&self) -> Result<OpId> {
+        let mut core = self.lock();
+        let op = core.protocol.begin_survey()?;
+        // The connector runs until this rank has left, which ends the operation too.
+        let _ = core.dials.as_ref().map(|dials| dials.send(Outreach::Survey(op)));
         Ok(op)
     }
 

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::Engine;
+use super::{Engine, ports::dismiss};
 use crate::{
-    Error, Rank,
+    Rank,
     memory::Arena,
-    protocol::Terms,
+    protocol::{Denial, OpId, Terms, Timing, Unreachable},
     transport::{Hub, Link},
-    wire::Departure,
+    wire::{
+        Departure,
+        report::{Report, Survey},
+    },
 };
 
 /// One rank's place in a job that has formed: all that its executor starts from.
@@ -23,10 +26,21 @@ pub struct Seat {
     /// Whether this rank has to share its cores with other ranks, so that spinning would hold them up.
     pub crowded: bool,
     pub hosts: Hosts,
+    pub timing: Timing,
     /// Of the one backend that has such a thing.
     pub hub: Option<Arc<dyn Hub>>,
-    /// Asks for a link to a rank. Dropping it ends the setting up of links.
-    pub dials: UnboundedSender<Rank>,
+    /// Dropping it ends the setting up of links.
+    pub dials: UnboundedSender<Outreach>,
+}
+
+/// What an executor asks of whoever sets up its links.
+#[derive(Clone, Copy, Debug)]
+pub enum Outreach {
+    Dial(Rank),
+    /// Whether that rank still listens. If its host says not, [`Switchboard::exited`] follows.
+    Probe(Rank),
+    /// Every rank's report, for [`Switchboard::surveyed`].
+    Survey(OpId),
 }
 
 /// Where the job's ranks run. The same on every rank.
@@ -45,28 +59,9 @@ pub struct NewLink {
     pub terms: Terms,
 }
 
-/// Why a rank could not be dialled.
-pub enum Unreachable {
-    /// It answered that it has shut down.
-    Left,
-    /// Nobody answers as that rank, for this reason.
-    Gone(String),
-    /// The fault is on this rank, which is out of descriptors for example.
-    Local(Error),
-}
-
-/// Why a rank that dials is turned away.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Denial {
-    /// This rank has shut down.
-    Leaving,
-    /// This rank knows the dialler to have departed, and it cannot come back.
-    Departed(Departure),
-}
-
 /// The executor, as seen from where links are set up. No method blocks for long.
 ///
-/// Each request on [`Seat::dials`] is answered by `opened` or `unreachable`, unless the rank has been `opened` already.
+/// Each dial on [`Seat::dials`] is answered by `opened` or `unreachable`, unless the rank has been `opened` already.
 /// Each successful `admit` is followed by `opened` or `abandoned`. A rank is `opened` at most once.
 pub trait Switchboard: Send + Sync + 'static {
     /// Whether `rank`, which has dialled and proved the secret, may have a link.
@@ -78,36 +73,63 @@ pub trait Switchboard: Send + Sync + 'static {
 
     fn unreachable(&self, rank: Rank, why: Unreachable);
 
+    fn exited(&self, rank: Rank);
+    /// To be called every [`Timing::tick`], by a thread that never runs the user's operators.
+    fn tick(&self);
+    fn report(&self) -> Report;
+    /// How `rank` has departed, if that makes it pointless to ask for its report.
+    fn departure(&self, rank: Rank) -> Option<Departure>;
+    fn surveyed(&self, op: OpId, survey: Survey);
     /// Joining failed or was given up, so nobody will use this executor. It should drop [`Seat::dials`] and end.
     fn close(&self);
 }
 
 impl Switchboard for Engine {
     fn admit(&self, rank: Rank) -> Result<(), Denial> {
-        self.lock().protocol.admit(rank).map_err(|departure| departure.map_or(Denial::Leaving, Denial::Departed))
+        self.lock().protocol.admit(rank)
     }
 
     fn abandoned(&self, rank: Rank) {
         self.intervene(|core| core.protocol.link_abandoned(rank));
     }
 
-    fn opened(&self, rank: Rank, NewLink { link, backend, terms }: NewLink) {
+    fn opened(&self, rank: Rank, NewLink { mut link, backend, terms }: NewLink) {
         self.intervene(|core| {
             if core.protocol.link_opened(rank, &*link, backend, terms) {
                 tracing::debug!(rank = self.rank, peer = rank, backend, "link opened");
                 if let Err(error) = core.ports.add(rank, link) {
                     core.protocol.link_failed(rank, &error);
                 }
+            } else {
+                dismiss(&mut core.protocol, rank, &mut *link);
             }
         });
     }
 
     fn unreachable(&self, rank: Rank, why: Unreachable) {
-        self.intervene(|core| match why {
-            Unreachable::Left => core.protocol.dial_found_departure(rank, None),
-            Unreachable::Gone(reason) => core.protocol.dial_found_departure(rank, Some(reason)),
-            Unreachable::Local(error) => core.protocol.dial_failed(rank, &error),
-        });
+        self.intervene(|core| core.protocol.dial_failed(rank, why));
+    }
+
+    fn exited(&self, rank: Rank) {
+        self.intervene(|core| core.protocol.on_rumour(rank, Departure::Failed));
+    }
+
+    fn tick(&self) {
+        for warning in self.keep_watch() {
+            tracing::warn!(rank = self.rank, "{warning}");
+        }
+    }
+
+    fn report(&self) -> Report {
+        self.lock().protocol.report()
+    }
+
+    fn departure(&self, rank: Rank) -> Option<Departure> {
+        self.lock().protocol.departure(rank)
+    }
+
+    fn surveyed(&self, op: OpId, survey: Survey) {
+        self.intervene(|core| core.protocol.surveyed(op, survey));
     }
 
     fn close(&self) {

@@ -7,8 +7,8 @@ use std::{
 
 use futures::future::BoxFuture;
 
-use super::{Core, Engine, Locked};
-use crate::protocol::{Completion, Links, OpId};
+use super::{Core, Engine, Locked, Outreach, ports::dismiss};
+use crate::protocol::{Completion, Links, OpId, Unreachable};
 
 /// A collective. It needs no waker: the protocol makes it runnable when the step that it awaits has completed.
 #[derive(Default)]
@@ -107,13 +107,19 @@ impl Core {
             }
             let Some((to_dial, to_close)) = self.protocol.take_link_changes() else { return happened };
             for rank in to_dial {
-                if self.dials.as_ref().is_none_or(|dials| dials.send(rank).is_err()) {
-                    self.protocol.dial_failed(rank, &self.protocol.closed());
+                if self.dials.as_ref().is_none_or(|dials| dials.send(Outreach::Dial(rank)).is_err()) {
+                    self.protocol.dial_failed(rank, Unreachable::Local(self.protocol.closed()));
                 }
             }
             for rank in to_close {
+                if let Some(link) = self.ports.link(rank) {
+                    dismiss(&mut self.protocol, rank, link);
+                }
                 self.ports.close(rank);
                 self.protocol.link_closed(rank);
+            }
+            for rank in self.protocol.take_probes() {
+                let _ = self.dials.as_ref().map(|dials| dials.send(Outreach::Probe(rank)));
             }
             happened = true;
         }

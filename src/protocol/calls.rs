@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::{Content, OpId, Protocol, leaving::Phase, lists::Lists, operations::State};
+use super::{Content, Expects, OpId, Protocol, leaving::Phase, lists::Lists, operations::State};
 use crate::{
     Error, ErrorKind,
-    wire::{CallId, Cause, Departure, Frame, GroupId},
+    wire::{CallId, Cause, Departure, Frame, GroupId, Signature},
 };
 
 /// A rank that has finished more calls than this since the one asked about is reported as not having made it.
@@ -15,7 +15,7 @@ const ENDED_CALLS_KEPT: usize = 256;
 pub struct Calls {
     /// Only the first call of each queue runs. There are more when a scope's key is used again.
     live: Lists<CallId, OpId>,
-    ended: VecDeque<CallId>,
+    pub ended: VecDeque<CallId>,
     /// Groups that this rank is not in are here too, so that it passes each notice on once.
     broken: BTreeMap<GroupId, (Cause, Error)>,
     /// Those of them whose operations under way have yet to hear of it.
@@ -28,8 +28,8 @@ impl Calls {
         self.live.front(&call).is_some()
     }
 
-    pub fn was_made(&self, call: CallId) -> bool {
-        self.is_live(call) || self.ended.contains(&call)
+    pub fn live(&self) -> impl Iterator<Item = (&CallId, OpId)> {
+        self.live.iter()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -66,16 +66,17 @@ impl Protocol {
         if let Some(error) = self.calls.error(call.scope.group()) {
             return Err(error.clone());
         }
-        Ok(self.enter_call(call))
-    }
 
-    #[inline(always)]
-    pub(super) fn enter_call(&mut self, call: CallId) -> (OpId, bool) {
         let op = self.operations.begin(State::Running, None, 0, usize::MAX);
         self.operations[op].group = call.scope.group();
         let is_first = !self.calls.is_live(call);
         self.operations[op].state = State::Calling(self.calls.live.insert(call, self.mailbox.tick(), op));
-        (op, is_first)
+        Ok((op, is_first))
+    }
+
+    /// Records what a collective is, if it has no schedule to say so.
+    pub fn name_call(&mut self, op: OpId, signature: Signature) {
+        self.operations[op].wanted.expects = Expects::Call(signature);
     }
 
     pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
@@ -94,10 +95,6 @@ impl Protocol {
                 self.calls.ended.pop_front();
             }
             self.calls.ended.push_back(call);
-            // The only call in a window's scope is its release. If that fails, the window lasts as long as the rank.
-            if error.is_none() && !self.windows.is_empty() {
-                self.close_window(call.scope.group());
-            }
         }
         if let Some(error) = &mut error {
             let first = self.break_for(self.operations[op].group, error);
@@ -132,9 +129,7 @@ impl Protocol {
             return error.clone();
         }
         // At once, so that on each link the cause comes before any refusal that it leads to.
-        for rank in self.peers.linked() {
-            self.peers.tell(rank, Frame::Broken { group, cause });
-        }
+        self.peers.tell_all(Frame::Broken { group, cause });
         let error = self.error_of(cause);
         self.calls.broken.insert(group, (cause, error.clone()));
         self.calls.news.push(group);
@@ -172,6 +167,7 @@ impl Protocol {
                     format!("collectives have ended: rank {rank} met a part too large for its receiver's memory");
                 Error::blaming(ErrorKind::TooLarge, others(&[rank]), message)
             }
+            Cause::Revoked { rank } => self.revoked_by(rank),
             Cause::Local { rank } => {
                 let message =
                     format!("collectives have ended, because one failed on rank {rank}; its error there says why");

@@ -37,6 +37,8 @@ pub struct Local {
     pub receive: OpId,
     pub data: Span,
     pub target: Region,
+    /// The receive has no target of its own, and takes this one as data.
+    pub is_data: bool,
     pub copied: usize,
 }
 
@@ -197,7 +199,8 @@ impl Protocol {
                     return self.copies.add_local(local);
                 }
                 self.operations.discard(Content::Data(local.data));
-                self.received(local.receive, Content::Target(local.target));
+                let Local { receive, target, is_data, .. } = local;
+                self.received(receive, if is_data { Content::Data(target.into()) } else { Content::Target(target) });
             }
         }
     }

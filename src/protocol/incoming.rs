@@ -22,12 +22,14 @@ use crate::{
 const SMALLEST_DIRECT: usize = 8 << 10;
 
 pub struct Incoming {
-    receive: OpId,
+    pub receive: OpId,
     pub len: usize,
     pub landing: Landing,
     missing: usize,
     /// The mean length of the runs that the landing lies in.
     run_len: usize,
+    /// Fragments begin and end at multiples of this.
+    grain: usize,
     /// The landing is the receive's own target.
     in_target: bool,
     /// Where the landing is, for a sender that could write there.
@@ -70,13 +72,11 @@ impl Protocol {
         let in_target = target.is_some();
         let Some(region) = target.or_else(|| self.arena.allocate(len, 1)) else {
             self.peers.tell(rank, Frame::Refuse { id, why: Refusal::TooLarge });
-            let message =
-                format!("rank {} has no memory for {len} bytes from rank {rank}; send them in parts", self.rank);
-            return self.fail_receive(receive, Error::blaming(ErrorKind::TooLarge, [rank], message));
+            return self.fail_for_memory(receive, &label);
         };
         // A layout is known only to its own rank, so that is the one to copy.
         let destination = (memory.is_some() && region.is_contiguous()).then(|| locate(&self.arena, region.address()));
-        let run_len = region.run_len();
+        let (run_len, grain) = (region.run_len(), region.grain());
         let readable = (memory.zip(source))
             .filter(|(memory, source)| memory.reach(*source, Direction::In).is_some_and(|reach| reach.suits(run_len)));
         let claim_slot = readable.as_ref().and(destination).and_then(|_| peer.take_claim_slot(len));
@@ -93,6 +93,7 @@ impl Protocol {
             claim_slot,
             pieces_out,
             run_len,
+            grain,
         };
         peer.incoming.insert(id, incoming);
 
@@ -110,6 +111,14 @@ impl Protocol {
         }
     }
 
+    #[cold]
+    pub(super) fn fail_for_memory(&mut self, receive: OpId, &Label { source, len, .. }: &Label) {
+        let message =
+            format!("rank {} has no memory for {len} bytes from rank {source}; send them in parts", self.rank);
+        let sender = Vec::from_iter((source != self.rank).then_some(source));
+        self.fail_receive(receive, Error::blaming(ErrorKind::TooLarge, sender, message));
+    }
+
     /// Asks the sender to move `range` by its own means.
     pub(super) fn request(&mut self, rank: Rank, id: TransferId, range: Range<usize>) {
         let peer = self.peers.at(rank);
@@ -122,9 +131,13 @@ impl Protocol {
         }
     }
 
-    /// The place of `len` bytes of a transfer, unless they lie outside it or have come before.
+    /// The place of `len` bytes of a transfer, unless they lie outside it, split an element or have come before.
     pub(super) fn place_of(&mut self, rank: Rank, id: TransferId, offset: usize, len: usize) -> Option<Region> {
-        self.peers.at(rank).incoming.get_mut(&id)?.landing.take(offset..offset.checked_add(len)?)
+        let incoming = self.peers.at(rank).incoming.get_mut(&id);
+        incoming
+            .filter(|incoming| (offset | len).is_multiple_of(incoming.grain))?
+            .landing
+            .take(offset..offset.checked_add(len)?)
     }
 
     pub(super) fn on_fragment(

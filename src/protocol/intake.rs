@@ -2,6 +2,7 @@
 
 use super::{
     Label, Protocol,
+    agreement::Accord,
     leaving::Phase,
     mailbox::{Body, Offer},
     peer::{Connection, cost},
@@ -79,12 +80,23 @@ impl Protocol {
             }
             Frame::Credit { bytes } => peer.credit += bytes,
             Frame::Leaving => self.on_leaving(rank),
-            Frame::Departed { rank, .. } if rank >= self.size => {
+            Frame::Departed { rank, .. } | Frame::Missing { rank, .. } if rank >= self.size => {
                 return Err("it named a rank that the job does not have");
             }
-            Frame::Departed { rank, how } => self.on_rumour(rank, how),
+            Frame::Departed { rank: departed, how } => self.on_notice(rank, departed, how),
             Frame::Broken { group, cause } => drop(self.break_by(group, cause)),
-            Frame::Ask { call } => self.peers.tell(rank, Frame::Answer { call, called: self.calls.was_made(call) }),
+            Frame::Ask { call, is_repeat } => {
+                self.peers.tell(rank, Frame::Answer { call, called: self.has_made(call, is_repeat) });
+            }
+            Frame::RollCall { call, is_repeat, round } => self.on_roll_call(call, is_repeat, round),
+            Frame::Missing { call, round, rank } => self.on_missing(call, round, rank),
+            Frame::Pulse { asks, stamp, echo } => self.on_pulse(rank, asks, stamp, echo),
+            Frame::Accord { call, view, step, ballot } => {
+                self.on_accord(call, Accord { from: rank, view, step, ballot })
+            }
+            Frame::Await { call } => self.on_await(rank, call),
+            Frame::Adjourned { call, outcome } => self.on_adjourned(call, outcome),
+            Frame::Revoke { group, by } => self.revoke(group, by),
             Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }
         Ok(())

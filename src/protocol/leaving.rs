@@ -29,6 +29,7 @@ impl Protocol {
         if self.phase == Phase::Running {
             self.phase = Phase::Leaving;
             self.note_trouble();
+            self.wake_mourners();
             self.fail_receives(&self.closed(), |pattern| pattern.class == Class::Message);
             self.turn_away_unwanted();
             for rank in self.peers.linked() {
@@ -44,7 +45,8 @@ impl Protocol {
     }
 
     pub(super) fn advance_shutdown(&mut self) {
-        let finished_here = self.release_windows() && self.calls.is_empty() && self.copies.locals == 0;
+        let finished_here =
+            self.release_windows() && self.calls.is_empty() && self.agreements.is_idle() && self.copies.locals == 0;
         if self.phase == Phase::Leaving && finished_here && self.peers.iter().all(|(_, peer)| peer.is_idle()) {
             self.phase = Phase::Parting;
             for rank in self.peers.linked() {
@@ -63,6 +65,10 @@ impl Protocol {
         if self.phase == Phase::Parting && !self.peers.iter().any(|(_, peer)| linked(peer.connection)) {
             self.phase = Phase::Closed;
         }
+        if self.phase == Phase::Closed {
+            self.end_surveys();
+            self.end_inquiries(|_| true);
+        }
         while self.phase == Phase::Closed
             && let Some(op) = self.shutdowns.pop()
         {
@@ -77,13 +83,17 @@ impl Protocol {
 
     /// Why no receive will ever take this message, if that is so.
     #[inline]
-    pub(super) fn refusal(&mut self, label: &Label) -> Option<Refusal> {
+    pub(super) fn refusal(&mut self, label: &Label, is_delivered: bool) -> Option<Refusal> {
         let Some(call) = label.envelope.call() else {
+            let group = label.envelope.scope.group();
+            if self.is_revoked_for(group, is_delivered) {
+                return Some(Refusal::Revoked { group });
+            }
             // The receive for a reply was there first, so it has been dropped.
             return (self.phase != Phase::Running || label.envelope.role != Role::Message).then_some(Refusal::Leaving);
         };
         let group = call.scope.group();
-        if self.phase != Phase::Running && !self.calls.is_live(call) && !self.windows.contains_key(&group) {
+        if self.phase != Phase::Running && !self.calls.is_live(call) {
             // Its sender waits for a call that this rank will never make.
             self.break_by(group, Cause::Departed { rank: self.rank, how: Departure::Left });
         }
@@ -91,9 +101,10 @@ impl Protocol {
     }
 
     pub(super) fn turn_away_unwanted(&mut self) {
-        let messages: Vec<_> = self.mailbox.messages().map(|(id, label)| (id, *label)).collect();
+        let messages: Vec<_> = self.mailbox.messages().map(|(id, message)| (id, message.label)).collect();
         for (id, label) in messages {
-            if let Some(why) = self.refusal(&label) {
+            let is_delivered = self.mailbox.message(id).body.is_delivered();
+            if let Some(why) = self.refusal(&label, is_delivered) {
                 let (_, body) = self.mailbox.take(id);
                 self.turn_away(label, body, why);
             }
@@ -102,7 +113,10 @@ impl Protocol {
 
     pub(super) fn turn_away(&mut self, label: Label, body: Body, why: Refusal) {
         match body {
-            Body::Here { data, debt: Debt::Send(op) } => self.fail(op, self.closed(), Content::Data(data)),
+            Body::Here { data, debt: Debt::Send(op) } => {
+                let error = self.revocation(label.envelope.scope.group()).unwrap_or_else(|| self.closed());
+                self.fail(op, error, Content::Data(data));
+            }
             Body::Here { data, debt } => {
                 self.repay(&label, debt);
                 self.operations.discard(Content::Data(data));

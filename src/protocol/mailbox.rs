@@ -70,6 +70,10 @@ impl Pattern {
         (self.shape() & ANY_SOURCE == 0).then_some(self.source as Rank)
     }
 
+    pub fn tag(&self) -> Option<Tag> {
+        (self.shape() & ANY_TAG == 0).then_some(self.tag)
+    }
+
     /// The group whose collectives it belongs to, if any.
     #[inline]
     pub fn collective_group(&self) -> Option<GroupId> {
@@ -118,6 +122,13 @@ pub enum Body {
     },
     /// Its sender departed first. It keeps its place, so that a receive does not take the next message for this one.
     Lost,
+}
+
+impl Body {
+    /// Whether its send has resolved, or will without a receive.
+    pub fn is_delivered(&self) -> bool {
+        !matches!(self, Self::Offered(_) | Self::Here { debt: Debt::Send(_), .. })
+    }
 }
 
 /// What is owed to the sender of a message once it has been received.
@@ -199,6 +210,10 @@ impl Mailbox {
         self.posted_by_shape[ANY_SOURCE] + self.posted_by_shape[ANY_SOURCE | ANY_TAG] > 0
     }
 
+    pub fn posted(&self) -> impl Iterator<Item = (&Pattern, OpId)> {
+        self.posted.iter()
+    }
+
     pub fn receives_where(&self, chosen: impl Fn(&Pattern) -> bool) -> Vec<OpId> {
         self.posted.iter().filter(|(pattern, _)| chosen(pattern)).map(|(_, receive)| receive).collect()
     }
@@ -247,7 +262,7 @@ impl Mailbox {
         }
     }
 
-    pub fn messages(&self) -> impl Iterator<Item = (MessageId, &Label)> {
-        self.messages.iter().map(|(id, message)| (MessageId(id), &message.label))
+    pub fn messages(&self) -> impl Iterator<Item = (MessageId, &Unmatched)> {
+        self.messages.iter().map(|(id, message)| (MessageId(id), message))
     }
 }

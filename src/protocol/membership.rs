@@ -1,21 +1,51 @@
 //! Which ranks are still there, and what becomes of operations that need one that is not.
 
-use std::{fmt, io, mem, sync::atomic::Ordering};
+use std::{io, mem, sync::atomic::Ordering};
 
 use super::{
-    LinkStats, Protocol,
+    Content, LinkStats, OpId, Protocol,
     group::WHOLE_JOB,
     intake::Violation,
     leaving::Phase,
     mailbox::Class,
+    operations::State,
     peer::{Connection, Peer},
     scheduler::Awaited,
 };
 use crate::{
-    Error, ErrorKind, Rank,
+    Error, Rank,
     transport::Link,
     wire::{Compression, Departure, Frame, GroupId, Role, Wish},
 };
+
+/// How many ranks are dialled, at once and at most, in search of where a partition ends.
+const SEARCH_STEP: usize = 64;
+const MOST_DIALS: usize = 256;
+
+/// Why a rank that dials is turned away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// This rank has shut down.
+    Leaving,
+    /// This rank knows the dialler to have departed, and it cannot come back.
+    Departed,
+    /// This rank has been cut off itself.
+    Expelled,
+}
+
+/// Why a rank could not be dialled.
+pub enum Unreachable {
+    /// It answered that it has shut down.
+    Left,
+    /// Its host answered that it is not there, in this way.
+    Gone(String),
+    /// It may still run, but gave no link, for this reason.
+    Silent(String),
+    /// It answered that it counts this rank as failed.
+    Dismissed,
+    /// The fault is on this rank, which is out of descriptors for example.
+    Local(Error),
+}
 
 /// What the settings of a link's two ranks come to.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +69,12 @@ impl Peer {
         self.memory.take_if(|_| self.connection == Connection::Closed && self.incoming.is_empty());
     }
 
-    fn is_silent(&self) -> bool {
+    pub(super) fn has_failed(&self) -> bool {
+        self.departure.as_ref().is_some_and(|(how, _)| *how != Departure::Left)
+    }
+
+    /// Whether it can send no more messages.
+    pub(super) fn is_gone(&self) -> bool {
         self.leaving || self.departure.is_some()
     }
 }
@@ -52,14 +87,22 @@ impl Protocol {
             .then(|| (mem::take(&mut peers.to_dial), mem::take(&mut peers.to_close)))
     }
 
-    /// Lets `rank` set up a link. If not, says how that rank departed, or `None` if this one has.
-    pub fn admit(&mut self, rank: Rank) -> Result<(), Option<Departure>> {
+    /// The ranks that may have exited. If one has, tell [`Self::on_rumour`].
+    pub fn take_probes(&mut self) -> Vec<Rank> {
+        mem::take(&mut self.peers.to_probe)
+    }
+
+    /// Lets `rank` set up a link.
+    pub fn admit(&mut self, rank: Rank) -> Result<(), Denial> {
         let peer = self.peers.at(rank);
-        if self.phase >= Phase::Parting {
-            return Err(None);
+        if self.expelled_by.is_some() {
+            return Err(Denial::Expelled);
         }
-        if let Some((how, _)) = peer.departure {
-            return Err(Some(how));
+        if peer.has_failed() {
+            return Err(Denial::Departed);
+        }
+        if self.phase >= Phase::Parting || peer.departure.is_some() {
+            return Err(Denial::Leaving);
         }
         peer.admitted += 1;
         Ok(())
@@ -68,7 +111,7 @@ impl Protocol {
     pub fn link_abandoned(&mut self, rank: Rank) {
         let peer = self.peers.at(rank);
         peer.admitted = peer.admitted.saturating_sub(1);
-        if let Some(how) = peer.rumour {
+        if let Some((how, _)) = peer.rumour {
             self.on_rumour(rank, how);
         }
     }
@@ -81,48 +124,83 @@ impl Protocol {
             return false;
         }
         peer.connection = Connection::Open;
+
         peer.memory = link.peer_memory();
         peer.announce_leaving = self.phase == Phase::Leaving;
         (peer.stats.peer, peer.stats.backend) = (rank, backend);
+        self.note_new_link(rank);
         self.fit_frames(rank, link.capabilities(), terms);
         let departed = self
             .peers
             .iter()
             .filter_map(|(rank, peer)| Some(Frame::Departed { rank, how: peer.departure.as_ref()?.0 }));
-        for notice in self.calls.notices().chain(departed).collect::<Vec<_>>() {
+        for notice in self.calls.notices().chain(departed).chain(self.revocations()).collect::<Vec<_>>() {
             self.peers.tell(rank, notice);
         }
         self.peers.make_due(rank);
         true
     }
 
-    /// Dialling showed that `rank` has left, or else failed for `reason`.
-    pub fn dial_found_departure(&mut self, rank: Rank, reason: Option<String>) {
+    pub fn dial_failed(&mut self, rank: Rank, why: Unreachable) {
         let peer = self.peers.at(rank);
-        if peer.connection == Connection::Requested {
-            match reason.filter(|_| peer.rumour != Some(Departure::Left)) {
-                Some(reason) => self.depart(rank, Departure::Failed, self.failed(rank, reason)),
-                None => self.depart(rank, Departure::Left, self.left(rank)),
+        if peer.connection != Connection::Requested {
+            return;
+        }
+        let rumour = peer.rumour.map(|(how, _)| how);
+        // While a large job ends, a notice can lag far behind its rank.
+        let is_ending = self.peers.iter().any(|(_, peer)| peer.is_gone() && !peer.has_failed());
+        match (why, rumour) {
+            (Unreachable::Local(error), _) => self.give_up_dialling(rank, &error),
+            (Unreachable::Dismissed, _) => self.dismissed_by(rank),
+            (Unreachable::Left, _) | (_, Some(Departure::Left)) => self.depart(rank, Departure::Left, self.left(rank)),
+            (Unreachable::Gone(_), None) if is_ending => self.depart(rank, Departure::Left, self.left(rank)),
+            (Unreachable::Gone(reason), _) | (Unreachable::Silent(reason), Some(Departure::Failed)) => {
+                self.depart(rank, Departure::Failed, self.failed(rank, reason));
+            }
+            (Unreachable::Silent(reason), _) => {
+                self.depart(rank, Departure::CutOff, self.failed(rank, reason));
+                self.search_beyond(rank);
             }
         }
     }
 
     /// Dialling failed through no fault of `rank`. What waited for the link fails, and the next operation tries again.
-    pub fn dial_failed(&mut self, rank: Rank, error: &Error) {
-        let peer = self.peers.at(rank);
-        if peer.connection == Connection::Requested {
-            peer.connection = Connection::Absent;
-            self.fail_queued(rank, error, |_| true);
-            let watched = (rank == self.sentinel).then_some(rank);
-            self.fail_receives(error, |pattern| pattern.source().or(watched) == Some(rank));
+    fn give_up_dialling(&mut self, rank: Rank, error: &Error) {
+        self.peers.at(rank).connection = Connection::Absent;
+        self.fail_queued(rank, error, |_| true);
+        let watched = (rank == self.sentinel).then_some(rank);
+        self.fail_receives(error, |pattern| pattern.source().or(watched) == Some(rank));
+        self.give_up_agreements_with(rank);
+    }
+
+    /// Nobody within reach was watching `rank`, so more may be lost with it. Finding one in each timeout would take hours.
+    fn search_beyond(&mut self, rank: Rank) {
+        let under_way = self.peers.iter().filter(|(_, peer)| peer.connection == Connection::Requested).count();
+        let is_unknown = |&other: &Rank| {
+            other != self.rank && self.peers.get(other).is_none_or(|peer| peer.connection == Connection::Absent)
+        };
+        let room = if self.phase == Phase::Running { MOST_DIALS.saturating_sub(under_way) } else { 0 };
+        for other in Vec::from_iter((rank..self.size).chain(0..rank).filter(is_unknown).take(room.min(SEARCH_STEP))) {
+            self.peers.connect(other);
         }
     }
 
     pub fn link_failed(&mut self, rank: Rank, error: &io::Error) {
+        if self.peers.at(rank).connection != Connection::Open {
+            return;
+        }
+        use io::ErrorKind::{HostUnreachable, InvalidData, NetworkUnreachable, TimedOut};
+        let may_run = matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
         if self.peers.at(rank).heard_goodbye {
             self.cut(rank, Departure::Left, self.left(rank));
-        } else if error.kind() == io::ErrorKind::InvalidData {
-            self.cut(rank, Departure::Failed, self.broke_protocol(rank, error));
+        } else if error.kind() == InvalidData {
+            self.cut(rank, Departure::CutOff, self.broke_protocol(rank, error));
+        } else if may_run || self.is_unheard_by(rank) {
+            let reason = format!("{error}, after a time in which one of the two may have seemed silent");
+            self.cut(rank, Departure::CutOff, self.failed(rank, reason));
+        } else if self.may_be_denounced() {
+            self.cut(rank, Departure::CutOff, self.failed(rank, error));
+            self.peers.to_probe.push(rank);
         } else {
             self.cut(rank, Departure::Failed, self.failed(rank, error));
         }
@@ -138,14 +216,25 @@ impl Protocol {
     }
 
     pub(super) fn reject(&mut self, rank: Rank, violation: Violation) {
-        self.cut(rank, Departure::Failed, self.broke_protocol(rank, violation));
+        self.cut(rank, Departure::CutOff, self.broke_protocol(rank, violation));
+    }
+
+    /// Has `rank` depart, whatever the state of its link.
+    pub(super) fn sever(&mut self, rank: Rank, how: Departure, error: Error) {
+        let peer = self.peers.at(rank);
+        match peer.connection {
+            Connection::Open if peer.heard_goodbye => self.cut(rank, Departure::Left, self.left(rank)),
+            Connection::Open => self.cut(rank, how, error),
+            Connection::Absent | Connection::Requested => self.depart(rank, how, error),
+            Connection::Closing | Connection::Closed => {}
+        }
     }
 
     /// Has the executor close an open link. The first reason given stands.
     pub(super) fn cut(&mut self, rank: Rank, how: Departure, error: Error) {
         let peer = self.peers.at(rank);
         if peer.connection == Connection::Open {
-            self.silent_ranks += usize::from(!peer.is_silent());
+            self.gone_ranks += usize::from(!peer.is_gone());
             peer.connection = Connection::Closing;
             peer.departure = Some((how, error));
             self.peers.to_close.push(rank);
@@ -166,20 +255,12 @@ impl Protocol {
         }
     }
 
-    pub(super) fn on_rumour(&mut self, rank: Rank, how: Departure) {
-        let peer = self.peers.at(rank);
-        peer.rumour.get_or_insert(how);
-        if rank != self.rank && peer.connection == Connection::Absent && peer.admitted == 0 {
-            self.depart(rank, how, self.reported(rank, how));
-        }
-    }
-
     fn depart(&mut self, rank: Rank, how: Departure, error: Error) {
         let peer = self.peers.at(rank);
-        self.silent_ranks += usize::from(!peer.is_silent());
+        self.gone_ranks += usize::from(!peer.is_gone());
         peer.connection = Connection::Closed;
         peer.departure = Some((how, error.clone()));
-        peer.announce_leaving = false;
+        (peer.announce_leaving, peer.admitted) = (false, 0);
         peer.control.clear();
         let still_reading = peer.may_touch_memory();
         self.note_trouble();
@@ -188,15 +269,41 @@ impl Protocol {
         self.peers.at(rank).release_memory();
         self.fail_receives(&error, |pattern| pattern.source() == Some(rank));
         self.close_ranks();
-        // Every rank tells its neighbours once, so the news reaches those that had no link.
-        for neighbour in self.peers.linked() {
-            self.peers.tell(neighbour, Frame::Departed { rank, how });
+        if how == Departure::CutOff {
+            self.doubt_network();
         }
+        self.departures.push(rank);
+        self.agreements.stir();
+        self.wake_mourners();
+        // Every rank tells its neighbours once, so the news reaches those that had no link.
+        if self.expelled_by.is_none() {
+            self.peers.tell_all(Frame::Departed { rank, how });
+        }
+    }
+
+    /// The first rank that has failed among the departures from number `*seen` on, which it advances. If there is none
+    /// yet, an operation that completes when there may be, and `None` once this rank has begun to leave.
+    pub fn next_failure(&mut self, seen: &mut usize) -> Option<Result<Rank, OpId>> {
+        while let Some(&rank) = self.departures.get(*seen) {
+            *seen += 1;
+            if self.peers.at(rank).has_failed() {
+                return Some(Ok(rank));
+            }
+        }
+        (self.phase == Phase::Running).then(|| {
+            let op = self.operations.begin(State::Running, None, 0, 0);
+            self.mourners.push(op);
+            Err(op)
+        })
+    }
+
+    pub(super) fn wake_mourners(&mut self) {
+        mem::take(&mut self.mourners).into_iter().for_each(|op| self.succeed(op, Content::Nothing));
     }
 
     pub(super) fn on_leaving(&mut self, rank: Rank) {
         let peer = self.peers.at(rank);
-        self.silent_ranks += usize::from(!peer.is_silent());
+        self.gone_ranks += usize::from(!peer.is_gone());
         peer.leaving = true;
         let error = self.left(rank);
         self.fail_queued(rank, &error, |envelope| envelope.role == Role::Message);
@@ -223,17 +330,17 @@ impl Protocol {
     #[inline(never)]
     pub(super) fn obstacle_to_anyone(&mut self, group: GroupId) -> Option<Error> {
         self.watch_sentinel();
-        self.obstacle(self.rank, None).or_else(|| match self.groups.get(&group) {
+        self.obstacle(self.rank, group, false).or_else(|| match self.groups.get(&group) {
             Some(group) => self.everyone_gone(group.others()),
-            None if self.silent_ranks < self.size - 1 => None,
+            None if self.gone_ranks < self.size - 1 => None,
             None => self.everyone_gone((0..self.size).filter(|&rank| rank != self.rank)),
         })
     }
 
     /// Keeps a link to the next rank that can still send, so that notices go round however many ranks depart.
     fn watch_sentinel(&mut self) {
-        if self.phase == Phase::Running && self.silent_ranks < self.size - 1 {
-            while self.sentinel == self.rank || self.peers.at(self.sentinel).is_silent() {
+        if self.phase == Phase::Running && self.expelled_by.is_none() && self.gone_ranks < self.size - 1 {
+            while self.sentinel == self.rank || self.peers.at(self.sentinel).is_gone() {
                 self.sentinel = (self.sentinel + 1) % self.size;
             }
             self.peers.connect(self.sentinel);
@@ -245,58 +352,5 @@ impl Protocol {
         let mut links: Vec<_> = linked.cloned().collect();
         links.sort_by_key(|stats| stats.peer);
         links
-    }
-}
-
-/// The errors that name a departed rank.
-impl Protocol {
-    #[cold]
-    pub(super) fn left(&self, rank: Rank) -> Error {
-        Error::blaming(
-            ErrorKind::PeerLeft,
-            [rank],
-            format!("rank {} needs rank {rank}, which has left the job", self.rank),
-        )
-    }
-
-    fn failed(&self, rank: Rank, reason: impl fmt::Display) -> Error {
-        let message = format!("rank {} needs rank {rank}, which has failed: {reason}", self.rank);
-        Error::blaming(ErrorKind::PeerFailed, [rank], message)
-    }
-
-    fn broke_protocol(&self, rank: Rank, violation: impl fmt::Display) -> Error {
-        Error::blaming(ErrorKind::Protocol, [rank], format!("rank {} has cut rank {rank} off: {violation}", self.rank))
-    }
-
-    pub(super) fn reported(&self, rank: Rank, how: Departure) -> Error {
-        match how {
-            Departure::Left => self.left(rank),
-            Departure::Failed => self.failed(rank, "another rank lost its connection to it"),
-        }
-    }
-
-    pub(super) fn departure_of(&self, rank: Rank) -> Error {
-        match self.peers.get(rank).and_then(|peer| peer.departure.as_ref()) {
-            Some((_, error)) => error.clone(),
-            None => self.failed(rank, "its link kept a part of the message"),
-        }
-    }
-
-    /// The error if all `others` are gone. A rank with no others can only be waiting for itself.
-    fn everyone_gone(&self, others: impl Iterator<Item = Rank> + Clone) -> Option<Error> {
-        others.clone().next()?;
-        if !others.clone().all(|rank| self.peers.get(rank).is_some_and(Peer::is_silent)) {
-            return None;
-        }
-        let has_failed = |peer: &Peer| matches!(peer.departure, Some((Departure::Failed, _)));
-        let mut failed: Vec<_> = others.clone().filter(|&rank| self.peers.get(rank).is_some_and(has_failed)).collect();
-        failed.sort_unstable();
-        let message = format!("rank {} waits for a message from any rank, but every other is gone", self.rank);
-        Some(if failed.is_empty() {
-            Error::blaming(ErrorKind::PeerLeft, Vec::from_iter(others), message)
-        } else {
-            let message = format!("{message}; {} failed", crate::error::Ranks(&failed));
-            Error::blaming(ErrorKind::PeerFailed, failed, message)
-        })
     }
 }

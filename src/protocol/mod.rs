@@ -3,6 +3,8 @@
 //! It makes no system call. The executor feeds it calls, frames and the time, and asks what is due: frames to
 //! [transmit](Protocol::transmit), [copies](Protocol::next_copy) to run, links to open or close, tasks to wake.
 
+mod agreement;
+mod blame;
 mod calls;
 mod claims;
 mod compression;
@@ -13,20 +15,27 @@ mod inquiry;
 mod intake;
 mod leaving;
 mod lists;
+mod liveness;
 mod mailbox;
 mod membership;
+mod notices;
 mod operations;
 mod outgoing;
 mod peer;
 mod receive;
+mod report;
+mod revocation;
 mod rounds;
 mod scheduler;
+mod scopes;
 mod send;
+mod stalls;
 mod stats;
 mod tally;
 mod windows;
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, atomic::AtomicBool},
     time::Instant,
 };
@@ -34,14 +43,29 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use self::{
-    calls::Calls, compression::Codecs, copies::Copies, inquiry::Inquiry, leaving::Phase, mailbox::Mailbox,
-    operations::Operations, peer::Peers, windows::Windows,
+    agreement::Agreements,
+    calls::Calls,
+    compression::Codecs,
+    copies::Copies,
+    inquiry::{Inquiry, RollCalls},
+    leaving::Phase,
+    liveness::Liveness,
+    mailbox::Mailbox,
+    notices::Hearsay,
+    operations::Operations,
+    peer::Peers,
+    revocation::Revocation,
+    scopes::ScopeNames,
+    stalls::Stalls,
+    windows::Windows,
 };
 pub use self::{
+    agreement::Survivors,
     group::Group,
     inquiry::Findings,
+    liveness::{Timing, are_neighbours},
     mailbox::{Label, Pattern},
-    membership::Terms,
+    membership::{Denial, Terms, Unreachable},
     operations::{Completion, Content, OpId, Waiter},
     receive::{Expects, Receive, Sink},
     rounds::{Fault, Links, Round, Rounds, Schedule},
@@ -69,14 +93,31 @@ pub struct Protocol {
     mailbox: Mailbox,
     peers: Peers,
     /// How many other ranks can send no more messages.
-    silent_ranks: usize,
+    gone_ranks: usize,
     /// The next rank round the ring that can.
     sentinel: Rank,
+    /// The ranks that have departed, in the order in which this one learnt of it.
+    departures: Vec<Rank>,
+    /// The operations that wait for the next.
+    mourners: Vec<OpId>,
+    hearsay: Vec<Hearsay>,
+    /// The first rank to tell this one that it is cut off.
+    expelled_by: Option<Rank>,
+    pub liveness: Liveness,
     copies: Copies,
     codecs: Codecs,
     clock: fn() -> Instant,
     calls: Calls,
+    agreements: Agreements,
+    revoked: BTreeMap<GroupId, Revocation>,
     inquiries: Vec<Inquiry>,
+    roll_calls: RollCalls,
+    stalls: Stalls,
+    scope_names: ScopeNames,
+    /// The diagnoses that wait for the connector.
+    surveys: Vec<OpId>,
+    /// To be logged outside the executor's lock.
+    pub warnings: Vec<String>,
     /// The groups in use that are not the whole job.
     groups: FxHashMap<GroupId, Arc<Group>>,
     group_ids_used: u32,
@@ -86,7 +127,14 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub fn new(rank: Rank, size: usize, arena: Arc<Arena>, eager_limit: Option<usize>, clock: fn() -> Instant) -> Self {
+    pub fn new(
+        rank: Rank,
+        size: usize,
+        arena: Arc<Arena>,
+        eager_limit: Option<usize>,
+        timing: Timing,
+        clock: fn() -> Instant,
+    ) -> Self {
         Self {
             rank,
             size,
@@ -97,13 +145,25 @@ impl Protocol {
             operations: Operations::default(),
             mailbox: Mailbox::default(),
             peers: Peers::new(size),
-            silent_ranks: 0,
+            gone_ranks: 0,
             sentinel: (rank + 1) % size,
+            departures: Vec::new(),
+            mourners: Vec::new(),
+            hearsay: Vec::new(),
+            expelled_by: None,
+            liveness: Liveness::new(timing),
             copies: Copies::default(),
             codecs: Codecs::default(),
             clock,
             calls: Calls::default(),
+            agreements: Agreements::default(),
+            revoked: BTreeMap::new(),
             inquiries: Vec::new(),
+            roll_calls: RollCalls::default(),
+            stalls: Stalls::default(),
+            scope_names: ScopeNames::default(),
+            surveys: Vec::new(),
+            warnings: Vec::new(),
             groups: FxHashMap::default(),
             group_ids_used: 0,
             windows: Windows::default(),
@@ -116,12 +176,12 @@ impl Protocol {
     pub fn has_errands(&self) -> bool {
         let Peers { due, to_dial, to_close, .. } = &self.peers;
         self.calls.has_news()
+            || self.agreements.has_news()
             || self.phase != Phase::Running
             || self.operations.for_responder.len() + due.len() + to_dial.len() + to_close.len() > 0
     }
 
-    /// Does what had to wait until no other change was half made. Says whether it served a request, which may have
-    /// left another to be served.
+    /// Does what had to wait until no other change was half made. Says whether that may have left more to do.
     pub fn tend(&mut self) -> bool {
         let requests = self.operations.for_responder.len();
         for _ in 0..requests {
@@ -131,10 +191,11 @@ impl Protocol {
         if self.calls.has_news() {
             self.announce_break();
         }
+        self.advance_agreements();
         if self.phase != Phase::Running {
             self.advance_shutdown();
         }
-        requests > 0
+        requests > 0 || self.agreements.has_news()
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
     mem,
     ops::{Index, IndexMut},
     task::Waker,
+    time::Duration,
 };
 
 use super::{Label, Protocol, lists::Place, mailbox::MessageId, receive::Wanted, rounds::Schedule, tally::Tally};
@@ -104,6 +105,9 @@ pub struct Entry {
     pub(super) waiter: Waiter,
     pub(super) parent: Option<OpId>,
     pub tally: Tally,
+    /// Its place among all that this rank has begun, and when that was.
+    pub(super) serial: u64,
+    pub(super) born: Duration,
     pub(super) error: Option<Error>,
     /// A target is here from the start, unless a transfer has it.
     pub(super) content: Content,
@@ -148,6 +152,9 @@ pub struct Operations {
     /// Tasks ever woken, and payload bytes ever moved. Both wrap.
     pub woken: usize,
     pub moved: usize,
+    begun: u64,
+    /// How long this rank has been running, to the last tick.
+    pub(super) now: Duration,
 }
 
 impl Operations {
@@ -155,7 +162,9 @@ impl Operations {
     #[inline(always)]
     pub(super) fn begin(&mut self, state: State, parent: Option<OpId>, bytes: usize, messages: usize) -> OpId {
         let op = self.free.pop().unwrap_or_else(|| self.grow());
-        let entry = &mut self[op];
+        self.begun += 1;
+        let entry = &mut self.entries[op.0];
+        (entry.serial, entry.born) = (self.begun, self.now);
         (entry.state, entry.waiter, entry.parent) = (state, Waiter::Owner, parent);
         entry.tally = Tally::default();
         entry.tally.expect(bytes, messages);
@@ -166,6 +175,11 @@ impl Operations {
     fn grow(&mut self) -> OpId {
         self.entries.push(Entry::default());
         OpId(self.entries.len() - 1)
+    }
+
+    /// The most that have been under way at once.
+    pub(super) fn capacity(&self) -> usize {
+        self.entries.len()
     }
 
     /// Ends an operation, complete or not.
@@ -337,6 +351,9 @@ impl Protocol {
     /// Returns the memory that is free at once.
     pub fn abandon(&mut self, op: OpId) -> Content {
         self.conclude(op);
+        if !self.mourners.is_empty() && self.mourners.extract_if(.., |&mut mourner| mourner == op).count() > 0 {
+            self.succeed(op, Content::Nothing);
+        }
         let entry = &mut self.operations[op];
         entry.parent = None;
         match entry.state {

@@ -18,6 +18,7 @@ use crate::{
 
 pub struct Outgoing {
     pub op: OpId,
+    pub envelope: Envelope,
     pub data: Span,
     /// Fragments and copies that still hold some of the data.
     pub in_use: usize,
@@ -25,8 +26,8 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn new(op: OpId, data: Span) -> Self {
-        Self { op, data, in_use: 0, outcome: None }
+    pub fn new(op: OpId, envelope: Envelope, data: Span) -> Self {
+        Self { op, envelope, data, in_use: 0, outcome: None }
     }
 }
 
@@ -114,6 +115,7 @@ impl Protocol {
             Refusal::Broken { group } => {
                 Some(self.calls.error(group).ok_or("it refused a collective for no cause")?.clone())
             }
+            Refusal::Revoked { group } => Some(self.revocation(group).ok_or("it refused a message for no cause")?),
             Refusal::TooLarge => {
                 let message =
                     format!("rank {rank} has no memory for {len} bytes from rank {}; send them in parts", self.rank);

@@ -1,6 +1,6 @@
 //! What this rank keeps for each rank that it deals with.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -9,6 +9,7 @@ use super::{
     LinkStats,
     compression::Packer,
     incoming::Incoming,
+    liveness::Vitals,
     outgoing::Outgoing,
     scheduler::{Awaited, Stream},
     send::Queued,
@@ -52,8 +53,9 @@ pub struct Peer {
     /// It has announced that it starts nothing more.
     pub leaving: bool,
     pub departure: Option<(Departure, Error)>,
-    /// What others say became of it. A link of this rank's own may still hold its last messages.
-    pub rumour: Option<Departure>,
+    /// What others say became of it, and since when. A link of this rank's own may still hold its last messages.
+    pub rumour: Option<(Departure, Duration)>,
+    pub vitals: Vitals,
     pub memory: Option<Arc<dyn PeerMemory>>,
     pub stats: LinkStats,
 
@@ -123,6 +125,8 @@ pub struct Peers {
     pub due: VecDeque<Rank>,
     pub to_dial: Vec<Rank>,
     pub to_close: Vec<Rank>,
+    /// Those of them to be called at, to see whether they are still there.
+    pub to_probe: Vec<Rank>,
 }
 
 impl Peers {
@@ -134,6 +138,7 @@ impl Peers {
             due: VecDeque::new(),
             to_dial: Vec::new(),
             to_close: Vec::new(),
+            to_probe: Vec::new(),
         }
     }
 
@@ -188,6 +193,11 @@ impl Peers {
         let rank = self.due.pop_front()?;
         self.at(rank).due = false;
         Some(rank)
+    }
+
+    /// Passes a notice on over every open link.
+    pub fn tell_all(&mut self, frame: Frame) {
+        self.linked().into_iter().for_each(|rank| self.tell(rank, frame));
     }
 
     /// Queues a control frame, unless nobody would read it.

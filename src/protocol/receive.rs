@@ -5,7 +5,7 @@ use std::mem;
 use super::{
     Content, Label, OpId, Pattern, Protocol, Waiter,
     copies::Local,
-    mailbox::{Body, Debt, MessageId},
+    mailbox::{Body, Class, Debt, MessageId},
     operations::State,
     peer::{Connection, cost},
 };
@@ -46,9 +46,9 @@ pub enum Sink {
 /// What a receive's entry keeps of its [`Receive`].
 #[derive(Default)]
 pub(super) struct Wanted {
-    pattern: Pattern,
-    expects: Expects,
-    is_probe: bool,
+    pub pattern: Pattern,
+    pub expects: Expects,
+    pub is_probe: bool,
     /// Its place among this rank's receives.
     order: u64,
 }
@@ -98,7 +98,7 @@ impl Protocol {
             }
         }
         let obstacle = match pattern.source() {
-            Some(source) => self.obstacle(source, pattern.collective_group()),
+            Some(source) => self.obstacle(source, pattern.scope.group(), pattern.class == Class::Step),
             None => self.obstacle_to_anyone(pattern.scope.group()),
         };
         if let Some(error) = obstacle {
@@ -253,7 +253,7 @@ impl Protocol {
         if let Role::Request { .. } = label.envelope.role {
             return self.on_access_request(label, body);
         }
-        if let Some(why) = self.refusal(&label) {
+        if let Some(why) = self.refusal(&label, body.is_delivered()) {
             return self.turn_away(label, body, why);
         }
         let carrier = if let Body::Arriving { carrier } = body { Some(carrier) } else { None };
@@ -284,10 +284,18 @@ impl Protocol {
     fn hand_over(&mut self, receive: OpId, data: Span) {
         self.operations[receive].state = State::Moving;
         let Some(mut target) = self.operations[receive].take_target() else {
-            return self.received(receive, Content::Data(data));
+            if data.is_contiguous() {
+                return self.received(receive, Content::Data(data));
+            }
+            // This rank has sent itself a layout, which no link has packed.
+            let Some(target) = self.arena.allocate(data.len(), 1) else {
+                self.operations.discard(Content::Data(data));
+                return self.fail_for_memory(receive, &self.operations[receive].label.clone());
+            };
+            return self.copies.add_local(Local { receive, data, target, is_data: true, copied: 0 });
         };
         if data.len() > SMALL_COPY {
-            return self.copies.add_local(Local { receive, data, target, copied: 0 });
+            return self.copies.add_local(Local { receive, data, target, is_data: false, copied: 0 });
         }
         target.copy_at(0, &data.view());
         self.operations.discard(Content::Data(data));

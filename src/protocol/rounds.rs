@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Sent, Sink, Waiter};
+use super::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Sent, Sink};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
@@ -65,7 +65,7 @@ pub trait Links {
 /// A collective call that runs as rounds, and its steps under way.
 pub struct Schedule<R: ?Sized = dyn Rounds> {
     call: CallId,
-    signature: Signature,
+    pub(super) signature: Signature,
     /// `None` for the whole job, which spares a count of references.
     group: Option<Arc<Group>>,
     buffer: Region,
@@ -111,13 +111,6 @@ impl Protocol {
             self.operations[op].schedule = Some(schedule);
         }
         Ok(op)
-    }
-
-    /// Begins a collective that nobody waits for, even while this rank is leaving.
-    pub(super) fn begin_unwatched_rounds(&mut self, schedule: Box<Schedule>) {
-        let (op, _) = self.enter_call(schedule.call);
-        (self.operations[op].schedule, self.operations[op].waiter) = (Some(schedule), Waiter::Nobody);
-        self.operations.runnable.push_back(op);
     }
 
     /// Takes a runnable collective as far as it can go. Returns false if it does not run as rounds.

@@ -168,7 +168,7 @@ impl Protocol {
             return None;
         }
         peer.last_transfer = id;
-        peer.outgoing.insert(id, Outgoing::new(op, queued.data));
+        peer.outgoing.insert(id, Outgoing::new(op, envelope, queued.data));
         Some(0)
     }
 

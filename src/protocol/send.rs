@@ -80,7 +80,7 @@ impl Protocol {
         bytes: &[u8],
         parent: Option<OpId>,
     ) -> Option<Sent> {
-        let allowed = self.obstacle(to, envelope.collective_group()).is_none();
+        let allowed = self.obstacle_to_sending(to, envelope).is_none();
         let peer = self.peers.at(to);
         if !allowed || peer.connection != Connection::Open || !peer.sends.is_empty() || !peer.takes_eagerly(bytes.len())
         {
@@ -108,7 +108,7 @@ impl Protocol {
     /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
     pub fn send(&mut self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
         let op = self.operations.begin(State::Running, parent, data.len(), 0);
-        if let Some(error) = self.obstacle(to, envelope.collective_group()) {
+        if let Some(error) = self.obstacle_to_sending(to, &envelope) {
             self.fail(op, error, Content::Data(data));
         } else if to == self.rank {
             self.send_to_self(op, envelope, data);
@@ -136,31 +136,36 @@ impl Protocol {
         self.arrive(label, Body::Here { data, debt });
     }
 
+    #[inline]
+    fn obstacle_to_sending(&self, to: Rank, envelope: &Envelope) -> Option<Error> {
+        self.obstacle(to, envelope.scope.group(), envelope.collective_group().is_some())
+    }
+
     /// Why no new message can pass between this rank and `other`, if so. Collectives go on while a rank is leaving.
     #[inline]
-    pub(super) fn obstacle(&self, other: Rank, collective: Option<GroupId>) -> Option<Error> {
-        if self.is_untroubled() { None } else { self.trouble(other, collective) }
+    pub(super) fn obstacle(&self, other: Rank, group: GroupId, is_collective: bool) -> Option<Error> {
+        if self.is_untroubled() { None } else { self.trouble(other, group, is_collective) }
     }
 
     /// Whether no rank has begun to leave or failed, and no collective has.
     #[inline]
     fn is_untroubled(&self) -> bool {
-        self.phase == Phase::Running && self.silent_ranks == 0 && !self.calls.any_broken()
+        self.phase == Phase::Running && self.gone_ranks == 0 && !self.calls.any_broken()
     }
 
     #[inline(never)]
-    fn trouble(&self, other: Rank, collective: Option<GroupId>) -> Option<Error> {
-        if let Some(group) = collective {
+    fn trouble(&self, other: Rank, group: GroupId, is_collective: bool) -> Option<Error> {
+        if is_collective {
             if let Some(error) = self.calls.error(group) {
                 return Some(error.clone());
             }
         } else if self.phase != Phase::Running {
             return Some(self.closed());
         }
-        let peer = self.peers.get(other)?;
-        match &peer.departure {
+        let departure = self.peers.get(other).and_then(|peer| match &peer.departure {
             Some((_, error)) => Some(error.clone()),
-            None => (peer.leaving && collective.is_none()).then(|| self.left(other)),
-        }
+            None => (peer.leaving && !is_collective).then(|| self.left(other)),
+        });
+        departure.or_else(|| self.revocation(group))
     }
 }

@@ -75,6 +75,11 @@ impl Tally {
         self.total
     }
 
+    /// The bytes done, and the total if it is known.
+    pub fn figures(&self) -> (usize, Option<usize>) {
+        (self.done, (self.unsized_messages == 0).then_some(self.total))
+    }
+
     /// Returns how much of the total had not been counted.
     #[inline]
     pub fn finish(&mut self) -> usize {

@@ -3,7 +3,10 @@
 //! A seed decides every link's limits and faults, and which rank, background thread or connection moves next. So a
 //! failure replays: `ALLHANDS_TEST_SEED=<seed> cargo test --lib <test>`. Only what would really be woken is run, so a
 //! lost wake-up is a hang, and a hang is a failure.
+//!
+//! Time passes only in a job that has faults, and only while nothing can move.
 
+mod faults;
 mod network;
 mod tests;
 
@@ -20,11 +23,13 @@ use std::{
 use fastrand::Rng;
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use self::network::Network;
+use self::{faults::Schedule, network::Network};
 use crate::{Communicator, Rank, collective::CutOvers, progress::Hosts};
 
 /// The deadline of a simulated job. The longest takes about a tenth of it.
 const MOST_STEPS: usize = 20_000_000;
+/// Likewise in ticks, since the last step of any program.
+const MOST_TICKS: usize = 3 * faults::LONG;
 
 #[derive(Clone, Default)]
 struct Simulation {
@@ -32,6 +37,7 @@ struct Simulation {
     ranks: usize,
     /// This rank dies after that many steps.
     crash: Option<(Rank, usize)>,
+    faults: Schedule,
     /// One frame in this many is corrupted. The job may then hang, as a lost frame is beyond the protocol.
     corruption: Option<usize>,
     /// The seed chooses these unless they are given.
@@ -115,7 +121,8 @@ impl Simulation {
         let mut moves: Vec<_> =
             (0..self.ranks).flat_map(|rank| [Move::Program(rank), Move::Background(rank)]).collect();
         moves.push(Move::Connection);
-        let mut steps = 0;
+        let (mut steps, mut idle_ticks) = (0, 0);
+        let (mut faults, mut last_fault) = (self.faults.iter().peekable(), 0);
         loop {
             let steps_before = steps;
             random.shuffle(&mut moves);
@@ -126,7 +133,9 @@ impl Simulation {
                 for turn in 0..turns.max(1) {
                     let can_move = match next {
                         Move::Program(rank) => {
-                            network.is_alive(rank) && programs[rank].is_some() && woken[rank].0.load(Ordering::Relaxed)
+                            network.is_running(rank)
+                                && programs[rank].is_some()
+                                && woken[rank].0.load(Ordering::Relaxed)
                         }
                         Move::Background(rank) => network.would_wake(rank),
                         Move::Connection => network.is_connecting(),
@@ -137,6 +146,7 @@ impl Simulation {
                     }
                     match next {
                         Move::Program(rank) => {
+                            idle_ticks = 0;
                             woken[rank].0.store(false, Ordering::Relaxed);
                             let waker = woken[rank].clone().into();
                             let poll = programs[rank].as_mut().unwrap().poll_unpin(&mut Context::from_waker(&waker));
@@ -149,11 +159,19 @@ impl Simulation {
                     if let Some((rank, _)) = self.crash.filter(|&(_, step)| step == steps) {
                         network.kill(rank);
                     }
+                    if let Some((_, fault)) = faults.next_if(|&&(wait, _)| steps >= last_fault + wait) {
+                        last_fault = steps;
+                        network.suffer(fault);
+                    }
                 }
             }
             assert!(steps < MOST_STEPS, "the job never ends");
-            if steps == steps_before && !skipped && !network.let_time_pass() {
-                break;
+            if steps == steps_before && !skipped && !network.report_failed_dials() {
+                if self.faults.is_empty() || network.has_ended() || idle_ticks == MOST_TICKS {
+                    break;
+                }
+                idle_ticks += 1;
+                network.tick();
             }
         }
 

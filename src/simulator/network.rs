@@ -10,11 +10,12 @@ use std::{
 use fastrand::Rng;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use super::faults::{Fault, TIMEOUT};
 use crate::{
     Rank,
     memory::Arena,
-    progress::{Denial, Engine, Hosts, NewLink, Pace, Seat, Switchboard, Unreachable},
-    protocol::Terms,
+    progress::{Engine, Hosts, NewLink, Outreach, Pace, Seat, Switchboard},
+    protocol::{Denial, Terms, Timing, Unreachable},
     sync::lock,
     transport::{Link, simulated::Cable},
     wire::{Codec, Compression},
@@ -26,8 +27,24 @@ fn clock() -> Instant {
     NOW.replace(NOW.get() + Duration::from_millis(15))
 }
 
+thread_local! {
+    /// The ticks of this thread's simulations. Unlike `clock`, it stands still while ranks move.
+    static TICKS: Cell<usize> = const { Cell::new(0) };
+}
+
+const TICK: Duration = Duration::from_millis(250);
+const TIMING: Timing = Timing {
+    peer_timeout: TICK.saturating_mul(TIMEOUT as u32),
+    stall_warning: Duration::from_secs(8),
+    clock: || TICK * TICKS.get() as u32,
+};
+
 enum Event {
     Dial {
+        from: Rank,
+        to: Rank,
+    },
+    Probe {
         from: Rank,
         to: Rank,
     },
@@ -44,14 +61,20 @@ pub struct Network {
     corruption: Option<usize>,
     compression: Vec<Compression>,
     pub engines: Vec<Arc<Engine>>,
-    dials: Vec<UnboundedReceiver<Rank>>,
+    dials: Vec<UnboundedReceiver<Outreach>>,
     events: Vec<Event>,
     /// Dials that have failed. The connector gives notices a moment to arrive before it reports one.
     failed_dials: Vec<(Rank, Rank, Unreachable)>,
+    /// What a stop or a partition holds up, each with the ticks for which a dial has waited.
+    held: Vec<(Event, usize)>,
     /// By rank and peer. The lower rank has end 0.
     cables: Vec<BTreeMap<Rank, Arc<Mutex<Cable>>>>,
     open: Vec<Vec<Rank>>,
     alive: Vec<bool>,
+    /// Until which tick each rank is stopped.
+    stopped_until: Vec<usize>,
+    /// The ranks on one side of each partition, and the tick at which it heals.
+    partitions: Vec<(Vec<Rank>, usize)>,
     /// Its background thread is between two turns.
     working: Vec<bool>,
 }
@@ -72,6 +95,7 @@ impl Network {
                 eager_limit,
                 crowded: false,
                 hosts: hosts.clone(),
+                timing: TIMING,
                 hub: None,
                 dials,
             };
@@ -94,6 +118,9 @@ impl Network {
             cables: vec![BTreeMap::new(); size],
             open: vec![Vec::new(); size],
             alive: vec![true; size],
+            held: Vec::new(),
+            stopped_until: vec![0; size],
+            partitions: Vec::new(),
             working: vec![false; size],
         };
         while network.is_connecting() {
@@ -104,6 +131,71 @@ impl Network {
 
     pub fn is_alive(&self, rank: Rank) -> bool {
         self.alive[rank]
+    }
+
+    pub fn is_running(&self, rank: Rank) -> bool {
+        self.alive[rank] && self.stopped_until[rank] <= TICKS.get()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        !(0..self.engines.len()).any(|rank| self.listens(rank))
+    }
+
+    fn are_apart(&self, rank: Rank, other: Rank) -> bool {
+        self.partitions.iter().any(|(side, _)| side.contains(&rank) != side.contains(&other))
+    }
+
+    pub fn suffer(&mut self, fault: &Fault) {
+        match fault {
+            Fault::Crash(rank) => self.kill(*rank),
+            Fault::Stop(ranks, ticks) => ranks.iter().for_each(|&rank| self.stopped_until[rank] = TICKS.get() + ticks),
+            Fault::Partition(side, ticks) => {
+                self.partitions.push((side.clone(), TICKS.get() + ticks));
+                self.sever_cables();
+            }
+        }
+    }
+
+    fn sever_cables(&mut self) {
+        for (rank, cables) in self.cables.iter().enumerate() {
+            cables.iter().for_each(|(&peer, cable)| lock(cable).is_severed = self.are_apart(rank, peer));
+        }
+    }
+
+    /// Ranks that resume read their links before their next tick, or after it.
+    pub fn tick(&mut self) {
+        TICKS.set(TICKS.get() + 1);
+        if self.partitions.extract_if(.., |(_, heals)| *heals <= TICKS.get()).count() > 0 {
+            self.sever_cables();
+        }
+        for rank in 0..self.engines.len() {
+            if self.is_running(rank) && (self.stopped_until[rank] < TICKS.get() || self.random.bool()) {
+                self.engines[rank].tick();
+            }
+        }
+        for (event, waited) in std::mem::take(&mut self.held) {
+            match event {
+                _ if !self.holds(&event) => self.events.push(event),
+                Event::Dial { from, to } if waited == TIMEOUT => {
+                    self.failed_dials.push((from, to, Unreachable::Silent("it did not answer in time".into())));
+                }
+                Event::Probe { .. } if waited == TIMEOUT / 2 => {}
+                Event::Dial { from, .. } | Event::Probe { from, .. } if self.is_running(from) => {
+                    self.held.push((event, waited + 1))
+                }
+                _ => self.held.push((event, waited)),
+            }
+        }
+    }
+
+    fn holds(&self, event: &Event) -> bool {
+        let is_stopped = |rank: Rank| self.alive[rank] && !self.is_running(rank);
+        match *event {
+            Event::Open { at, .. } => is_stopped(at),
+            Event::Dial { from, to } | Event::Probe { from, to } => {
+                is_stopped(from) || is_stopped(to) || self.are_apart(from, to)
+            }
+        }
     }
 
     fn listens(&self, rank: Rank) -> bool {
@@ -121,7 +213,7 @@ impl Network {
     pub fn would_wake(&self, rank: Rank) -> bool {
         let is_ready = |&peer: &Rank| lock(&self.cables[rank][&peer]).is_ready(usize::from(rank > peer));
         let engine = &self.engines[rank];
-        self.alive[rank]
+        self.is_running(rank)
             && (self.working[rank] || engine.has_alarm() || self.open[rank].iter().any(is_ready))
             && self.listens(rank)
     }
@@ -132,7 +224,11 @@ impl Network {
 
     pub fn is_connecting(&mut self) -> bool {
         for (from, dials) in self.dials.iter_mut().enumerate() {
-            self.events.extend(std::iter::from_fn(|| dials.try_recv().ok()).map(|to| Event::Dial { from, to }));
+            self.events.extend(std::iter::from_fn(|| dials.try_recv().ok()).map(|request| match request {
+                Outreach::Dial(to) => Event::Dial { from, to },
+                Outreach::Probe(to) => Event::Probe { from, to },
+                Outreach::Survey(_) => unimplemented!("surveys are tested over real sockets"),
+            }));
         }
         !self.events.is_empty()
     }
@@ -140,27 +236,33 @@ impl Network {
     /// Takes one connection one step further.
     pub fn connect(&mut self) {
         match self.events.swap_remove(self.random.usize(..self.events.len())) {
-            Event::Open { at, .. } | Event::Dial { from: at, .. } if !self.alive[at] => {}
+            Event::Open { at, .. } | Event::Dial { from: at, .. } | Event::Probe { from: at, .. }
+                if !self.alive[at] => {}
+            Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
+            event if self.holds(&event) => self.held.push((event, 0)),
+            Event::Probe { to, .. } if self.listens(to) => {}
+            Event::Probe { from, to } => self.engines[from].exited(to),
             Event::Open { at, to, link } => {
                 self.open[at].push(to);
                 let (compression, peer_wish) = (self.compression[at], self.compression[to].wish());
                 let terms = Terms { max_msg_size: usize::MAX, compression, peer_wish };
                 self.engines[at].opened(to, NewLink { link, backend: "simulated", terms });
             }
-            Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
             Event::Dial { from, to } => match self.listens(to).then(|| self.engines[to].admit(from)) {
                 Some(Ok(())) => self.lay_cable(from.min(to), from.max(to)),
                 Some(Err(Denial::Leaving)) => self.failed_dials.push((from, to, Unreachable::Left)),
+                Some(Err(Denial::Departed)) => self.failed_dials.push((from, to, Unreachable::Dismissed)),
                 _ => self.failed_dials.push((from, to, Unreachable::Gone("nobody answers".into()))),
             },
         }
     }
 
     /// Lets that moment pass. Says whether anything waited for it.
-    pub fn let_time_pass(&mut self) -> bool {
-        let waited = !self.failed_dials.is_empty();
-        self.failed_dials.drain(..).for_each(|(from, to, why)| self.engines[from].unreachable(to, why));
-        waited
+    pub fn report_failed_dials(&mut self) -> bool {
+        let failed = std::mem::take(&mut self.failed_dials).into_iter();
+        let (due, held): (Vec<_>, _) = failed.partition(|&(from, ..)| self.is_running(from));
+        self.failed_dials = held;
+        due.into_iter().map(|(from, to, why)| self.engines[from].unreachable(to, why)).count() > 0
     }
 
     fn lay_cable(&mut self, low: Rank, high: Rank) {

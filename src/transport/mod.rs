@@ -10,6 +10,7 @@ mod hub;
 mod link;
 #[cfg(feature = "ofi")]
 mod ofi;
+mod peephole;
 mod peer_memory;
 pub mod record;
 mod shm;
@@ -27,6 +28,7 @@ use self::tether::{Linker, Tethered};
 pub use self::{
     hub::{Hub, Rest},
     link::{Berth, Bottleneck, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
+    peephole::{Peephole, Sighting},
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     tcp::{connect as tcp_connect, listen as tcp_listen},
     tether::Meeting,

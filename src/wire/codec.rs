@@ -1,5 +1,7 @@
 //! How values become bytes: one definition of each type gives both directions.
 
+use std::time::Duration;
+
 use crate::memory::{Access, ElementType};
 
 /// Bytes that are not the encoding of what was expected.
@@ -78,6 +80,7 @@ wire_via! {
     bool: u8, |flag| u8::from(*flag), |n| (n < 2).then_some(n == 1);
     Access: u8, |access| *access as u8, |n| [Access::Copy, Access::Read, Access::Write].get(usize::from(n)).copied();
     ElementType: u32, |element| element.0, |code| Some(ElementType(code));
+    Duration: u64, |time| time.as_nanos().try_into().unwrap_or(u64::MAX), |nanos| Some(Duration::from_nanos(nanos));
     String: Vec<u8>, |text| text.clone().into_bytes(), |bytes| String::from_utf8(bytes).ok();
 }
 

@@ -9,7 +9,7 @@ pub type GroupId = u64;
 wire_struct! {
     /// Names a scope alike on every rank: its group, and 80 bits of a hash of its keys. Among a million scopes in use
     /// at once, two collide with a chance of 10^-12.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
     pub struct ScopeId {
         pub low: u64,
         pub high: u64,
@@ -33,10 +33,26 @@ impl ScopeId {
 
 wire_struct! {
     /// The place of a collective, by which the calls of different ranks pair up.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
     pub struct CallId {
         pub scope: ScopeId,
         pub order: u64,
+    }
+}
+
+impl CallId {
+    /// Set in the order of an `agree` or a `shrink`, which are counted apart from collectives.
+    pub const AGREEMENT: u64 = 1 << 63;
+    /// The order of the agreement that ends a window.
+    pub const RELEASE: u64 = u64::MAX;
+
+    pub fn is_agreement(self) -> bool {
+        self.order & Self::AGREEMENT != 0
+    }
+
+    /// How many calls of its kind came before it in its scope.
+    pub fn number(self) -> u64 {
+        self.order & !Self::AGREEMENT
     }
 }
 

@@ -1,8 +1,11 @@
 //! The frames of a link. Each is a header, which a message or a fragment follows with a payload.
 
-use std::ops::{Deref, Range};
+use std::{
+    ops::{Deref, Range},
+    time::Duration,
+};
 
-use super::{CallId, Envelope, GroupId, Output, Signature, Wire, wire_enum, wire_struct};
+use super::{Ballot, CallId, Envelope, GroupId, Outcome, Output, Signature, View, Wire, wire_enum, wire_struct};
 use crate::{Rank, memory::Access};
 
 /// No header is longer.
@@ -61,6 +64,8 @@ wire_enum! {
         2 => Broken { group: GroupId },
         /// It is a request that will not be served. Its reply says why.
         3 => Rebuffed,
+        /// That group has been revoked. Its `Revoke` frame came first.
+        4 => Revoked { group: GroupId },
     }
 }
 
@@ -69,7 +74,10 @@ wire_enum! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum Departure {
         0 => Left,
+        /// Its process has ended.
         1 => Failed,
+        /// It counts as failed, though it may still run: it fell silent, or broke the protocol.
+        2 => CutOff,
     }
 }
 
@@ -91,6 +99,8 @@ wire_enum! {
         2 => TooLarge { rank: Rank },
         /// Anything else that went wrong on one rank, such as a bad argument.
         3 => Local { rank: Rank },
+        /// That rank has called `shrink`.
+        4 => Revoked { rank: Rank },
     }
 }
 
@@ -116,10 +126,11 @@ wire_enum! {
         9 => Leaving,
         /// The last frame. The receiver acknowledges it by closing the link.
         10 => Goodbye,
+        /// If it names its receiver, it is the last frame: the sender has cut the receiver off.
         11 => Departed { rank: Rank, how: Departure },
         12 => Broken { group: GroupId, cause: Cause },
-        /// Has the receiver called this collective?
-        13 => Ask { call: CallId },
+        /// Has the receiver called this collective? If it is a repeat, an earlier use of the key had such a call too.
+        13 => Ask { call: CallId, is_repeat: bool },
         14 => Answer { call: CallId, called: bool },
         /// The sender is to move these bytes as one fragment, to a place that the receiver's link has opened.
         15 => Ready { id: TransferId, extent: Extent, berth: u64 },
@@ -129,6 +140,19 @@ wire_enum! {
         /// Asks for an `Echo`, by which the sender times its link.
         18 => Mark,
         19 => Echo,
+        /// A sign of life, which may ask for one in return. It bears its sender's clock, and the last such stamp that
+        /// its sender has had from the receiver.
+        20 => Pulse { asks: bool, stamp: Duration, echo: Duration },
+        /// One step of an agreement among the ranks of `view`.
+        21 => Accord { call: CallId, view: View, step: u8, ballot: Ballot },
+        /// The sender waits for an `Accord`, and is to be told if the agreement has ended instead.
+        22 => Await { call: CallId },
+        23 => Adjourned { call: CallId, outcome: Outcome },
+        /// That rank has called `shrink` on the group.
+        24 => Revoke { group: GroupId, by: Rank },
+        /// As `Ask`, passed on to every rank. Those that have not made the call answer, to every rank too.
+        25 => RollCall { call: CallId, is_repeat: bool, round: u64 },
+        26 => Missing { call: CallId, round: u64, rank: Rank },
     }
 }
 

@@ -2,11 +2,13 @@
 //!
 //! Everything is little-endian and has a fixed width, the same in every build.
 
+mod agreement;
 mod codec;
 mod compression;
 mod envelope;
 mod frame;
 mod operator;
+pub mod report;
 mod request;
 mod signature;
 #[cfg(test)]
@@ -14,6 +16,7 @@ mod tests;
 
 pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
+    agreement::{Ballot, Outcome, View},
     codec::{Malformed, Output, Wire},
     compression::{Codec, Compression, Wish},
     envelope::{CallId, Envelope, GroupId, Role, ScopeId},
@@ -24,4 +27,4 @@ pub use self::{
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;

@@ -28,6 +28,9 @@ wire_enum! {
         15 => SplitByHost,
         16 => Window,
         17 => Expose,
+        /// These two have an order of their own, and no message bears them.
+        18 => Agree,
+        19 => Shrink,
     }
 }
 
@@ -44,6 +47,8 @@ impl fmt::Display for Signature {
         use Collective::*;
         let (name, bytes, operator, root) = match self.collective {
             Barrier => return f.write_str("barrier"),
+            Agree => return f.write_str("agree"),
+            Shrink => return f.write_str("shrink"),
             Split => return f.write_str("split"),
             SplitByHost => return f.write_str("split_by_host"),
             Window => ("window", None, None, None),

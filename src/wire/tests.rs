@@ -18,7 +18,7 @@ fn call() -> impl Strategy<Value = CallId> {
 }
 
 fn collective() -> impl Strategy<Value = Collective> {
-    (0..=17u8, any::<(u32, usize)>(), 0..=7u8).prop_map(|(number, (root, bytes), operator)| {
+    (0..=19u8, any::<(u32, usize)>(), 0..=7u8).prop_map(|(number, (root, bytes), operator)| {
         let operator = OperatorName::from_bytes(&[operator]).unwrap();
         match number {
             2 => Collective::AllgatherInPlace { bytes },
@@ -84,12 +84,32 @@ fn refusal() -> impl Strategy<Value = Refusal> {
         Just(Refusal::Leaving),
         Just(Refusal::TooLarge),
         Just(Refusal::Rebuffed),
+        any::<GroupId>().prop_map(|group| Refusal::Revoked { group }),
         any::<GroupId>().prop_map(|group| Refusal::Broken { group })
     ]
 }
 
 fn departure() -> impl Strategy<Value = Departure> {
-    prop_oneof![Just(Departure::Left), Just(Departure::Failed)]
+    select(&[Departure::Left, Departure::Failed, Departure::CutOff])
+}
+
+fn ballot() -> impl Strategy<Value = Ballot> {
+    any::<([bool; 3], GroupId, Option<u32>)>().prop_map(|([vote, agrees, shrinks], fresh_id, accepted)| Ballot {
+        vote,
+        agrees,
+        shrinks,
+        fresh_id,
+        accepted,
+    })
+}
+
+fn outcome() -> impl Strategy<Value = Outcome> {
+    prop_oneof![
+        ballot().prop_map(|ballot| Outcome::Decided { ballot }),
+        any::<usize>().prop_map(|rank| Outcome::NoMajority { rank }),
+        any::<usize>().prop_map(|rank| Outcome::Leaving { rank }),
+        any::<usize>().prop_map(|rank| Outcome::Local { rank }),
+    ]
 }
 
 fn party() -> impl Strategy<Value = Party> {
@@ -103,6 +123,7 @@ fn cause() -> impl Strategy<Value = Cause> {
         (any::<u64>(), party(), party()).prop_map(|(order, first, second)| Cause::Mismatch { order, first, second }),
         any::<usize>().prop_map(|rank| Cause::TooLarge { rank }),
         any::<usize>().prop_map(|rank| Cause::Local { rank }),
+        any::<usize>().prop_map(|rank| Cause::Revoked { rank }),
     ]
 }
 
@@ -138,7 +159,23 @@ fn frame() -> impl Strategy<Value = Frame> {
         Just(Frame::Goodbye),
         (any::<usize>(), departure()).prop_map(|(rank, how)| Frame::Departed { rank, how }),
         (any::<GroupId>(), cause()).prop_map(|(group, cause)| Frame::Broken { group, cause }),
-        call().prop_map(|call| Frame::Ask { call }),
+        (call(), any::<bool>()).prop_map(|(call, is_repeat)| Frame::Ask { call, is_repeat }),
+        any::<(bool, [u64; 2])>().prop_map(|(asks, times)| {
+            let [stamp, echo] = times.map(std::time::Duration::from_nanos);
+            Frame::Pulse { asks, stamp, echo }
+        }),
+        (call(), any::<(u32, [u8; 8], u8)>(), ballot()).prop_map(|(call, (departed, hash, step), ballot)| {
+            Frame::Accord { call, view: View { departed, hash }, step, ballot }
+        }),
+        call().prop_map(|call| Frame::Await { call }),
+        (call(), outcome()).prop_map(|(call, outcome)| Frame::Adjourned { call, outcome }),
+        any::<(GroupId, usize)>().prop_map(|(group, by)| Frame::Revoke { group, by }),
+        (call(), any::<(bool, u64)>()).prop_map(|(call, (is_repeat, round))| Frame::RollCall {
+            call,
+            is_repeat,
+            round
+        }),
+        (call(), any::<(u64, usize)>()).prop_map(|(call, (round, rank))| Frame::Missing { call, round, rank }),
         (call(), any::<bool>()).prop_map(|(call, called)| Frame::Answer { call, called }),
     ]
 }

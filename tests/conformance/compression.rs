@@ -26,7 +26,7 @@ async fn after(builder: Builder, messages: &[Vec<u8>]) -> Result<LinkStats> {
         assert!(deliver(sender.send(1, 0, message), receiver.recv(0, 0)).await?.data == *message);
     }
     let link = receiver.links().remove(0);
-    assert_eq!(link.received.total(), messages.iter().map(|message| message.len() as u64).sum());
+    assert_eq!(link.received.total(), messages.iter().map(|message| message.len() as u64).sum::<u64>());
     Ok(link)
 }
 

@@ -57,6 +57,7 @@ mod matching;
 mod operations;
 mod paths;
 mod payloads;
+mod recovery;
 mod reductions;
 #[path = "../reference/mod.rs"]
 mod reference;

@@ -9,16 +9,16 @@ use crate::{
 };
 
 /// So long that a signal always overtakes the transfer. Only the pages that it reaches take memory.
-const ENDLESS: usize = 1024 * MIB_OF_WORDS;
+pub const ENDLESS: usize = 1024 * MIB_OF_WORDS;
 
-fn endless_message(rank: Rank) -> Vec<u64> {
+pub fn endless_message(rank: Rank) -> Vec<u64> {
     let mut message = vec![0; ENDLESS];
     fill(&mut message[..MIB_OF_WORDS], rank, 0);
     message
 }
 
 /// Passes a small and a large message round the ring of survivors.
-async fn messages_go_on(world: &Communicator, victim: Rank) {
+pub async fn messages_go_on(world: &Communicator, victim: Rank) {
     let ring: Vec<_> = (1..world.size()).map(|step| (world.rank() + step) % world.size()).collect();
     let next = *ring.iter().find(|&&rank| rank != victim).unwrap();
     let previous = *ring.iter().rfind(|&&rank| rank != victim).unwrap();

@@ -23,7 +23,7 @@ pub struct Network {
 const HOSTS: [Rank; 7] = [0, 1, 0, 3, 0, 1, 0];
 const UNEVEN: Network = Network { hosts: &HOSTS, rate: None };
 
-fn run(program: &str, arguments: &str) {
+pub fn run(program: &str, arguments: &str) {
     Process::start(command(program).args(arguments.split(' '))).finish(DEADLINE).with_status(0);
 }
 
@@ -60,8 +60,12 @@ pub fn enter_host(Network { hosts, rate }: Network) {
 }
 
 pub fn on_hosts(network: Network, body: impl AsyncFn(&Communicator)) {
+    on_hosts_with(Job::of(network.hosts.len()), network, body);
+}
+
+pub fn on_hosts_with(job: Job, network: Network, body: impl AsyncFn(&Communicator)) {
     let hosts = network.hosts;
-    Job::of(hosts.len()).over("shm,tcp").run_unjoined(async || {
+    job.over("shm,tcp").run_unjoined(async || {
         enter_host(network);
         let world = Builder::from_env().unwrap().rendezvous("10.0.0.1:7400").join().await.unwrap();
         body(&world).await;

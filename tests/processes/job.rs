@@ -35,12 +35,20 @@ pub struct Job {
     variables: Vec<(&'static str, String)>,
     victims: Vec<Rank>,
     deadline: Duration,
+    descriptors: Option<usize>,
 }
 
 impl Job {
     /// A job that runs once over each backend.
     pub fn of(size: usize) -> Self {
-        Self { size, backends: BACKENDS.into(), variables: Vec::new(), victims: Vec::new(), deadline: DEADLINE }
+        Self {
+            size,
+            backends: BACKENDS.into(),
+            variables: Vec::new(),
+            victims: Vec::new(),
+            deadline: DEADLINE,
+            descriptors: None,
+        }
     }
 
     pub fn over(self, backend: &'static str) -> Self {
@@ -59,6 +67,11 @@ impl Job {
 
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
+    }
+
+    /// The limit of the launcher, and of each rank.
+    pub fn descriptors(self, limit: usize) -> Self {
+        Self { descriptors: Some(limit), ..self }
     }
 
     /// Each rank joins, runs `body`, shuts down and exits at once.
@@ -85,8 +98,10 @@ impl Job {
 
     fn launch(&self, number: &str, backend: &str) {
         let marks = TempDir::new().unwrap();
-        let mut launcher = command(ALLHANDS);
+        let mut launcher = command("sh");
+        let limit = self.descriptors.map_or(String::new(), |limit| format!("ulimit -n {limit} && "));
         launcher
+            .args(["-c", &format!("{limit}exec \"$0\" \"$@\""), ALLHANDS])
             .args(["run", "--no-bind", "--label", "-n", &self.size.to_string()])
             .args((!self.victims.is_empty()).then_some("--keep-going"))
             .arg("--")
@@ -170,6 +185,16 @@ pub fn signal(rank: Rank, signal: Signal) -> String {
     let pid = published("pid", rank);
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
     pid
+}
+
+/// Returns once every thread of the rank has stopped, or if it is this one, once it has been continued.
+pub fn stop(rank: Rank) {
+    let pid = signal(rank, Signal::STOP);
+    let is_stopped = || {
+        let mut threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().map(|thread| thread.unwrap().file_name());
+        threads.all(|thread| status_field(thread.to_str().unwrap(), "State").is_none_or(|state| state == "T"))
+    };
+    assert!(rank == self::rank() || within(DEADLINE, is_stopped), "rank {rank} still runs");
 }
 
 /// Keeps a victim from ending in any other way.

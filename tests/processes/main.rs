@@ -16,11 +16,15 @@ mod joining;
 mod large;
 mod leaving;
 mod programs;
+mod recovery;
 #[path = "../reference/mod.rs"]
 mod reference;
+mod scale;
+mod silence;
 #[cfg(feature = "ofi")]
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;
+mod stuck;
 mod windows;
 
 use std::{

@@ -87,6 +87,23 @@ fn the_halo_and_stealing_examples_check_their_results_on_any_number_of_ranks() {
     }
 }
 
+#[test]
+fn the_fault_tolerant_example_loses_rank_0_and_gets_the_right_answer() {
+    for &backend in BACKENDS {
+        let outcome = Process::start(command(example("fault_tolerant")).env("ALLHANDS_TRANSPORTS", backend));
+        let Outcome { stdout, stderr, .. } = outcome.finish(DEADLINE).with_status(0);
+        assert_contains(&stdout, "going on with ranks [1, 2, 3]\n3 of 4 ranks finished, with the right answer");
+        assert_eq!(stderr, "allhands: rank 0 was killed by signal 9 (SIGKILL)\n");
+    }
+}
+
+#[test]
+fn the_deadlock_example_shows_its_cycle() {
+    let report = Process::start(&mut command(example("deadlock"))).finish(DEADLINE).with_status(0).stdout;
+    assert!(report.starts_with("There is a wait cycle: rank 1 -> rank 2 -> rank 1.\n"), "{report}");
+    assert_contains(&report, "in scope \"loss\"), which rank 2 has not called");
+}
+
 /// Each row is its entry in `starts`, and a time.
 #[track_caller]
 fn assert_rows(outcome: Outcome, starts: &[&str]) {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod inspect;
 mod run;
 
 use std::{
@@ -18,6 +19,8 @@ use clap::Parser;
 enum Command {
     /// Start copies of a program on this host, as the ranks of one job
     Run(run::Options),
+    /// Show what the ranks of a running job are waiting for
+    Inspect(inspect::Options),
     /// Time operations between ranks. Started by hand, it runs two
     Bench(bench::Options),
     /// Show what each backend can do on this host, or why it is unavailable
@@ -49,6 +52,7 @@ fn execute(command: Command) -> Outcome {
     match command {
         Command::Run(options) => Ok(options.launcher().run()?.into()),
         Command::Bench(options) => bench::run(options),
+        Command::Inspect(options) => print(&options.report()?),
         Command::Info => print(&info::report()),
         Command::Secret => print(&allhands::new_secret()?),
     }

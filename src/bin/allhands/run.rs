@@ -1,6 +1,6 @@
 //! `allhands run`.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, time::Duration};
 
 use allhands::Launcher;
 
@@ -18,6 +18,9 @@ pub struct Options {
     /// Do not give each rank its own share of the CPUs
     #[arg(long)]
     no_bind: bool,
+    /// Stop the job after this long, such as `90s`, and print what its ranks were waiting for
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    timeout: Option<Duration>,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -25,11 +28,12 @@ pub struct Options {
 
 impl Options {
     pub fn launcher(&self) -> Launcher {
-        Launcher::new(&self.command[0], &self.command[1..])
+        let launcher = Launcher::new(&self.command[0], &self.command[1..])
             .ranks(self.ranks)
             .label(self.label)
             .keep_going(self.keep_going)
-            .bind(!self.no_bind)
+            .bind(!self.no_bind);
+        self.timeout.into_iter().fold(launcher, Launcher::timeout)
     }
 }
 
@@ -39,4 +43,11 @@ fn parse_ranks(text: &str) -> Result<usize, &'static str> {
         "p" => Err("write `-n`, not `-np`"),
         _ => text.parse().map_err(|_| "give a whole number of ranks, such as `-n 4`"),
     }
+}
+
+/// A bare number is seconds, as for `timeout` and `mpirun --timeout`.
+fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.filter(|time| !time.is_zero()).ok_or("give a time above zero, such as `90s` or `5m`")
 }

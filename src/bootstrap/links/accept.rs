@@ -9,15 +9,18 @@ use futures::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     select,
-    time::timeout_at,
 };
 
-use super::{Links, Peer, Verdict};
+use super::{Links, Peer, Verdict, visit::VISITOR};
 use crate::{
     Error, Rank,
-    bootstrap::door::{Caller, Door, Knock},
+    bootstrap::{
+        clock::before,
+        door::{Caller, Door, Knock},
+    },
     error::{explain, is_out_of_descriptors},
-    progress::{Denial, Switchboard},
+    progress::Switchboard,
+    protocol::Denial,
     transport::Transport,
     wire::Wire,
 };
@@ -46,26 +49,26 @@ impl Links<'_> {
             };
             stream::unfold(backend, accept_one).boxed()
         });
-        let mut door = Door::new(stream::select_all(listeners).boxed(), self.identity.clone());
+        let mut door =
+            Door::new(stream::select_all(listeners.chain(self.open_peephole())).boxed(), self.identity.clone());
         let mut accepts = FuturesUnordered::new();
         let mut warned = false;
         loop {
             let fault = select! {
-                knock = door.next() => match knock {
-                    Knock::Proved(caller) => {
-                        accepts.push(timeout_at(self.deadline(), self.accept(caller)));
-                        warned = false;
-                        continue;
-                    }
-                    Knock::Mismatched(mismatch) => io::Error::other(mismatch),
-                    Knock::Exhausted(error) => error,
-                },
-                Some(outcome) = accepts.next() => match outcome {
-                    Ok(Ok(())) => continue,
-                    Ok(Err(error)) => error,
-                    Err(elapsed) => elapsed.into(),
-                },
-            };
+                           knock = door.next() => match knock {
+                               Knock::Proved(caller) => {
+                                   accepts.push(self.answer(caller));
+                                   warned = false;
+                                   continue;
+                               }
+                               Knock::Mismatched(mismatch) => io::Error::other(mismatch),
+                               Knock::Exhausted(error) => error,
+                           },
+                           Some(outcome) = accepts.next() => match outcome {
+                               Ok(()) => continue,
+            Err(error) => error,
+                           },
+                       };
             if !is_out_of_descriptors(&fault) {
                 tracing::debug!(%fault, "a caller got no link");
             } else if self.join_deadline.get().is_some() {
@@ -77,6 +80,13 @@ impl Links<'_> {
         }
     }
 
+    async fn answer(&self, caller: Caller) -> io::Result<()> {
+        if caller.hello.rank == VISITOR {
+            return self.receive_visitor(caller.connection).await;
+        }
+        before(self.expiry(), self.accept(caller)).await.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+    }
+
     async fn accept(&self, Caller { hello, backend, mut connection }: Caller) -> io::Result<()> {
         let peer = self.recognise(&hello).map_err(io::Error::other)?;
         let _turn = peer.turn.lock().await;
@@ -86,7 +96,8 @@ impl Links<'_> {
             match self.board.admit(hello.rank) {
                 Ok(()) => Verdict::Welcome,
                 Err(Denial::Leaving) => Verdict::Left,
-                Err(Denial::Departed(_)) => Verdict::CutOff,
+                Err(Denial::Departed) => Verdict::CutOff,
+                Err(Denial::Expelled) => Verdict::Expelled,
             }
         };
         if verdict != Verdict::Welcome {

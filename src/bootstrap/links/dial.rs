@@ -8,17 +8,18 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     select,
     sync::mpsc::UnboundedReceiver,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep},
 };
 
 use super::{Links, Peer, Verdict, overlay};
 use crate::{
     Error, ErrorKind, Rank, Result,
-    bootstrap::clock::Backoff,
-    progress::Unreachable,
+    bootstrap::clock::{Backoff, before},
+    progress::Outreach,
+    protocol::Unreachable,
     transport::{
         Connection, Transport,
-        handshake::{HandshakeError, Hello},
+        handshake::{HandshakeError, Hello, Identity},
     },
     wire::Wire,
 };
@@ -26,8 +27,10 @@ use crate::{
 /// How long a notice that a rank has left is given to cross the overlay: a dozen hops, each waking a thread.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
 
-enum Miss {
-    /// This backend did not lead to the rank. Another may.
+pub(super) enum Miss {
+    /// The rank is not where this backend leads. Another may find it.
+    NotThere(String),
+    /// Likewise, but it may be there.
     NoAnswer(String),
     Final(Unreachable),
 }
@@ -39,6 +42,8 @@ impl From<io::Error> for Miss {
             Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EADDRNOTAVAIL) => {
                 Self::Final(Unreachable::Local(Error::io("open a link", &error)))
             }
+            Some(libc::ECONNREFUSED | libc::ECONNRESET | libc::EPIPE) => Self::NotThere(error.to_string()),
+            _ if error.kind() == io::ErrorKind::UnexpectedEof => Self::NotThere(error.to_string()),
             _ => Self::NoAnswer(error.to_string()),
         }
     }
@@ -67,38 +72,47 @@ impl Drop for Request<'_> {
 }
 
 impl Links<'_> {
-    /// Dials each rank that the executor asks for, until it drops its sender.
-    pub async fn dial_on_request(&self, requests: &mut UnboundedReceiver<Rank>) {
-        let mut dials = FuturesUnordered::new();
+    /// Does what the executor asks for, until it drops its sender.
+    pub async fn serve_requests(&self, requests: &mut UnboundedReceiver<Outreach>) {
+        let (mut dials, mut probes, mut surveys) =
+            (FuturesUnordered::new(), FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             select! {
                 request = requests.recv() => match request {
-                    Some(rank) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
+                    Some(Outreach::Dial(rank)) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
+                    Some(Outreach::Probe(rank)) => probes.push(self.probe(rank)),
+                    Some(Outreach::Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
                     None => return,
                 },
                 Some(()) = dials.next() => {}
+                Some(()) = probes.next() => {}
+                Some((op, survey)) = surveys.next() => self.board.surveyed(op, survey),
             }
         }
     }
 
     /// Answers the requests that were never taken up, and takes no more.
-    pub fn decline(&self, mut requests: UnboundedReceiver<Rank>) {
+    pub fn decline(&self, mut requests: UnboundedReceiver<Outreach>) {
         requests.close();
-        while let Ok(rank) = requests.try_recv() {
-            drop(Request { links: self, rank, failure: None });
+        while let Ok(request) = requests.try_recv() {
+            if let Outreach::Dial(rank) = request {
+                drop(Request { links: self, rank, failure: None });
+            }
         }
     }
 
     /// Links this rank to its neighbours, which ends its joining. Both ends dial, so either notices if the other died.
     pub async fn dial_overlay(&self) -> Result<()> {
-        let (Hello { rank: ours, size, .. }, deadline) = (self.identity.hello, self.deadline());
+        let Hello { rank: ours, size, .. } = self.identity.hello;
+        let is_late = || self.join_deadline.get().is_some_and(|deadline| Instant::now() >= deadline);
         let link = async |rank| {
             let (kind, why) = match self.dial(rank).await {
                 Ok(()) => return Ok(()),
                 Err(Unreachable::Local(error)) => return Err(error),
                 Err(Unreachable::Left) => (ErrorKind::PeerLeft, "it has shut down".into()),
-                Err(Unreachable::Gone(why)) if Instant::now() >= deadline => (ErrorKind::Timeout, why),
-                Err(Unreachable::Gone(why)) => (ErrorKind::PeerFailed, why),
+                Err(Unreachable::Dismissed) => (ErrorKind::PeerFailed, "it counts this rank as failed".into()),
+                Err(Unreachable::Gone(why) | Unreachable::Silent(why)) if is_late() => (ErrorKind::Timeout, why),
+                Err(Unreachable::Gone(why) | Unreachable::Silent(why)) => (ErrorKind::PeerFailed, why),
             };
             let message = format!(
                 "rank {ours} cannot link to rank {rank}, which came to the rendezvous: {why}; \
@@ -118,16 +132,14 @@ impl Links<'_> {
             return Err(Unreachable::Local(Error::new(ErrorKind::InvalidArgument, message)));
         };
         let dialling = async {
-            let outcome = timeout_at(self.deadline(), self.try_backends(rank, peer)).await;
-            let failure = match outcome.unwrap_or_else(|_| Err(Miss::NoAnswer("it did not answer in time".into()))) {
+            let outcome = before(self.expiry(), self.try_backends(rank, peer)).await;
+            let failure = match outcome.unwrap_or_else(|| Err(Miss::NoAnswer("it did not answer in time".into()))) {
                 Ok(()) => return Ok(()),
                 // It may have left because collectives have ended, and the notice of that names the true cause.
                 Err(Miss::Final(Unreachable::Left)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Left).await,
                 Err(Miss::Final(failure)) => failure,
-                Err(Miss::NoAnswer(why)) => {
-                    sleep(NOTICE_DELAY).await;
-                    Unreachable::Gone(why)
-                }
+                Err(Miss::NotThere(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Gone(why)).await,
+                Err(Miss::NoAnswer(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Silent(why)).await,
             };
             // Its own dial may be half-way to a link.
             let _turn = peer.turn.lock().await;
@@ -143,24 +155,37 @@ impl Links<'_> {
     async fn try_backends(&self, rank: Rank, peer: &Peer) -> Result<(), Miss> {
         let is_lower = self.identity.hello.rank < rank;
         let _whole_dial = if is_lower { Some(peer.turn.lock().await) } else { None };
-        let mut faults = Vec::new();
+        let attempt = async |backend: &dyn Transport, address: &[u8]| {
+            let (hello, mut connection) = self.get_welcome(backend, address, rank).await?;
+            let _from_welcome = if is_lower { None } else { Some(peer.turn.lock().await) };
+            if !peer.opened.initialized() {
+                connection.write_u8(0).await?;
+                self.open(peer, &hello, backend.name(), connection.into_link(rank).await?);
+            }
+            Ok(())
+        };
+        self.by_any_backend(rank, attempt).await
+    }
+
+    /// Makes the attempt with each backend that both ranks have, in this rank's order, until one leads there.
+    pub(super) async fn by_any_backend<T>(
+        &self,
+        rank: Rank,
+        attempt: impl AsyncFn(&dyn Transport, &[u8]) -> Result<T, Miss>,
+    ) -> Result<T, Miss> {
+        let (mut faults, mut may_be_there) = (Vec::new(), false);
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
-            let attempt = async {
-                let (hello, mut connection) = self.get_welcome(&**backend, address, rank).await?;
-                let _from_welcome = if is_lower { None } else { Some(peer.turn.lock().await) };
-                if !peer.opened.initialized() {
-                    connection.write_u8(0).await?;
-                    self.open(peer, &hello, backend.name(), connection.into_link(rank).await?);
+            match attempt(&**backend, address).await {
+                Err(Miss::NotThere(why)) => faults.push(format!("{}: {why}", backend.name())),
+                Err(Miss::NoAnswer(why)) => {
+                    faults.push(format!("{}: {why}", backend.name()));
+                    may_be_there = true;
                 }
-                Ok(())
-            };
-            match attempt.await {
-                Err(Miss::NoAnswer(why)) => faults.push(format!("{}: {why}", backend.name())),
                 outcome => return outcome,
             }
         }
-        Err(Miss::NoAnswer(faults.join(", ")))
+        Err(if may_be_there { Miss::NoAnswer } else { Miss::NotThere }(faults.join(", ")))
     }
 
     async fn get_welcome(
@@ -169,30 +194,41 @@ impl Links<'_> {
         address: &[u8],
         rank: Rank,
     ) -> Result<(Hello, Box<dyn Connection>), Miss> {
-        let (hello, mut connection) = self.shake_hands(backend, address).await?;
-        self.recognise(&hello).map_err(|why| Miss::NoAnswer(format!("another process answers: {why}")))?;
-        if hello.rank != rank {
-            return Err(Miss::NoAnswer(format!("rank {} answers in place of rank {rank}", hello.rank)));
-        }
+        let (hello, mut connection) = self.shake_hands(&self.identity, backend, address, rank).await?;
         let failure = match Verdict::from_bytes(&[connection.read_u8().await?]).map_err(io::Error::other)? {
             Verdict::Welcome => return Ok((hello, connection)),
             Verdict::Left => Unreachable::Left,
             // A failure only if the link that won never opens at this end.
-            Verdict::Crossed => Unreachable::Gone("its link to this rank broke as it was set up".into()),
-            Verdict::CutOff => Unreachable::Gone("it counts this rank as departed, and has cut it off".into()),
+            Verdict::Crossed => Unreachable::Silent("its link to this rank broke as it was set up".into()),
+            Verdict::CutOff => Unreachable::Dismissed,
+            Verdict::Expelled => Unreachable::Gone("it has been cut off from the job".into()),
         };
         Err(Miss::Final(failure))
     }
 
+    fn check_is(&self, rank: Rank, hello: &Hello) -> Result<(), Miss> {
+        self.recognise(hello).map_err(|why| Miss::NotThere(format!("another process answers: {why}")))?;
+        if hello.rank != rank {
+            return Err(Miss::NotThere(format!("rank {} answers in place of rank {rank}", hello.rank)));
+        }
+        Ok(())
+    }
+
     /// Calls again if the far end hangs up, as a crowded door does. If that is because it died, the next call fails.
-    async fn shake_hands(&self, backend: &dyn Transport, address: &[u8]) -> Result<(Hello, Box<dyn Connection>), Miss> {
+    pub(super) async fn shake_hands(
+        &self,
+        identity: &Identity,
+        backend: &dyn Transport,
+        address: &[u8],
+        rank: Rank,
+    ) -> Result<(Hello, Box<dyn Connection>), Miss> {
         let mut backoff = Backoff::new();
         loop {
             match backend.dial(address).await {
-                Ok(mut connection) => match self.identity.dial(&mut connection).await {
-                    Ok(hello) => return Ok((hello, connection)),
+                Ok(mut connection) => match identity.dial(&mut connection).await {
+                    Ok(hello) => return self.check_is(rank, &hello).map(|()| (hello, connection)),
                     Err(HandshakeError::Io(_)) => {}
-                    Err(mismatch) => return Err(Miss::NoAnswer(format!("another process answers: {mismatch}"))),
+                    Err(mismatch) => return Err(Miss::NotThere(format!("another process answers: {mismatch}"))),
                 },
                 // A Unix socket's backlog is full.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}

@@ -9,19 +9,20 @@
 
 mod accept;
 mod dial;
+pub mod visit;
 
 use std::{cell::Cell, time::Duration};
 
 use tokio::{
     sync::{Mutex, SetOnce},
-    time::Instant,
+    time::{Instant, sleep_until},
 };
 
-use super::{clock::deadline_after, rendezvous::Job, settings::Settings};
+use super::{clock::sleep_awake, rendezvous::Job, settings::Settings};
 use crate::{
     Rank,
     progress::{NewLink, Switchboard},
-    protocol::Terms,
+    protocol::{Terms, are_neighbours},
     transport::{
         Link, MIN_MSG_SIZE,
         handshake::{Hello, Identity, JobId},
@@ -39,6 +40,8 @@ wire_enum! {
         2 => Left,
         /// The acceptor knows the dialler to have departed.
         3 => CutOff,
+        /// The acceptor has been cut off itself.
+        4 => Expelled,
     }
 }
 
@@ -56,6 +59,7 @@ pub struct Links<'a> {
     peers: Vec<Peer>,
     peer_timeout: Duration,
     compression: Compression,
+    inspected_as: Option<u16>,
     /// `None` once this rank has joined.
     join_deadline: Cell<Option<Instant>>,
 }
@@ -69,13 +73,17 @@ impl<'a> Links<'a> {
             peers: job.table.iter().map(|_| Peer::default()).collect(),
             peer_timeout: settings.peer_timeout,
             compression: settings.compression,
+            inspected_as: settings.inspected_as,
             join_deadline: Cell::new(Some(join_deadline)),
         }
     }
 
-    /// When a link that is begun now has to be ready.
-    fn deadline(&self) -> Instant {
-        self.join_deadline.get().unwrap_or_else(|| deadline_after(self.peer_timeout))
+    /// Resolves when a link that is begun now has to be ready.
+    async fn expiry(&self) {
+        match self.join_deadline.get() {
+            Some(deadline) => sleep_until(deadline).await,
+            None => sleep_awake(self.peer_timeout).await,
+        }
     }
 
     fn peer(&self, rank: Rank) -> Option<&Peer> {
@@ -107,11 +115,7 @@ impl<'a> Links<'a> {
     }
 }
 
-/// The ranks at a distance of a power of two from `rank`, either way round the ring, in ascending order.
+/// The ranks that `rank` is linked to from the start, in ascending order.
 pub fn overlay(rank: Rank, size: usize) -> Vec<Rank> {
-    let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
-    let mut ranks: Vec<_> = distances.flat_map(|far| [(rank + far) % size, (rank + size - far) % size]).collect();
-    ranks.sort_unstable();
-    ranks.dedup();
-    ranks
+    (0..size).filter(|&other| are_neighbours(rank, other, size)).collect()
 }

@@ -16,7 +16,7 @@ use tokio::{net::TcpListener, time::Instant};
 
 use super::{
     address::Address,
-    card::{Card, check_common_backends},
+    card::{Card, check_common_backends, check_common_timeout},
     settings::Settings,
 };
 use crate::{
@@ -109,6 +109,7 @@ pub async fn meet(settings: &Settings, venue: Venue, deadline: Instant, equip: E
         }
     };
     check_common_backends(&job.table)?;
+    check_common_timeout(&job.table)?;
     Ok(job)
 }
 
@@ -136,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_long_reply_is_compressed_and_expands_only_within_its_limit() {
-        let table = |ranks| Reply::Formed { id: NO_JOB, table: vec![Card::new(&[]); ranks] };
+        let table = |ranks| Reply::Formed { id: NO_JOB, table: vec![Card::new(&[], LAST_WORD); ranks] };
         assert!(table(4).packed().is_none());
         let (plain, packed) = (table(400).to_bytes(), || table(400).packed().unwrap());
         assert!(packed().to_bytes().len() < plain.len() / 5);

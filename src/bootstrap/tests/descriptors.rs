@@ -5,7 +5,7 @@ use std::{env, fs::File, iter, process::Command};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{recorder::stop_all, *};
-use crate::progress::Unreachable;
+use crate::protocol::Unreachable;
 
 const IN_OWN_PROCESS: &str = "BOOTSTRAP_TEST_IN_OWN_PROCESS";
 const LIMIT: u64 = 200;

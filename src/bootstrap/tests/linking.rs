@@ -7,9 +7,9 @@ use tokio::{io::AsyncReadExt, net::TcpListener, task::LocalSet, time::Instant};
 use super::{recorder::stop_all, *};
 use crate::{
     bootstrap::links::Verdict,
-    progress::{Denial, Unreachable},
+    protocol::{Denial, Unreachable},
     transport::handshake::JobId,
-    wire::{Departure, Wire},
+    wire::Wire,
 };
 
 fn redirect(job: &mut Job, rank: Rank, backend: &str, address: &str) {
@@ -97,9 +97,13 @@ async fn a_dialler_learns_why_it_is_turned_away() {
     ranks[3].record().denial = Some(Denial::Leaving);
     ranks[0].dial(3);
     assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Left));
-    ranks[1].record().denial = Some(Denial::Departed(Departure::Failed));
+    ranks[1].record().denial = Some(Denial::Departed);
     ranks[4].dial(1);
-    assert_gone(ranks[4].failure_to_reach(1).await, "cut it off");
+    assert!(matches!(ranks[4].failure_to_reach(1).await, Unreachable::Dismissed));
+
+    ranks[2].record().denial = Some(Denial::Expelled);
+    ranks[5].dial(2);
+    assert_gone(ranks[5].failure_to_reach(2).await, "has been cut off");
     for no_peer in [0, 6] {
         ranks[0].dial(no_peer);
         assert!(matches!(ranks[0].failure_to_reach(no_peer).await, Unreachable::Local(_)));
@@ -126,7 +130,7 @@ async fn a_dial_to_a_silent_rank_ends_with_the_peer_timeout_or_with_the_connecto
         let address = silent.local_addr().unwrap().to_string();
         let ranks = altered_job(&Site::new(6), move |job| redirect(job, 3, "tcp", &address)).await;
         ranks[0].dial(3);
-        assert_gone(ranks[0].failure_to_reach(3).await, "in time");
+        assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Silent(why) if why.contains("in time")));
         ranks[0].dial(3);
         ranks[0].stop().await;
         assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Local(_)));

@@ -11,8 +11,13 @@ use super::until;
 use crate::{
     Rank, Result,
     memory::Region,
-    progress::{Denial, NewLink, Seat, Switchboard, Unreachable},
+    progress::{NewLink, Outreach, Seat, Switchboard},
+    protocol::{Denial, OpId, Unreachable},
     transport::{Flow, Inbox, Submitted, Ticket},
+    wire::{
+        Departure,
+        report::{Report, Survey},
+    },
 };
 
 pub struct Recorder {
@@ -25,7 +30,7 @@ pub struct Recorder {
 
 #[derive(Default)]
 pub struct Record {
-    pub dials: Option<UnboundedSender<Rank>>,
+    pub dials: Option<UnboundedSender<Outreach>>,
     pub denial: Option<Denial>,
     pub links: BTreeMap<Rank, NewLink>,
     /// Those not yet opened or abandoned.
@@ -51,7 +56,7 @@ impl Recorder {
     }
 
     pub fn dial(&self, rank: Rank) {
-        self.record().dials.as_ref().unwrap().send(rank).unwrap();
+        self.record().dials.as_ref().unwrap().send(Outreach::Dial(rank)).unwrap();
     }
 
     /// Waits for the link to `rank`, and names its backend.
@@ -119,6 +124,24 @@ impl Switchboard for Recorder {
         let mut record = self.record();
         assert!(!record.links.contains_key(&rank), "rank {rank} is unreachable but was opened");
         record.unreachable.push((rank, why));
+    }
+
+    fn exited(&self, _: Rank) {
+        unreachable!("it asks for no probe")
+    }
+
+    fn tick(&self) {}
+
+    fn report(&self) -> Report {
+        Report::default()
+    }
+
+    fn departure(&self, _: Rank) -> Option<Departure> {
+        None
+    }
+
+    fn surveyed(&self, _: OpId, _: Survey) {
+        unreachable!("it asks for none")
     }
 
     fn close(&self) {

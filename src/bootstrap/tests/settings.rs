@@ -136,7 +136,7 @@ fn a_rank_is_crowded_when_those_on_its_cpus_outnumber_them() {
     assert!(!is_crowded(&[("a", 0b01), ("a", 0b10), ("a", 0b10)]));
     assert!(is_crowded(&[("a", 0b11), ("a", 0b01), ("a", 0b10)]));
     assert!(is_crowded(&[("a", 0b01), ("a", 0b11)]));
-    let ours = Card::new(&[]);
+    let ours = Card::new(&[], BRIEF);
     assert!(!ours.host.is_empty() && !ours.cpus.is_empty());
 }
 

@@ -5,7 +5,7 @@ use std::{mem, ptr::NonNull, sync::Arc};
 use super::{Backing, Keeper, Region};
 use crate::{
     Result,
-    memory::{Combiner, Layout, Span, View, place::Place},
+    memory::{Layout, Span, View, concurrent::Touch, place::Place},
 };
 
 impl Region {
@@ -42,8 +42,8 @@ impl Region {
 
     /// # Safety
     /// The span's bytes are contiguous, may be written, and are touched only as concurrent ones.
-    pub(in crate::memory) unsafe fn concurrent(span: Span, combiner: Option<Combiner>) -> Self {
-        Self::shared(span.place().concurrent(combiner), Backing::Pane(span))
+    pub(in crate::memory) unsafe fn concurrent(span: Span, touch: Touch) -> Self {
+        Self::shared(span.place().concurrent(touch), Backing::Pane(span))
     }
 
     /// A contiguous copy on the heap.
@@ -70,6 +70,11 @@ impl Region {
     /// The mean length of the runs that it lies in, or zero if it is a window's.
     pub fn run_len(&self) -> usize {
         self.place.run_len()
+    }
+
+    /// It may be written only in multiples of this.
+    pub fn grain(&self) -> usize {
+        self.place.grain()
     }
 
     /// How many bytes from `offset` on lie in one run.

@@ -1,24 +1,24 @@
 //! This rank's parts of windows: how long they are held, and asking other ranks for access to theirs.
 //!
 //! A request and its reply are messages in the window's own scope, with the same tag. So they fragment, and take every
-//! path, as any message does. A window is held until a barrier in that scope ends, which each rank enters when it
+//! path, as any message does. A window is held until an agreement in that scope ends, which each rank enters when it
 //! drops its last handle or shuts down.
 
 mod responder;
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
 pub use self::responder::{Requests, update_word};
 use super::{
-    Content, Expects, Label, OpId, Pattern, Protocol, Schedule, Sink, Waiter, copies::Local, leaving::Phase,
+    Content, Expects, Group, Label, OpId, Pattern, Protocol, Sink, Waiter, copies::Local, leaving::Phase,
     mailbox::Class, operations::State,
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
     memory::{Access, Combiner, ElementType, Pane, Region, Span},
-    wire::{Cause, Envelope, GroupId, Location, OperatorName, Rebuff, Role},
+    wire::{Envelope, GroupId, Location, OperatorName, Rebuff, Role},
 };
 
 /// Made as a group's id is, so that no communicator has the window's scope.
@@ -31,8 +31,8 @@ pub struct Exposure {
     pub pane: Pane,
     pub element: ElementType,
     pub combiner: fn(ElementType, OperatorName) -> Option<Combiner>,
-    /// The barrier that ends the window, until this rank enters it.
-    pub release: Option<Box<Schedule>>,
+    /// The ranks that share it, from when it has opened here until this rank lets go.
+    pub holders: Option<Arc<Group>>,
 }
 
 pub type Windows = FxHashMap<WindowId, Exposure>;
@@ -43,22 +43,21 @@ impl Protocol {
         self.windows.insert(id, exposure);
     }
 
-    /// Making the window has failed here. Ranks where it has not must not wait for this one to release it.
-    pub fn withdraw_window(&mut self, id: WindowId) {
-        self.close_window(id);
-        self.break_by(id, Cause::Local { rank: self.rank });
+    /// The window has opened, or failed to. Only now can it be released.
+    pub fn hold_window(&mut self, id: WindowId, holders: Arc<Group>) {
+        self.windows.entry(id).and_modify(|exposure| exposure.holders = Some(holders));
     }
 
     /// This rank will make no more requests.
     pub fn release_window(&mut self, id: WindowId) {
-        if let Some(barrier) = self.windows.get_mut(&id).and_then(|exposure| exposure.release.take()) {
-            self.begin_unwatched_rounds(barrier);
+        if let Some(holders) = self.windows.get_mut(&id).and_then(|exposure| exposure.holders.take()) {
+            self.agree_to_release(id, holders);
         }
     }
 
     /// For a rank that is leaving. Says whether it has released every window.
     pub(super) fn release_windows(&mut self) -> bool {
-        let held = Vec::from_iter(self.windows.iter().filter(|(_, held)| held.release.is_some()).map(|(&id, _)| id));
+        let held = Vec::from_iter(self.windows.iter().filter(|(_, held)| held.holders.is_some()).map(|(&id, _)| id));
         let may_release =
             held.is_empty() || self.mailbox.receives_where(|pattern| pattern.class == Class::Reply).is_empty();
         held.into_iter().filter(|_| may_release).for_each(|id| self.release_window(id));
@@ -73,17 +72,10 @@ impl Protocol {
     }
 
     /// Maps a neighbour's part under a lease. Returns it with the number that the neighbour passes to `lend_pane`.
-    pub fn borrow_pane(
-        &self,
-        rank: Rank,
-        id: WindowId,
-        at: Location,
-        len: usize,
-        is_writable: bool,
-    ) -> Option<(Pane, u16)> {
-        let access = if is_writable { Access::Write } else { Access::Read };
+    pub fn borrow_pane(&self, rank: Rank, id: WindowId, at: Location, len: usize, own: &Pane) -> Option<(Pane, u16)> {
+        let access = if own.is_writable() { Access::Write } else { Access::Read };
         let (bytes, lease) = self.peers.get(rank)?.memory.clone()?.borrow(at, len, LEASE_OF_WINDOW | id, access)?;
-        Some((if is_writable { Pane::writable(bytes.thaw().ok()?) } else { Pane::read_only(bytes) }, lease))
+        Some((own.sibling(bytes)?, lease))
     }
 
     /// Keeps this rank's part from reuse until a neighbour has let go. Says whether that is a lease it can have.
@@ -118,7 +110,7 @@ impl Protocol {
         let receive = self.operations.begin(State::Moving, None, data.len(), 0);
         let envelope = Envelope { role: Role::Reply, ..Envelope::default() };
         self.operations[receive].label = Label { source: self.rank, envelope, ..Label::default() };
-        self.copies.add_local(Local { receive, data, target, copied: 0 });
+        self.copies.add_local(Local { receive, data, target, is_data: false, copied: 0 });
         receive
     }
 

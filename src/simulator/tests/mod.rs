@@ -6,8 +6,10 @@ mod hosts;
 mod layouts;
 mod messages;
 mod mismatches;
+mod recovery;
 #[path = "../../../tests/reference/mod.rs"]
 mod reference;
+mod silence;
 mod subgroups;
 mod windows;
 
@@ -17,7 +19,11 @@ use fastrand::Rng;
 use futures::FutureExt;
 
 use self::reference::{Case, Verb};
-use super::{Simulation, for_seeds};
+use super::{
+    Simulation,
+    faults::{Fault, LONG, TIMEOUT},
+    for_seeds,
+};
 use crate::{Rank, Result, collective::CutOvers, progress::Hosts};
 
 /// Under these, a few hundred bytes are large and take several pieces.

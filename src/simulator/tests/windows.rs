@@ -44,6 +44,38 @@ fn a_part_is_served_until_the_last_rank_lets_go_whenever_its_owner_leaves() {
 }
 
 #[test]
+fn the_survivors_of_a_crash_still_serve_each_other_and_then_let_go() {
+    for_seeds(0..200, |seed| {
+        let victim = 2 + seed as usize % 3;
+        Simulation { faults: vec![(1 + seed as usize * 9, Fault::Crash(victim))], ..Simulation::new(seed, 5) }.run(
+            &async |world| {
+                let Ok(window) = world.expose(vec![world.rank() as u8; 100]).await else { return };
+                if world.rank() == victim {
+                    return drop(world.recv(victim, 0).await);
+                }
+                if world.rank() == 0 {
+                    world.recv(victim, 0).await.unwrap_err();
+                    assert_eq!(window.get(1, 0, 100).await.unwrap(), [1; 100]);
+                }
+            },
+        );
+    });
+}
+
+#[test]
+fn a_shutdown_while_a_window_opens_leaves_it_served() {
+    for_seeds(0..200, |seed| {
+        Simulation::new(seed, 3).run(&async |world| {
+            let opening = world.expose(vec![7u8; 100]);
+            if world.rank() == 1 {
+                return world.shutdown().await.unwrap();
+            }
+            assert_eq!(opening.await.unwrap().get(1, 0, 100).await.unwrap(), [7; 100]);
+        });
+    });
+}
+
+#[test]
 fn a_dropped_write_still_takes_effect_once() {
     for_seeds(0..100, |seed| {
         Simulation::new(seed, 2).run(&async |world| {

@@ -73,7 +73,11 @@ impl PeerMemory for Neighbour {
 
     fn read(&self, from: Location, into: &mut Region) -> usize {
         let Some(source) = self.mapped(from, into.len()) else {
-            return self.cma(Direction::In).map_or(0, |cma| cma.read(from.address, into));
+            // The kernel would store into a window what is to be combined into it.
+            return self
+                .cma(Direction::In)
+                .filter(|_| into.run_len() > 0)
+                .map_or(0, |cma| cma.read(from.address, into));
         };
         // SAFETY: the source is mapped, and its owner leaves it alone until the transfer ends. `into` is this rank's.
         into.unpack(0, unsafe { slice::from_raw_parts(source.as_ptr(), into.len()) });

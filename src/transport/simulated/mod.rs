@@ -34,6 +34,8 @@ pub struct Cable {
     /// One frame in this many has a byte of its header changed.
     corrupts: Option<usize>,
     lanes: [Lane; 2],
+    /// Nothing crosses meanwhile, not even the end of a lane.
+    pub is_severed: bool,
     /// Changes with every frame delivered, so that two runs can be compared.
     pub trace: u64,
 }
@@ -68,14 +70,15 @@ impl Cable {
         let berths = frames.inline_size > 0 && pick(&[0, 1]) == 1;
         let capabilities = Capabilities { copies_memory, framing, berths, ..frames };
         let depth = pick(&[1, 4, 1000]);
-        Self { random, capabilities, depth, corrupts: None, lanes: Default::default(), trace: 0 }
+        Self { random, capabilities, depth, corrupts: None, lanes: Default::default(), is_severed: false, trace: 0 }
     }
 
     /// Whether the descriptor of `end` would be ready.
     pub fn is_ready(&self, end: usize) -> bool {
         let (ours, theirs) = (&self.lanes[end], &self.lanes[1 - end]);
         let can_write = (ours.was_busy || !ours.unwritten.is_empty()) && ours.written.len() < self.depth;
-        !ours.closed && (theirs.closed || !theirs.written.is_empty() || can_write || !ours.uncompleted.is_empty())
+        let can_read = !self.is_severed && (theirs.closed || !theirs.written.is_empty());
+        !ours.closed && (can_read || can_write || !ours.uncompleted.is_empty())
     }
 
     /// What `end` has not wholly written is lost.
@@ -206,9 +209,12 @@ impl Link for End {
             inbox.landed(&header, destination);
             return Ok(1);
         }
-        let Cable { random, lanes, trace, corrupts, .. } = &mut *lock(&self.cable);
+        let Cable { random, lanes, trace, corrupts, is_severed, .. } = &mut *lock(&self.cable);
         // The scheduler tries again in every turn.
         lanes[self.end].was_busy = false;
+        if *is_severed {
+            return Ok(0);
+        }
         let lane = &mut lanes[1 - self.end];
         if lane.closed && lane.written.is_empty() {
             return Err(hung_up());

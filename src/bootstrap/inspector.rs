@@ -1,0 +1,209 @@
+//! Looks into a running job from outside.
+
+use std::{fs, io, iter, pin::pin, thread, time::Duration};
+
+use futures::{StreamExt, future::join_all, stream};
+use rustix::process::geteuid;
+use tokio::{net::TcpStream, runtime, time::timeout};
+
+use super::{
+    address::Address,
+    links::visit::{Question, VISITOR},
+    rendezvous::NO_JOB,
+};
+use crate::{
+    Diagnosis, Error, ErrorKind, Result,
+    transport::{
+        Connection, Sighting,
+        handshake::{HandshakeError, Hello, Identity, Secret},
+        record::{receive, send},
+    },
+};
+
+/// Any rank will do as the way in, and some may be stopped.
+const KNOCKS_AT_ONCE: usize = 64;
+const KNOCK_PATIENCE: Duration = Duration::from_secs(3);
+/// The time allowed for a survey: this much, and as much again for each hundred ranks, which may all be silent.
+const SURVEY_PATIENCE: Duration = Duration::from_secs(15);
+
+/// Gets the [`Diagnosis`] of a job that runs in other processes, as `allhands inspect` does.
+///
+/// By default it takes the one job of this user's that has a rank on this host, and reads the secret from that rank's
+/// environment. Ranks on other hosts are asked through that one. A job from [`local`](crate::local) is not found.
+///
+/// ```no_run
+/// println!("{}", allhands::Inspector::new().diagnose()?);
+/// # Ok::<(), allhands::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "nothing is asked until `diagnose` is called"]
+pub struct Inspector {
+    secret: Option<Secret>,
+    address: Option<String>,
+    pid: Option<u32>,
+}
+
+/// A rank that has let a visitor in.
+struct Entrance {
+    connection: Box<dyn Connection>,
+    size: usize,
+}
+
+impl Inspector {
+    /// Reads nothing from this process's environment.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The job's secret. With it, other users' jobs are tried too. An empty one counts as missing.
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        let secret = secret.as_ref();
+        Self { secret: (!secret.is_empty()).then(|| Secret::new(secret)), ..self }
+    }
+
+    /// `host:port`. It chooses the job on this host whose rendezvous had that port. If there is none, it is taken for
+    /// the address at which some rank listens for TCP links.
+    pub fn address(self, address: impl Into<String>) -> Self {
+        Self { address: Some(address.into()), ..self }
+    }
+
+    /// Chooses the job that has this process as a rank, or as the launcher of one.
+    pub fn pid(self, pid: u32) -> Self {
+        Self { pid: Some(pid), ..self }
+    }
+
+    /// Blocks until the ranks have answered, or have been given a few seconds to.
+    ///
+    /// # Errors
+    /// - [`Config`](ErrorKind::Config) if no job is found, or several are.
+    /// - [`Refused`](ErrorKind::Refused) if the job has another secret or version.
+    /// - [`Timeout`](ErrorKind::Timeout) if no rank answers.
+    pub fn diagnose(&self) -> Result<Diagnosis> {
+        let body = || {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build();
+            runtime.map_err(|error| Error::io("start the inspector", &error))?.block_on(self.ask())
+        };
+        // On a thread of its own, since the caller's may belong to a runtime.
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().spawn_scoped(scope, body);
+            let outcome = thread.map_err(|error| Error::io("start the inspector", &error))?.join();
+            outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    async fn ask(&self) -> Result<Diagnosis> {
+        let Entrance { mut connection, size } = self.find().await?;
+        let exchange = async {
+            send(&mut connection, &Question::Survey).await?;
+            receive(&mut connection, usize::MAX).await
+        };
+        match timeout(SURVEY_PATIENCE.mul_f64(1.0 + size as f64 / 100.0), exchange).await {
+            Ok(Ok(survey)) => Ok(Diagnosis::new(survey)),
+            Ok(Err(error)) => Err(Error::io("hear from the job, which may have just ended", &error)),
+            Err(_) => Err(Error::new(ErrorKind::Timeout, "the rank that was asked has stopped answering; try again")),
+        }
+    }
+
+    async fn find(&self) -> Result<Entrance> {
+        let address = self.address.as_ref().map(|text| {
+            let malformed = || config(format!("the address is `{text}`, but must be {}", Address::EXPECTED));
+            Address::parse(text.trim()).ok_or_else(malformed)
+        });
+        let address = address.transpose()?;
+        let mut sightings = Sighting::all().map_err(|error| Error::io("list this host's sockets", &error))?;
+        sightings.retain(|sighting| address.as_ref().is_none_or(|address| address.port() == sighting.port));
+        if let Some(address) = address.filter(|_| sightings.is_empty()) {
+            return self.enter_at(&address).await;
+        }
+
+        let jobs =
+            join_all(sightings.chunk_by(|one, next| one.job == next.job).map(|ranks| self.enter_job(ranks))).await;
+        let is_refusal =
+            |outcome: &Result<_>| outcome.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::Refused);
+        let (refusals, mut jobs): (Vec<_>, Vec<_>) =
+            jobs.into_iter().flatten().partition(|(_, outcome)| is_refusal(outcome));
+        if jobs.len() > 1 {
+            let pids = Vec::from_iter(jobs.iter().map(|(pid, _)| pid.to_string())).join(", ");
+            return Err(config(format!("{} jobs run on this host; choose one with `--pid`: {pids}", jobs.len())));
+        }
+        let none = || {
+            let whose = self.pid.map_or("of this user's".into(), |pid| format!("with process {pid}"));
+            Err(config(format!(
+                "no job {whose} has a rank on this host; one is found only once all its ranks have joined"
+            )))
+        };
+        jobs.pop().or(refusals.into_iter().next()).map_or_else(none, |(_, outcome)| outcome)
+    }
+
+    /// The PID of a rank, and how entering went. `None` if the job is not among those meant.
+    async fn enter_job(&self, ranks: &[Sighting]) -> Option<(u32, Result<Entrance>)> {
+        let knock = async |rank: &Sighting| {
+            let stream = rank.connect().await.ok()?;
+            let owner = stream.peer_cred().ok()?;
+            let pid = owner.pid()? as u32;
+            let is_ours = owner.uid() == geteuid().as_raw() || geteuid().is_root();
+            let is_meant =
+                self.pid.map_or(is_ours || self.secret.is_some(), |chosen| lineage(pid).any(|pid| pid == chosen));
+            let secret = self.secret.clone().unwrap_or_else(|| secret_of(pid));
+            Some((pid, enter(is_meant.then_some(Box::new(stream))?, secret).await))
+        };
+        let mut knocks =
+            pin!(stream::iter(ranks).map(knock).buffer_unordered(KNOCKS_AT_ONCE).filter_map(async |found| found));
+        let mut first_fault = None;
+        while let Some((pid, outcome)) = knocks.next().await {
+            match outcome {
+                Err(ref error) if error.kind() != ErrorKind::Refused => _ = first_fault.get_or_insert((pid, outcome)),
+                _ => return Some((pid, outcome)),
+            }
+        }
+        first_fault
+    }
+
+    async fn enter_at(&self, address: &Address) -> Result<Entrance> {
+        let connect = async { TcpStream::connect(&*address.resolve().await?).await };
+        let stream = timeout(KNOCK_PATIENCE, connect).await.map_err(io::Error::from).flatten().map_err(|error| {
+            config(format!(
+                "no job on this host had its rendezvous at {address}, and no rank answers there ({error}); \
+                 inspect a job on one of its hosts"
+            ))
+        })?;
+        enter(Box::new(stream), self.secret.clone().unwrap_or_else(|| Secret::new(&[]))).await
+    }
+}
+
+async fn enter(mut connection: Box<dyn Connection>, secret: Secret) -> Result<Entrance> {
+    let visitor = Identity::new(secret, Hello { rank: VISITOR, ..Hello::default() });
+    let (kind, message) = match timeout(KNOCK_PATIENCE, visitor.dial(&mut connection)).await {
+        Ok(Ok(Hello { job: NO_JOB, size: 2.., .. })) => {
+            (ErrorKind::Config, "the job still waits for ranks to join".into())
+        }
+        Ok(Ok(hello)) => return Ok(Entrance { connection, size: hello.size }),
+        Ok(Err(HandshakeError::Io(error))) => return Err(Error::io("reach the job", &error)),
+        Ok(Err(HandshakeError::WrongSecret)) => (
+            ErrorKind::Refused,
+            "the job has another secret; set ALLHANDS_SECRET to the one that its ranks have".into(),
+        ),
+        Ok(Err(mismatch)) => (ErrorKind::Refused, mismatch.to_string()),
+        Err(_) => (ErrorKind::Timeout, "no rank of the job answers on this host; they may all be stopped".into()),
+    };
+    Err(Error::new(kind, message))
+}
+
+/// What the process was started with. Only its own user can read that, and a job may have no secret.
+fn secret_of(pid: u32) -> Secret {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let secret = environment.split(|&byte| byte == 0).find_map(|variable| variable.strip_prefix(b"ALLHANDS_SECRET="));
+    Secret::new(secret.unwrap_or_default().trim_ascii())
+}
+
+/// A process, its parent, and so on.
+fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    iter::successors(Some(pid), |pid| {
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    })
+}
+
+fn config(message: String) -> Error {
+    Error::new(ErrorKind::Config, message)
+}

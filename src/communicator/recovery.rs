@@ -1,0 +1,134 @@
+//! Going on after ranks have failed.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use futures::{FutureExt, Stream};
+
+use super::{
+    Communicator, Job, Operation,
+    operation::{self, Output},
+    timeout::Purpose,
+};
+use crate::{
+    Rank, Result,
+    collective::{CutOvers, Roster},
+    memory::ElementType,
+    protocol::{Completion, Content, OpId, Survivors},
+    wire::{CallId, Collective, Signature},
+};
+
+/// What a shrunken communicator inherits. A call that was dropped must not keep this rank in the job.
+type Heritage = (Weak<Job>, CutOvers, Option<Duration>);
+
+/// `agree` and `shrink` are called by every survivor, in the same order. That order is apart from the collectives', so
+/// survivors may have stopped at different ones. Each scope that calls them keeps some 60 bytes for good.
+///
+/// Both need a majority of the members that are not known to have exited; in a tie, the side with the lowest rank. So a
+/// partition never yields two jobs. Without a majority they fail with [`PeerFailed`](crate::ErrorKind::PeerFailed).
+impl Communicator {
+    /// The AND of the survivors' votes, the same on all of them, whoever fails meanwhile.
+    ///
+    /// A rank that fails during the call may have its vote counted or not.
+    pub fn agree(&self, vote: bool) -> Operation<bool> {
+        let begun = self.engine().begin(|protocol| protocol.agree(self.scope, &self.roster().group, vote));
+        self.wait_for_agreement(begun, Collective::Agree, |done| {
+            done.error.map_or(Ok(matches!(done.content, Content::Word(1))), Err)
+        })
+    }
+
+    /// A communicator of the survivors, in their old order. Ranks that have shut down are left out too.
+    ///
+    /// One rank's call fails the collectives and messages of the old communicator and its scopes on every rank, so that
+    /// all get here. Its windows and subgroups go on. A rank that fails during the call may be in the result, whose
+    /// first collective then fails: shrink that again.
+    ///
+    /// ```
+    /// # async fn example(mut world: allhands::Communicator) -> allhands::Result<()> {
+    /// let total = loop {
+    ///     let outcome = world.allreduce([1u64], allhands::op::Sum).await;
+    ///     // The collective may have succeeded on some ranks only.
+    ///     match (world.agree(outcome.is_ok()).await?, outcome) {
+    ///         (true, Ok([total])) => break total,
+    ///         _ => world = world.shrink().await?,
+    ///     }
+    /// };
+    /// # Ok(()) }
+    /// ```
+    pub fn shrink(&self) -> Operation<Communicator> {
+        let heritage: Heritage = (Arc::downgrade(&self.member.job), self.roster().cut_overs, self.timeout);
+        let begun =
+            self.engine().begin(|protocol| protocol.shrink(self.scope, &self.roster().group, Box::new(heritage)));
+        self.wait_for_agreement(begun, Collective::Shrink, shrunken)
+    }
+
+    fn wait_for_agreement<T>(
+        &self,
+        begun: Result<(OpId, CallId)>,
+        collective: Collective,
+        output: Output<T>,
+    ) -> Operation<T> {
+        let signature = Signature { collective, element: ElementType::default() };
+        match begun {
+            Ok((op, call)) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
+            Err(error) => self.ended(Err(error), Content::Nothing, output),
+        }
+    }
+
+    /// Each member that has failed or fails later, once. A member that shuts down has not failed.
+    ///
+    /// The stream ends when this rank shuts down. Until then it keeps the rank in the job, as any handle does.
+    pub fn failures(&self) -> Failures {
+        Failures { world: self.clone(), seen: 0, waiting: None }
+    }
+}
+
+fn shrunken(done: Completion) -> Result<Communicator> {
+    done.error.map_or(Ok(()), Err)?;
+    let Survivors { group, keepsake } = done.content.into_value().expect("a shrink that succeeds has survivors");
+    let (job, cut_overs, timeout) = *keepsake.downcast::<Heritage>().expect("it was given that");
+    let job = job.upgrade().expect("an operation keeps its job");
+    let roster = Roster::new(group, &job.0.hosts, cut_overs);
+    Ok(Communicator::of_group(job, roster, timeout))
+}
+
+/// The members of a communicator that fail. From [`Communicator::failures`].
+#[must_use = "a stream does nothing unless it is polled"]
+pub struct Failures {
+    world: Communicator,
+    /// How many of the job's departures have been looked at.
+    seen: usize,
+    waiting: Option<Operation<()>>,
+}
+
+impl Stream for Failures {
+    type Item = Rank;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Rank>> {
+        let Self { world, seen, waiting } = self.get_mut();
+        loop {
+            if let Some(departure) = waiting {
+                let _ = ready!(departure.poll_unpin(cx));
+                *waiting = None;
+            }
+            let next = world.engine().lock().protocol.next_failure(seen);
+            match next.map(|next| next.map(|rank| world.group().place_of(rank))) {
+                None => return Poll::Ready(None),
+                Some(Ok(Some(member))) => return Poll::Ready(Some(member)),
+                Some(Ok(None)) => {}
+                Some(Err(op)) => *waiting = Some(world.wait_without_timeout(op, operation::unit)),
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Failures {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Failures").field("of", &self.world).finish_non_exhaustive()
+    }
+}

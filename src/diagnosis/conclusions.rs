@@ -1,0 +1,167 @@
+//! What follows from the reports, the likeliest cause first.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+use super::{
+    fold::{Item, Phrase, fold, some},
+    graph::Graph,
+    scene::{Scene, a_tag},
+};
+use crate::{
+    Rank,
+    wire::{
+        Departure,
+        report::{Answer, Pending, Unmatched, Work},
+    },
+};
+
+/// Of conclusions of one kind, and of the steps of a cycle.
+const MOST_OF_A_KIND: usize = 3;
+const MOST_HOPS: usize = 6;
+
+#[cfg_attr(not(feature = "cli"), allow(dead_code))]
+pub struct Conclusion {
+    /// Its name in JSON.
+    pub kind: &'static str,
+    /// Those to look at.
+    pub ranks: Vec<Rank>,
+    pub text: String,
+}
+
+pub fn of(scene: &Scene) -> Vec<Conclusion> {
+    let graph = Graph::new(scene);
+    let mut conclusions = Vec::from_iter(unanswered(scene, &graph));
+    conclusions.extend(near_matches(scene, false));
+    conclusions.extend(cycle(scene, &graph));
+    conclusions.extend(holdouts(scene, &graph));
+    // Receiving from each rank in turn looks like this too, so it comes last.
+    conclusions.extend(near_matches(scene, true));
+    if conclusions.is_empty() {
+        conclusions.push(no_cause(scene));
+    }
+    conclusions.extend(failed(scene));
+    conclusions
+}
+
+/// `Rank 3 waits`, or `Ranks 3-5 wait`.
+fn subject(ranks: &[Rank], one: &str, many: &str) -> String {
+    format!("R{} {}", &some(ranks)[1..], if ranks.len() == 1 { one } else { many })
+}
+
+fn unanswered(scene: &Scene, graph: &Graph) -> Option<Conclusion> {
+    let silent = scene.answers.iter().enumerate().filter_map(|(rank, answer)| match answer {
+        Answer::Silent { why } => Some((rank, why)),
+        _ => None,
+    });
+    let (ranks, reasons): (Vec<_>, Vec<_>) = silent.unzip();
+    let why = reasons.first()?;
+    let mut text = format!("{} not answer ({why}): stopped, or out of reach.", subject(&ranks, "does", "do"));
+    if let waiters @ [_, ..] = &graph.waiting_for(&ranks)[..] {
+        let _ = write!(
+            text,
+            " {} for {}.",
+            subject(waiters, "waits", "wait"),
+            if ranks.len() == 1 { "it" } else { "them" }
+        );
+    }
+    Some(Conclusion { kind: "no_answer", ranks, text })
+}
+
+/// Receives that a message would fit but for its source, or else but for its tag or its scope.
+fn near_matches(scene: &Scene, by_source: bool) -> Vec<Conclusion> {
+    let mut items = Vec::new();
+    for (rank, report) in scene.reports() {
+        let near = |pending: &Pending, message: &Unmatched| {
+            let (Work::Receive { from, tag } | Work::Probe { from, tag }) = pending.work else { return None };
+            let differs = [
+                from.is_some_and(|from| from != message.source),
+                tag.is_some_and(|tag| tag != message.tag),
+                pending.scope != message.scope,
+            ];
+            let (aspect, found) = match (by_source, differs) {
+                (true, [true, false, false]) => ("source", format!("is from rank {}", message.source)),
+                (false, [false, true, false]) => ("tag", format!("has {}", a_tag(Some(message.tag)))),
+                (false, [false, false, true]) => ("scope", format!("is in {}", scene.scope(message.scope))),
+                _ => return None,
+            };
+            let phrase = scene.describe(pending);
+            let after = format!("{}. A message that nearly matches has come, but it {found}.", phrase.after);
+            let gist = format!(". A message that nearly matches has come, but its {aspect} differs.");
+            Some(Item { rank, phrase: Phrase { after, gist, ..phrase }, age: pending.age })
+        };
+        items.extend(
+            scene.stuck(rank).find_map(|pending| report.unmatched.iter().find_map(|message| near(pending, message))),
+        );
+    }
+    let folds = fold(&items, scene.size(), MOST_OF_A_KIND).into_iter().take(MOST_OF_A_KIND);
+    let conclude = |fold: super::fold::Fold| {
+        let text = format!("{} in {}", subject(&fold.ranks, "waits", "wait"), fold.text);
+        Conclusion { kind: "near_match", ranks: fold.ranks, text }
+    };
+    folds.map(conclude).collect()
+}
+
+fn cycle(scene: &Scene, graph: &Graph) -> Option<Conclusion> {
+    let hops = graph.cycle()?;
+    let ranks = Vec::from_iter(hops.iter().map(|&(rank, _)| rank));
+    let mut path = Vec::from_iter(ranks.iter().take(MOST_HOPS).map(|rank| format!("rank {rank}")));
+    path.extend((ranks.len() > MOST_HOPS).then(|| format!("{} more", ranks.len() - MOST_HOPS)));
+    let mut text = format!("There is a wait cycle: {} -> rank {}.", path.join(" -> "), ranks[0]);
+    for (&(rank, pending), next) in hops.iter().zip(ranks.iter().cycle().skip(1)).take(MOST_HOPS) {
+        let _ = write!(text, "\n  Rank {rank} waits in {}", scene.describe(pending));
+        let _ = match pending.work {
+            Work::Collective { .. } => write!(text, ", which rank {next} has not called."),
+            Work::Release => write!(text, ", which rank {next} still holds."),
+            _ => write!(text, "."),
+        };
+    }
+    if let waiters @ [_, ..] = &graph.waiting_for(&ranks)[..] {
+        let _ = write!(text, "\n  {} for these.", subject(waiters, "waits", "wait"));
+    }
+    Some(Conclusion { kind: "cycle", ranks, text })
+}
+
+/// The ranks that others wait for, with what they are doing instead.
+fn holdouts(scene: &Scene, graph: &Graph) -> Vec<Conclusion> {
+    let mut alike = BTreeMap::<Option<String>, Vec<Rank>>::new();
+    for rank in graph.roots().filter(|&rank| matches!(scene.answers[rank], Answer::Reported { .. })) {
+        let doing = scene.pending(rank).find(|(pending, _)| pending.work != Work::Release);
+        alike.entry(doing.map(|(pending, _)| scene.describe(pending).to_string())).or_default().push(rank);
+    }
+    let mut found = Vec::from_iter(alike.into_iter().map(|(doing, ranks)| (graph.waiting_for(&ranks), doing, ranks)));
+    found.sort_by_key(|(waiters, ..)| std::cmp::Reverse(waiters.len()));
+    let conclude = |(waiters, doing, ranks): (Vec<Rank>, Option<String>, Vec<Rank>)| {
+        let (waiter, wait) = graph.a_wait_for(ranks[0])?;
+        let (first, what) = (ranks[0], scene.describe(wait));
+        let lacking = match wait.work {
+            Work::Collective { .. } => format!("Rank {first} has not called {what}"),
+            Work::Release => format!("Rank {first} still holds a window that the others have let go of"),
+            _ => format!("Rank {waiter} is in {what}"),
+        };
+        let instead = match doing {
+            Some(doing) => format!("{} in {doing} instead", subject(&ranks, "is", "are")),
+            None => format!(
+                "{} no operation pending: the program is busy or blocked elsewhere",
+                subject(&ranks, "has", "have")
+            ),
+        };
+        let text = format!("{} for {}.\n  {lacking}.\n  {instead}.", subject(&waiters, "waits", "wait"), some(&ranks));
+        Some(Conclusion { kind: "waited_for", ranks, text })
+    };
+    found.into_iter().take(MOST_OF_A_KIND).filter_map(conclude).collect()
+}
+
+fn no_cause(scene: &Scene) -> Conclusion {
+    let ranks = Vec::from_iter((0..scene.size()).filter(|&rank| scene.stuck(rank).next().is_some()));
+    let text = match &ranks[..] {
+        [] => "No operation is stuck.".into(),
+        _ => format!("No rank waits for a particular other, but {} had an operation that did not move.", some(&ranks)),
+    };
+    Conclusion { kind: "no_cause", ranks, text }
+}
+
+fn failed(scene: &Scene) -> Option<Conclusion> {
+    let has_failed = |&rank: &Rank| matches!(scene.answers[rank], Answer::Departed { how } if how != Departure::Left);
+    let ranks = Some(Vec::from_iter((0..scene.size()).filter(has_failed))).filter(|ranks| !ranks.is_empty())?;
+    Some(Conclusion { kind: "failed", text: format!("{} failed.", subject(&ranks, "has", "have")), ranks })
+}

@@ -1,0 +1,106 @@
+//! Says once what many ranks have in common.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use crate::Rank;
+
+/// Fewer ranks are clearer each with its own peer than all with a peer at some distance.
+const FEWEST_ALIKE: usize = 5;
+
+/// Words around the name of a rank.
+#[derive(Clone, Debug)]
+pub struct Phrase {
+    pub before: String,
+    pub peer: Option<Rank>,
+    pub after: String,
+    /// Stands in for `after` where that would make too many lines.
+    pub gist: String,
+}
+
+impl Phrase {
+    pub fn around(before: String, peer: Option<Rank>, after: String) -> Self {
+        Self { before, peer, after, gist: String::new() }
+    }
+}
+
+impl fmt::Display for Phrase {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let peer = self.peer.map_or(String::new(), |peer| format!("rank {peer}"));
+        write!(f, "{}{peer}{}", self.before, self.after)
+    }
+}
+
+pub struct Item {
+    pub rank: Rank,
+    pub phrase: Phrase,
+    pub age: Duration,
+}
+
+#[derive(Default)]
+pub struct Fold {
+    /// In ascending order.
+    pub ranks: Vec<Rank>,
+    pub text: String,
+    pub items: usize,
+    pub oldest: Duration,
+}
+
+/// Folds items, which are in rank order, as finely as makes no more than `most` lines. It may make more.
+pub fn fold(items: &[Item], size: usize, most: usize) -> Vec<Fold> {
+    let at_distance = |item: &Item, peer: Rank| match (peer + size - item.rank) % size {
+        0 => "itself".into(),
+        1 => "the next rank".into(),
+        ahead if ahead == size - 1 => "the previous rank".into(),
+        ahead if ahead <= size / 2 => format!("the rank {ahead} ahead"),
+        ahead => format!("the rank {} behind", size - ahead),
+    };
+    // Each gives an item's text with its peer by number, and by distance.
+    let texts = |item: &Item, after: &str| {
+        let Phrase { before, peer, .. } = &item.phrase;
+        let names = peer.map_or_else(Default::default, |peer| [format!("rank {peer}"), at_distance(item, peer)]);
+        names.map(|name| format!("{before}{name}{after}"))
+    };
+    let exact = |item: &Item| texts(item, &item.phrase.after);
+    let rough = |item: &Item| texts(item, &item.phrase.gist);
+    let roughest = |item: &Item| {
+        let Phrase { before, peer, gist, .. } = &item.phrase;
+        [(); 2].map(|()| format!("{before}{}{gist}", peer.map_or("", |_| "various ranks")))
+    };
+    let mut folds = Vec::new();
+    for texts in [&exact as &dyn Fn(&Item) -> [String; 2], &rough, &roughest] {
+        folds = fold_by(items, texts);
+        if folds.len() <= most {
+            break;
+        }
+    }
+    folds
+}
+
+fn fold_by(items: &[Item], texts: &dyn Fn(&Item) -> [String; 2]) -> Vec<Fold> {
+    let texts = Vec::from_iter(items.iter().map(texts));
+    let mut counts = BTreeMap::<&str, usize>::new();
+    texts.iter().flatten().for_each(|text| *counts.entry(text).or_default() += 1);
+    let mut alike = BTreeMap::<&str, Vec<&Item>>::new();
+    for (item, [by_number, by_distance]) in items.iter().zip(&texts) {
+        let is_pattern = counts[&**by_distance] >= FEWEST_ALIKE.max(counts[&**by_number] + 1);
+        alike.entry(if is_pattern { by_distance } else { by_number }).or_default().push(item);
+    }
+    let mut folds = Vec::from_iter(alike.into_iter().map(|(text, items)| {
+        let mut ranks = Vec::from_iter(items.iter().map(|item| item.rank));
+        ranks.dedup();
+        let oldest = items.iter().map(|item| item.age).max().unwrap_or_default();
+        // What is said of one item may as well be exact.
+        let text = if let [only] = items[..] { only.phrase.to_string() } else { text.into() };
+        Fold { ranks, text, items: items.len(), oldest }
+    }));
+    folds.sort_by_key(|fold| fold.ranks[0]);
+    folds
+}
+
+/// Ascending ranks as ranges, with no more of those than fit a line.
+pub fn some(ranks: &[Rank]) -> String {
+    const MOST_RANGES: usize = 8;
+    let shown: usize = ranks.chunk_by(|rank, next| rank + 1 == *next).take(MOST_RANGES).map(<[_]>::len).sum();
+    let rest = if shown < ranks.len() { format!(" and {} more", ranks.len() - shown) } else { String::new() };
+    format!("{}{rest}", crate::error::Ranks(&ranks[..shown]))
+}

@@ -1,0 +1,39 @@
+//! The names of scopes, kept for as long as a handle or an operation could be asked for one.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Protocol;
+use crate::wire::ScopeId;
+
+/// So many names are never worth a sweep.
+const FEW: usize = 1024;
+
+#[derive(Default)]
+pub struct ScopeNames {
+    names: FxHashMap<ScopeId, Arc<str>>,
+    /// How many more may be added before the next sweep. That keeps its cost constant for each.
+    room: usize,
+}
+
+impl Protocol {
+    /// Knows `scope` by that name while a clone of it lives, and while an operation in the scope does.
+    pub fn name_scope(&mut self, scope: ScopeId, name: Arc<str>) -> Arc<str> {
+        if let Some(known) = self.scope_names.names.get(&scope) {
+            return known.clone();
+        }
+        if self.scope_names.room == 0 {
+            let in_use: FxHashSet<_> = self.pending().map(|(_, pending)| pending.scope).collect();
+            self.scope_names.names.retain(|scope, name| Arc::strong_count(name) > 1 || in_use.contains(scope));
+            self.scope_names.room = FEW.max(self.scope_names.names.len()).max(self.operations.capacity());
+        }
+        self.scope_names.room -= 1;
+        self.scope_names.names.insert(scope, name.clone());
+        name
+    }
+
+    pub(super) fn scope_name(&self, scope: ScopeId) -> Option<&str> {
+        self.scope_names.names.get(&scope).map(|name| &**name)
+    }
+}

@@ -1,0 +1,67 @@
+//! The abstract Unix socket by which a rank can be found on its host. It leaves no file, and carries no link.
+
+use std::{ffi::OsStr, fs, io, os::unix::ffi::OsStrExt};
+
+use async_trait::async_trait;
+use futures::{Stream, stream};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::{Connection, Link, handshake::JobId, random};
+use crate::Rank;
+
+const PREFIX: &str = "allhands-inspect-";
+
+pub struct Peephole(UnixListener);
+
+impl Peephole {
+    /// `port` is that of the job's rendezvous.
+    pub fn open(job: JobId, port: u16, rank: Rank) -> io::Result<Self> {
+        // Nobody can take a name beforehand that ends at random. Jobs of one rank have no id, and differ only by that.
+        let end = u64::from_le_bytes(random()?);
+        let job = Some(u128::from_be_bytes(job)).filter(|&job| job != 0).unwrap_or(end.into());
+        UnixListener::bind(format!("\0{PREFIX}{job:x}-{port}-{rank}-{end:x}")).map(Self)
+    }
+
+    pub fn arrivals(self) -> impl Stream<Item = io::Result<Box<dyn Connection>>> {
+        stream::poll_fn(move |cx| self.0.poll_accept(cx).map_ok(|(stream, _)| Box::new(stream) as _).map(Some))
+    }
+}
+
+/// A peephole that the kernel lists. Anyone may have made it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sighting {
+    pub job: u128,
+    pub port: u16,
+    pub rank: Rank,
+    name: String,
+}
+
+impl Sighting {
+    /// Those in this network namespace, by job and then by rank.
+    pub fn all() -> io::Result<Vec<Self>> {
+        let table = fs::read("/proc/thread-self/net/unix")?;
+        let mut found = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(Self::parse));
+        found.sort_unstable();
+        // An accepted connection is listed under its listener's name.
+        found.dedup();
+        Ok(found)
+    }
+
+    fn parse(row: &str) -> Option<Self> {
+        let name = row.split_whitespace().nth(7)?.strip_prefix('@')?;
+        let [job, port, rank, _] = Vec::from_iter(name.strip_prefix(PREFIX)?.split('-')).try_into().ok()?;
+        let (job, port, rank) = (u128::from_str_radix(job, 16).ok()?, port.parse().ok()?, rank.parse().ok()?);
+        Some(Self { job, port, rank, name: format!("\0{name}") })
+    }
+
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        UnixStream::connect(OsStr::from_bytes(self.name.as_bytes())).await
+    }
+}
+
+#[async_trait]
+impl Connection for UnixStream {
+    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
+        Err(io::Error::other("a peephole carries no link"))
+    }
+}
