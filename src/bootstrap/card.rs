@@ -31,7 +31,7 @@ wire_struct! {
         pub network: u64,
         /// One bit for each CPU that the rank may run on.
         pub cpus: Vec<u64>,
- pub peer_timeout: Duration,
+        pub peer_timeout: Duration,
     }
 }
 

@@ -129,6 +129,11 @@ impl Engine {
 
 #[cfg(test)]
 impl Engine {
+    /// Drops the collectives of a rank that will never move again. They hold its executor.
+    pub fn drop_tasks(&self) {
+        let _outlive_the_lock = std::mem::take(&mut self.lock().tasks);
+    }
+
     /// As the background thread after a quiet nap: one turn. Returns false once armed.
     pub fn work_after_nap(&self) -> bool {
         self.driven.store(false, Ordering::Relaxed);

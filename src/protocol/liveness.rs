@@ -57,13 +57,17 @@ pub struct Liveness {
     next_pulse: Duration,
     /// Until when some rank may be about to spread the word that this one is cut off.
     doubts_network: Duration,
+    /// Until when a link that ends may have been cut while this rank was stopped.
+    drowsy_until: Duration,
+    /// A link did end so.
+    pub overslept: bool,
     pub pulses: usize,
 }
 
 impl Liveness {
     pub fn new(timing: Timing) -> Self {
-        let (next_pulse, doubts_network, pulses) = Default::default();
-        Self { timing, last_tick: (timing.clock)(), next_pulse, doubts_network, pulses }
+        let (next_pulse, doubts_network, drowsy_until, overslept, pulses) = Default::default();
+        Self { timing, last_tick: (timing.clock)(), next_pulse, doubts_network, drowsy_until, overslept, pulses }
     }
 }
 
@@ -99,6 +103,9 @@ impl Protocol {
         let gap = clock.saturating_sub(mem::replace(&mut self.liveness.last_tick, clock));
         self.operations.now += gap.min(2 * timing.tick());
         let now = self.now();
+        if gap > timing.faint() {
+            self.liveness.drowsy_until = now + timing.doubt();
+        }
         if self.is_unheard_by_any() {
             self.doubt_network();
         }
@@ -189,6 +196,13 @@ impl Protocol {
         let timing = self.liveness.timing;
         let is_old = |vitals: &Vitals| (timing.clock)().saturating_sub(vitals.confirmed) > timing.faint();
         self.peers.get(rank).is_some_and(|peer| peer.vitals.is_watched && is_old(&peer.vitals))
+    }
+
+    /// Takes note if this rank has only just resumed, as a link ends without a reason.
+    pub(super) fn check_for_oversleeping(&mut self) {
+        let (now, liveness) = (self.now(), &mut self.liveness);
+        let gap = (liveness.timing.clock)().saturating_sub(liveness.last_tick);
+        liveness.overslept |= gap > liveness.timing.faint() || now < liveness.drowsy_until;
     }
 
     fn is_unheard_by_any(&self) -> bool {

@@ -196,6 +196,7 @@ impl Protocol {
         } else if error.kind() == InvalidData {
             self.cut(rank, Departure::CutOff, self.broke_protocol(rank, error));
         } else if may_run || self.is_unheard_by(rank) {
+            self.check_for_oversleeping();
             let reason = format!("{error}, after a time in which one of the two may have seemed silent");
             self.cut(rank, Departure::CutOff, self.failed(rank, reason));
         } else if self.may_be_denounced() {
@@ -272,7 +273,10 @@ impl Protocol {
         if how == Departure::CutOff {
             self.doubt_network();
         }
-        self.departures.push(rank);
+        // Once this rank has said goodbye, its peers answer by closing their links.
+        if self.phase < Phase::Parting {
+            self.departures.push(rank);
+        }
         self.agreements.stir();
         self.wake_mourners();
         // Every rank tells its neighbours once, so the news reaches those that had no link.

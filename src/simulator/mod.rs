@@ -181,6 +181,13 @@ impl Simulation {
             assert!(protocol.is_closed(), "rank {rank} never finishes leaving");
             assert!(protocol.operations.is_empty(), "rank {rank} leaks an operation");
         }
-        network.trace()
+        drop(programs);
+        let trace = network.trace();
+        for rank in (0..self.ranks).filter(|&rank| !network.is_alive(rank) || self.corruption.is_some()) {
+            engines[rank].drop_tasks();
+        }
+        drop(network);
+        assert_eq!(engines.iter().position(|engine| Arc::strong_count(engine) > 1), None, "an executor is leaked");
+        trace
     }
 }

@@ -36,10 +36,12 @@ impl Protocol {
         })
     }
 
-    /// No two sides of a partition both have it.
+    /// No two sides of a partition both have it. A tie goes to the side of the first rank, but never to a rank that was
+    /// stopped: word that it is cut off may not have fitted into a full link.
     pub(super) fn has_majority(&self, group: &Group) -> bool {
         let lead: isize = self.electorate(group).map(|(_, is_cut_off)| if is_cut_off { -1 } else { 1 }).sum();
-        lead > 0 || lead == 0 && self.electorate(group).next().is_some_and(|(_, is_cut_off)| !is_cut_off)
+        let has_first = self.electorate(group).next().is_some_and(|(_, is_cut_off)| !is_cut_off);
+        lead > 0 || lead == 0 && has_first && !self.liveness.overslept
     }
 
     /// `keepsake` is there for a `shrink`.
