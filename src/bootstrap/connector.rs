@@ -132,13 +132,13 @@ impl Connector {
         {
             let mut serving = pin!(async {
                 select! {
-                                   error = links.accept_all() => error,
-                                   () = links.serve_requests(&mut requests) => {
-                                       Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
-                                   }
-                                   never = self.keep_tidy() => match never {},
-                never = keep_time(&*executor, timing.tick()) => match never {},
-                               }
+                    error = links.accept_all() => error,
+                    () = links.serve_requests(&mut requests) => {
+                        Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
+                    }
+                    never = self.keep_tidy() => match never {},
+                    never = links.keep_time(timing.tick()) => match never {},
+                }
             });
             let joined = select! {
                 biased;
@@ -159,12 +159,5 @@ impl Connector {
             sleep(TIDY_INTERVAL).await;
             self.arena.tidy();
         }
-    }
-}
-
-async fn keep_time(executor: &impl Switchboard, tick: Duration) -> Infallible {
-    loop {
-        sleep(tick).await;
-        executor.tick();
     }
 }

@@ -22,6 +22,7 @@ use crate::{
 
 /// Any rank will do as the way in, and some may be stopped.
 const KNOCKS_AT_ONCE: usize = 64;
+const LONGEST_SURVEY: usize = 2 << 30;
 const KNOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// The time allowed for a survey: this much, and as much again for each hundred ranks, which may all be silent.
 const SURVEY_PATIENCE: Duration = Duration::from_secs(15);
@@ -67,7 +68,7 @@ impl Inspector {
         Self { address: Some(address.into()), ..self }
     }
 
-    /// Chooses the job that has this process as a rank, or as the launcher of one.
+    /// Chooses the job that has this process as a rank, or as the launcher of one. Only so is another user's job found.
     pub fn pid(self, pid: u32) -> Self {
         Self { pid: Some(pid), ..self }
     }
@@ -95,7 +96,7 @@ impl Inspector {
         let Entrance { mut connection, size } = self.find().await?;
         let exchange = async {
             send(&mut connection, &Question::Survey).await?;
-            receive(&mut connection, usize::MAX).await
+            receive(&mut connection, LONGEST_SURVEY).await
         };
         match timeout(SURVEY_PATIENCE.mul_f64(1.0 + size as f64 / 100.0), exchange).await {
             Ok(Ok(survey)) => Ok(Diagnosis::new(survey)),
@@ -141,9 +142,9 @@ impl Inspector {
             let stream = rank.connect().await.ok()?;
             let owner = stream.peer_cred().ok()?;
             let pid = owner.pid()? as u32;
-            let is_ours = owner.uid() == geteuid().as_raw() || geteuid().is_root();
-            let is_meant =
-                self.pid.map_or(is_ours || self.secret.is_some(), |chosen| lineage(pid).any(|pid| pid == chosen));
+            // Anyone can listen under such a name, so the caller's secret is proved to another user only on request.
+            let is_ours = owner.uid() == geteuid().as_raw() || geteuid().is_root() && self.secret.is_none();
+            let is_meant = self.pid.map_or(is_ours, |chosen| lineage(pid).any(|pid| pid == chosen));
             let secret = self.secret.clone().unwrap_or_else(|| secret_of(pid));
             Some((pid, enter(is_meant.then_some(Box::new(stream))?, secret).await))
         };

@@ -9,6 +9,7 @@ mod card;
 mod clock;
 mod connector;
 mod door;
+mod herald;
 mod inspector;
 mod links;
 mod rendezvous;

@@ -31,7 +31,7 @@ impl Diagnosis {
 
     /// Who waits for whom, as a graph in Graphviz's DOT language.
     pub fn to_dot(&self) -> String {
-        dot::Dot(&Scene::new(&self.0)).to_string()
+        printable(&dot::Dot(&Scene::new(&self.0)).to_string())
     }
 
     /// All of it, unfolded, as one JSON object. It needs the feature `cli`.
@@ -46,8 +46,13 @@ impl fmt::Display for Diagnosis {
         let scene = Scene::new(&self.0);
         let mut lines = Vec::from_iter(conclusions::of(&scene).into_iter().map(|conclusion| conclusion.text));
         lines.extend(listing::of(&scene));
-        f.write_str(&lines.join("\n"))
+        f.write_str(&printable(&lines.join("\n")))
     }
+}
+
+/// A report comes from another process, and must not steer the reader's terminal.
+fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
 }
 
 /// As readable as `Display`, since this is what a failed assertion prints.

@@ -135,7 +135,7 @@ impl Launcher {
         drop(binding);
 
         let limit = self.timeout.and_then(|allowed| {
-            let inspector = Inspector::new().secret(&secret).address(rendezvous.to_string());
+            let inspector = Inspector::new().secret(&secret).address(rendezvous.to_string()).pid(std::process::id());
             Some(TimeLimit { allowed, ends: Instant::now().checked_add(allowed)?, inspector })
         });
         Supervisor::new(processes, signals, output, keyboard, Verdict::new(self.keep_going), limit)

@@ -103,7 +103,7 @@ impl Engine {
             return std::mem::take(&mut core.protocol.warnings);
         }
         let Core { ports, protocol, .. } = &mut *core;
-        ports.poll(protocol, true);
+        ports.poll_all(protocol);
         protocol.tick(ports.take_heard());
         core.push_out();
         let protocol = &core.protocol;

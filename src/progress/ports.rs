@@ -133,6 +133,15 @@ impl Ports {
         moved
     }
 
+    /// As a thorough poll, giving every link that is ready a turn.
+    pub fn poll_all(&mut self, protocol: &mut Protocol) {
+        for _ in 0..=(self.in_memory.len() + self.on_sockets.len()) / EVENTS_PER_TURN {
+            if self.poll(protocol, true) == 0 {
+                break;
+            }
+        }
+    }
+
     fn poll_ready(&mut self, protocol: &mut Protocol) -> usize {
         let mut events = [MaybeUninit::uninit(); EVENTS_PER_TURN];
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else { return 0 };

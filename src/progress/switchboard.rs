@@ -74,8 +74,8 @@ pub trait Switchboard: Send + Sync + 'static {
     fn unreachable(&self, rank: Rank, why: Unreachable);
 
     fn exited(&self, rank: Rank);
-    /// To be called every [`Timing::tick`], by a thread that never runs the user's operators.
-    fn tick(&self);
+    /// To be called every [`Timing::tick`], by a thread that never runs the user's operators. Returns warnings to log.
+    fn tick(&self) -> Vec<String>;
     fn report(&self) -> Report;
     /// How `rank` has departed, if that makes it pointless to ask for its report.
     fn departure(&self, rank: Rank) -> Option<Departure>;
@@ -96,7 +96,6 @@ impl Switchboard for Engine {
     fn opened(&self, rank: Rank, NewLink { mut link, backend, terms }: NewLink) {
         self.intervene(|core| {
             if core.protocol.link_opened(rank, &*link, backend, terms) {
-                tracing::debug!(rank = self.rank, peer = rank, backend, "link opened");
                 if let Err(error) = core.ports.add(rank, link) {
                     core.protocol.link_failed(rank, &error);
                 }
@@ -114,10 +113,8 @@ impl Switchboard for Engine {
         self.intervene(|core| core.protocol.on_rumour(rank, Departure::Failed));
     }
 
-    fn tick(&self) {
-        for warning in self.keep_watch() {
-            tracing::warn!(rank = self.rank, "{warning}");
-        }
+    fn tick(&self) -> Vec<String> {
+        self.keep_watch()
     }
 
     fn report(&self) -> Report {

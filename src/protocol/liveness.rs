@@ -133,6 +133,10 @@ impl Protocol {
     fn send_pulses(&mut self) {
         let mut needed: FxHashSet<Rank> = self.mailbox.posted().filter_map(|(pattern, _)| pattern.source()).collect();
         needed.extend(self.agreements.partners().chain([self.sentinel]));
+        // A window's end outlasts a dial that failed.
+        Vec::from_iter(self.agreements.partners()).into_iter().for_each(|rank| self.peers.connect(rank));
+        // Then it does not see who asks.
+        let is_congested = self.is_congested();
         let last_pulse = self.now().saturating_sub(self.liveness.timing.pulse());
         for rank in self.peers.linked() {
             let is_neighbour = are_neighbours(self.rank, rank, self.size);
@@ -146,7 +150,7 @@ impl Protocol {
             // A sender's own asking may be stuck behind its data.
             let received = peer.stats.received.total();
             let is_sending = mem::replace(&mut peer.vitals.bytes_seen, received) != received;
-            if is_watched || is_sending {
+            if is_watched || is_sending || is_congested {
                 self.pulse(rank, is_watched && !is_neighbour);
             }
         }

@@ -43,7 +43,7 @@ pub enum Unreachable {
     Silent(String),
     /// It answered that it counts this rank as failed.
     Dismissed,
-    /// The fault is on this rank, which is out of descriptors for example.
+    /// Neither rank has failed, but one is short of something, such as descriptors.
     Local(Error),
 }
 

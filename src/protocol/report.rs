@@ -122,9 +122,11 @@ impl Protocol {
         }
     }
 
-    /// A rank that is cut off itself knows nothing of the others.
+    /// A rank that is cut off itself knows nothing of the others, nor one of a peer that has answered its goodbye.
     pub fn departure(&self, rank: Rank) -> Option<Departure> {
-        Some(self.peers.get(rank).filter(|_| self.expelled_by.is_none())?.departure.as_ref()?.0)
+        Some(
+            self.peers.get(rank).filter(|peer| self.expelled_by.is_none() && !peer.said_goodbye)?.departure.as_ref()?.0,
+        )
     }
 
     /// Begins an operation that [`Self::surveyed`] completes.

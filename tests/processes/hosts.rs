@@ -9,6 +9,7 @@ use crate::{
     DEADLINE, MIB, Process, command,
     job::{Job, meet, publish, published, rank},
     reference::{Case, Verb, strided::check_strided},
+    within,
 };
 
 #[derive(Clone, Copy)]
@@ -57,6 +58,9 @@ pub fn enter_host(Network { hosts, rate }: Network) {
         rate.inspect(|rate| run("tc", &format!("qdisc add dev eth0 root tbf rate {rate} burst 128kb latency 50ms")));
     }
     meet("addressed");
+    // The kernel takes up to a second to note a carrier, and libfabric passes over an interface until then.
+    let state = || command("ip").args(["link", "show", "eth0"]).output().unwrap().stdout;
+    assert!(within(DEADLINE, || String::from_utf8_lossy(&state()).contains("state UP")));
 }
 
 pub fn on_hosts(network: Network, body: impl AsyncFn(&Communicator)) {

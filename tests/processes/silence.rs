@@ -186,3 +186,62 @@ fn a_link_that_is_full_for_several_timeouts_is_not_suspected() {
         assert!(world.sendrecv(1 - rank(), 1 - rank(), 0, &noise).await.unwrap() == noise);
     });
 }
+
+#[test]
+fn a_rank_whose_log_is_blocked_is_not_suspected() {
+    impatient(2).over("shm").with("ALLHANDS_STALL_WARNING", "100ms").run(async |world| {
+        if world.rank() == 0 {
+            let never_ready = || -> std::io::Sink {
+                mark("blocked");
+                loop {
+                    thread::park();
+                }
+            };
+            tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(never_ready).init();
+        } else {
+            wait_for_mark("blocked", 0);
+            thread::sleep(2 * TIMEOUT);
+        }
+        world.barrier().await.unwrap();
+    });
+}
+
+#[test]
+fn a_rank_that_is_out_of_descriptors_says_so_and_stays_in_the_job() {
+    for backend in ["shm", "tcp"] {
+        impatient(6).over(backend).descriptors(200).run(async |world| {
+            // The dials that lost may still be closing.
+            thread::sleep(Duration::from_millis(500));
+            let hoard =
+                Vec::from_iter((0..).map_while(|_| std::fs::File::open("/dev/null").ok().filter(|_| rank() == 3)));
+            // Marks need descriptors. Neighbours have their links already.
+            world.barrier().await.unwrap();
+            if rank() == 0 {
+                let error = world.send(3, 0, 1u8).await.unwrap_err();
+                assert_blames(&error, allhands::ErrorKind::Io, 3);
+                assert_contains(&error.to_string(), "out of descriptors");
+            }
+            world.barrier().await.unwrap();
+            drop(hoard);
+            world.barrier().await.unwrap();
+            world.sendrecv((rank() + 3) % 6, (rank() + 3) % 6, 0, 2u8).await.map(|data| assert_eq!(data, [2])).unwrap();
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn a_route_that_is_down_for_a_moment_costs_no_rank() {
+    on_hosts_with(Job::of(6), Network { hosts: &[0, 1, 1, 1, 1, 1], rate: None }, async |world| {
+        let is_an_end = [0, 3].contains(&rank());
+        if rank() == 0 {
+            crate::hosts::run("ip", "route add unreachable 10.0.0.2");
+            let send = world.send(3, 0, 1u8);
+            thread::sleep(Duration::from_millis(600));
+            crate::hosts::run("ip", "route delete unreachable 10.0.0.2");
+            send.await.unwrap();
+        }
+        world.barrier().await.unwrap();
+        assert_eq!(world.links().iter().any(|link| link.peer == (rank() + 3) % 6), is_an_end);
+    });
+}

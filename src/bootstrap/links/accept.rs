@@ -1,11 +1,12 @@
 //! Answers the ranks that dial this one.
 
-use std::{io, mem, sync::Arc};
+use std::{io, mem, os::fd::OwnedFd, sync::Arc};
 
 use futures::{
     StreamExt,
     stream::{self, FuturesUnordered},
 };
+use rustix::event::{EventfdFlags, eventfd};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     select,
@@ -40,6 +41,17 @@ impl Drop for Admission<'_> {
     }
 }
 
+fn spare_descriptor() -> io::Result<OwnedFd> {
+    Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
+}
+
+/// Setting up shared memory takes the most: two lanes, an arena, and a handle on the peer's process.
+fn has_room_for_a_link() -> bool {
+    !Vec::from_iter((0..4).map(|_| spare_descriptor()))
+        .iter()
+        .any(|spare| spare.as_ref().is_err_and(is_out_of_descriptors))
+}
+
 impl Links<'_> {
     /// Accepts on every backend. Ends only if descriptors run out while this rank is joining.
     pub async fn accept_all(&self) -> Error {
@@ -52,30 +64,38 @@ impl Links<'_> {
         let mut door =
             Door::new(stream::select_all(listeners.chain(self.open_peephole())).boxed(), self.identity.clone());
         let mut accepts = FuturesUnordered::new();
-        let mut warned = false;
+        let (mut spare, mut warned) = (spare_descriptor().ok(), false);
         loop {
             let fault = select! {
-                           knock = door.next() => match knock {
-                               Knock::Proved(caller) => {
-                                   accepts.push(self.answer(caller));
-                                   warned = false;
-                                   continue;
-                               }
-                               Knock::Mismatched(mismatch) => io::Error::other(mismatch),
-                               Knock::Exhausted(error) => error,
-                           },
-                           Some(outcome) = accepts.next() => match outcome {
-                               Ok(()) => continue,
-            Err(error) => error,
-                           },
-                       };
+                knock = door.next() => match knock {
+                    Knock::Proved(caller) => {
+                        accepts.push(self.answer(caller));
+                        warned = false;
+                        continue;
+                    }
+                    Knock::Mismatched(mismatch) => io::Error::other(mismatch),
+                    Knock::Exhausted(error) => {
+                        // It lets one caller in to be told so, who would otherwise take this rank for silent.
+                        spare = None;
+                        error
+                    }
+                },
+                Some(outcome) = accepts.next() => {
+                    spare = spare.or_else(|| spare_descriptor().ok());
+                    let Err(error) = outcome else { continue };
+                    error
+                }
+            };
             if !is_out_of_descriptors(&fault) {
-                tracing::debug!(%fault, "a caller got no link");
+                if tracing::enabled!(tracing::Level::DEBUG) {
+                    self.herald.log(move || tracing::debug!(%fault, "a caller got no link"));
+                }
             } else if self.join_deadline.get().is_some() {
                 return Error::io("accept a link", &fault);
             } else if !mem::replace(&mut warned, true) {
-                // No operation waits on this rank's side, so there is none to fail. The dialler waits in the backlog.
-                tracing::error!("cannot accept a link: {}", explain(&fault));
+                // No operation waits on this rank's side, so there is none to fail.
+                let why = explain(&fault);
+                self.herald.log(move || tracing::error!("cannot accept a link: {why}"));
             }
         }
     }
@@ -92,6 +112,8 @@ impl Links<'_> {
         let _turn = peer.turn.lock().await;
         let verdict = if peer.opened.initialized() {
             Verdict::Crossed
+        } else if self.join_deadline.get().is_none() && !has_room_for_a_link() {
+            Verdict::Exhausted
         } else {
             match self.board.admit(hello.rank) {
                 Ok(()) => Verdict::Welcome,

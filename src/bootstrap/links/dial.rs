@@ -2,8 +2,7 @@
 
 use std::{io, time::Duration};
 
-use futures::FutureExt;
-use futures::{StreamExt, TryStreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream::FuturesUnordered};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     select,
@@ -47,6 +46,11 @@ impl From<io::Error> for Miss {
             _ => Self::NoAnswer(error.to_string()),
         }
     }
+}
+
+fn has_no_route(error: &io::Error) -> bool {
+    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+    matches!(error.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut)
 }
 
 /// A request of the executor. It is answered when dropped, so also when the connector stops first.
@@ -159,8 +163,16 @@ impl Links<'_> {
             let (hello, mut connection) = self.get_welcome(backend, address, rank).await?;
             let _from_welcome = if is_lower { None } else { Some(peer.turn.lock().await) };
             if !peer.opened.initialized() {
-                connection.write_u8(0).await?;
-                self.open(peer, &hello, backend.name(), connection.into_link(rank).await?);
+                let link = async {
+                    connection.write_u8(0).await?;
+                    connection.into_link(rank).await
+                };
+                let link = link.await.map_err(|error| match Miss::from(error) {
+                    // It was there a moment ago, and may have hung up for a shortage of its own.
+                    Miss::NotThere(why) => Miss::NoAnswer(why),
+                    miss => miss,
+                })?;
+                self.open(peer, &hello, backend.name(), link);
             }
             Ok(())
         };
@@ -201,6 +213,10 @@ impl Links<'_> {
             // A failure only if the link that won never opens at this end.
             Verdict::Crossed => Unreachable::Silent("its link to this rank broke as it was set up".into()),
             Verdict::CutOff => Unreachable::Dismissed,
+            Verdict::Exhausted => {
+                let message = format!("cannot open a link: rank {rank} is out of descriptors; raise its `ulimit -n`");
+                Unreachable::Local(Error::blaming(ErrorKind::Io, [rank], message))
+            }
             Verdict::Expelled => Unreachable::Gone("it has been cut off from the job".into()),
         };
         Err(Miss::Final(failure))
@@ -232,6 +248,8 @@ impl Links<'_> {
                 },
                 // A Unix socket's backlog is full.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                // A route that is down for a moment must not cost the job a rank.
+                Err(error) if has_no_route(&error) && self.join_deadline.get().is_none() => {}
                 Err(error) => return Err(error.into()),
             }
             backoff.pause().await;

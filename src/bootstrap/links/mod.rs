@@ -11,14 +11,14 @@ mod accept;
 mod dial;
 pub mod visit;
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, convert::Infallible, time::Duration};
 
 use tokio::{
     sync::{Mutex, SetOnce},
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 
-use super::{clock::sleep_awake, rendezvous::Job, settings::Settings};
+use super::{clock::sleep_awake, herald::Herald, rendezvous::Job, settings::Settings};
 use crate::{
     Rank,
     progress::{NewLink, Switchboard},
@@ -42,6 +42,8 @@ wire_enum! {
         3 => CutOff,
         /// The acceptor has been cut off itself.
         4 => Expelled,
+        /// The acceptor is out of descriptors for now.
+        5 => Exhausted,
     }
 }
 
@@ -60,6 +62,7 @@ pub struct Links<'a> {
     peer_timeout: Duration,
     compression: Compression,
     inspected_as: Option<u16>,
+    herald: Herald,
     /// `None` once this rank has joined.
     join_deadline: Cell<Option<Instant>>,
 }
@@ -74,7 +77,18 @@ impl<'a> Links<'a> {
             peer_timeout: settings.peer_timeout,
             compression: settings.compression,
             inspected_as: settings.inspected_as,
+            herald: Herald::new(),
             join_deadline: Cell::new(Some(join_deadline)),
+        }
+    }
+
+    pub async fn keep_time(&self, tick: Duration) -> Infallible {
+        let rank = self.identity.hello.rank;
+        loop {
+            sleep(tick).await;
+            for warning in self.board.tick() {
+                self.herald.log(move || tracing::warn!(rank, "{warning}"));
+            }
         }
     }
 
@@ -109,7 +123,10 @@ impl<'a> Links<'a> {
     fn open(&self, peer: &Peer, theirs: &Hello, backend: &'static str, link: Box<dyn Link>) {
         let max_msg_size = theirs.max_msg_size.min(self.identity.hello.max_msg_size);
         let terms = Terms { max_msg_size, compression: self.compression, peer_wish: theirs.compression };
-        tracing::debug!(rank = self.identity.hello.rank, peer = theirs.rank, backend, "linked");
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            let (rank, peer) = (self.identity.hello.rank, theirs.rank);
+            self.herald.log(move || tracing::debug!(rank, peer, backend, "linked"));
+        }
         let _ = peer.opened.set(());
         self.board.opened(theirs.rank, NewLink { link, backend, terms });
     }

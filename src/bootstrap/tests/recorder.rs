@@ -130,7 +130,9 @@ impl Switchboard for Recorder {
         unreachable!("it asks for no probe")
     }
 
-    fn tick(&self) {}
+    fn tick(&self) -> Vec<String> {
+        Vec::new()
+    }
 
     fn report(&self) -> Report {
         Report::default()

@@ -203,10 +203,10 @@ impl Protocol {
         }
     }
 
-    /// This rank cannot open a link to `rank`.
+    /// This rank cannot open a link to `rank`. A window's end waits instead, since others may still use it.
     pub(super) fn give_up_agreements_with(&mut self, rank: Rank) {
         for (&call, agreement) in &mut self.agreements.open {
-            if agreement.partners().is_some_and(|partners| partners.contains(&rank)) {
+            if call.order != CallId::RELEASE && agreement.partners().is_some_and(|partners| partners.contains(&rank)) {
                 agreement.outcome.get_or_insert(Outcome::Local { rank: self.rank });
                 self.agreements.due.push(call);
             }

@@ -1,0 +1,30 @@
+//! Logs on behalf of the connector. A subscriber may block, as on a full pipe, and a rank that stops pulsing is cut off.
+
+use std::{
+    cell::LazyCell,
+    sync::mpsc::{SyncSender, sync_channel},
+    thread,
+};
+
+/// Behind a blocked subscriber, any more are dropped.
+const MOST_WAITING: usize = 1024;
+
+type Event = Box<dyn FnOnce() + Send>;
+
+/// Its thread starts with the first event, and ends after the last.
+pub struct Herald(LazyCell<SyncSender<Event>>);
+
+impl Herald {
+    pub fn new() -> Self {
+        Self(LazyCell::new(|| {
+            let (sender, events) = sync_channel::<Event>(MOST_WAITING);
+            let _ =
+                thread::Builder::new().name("allhands-log".into()).spawn(|| events.into_iter().for_each(|log| log()));
+            sender
+        }))
+    }
+
+    pub fn log(&self, event: impl FnOnce() + Send + 'static) {
+        let _ = self.0.try_send(Box::new(event));
+    }
+}
