@@ -45,7 +45,7 @@ def build(package: str, program: str) -> Path:
     """Installs one MPI from conda-forge, and builds one of the C programs here against it."""
     prefix, source = CACHE / package, HERE / f"{program}.c"
     if not (prefix / "bin" / "mpiexec").exists():
-        create = ["micromamba", "create", "-yq", "-p", prefix, "-c", "conda-forge", *PACKAGES[package]]
+        create = ["micromamba", "create", "-yq", "-p", str(prefix), "-c", "conda-forge", *PACKAGES[package]]
         subprocess.run(create, check=True, stdout=subprocess.DEVNULL)
     binary, lib = prefix / program, prefix / "lib"
     if not binary.exists() or binary.stat().st_mtime < source.stat().st_mtime:

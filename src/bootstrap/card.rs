@@ -66,7 +66,11 @@ pub fn hosts_in(table: &[Card]) -> Hosts {
     });
     let prefers_memory =
         |card: &Card| card.endpoints.first().is_some_and(|first| first.backend == transport::IN_MEMORY);
-    Hosts { of_rank: of_rank.collect(), share_memory: table.iter().all(prefers_memory) }
+    let of_rank = of_rank.collect();
+    // Ranks that run on the same CPUs are alike, and asking of each would take the square of their number.
+    let kinds = BTreeMap::from_iter(table.iter().map(|card| ((&card.host, &card.cpus), card)));
+    let are_crowded = kinds.values().all(|card| card.is_crowded_in(table));
+    Hosts { of_rank, share_memory: table.iter().all(prefers_memory), are_crowded }
 }
 
 fn cpu_mask() -> Vec<u64> {

@@ -28,7 +28,7 @@ pub(super) async fn among(team: Team<'_>, root: Rank, buffer: &mut Region) -> Re
         return team.run(SmallBroadcast::new(team.ring, root), buffer).await;
     }
     team.synchronise().await?;
-    let tree = Tree::new(team, root, buffer.len());
+    let tree = Tree::new(team, root, buffer.len()).in_place();
     match tree.parent {
         None => team.call.divided(buffer, false, |message| tree.feed(message.into())).await,
         Some(parent) => team.call.divided(buffer, false, |target| tree.relay(parent, target)).await,

@@ -39,6 +39,11 @@ impl CutOvers {
         if in_memory { self.piece } else { 2 * self.piece }
     }
 
+    /// The most that is copied to the arena at once, for ranks that copy it out again: some 100 µs.
+    pub(super) fn longest_staged(&self) -> usize {
+        4 * self.piece
+    }
+
     /// The piece of a chain through `ranks`: short enough that filling the chain takes no longer than the rest.
     pub(super) fn chain_piece(&self, len: usize, ranks: usize) -> usize {
         (len / ranks).max(self.small_message).min(self.piece)

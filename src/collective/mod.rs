@@ -26,6 +26,7 @@ mod roster;
 mod scan;
 mod scatter;
 mod split;
+mod star;
 mod team;
 mod window;
 
@@ -46,6 +47,7 @@ pub use self::{
     scan::{Prefix, SmallScan, scan},
     scatter::scatter,
     split::split,
+    star::{Share, Star},
     window::{WindowPart, open_window},
 };
 use self::{call::Step, ring::Ring, roster::Tiers, team::Team};

@@ -130,6 +130,19 @@ impl<'a> Team<'a> {
         Ok(())
     }
 
+    /// The piece, or a copy in the arena if that spares several `readers` the kernel's copy, which is a third as fast.
+    pub fn mapped(self, piece: Span, readers: usize) -> Span {
+        let (arena, cut_overs) = (&self.call.engine.arena, self.cut_overs());
+        let is_mapped = piece.is_contiguous() && arena.offset_of(piece.address()).is_some();
+        let pays = self.in_memory
+            && readers > 1
+            && !is_mapped
+            && (cut_overs.small_message + 1..=cut_overs.longest_staged()).contains(&piece.len());
+        let Some(mut stage) = pays.then(|| arena.allocate_shared(piece.len())).flatten() else { return piece };
+        stage.copy_from(&piece.view());
+        stage.into()
+    }
+
     /// The data, or a copy in the arena if several `readers` can then read it in place. One would copy it as fast itself.
     pub async fn staged(self, data: &Span, readers: usize) -> Result<Span> {
         let pays = self.in_memory && readers > 1 && data.len() > self.cut_overs().small_message && !data.is_lendable();

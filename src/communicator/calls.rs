@@ -9,8 +9,9 @@ use super::{
 };
 use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
-    collective::Call,
+    collective::{Call, Share, Star},
     memory::{Region, Span},
+    progress::Begun,
     protocol::{Completion, Content, Rounds, Schedule},
     wire::{CallId, Collective, Signature},
 };
@@ -83,9 +84,20 @@ impl Communicator {
     ) -> Operation<T> {
         let call = self.next_call();
         match self.engine().call_in_rounds(Schedule::new(call, signature, &self.roster().group, buffer, rounds)) {
-            Ok(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
-            Err((error, buffer)) => self.ended(Err(error), Content::Target(buffer), output),
+            Begun::UnderWay(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
+            Begun::Ended(outcome, buffer) => self.ended(outcome, Content::Target(buffer), output),
         }
+    }
+
+    #[inline(never)]
+    pub(super) fn call_in_star<T>(
+        &self,
+        signature: Signature,
+        buffer: Region,
+        output: Output<T>,
+        share: Share,
+    ) -> Operation<T> {
+        self.call_in_rounds(signature, buffer, output, Star::new(self.roster().ring(), share))
     }
 
     /// Starts an algorithm that works in `buffer`.

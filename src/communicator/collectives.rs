@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
-    collective::{self, Barrier, SmallAllgather, SmallAlltoall, SmallBroadcast},
+    collective::{self, Barrier, Share, SmallAllgather, SmallAlltoall, SmallBroadcast, Star},
     memory::{ElementType, Region, Span},
     protocol::Content,
     wire::{Collective, Signature},
@@ -22,6 +22,9 @@ impl Communicator {
     /// Resolves once every rank has called it.
     pub fn barrier(&self) -> Operation<()> {
         let signature = Signature { collective: Collective::Barrier, element: ElementType::default() };
+        if Star::suits(self.roster(), 0) {
+            return self.call_in_star(signature, Region::default(), operation::unit, Share::Part);
+        }
         self.call_in_rounds(signature, Region::default(), operation::unit, Barrier::new(self.roster().ring()))
     }
 
@@ -53,6 +56,9 @@ impl Communicator {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
+        if Star::suits(self.roster(), bytes) {
+            return self.call_in_star(signature, buffer, calls::buffer, Share::OnlyFrom(root));
+        }
         if let Some(rounds) = SmallBroadcast::chosen(self.roster(), root, bytes) {
             return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
         }
@@ -116,6 +122,9 @@ impl Communicator {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
+        if Star::suits(self.roster(), bytes) {
+            return self.call_in_star(signature, buffer, calls::buffer, Share::Part);
+        }
         if let Some(rounds) = SmallAllgather::chosen(self.roster(), bytes) {
             return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
         }

@@ -39,8 +39,9 @@ use crate::{
 
 /// A group of ranks, and a space of messages among them.
 ///
-/// Clones are cheap, and share that space and its order of collectives. Once every clone, scope and operation is
-/// dropped, the rank leaves the job in the background. Await [`shutdown`](Self::shutdown) before the process exits.
+/// Clones are cheap, and share that space and its order of collectives. Once every clone, scope and unfinished
+/// operation is dropped, the rank leaves the job in the background. Await [`shutdown`](Self::shutdown) before the
+/// process exits.
 #[derive(Clone)]
 pub struct Communicator {
     member: Arc<Member>,

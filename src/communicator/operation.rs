@@ -28,9 +28,7 @@ use crate::{
 /// - A dropped receive consumes nothing. Its message returns to its place, and is matched again.
 #[must_use = "an operation goes on without being awaited, but its result and any error are lost"]
 pub struct Operation<T> {
-    member: Arc<Member>,
     state: State,
-    timeout: Option<Box<Timeout>>,
     /// Turns the completion into what the verb returns.
     output: Output<T>,
 }
@@ -38,13 +36,33 @@ pub struct Operation<T> {
 pub(super) type Output<T> = fn(Completion) -> Result<T>;
 
 enum State {
-    /// It ended within its call, having moved this many bytes.
-    Ended(Result<usize>, Content),
-    Waiting(Wait),
-    /// A collective has timed out, and the other ranks are being asked about it.
-    Inquiring(Wait),
+    /// It succeeded within its call, having moved this many bytes.
+    Ended {
+        moved: usize,
+        content: Content,
+
+        /// Its first poll is to yield, unless another has by then.
+        tired: Option<Arc<Member>>,
+    },
+    Refused(Error, Content),
+    UnderWay(UnderWay),
     /// With the total, if it succeeded.
     Resolved(Option<usize>),
+}
+
+struct UnderWay {
+    member: Arc<Member>,
+    wait: Wait,
+    stage: Stage,
+    timeout: Option<Box<Timeout>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Waiting,
+    /// A collective has timed out, and the other ranks are being asked about it.
+    Inquiring,
+    Over,
 }
 
 impl Communicator {
@@ -59,26 +77,31 @@ impl Communicator {
         // A deadline beyond the end of the clock is none.
         let deadline = self.timeout.and_then(|limit| Instant::now().checked_add(limit));
         let timeout = self.timeout.map(|limit| Box::new(Timeout { limit, purpose }));
-        Operation {
-            member: self.member.clone(),
-            state: State::Waiting(Wait::new(op, companion, deadline)),
-            timeout,
-            output,
-        }
+        self.under_way(Wait::new(op, companion, deadline), timeout, output)
     }
 
     pub(super) fn wait_without_timeout<T>(&self, op: OpId, output: Output<T>) -> Operation<T> {
-        Operation {
-            member: self.member.clone(),
-            state: State::Waiting(Wait::new(op, None, None)),
-            timeout: None,
-            output,
-        }
+        self.under_way(Wait::new(op, None, None), None, output)
+    }
+
+    #[inline(always)]
+    fn under_way<T>(&self, wait: Wait, timeout: Option<Box<Timeout>>, output: Output<T>) -> Operation<T> {
+        let state = State::UnderWay(UnderWay { member: self.member.clone(), wait, stage: Stage::Waiting, timeout });
+        Operation { state, output }
     }
 
     #[inline(always)]
     pub(super) fn ended<T>(&self, sent: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
-        Operation { member: self.member.clone(), state: State::Ended(sent, content), timeout: None, output }
+        let state = match sent {
+            Ok(moved) => State::Ended {
+                moved,
+                content,
+                tired: self.engine().is_time_to_yield(moved).then(|| self.member.clone()),
+            },
+            Err(error) if self.group().is_whole_job() => State::Refused(error, content),
+            Err(error) => State::Refused(self.group().renumber(&error), content),
+        };
+        Operation { state, output }
     }
 }
 
@@ -86,48 +109,58 @@ impl<T> Operation<T> {
     /// A live count of this operation's bytes. It outlasts the operation, and does not borrow it.
     pub fn progress(&self) -> Progress {
         match &self.state {
-            State::Waiting(wait) => self.member.engine().lock().protocol.operations[wait.op].tally.watch(),
-            &State::Ended(Ok(total), _) | &State::Resolved(Some(total)) => Progress::new(total, Some(total)),
-            State::Ended(Err(_), _) | State::Inquiring(_) | State::Resolved(None) => Progress::new(0, None),
+            State::UnderWay(UnderWay { member, wait, stage: Stage::Waiting, .. }) => {
+                member.engine().lock().protocol.operations[wait.op].tally.watch()
+            }
+            &State::Ended { moved: total, .. } | &State::Resolved(Some(total)) => Progress::new(total, Some(total)),
+            State::Refused(..) | State::UnderWay(_) | State::Resolved(None) => Progress::new(0, None),
         }
     }
+}
 
-    #[cold]
-    fn time_out(&mut self, cx: &mut Context) -> Poll<Completion> {
-        let engine = self.member.engine();
-        let timeout = self.timeout.as_ref().expect("only a timeout sets a deadline");
-        match (mem::replace(&mut self.state, State::Resolved(None)), timeout.purpose) {
-            (State::Waiting(mut wait), Purpose::Collective { call, .. }) => {
-                engine.abandon(&mut wait);
-                let inquiry = engine.begin(|protocol| protocol.inquire(call, &self.member.roster.group));
-                self.state = State::Inquiring(Wait::new(inquiry, None, Some(Instant::now() + INQUIRY_TIME)));
-                self.poll_completion(cx)
-            }
-            (State::Waiting(mut wait), _) => {
-                let error = timeout.of_messages(engine.rank, engine.unfinished(&wait));
-                Poll::Ready(Completion::failed(error, engine.abandon(&mut wait)))
-            }
-            _ => unreachable!("only a wait has a deadline"),
-        }
-    }
-
+impl UnderWay {
     #[inline(always)]
-    fn poll_completion(&mut self, cx: &mut Context) -> Poll<Completion> {
-        let engine = self.member.engine();
-        match &mut self.state {
-            State::Waiting(wait) => ready!(engine.poll(wait, cx)).map_or_else(|| self.time_out(cx), Poll::Ready),
-            State::Ended(Ok(moved), content) => {
-                ready!(engine.cooperate(*moved, cx));
-                Poll::Ready(Completion { len: *moved, ..Completion::of(mem::take(content)) })
-            }
-            State::Ended(Err(error), content) => Poll::Ready(Completion::failed(error.clone(), mem::take(content))),
-            State::Inquiring(wait) => {
-                let content = ready!(engine.poll(wait, cx)).map_or_else(|| engine.abandon(wait), |done| done.content);
-                let findings = content.into_value::<Findings>().unwrap_or_default();
-                let timeout = self.timeout.as_ref().expect("only a timeout leads to an inquiry");
-                Poll::Ready(Completion::failed(timeout.of_collective(engine.rank, findings), Content::Nothing))
-            }
-            State::Resolved(_) => Poll::Pending,
+    fn poll(&mut self, done: &mut Completion, cx: &mut Context) -> Poll<()> {
+        let is_done = ready!(self.member.engine().poll(&mut self.wait, done, cx));
+        if !is_done || self.stage == Stage::Inquiring {
+            *done = ready!(self.time_out(is_done.then(|| mem::take(done)), cx));
+        }
+        self.stage = Stage::Over;
+        let group = &self.member.roster.group;
+        if !group.is_whole_job() {
+            done.source = group.place_of(done.source).unwrap_or_default();
+            done.error = done.error.take().map(|error| group.renumber(&error));
+        }
+        Poll::Ready(())
+    }
+
+    /// The deadline has passed, or the inquiry after it has ended with `answers`.
+    #[cold]
+    fn time_out(&mut self, mut answers: Option<Completion>, cx: &mut Context) -> Poll<Completion> {
+        let Self { member, wait, stage, timeout } = self;
+        let (engine, timeout) = (member.engine(), timeout.as_ref().expect("only a timeout sets a deadline"));
+        let Purpose::Collective { call, .. } = timeout.purpose else {
+            let error = timeout.of_messages(engine.rank, engine.unfinished(wait));
+            return Poll::Ready(Completion::failed(error, engine.abandon(wait)));
+        };
+        if mem::replace(stage, Stage::Inquiring) == Stage::Waiting {
+            engine.abandon(wait);
+            let inquiry = engine.begin(|protocol| protocol.inquire(call, &member.roster.group));
+            *wait = Wait::new(inquiry, None, Some(Instant::now() + INQUIRY_TIME));
+            let mut done = Completion::default();
+            answers = ready!(engine.poll(wait, &mut done, cx)).then_some(done);
+        }
+        let content = answers.map_or_else(|| engine.abandon(wait), |done| done.content);
+        let findings = content.into_value::<Findings>().unwrap_or_default();
+        Poll::Ready(Completion::failed(timeout.of_collective(engine.rank, findings), Content::Nothing))
+    }
+}
+
+impl Drop for UnderWay {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.stage != Stage::Over {
+            self.member.engine().abandon(&mut self.wait);
         }
     }
 }
@@ -135,31 +168,33 @@ impl<T> Operation<T> {
 impl<T> Future for Operation<T> {
     type Output = Result<T>;
 
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T>> {
-        let mut completion = ready!(self.poll_completion(cx));
-        let group = &self.member.roster.group;
-        if !group.is_whole_job() {
-            completion.source = group.place_of(completion.source).unwrap_or_default();
-            completion.error = completion.error.map(|error| group.renumber(&error));
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T>> {
+        let Self { state, output } = self.get_mut();
+        let mut done = Completion::default();
+        match state {
+            State::UnderWay(under_way) => ready!(under_way.poll(&mut done, cx)),
+            State::Ended { moved, content, tired } => {
+                if let Some(member) = tired.take().filter(|member| member.engine().is_time_to_yield(0)) {
+                    return member.engine().step_aside(cx);
+                }
+                done.len = *moved;
+                mem::swap(&mut done.content, content);
+            }
+            State::Refused(error, content) => done = Completion::failed(error.clone(), mem::take(content)),
+            State::Resolved(_) => return Poll::Pending,
         }
-        self.state = State::Resolved(completion.error.is_none().then_some(completion.len));
-        Poll::Ready((self.output)(completion))
+        let total = done.error.is_none().then_some(done.len);
+        // While the operation still keeps its job.
+        let result = output(done);
+        *state = State::Resolved(total);
+        Poll::Ready(result)
     }
 }
 
 impl<T> FusedFuture for Operation<T> {
     fn is_terminated(&self) -> bool {
         matches!(self.state, State::Resolved(_))
-    }
-}
-
-impl<T> Drop for Operation<T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if let State::Waiting(wait) | State::Inquiring(wait) = &mut self.state {
-            self.member.engine().abandon(wait);
-        }
     }
 }
 

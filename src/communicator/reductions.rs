@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Data, Payload, Rank, Target,
-    collective::{self, Prefix, SmallAllreduce, SmallScan},
+    collective::{self, Prefix, Share, SmallAllreduce, SmallScan, Star},
     op::{Operator, Reduce},
     protocol::Content,
     wire::Collective,
@@ -35,6 +35,9 @@ impl Communicator {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
+        if Star::suits(self.roster(), bytes) && operator.is_builtin() {
+            return self.call_in_star(signature, buffer, calls::buffer, Share::Operand(operator));
+        }
         match SmallAllreduce::chosen(self.roster(), bytes, operator) {
             Ok(rounds) => self.call_in_rounds(signature, buffer, calls::buffer, rounds),
             Err(operator) => self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {

@@ -29,7 +29,7 @@ const COPIED_AT_ONCE: usize = 128 << 10;
 ///
 /// Offsets and lengths are in elements. Clones are cheap.
 ///
-/// A rank holds its part until every rank has dropped its handles and operations, or has shut down. So
+/// A rank holds its part until every rank has dropped its handles and unfinished operations, or has shut down. So
 /// [`shutdown`](Communicator::shutdown) waits for that, and serves the window meanwhile.
 ///
 /// # Errors
@@ -137,7 +137,7 @@ impl<T: Element> ReadWindow<T> {
     }
 
     /// Fills `buffer` with elements of rank `from`. After a failure, the error [holds it](Error::take_buffer).
-    #[inline]
+    #[inline(always)]
     pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, buffer: B) -> Operation<B> {
         let (buffer, checked) = B::into_region(buffer);
         match checked.and_then(|()| self.site(from, offset, buffer.len() / size_of::<T>())) {
@@ -146,7 +146,7 @@ impl<T: Element> ReadWindow<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn site(&self, rank: Rank, offset: usize, len: usize) -> Result<Site<'_>> {
         let (owner, engine) = (self.world.in_job(rank)?, self.world.engine());
         if offset.checked_add(len).is_none_or(|end| end > self.len_at(rank)) {
@@ -175,7 +175,7 @@ impl<T: Element> ReadWindow<T> {
         self.world.ended(Err(error), Content::Nothing, output)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read<R>(&self, site: Site, mut into: Region, output: Output<R>) -> Operation<R> {
         match site.pane {
             Some(pane) if site.len <= COPIED_AT_ONCE => {
@@ -224,7 +224,7 @@ impl<T: Element> ReadWindow<T> {
 
 impl<T: Element> Window<T> {
     /// Writes `data` to the elements of rank `to` from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub fn put(&self, to: Rank, offset: usize, data: impl Payload<Item = T>) -> Operation<()> {
         self.write(to, offset, data, Verb::Put).unwrap_or_else(|error| self.refuse(error, operation::unit))
     }
@@ -241,7 +241,7 @@ impl<T: Element> Window<T> {
         self.write(to, offset, data, verb).unwrap_or_else(|error| self.refuse(error, operation::unit))
     }
 
-    #[inline]
+    #[inline(always)]
     fn write<P: Payload>(&self, to: Rank, offset: usize, data: P, verb: Verb) -> Result<Operation<()>> {
         let site = self.site(to, offset, P::view(&data)?.len() / size_of::<T>())?;
         let Some(pane) = site.pane else {

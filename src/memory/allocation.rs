@@ -69,11 +69,11 @@ impl Allocation {
     }
 
     /// # Safety
-    /// The block [suits](Self::suits) `T`, and its first `len` bytes are initialised.
+    /// The block [suits](Self::suits) `T` or was a `Vec<T>`, and its first `len` bytes are initialised.
     #[inline]
     pub unsafe fn into_vec<T: Element>(self, len: usize) -> Vec<T> {
         let this = ManuallyDrop::new(self);
-        let size = size_of::<T>();
+        let size = size_of::<T>().max(1);
         // SAFETY: the layouts agree, and any initialised bytes are a `T`.
         unsafe { Vec::from_raw_parts(this.start.as_ptr().cast(), len / size, this.layout.size() / size) }
     }

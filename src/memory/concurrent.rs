@@ -5,7 +5,6 @@
 //! instruction on the word itself, so no rank holds a lock, and all see one order.
 
 use std::{
-    ffi::c_void,
     ptr::{self, NonNull},
     sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering},
 };
@@ -52,9 +51,9 @@ fn aligned(start: NonNull<u8>, len: usize, element: usize) -> usize {
 
 #[inline]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
-    // SAFETY: both have `len` bytes. The volatile read hides which function this is.
-    unsafe { ptr::read_volatile(&raw const COPY)(to.cast(), from.cast(), len) };
+    static COPY: unsafe fn(*const u8, *mut u8, usize) = super::copy::copy;
+    // SAFETY: both have `len` bytes, and only one is a window's. The volatile read hides which function this is.
+    unsafe { ptr::read_volatile(&raw const COPY)(from, to, len) };
 }
 
 /// # Safety

@@ -17,6 +17,7 @@ mod arena;
 mod buffer;
 mod concurrent;
 mod cooling;
+mod copy;
 mod data;
 mod element;
 mod free_list;
@@ -36,6 +37,7 @@ pub use self::{
     arena::{Arena, host_memory},
     buffer::Buffer,
     concurrent::Combiner,
+    copy::copy_past_caches,
     data::Data,
     element::{Element, ElementType},
     landing::Landing,

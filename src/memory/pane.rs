@@ -73,7 +73,7 @@ impl Pane {
     }
 
     /// As copying from [`Self::source`], with no allocation for contiguous bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut Region) {
         let range = offset..offset + into.len();
         if self.is_writable && into.is_contiguous() {
@@ -86,7 +86,7 @@ impl Pane {
     }
 
     /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, from: &View, combiner: Option<Combiner>) {
         let range = offset..offset + from.len();
         match from.as_bytes().filter(|_| self.is_writable) {

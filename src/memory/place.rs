@@ -12,6 +12,7 @@ use std::{
 use super::{
     Layout, View,
     concurrent::{self, Touch},
+    copy::copy,
     layout::{Runs, Visit},
 };
 use crate::Result;
@@ -177,7 +178,7 @@ impl Place {
         // SAFETY: as the caller says. `packed` is exclusive, so it lies elsewhere.
         unsafe {
             match self.scattering.as_deref() {
-                None => ptr::copy_nonoverlapping(self.start.as_ptr(), packed.as_mut_ptr(), self.len),
+                None => copy(self.start.as_ptr(), packed.as_mut_ptr(), self.len),
                 Some(Scattering::Concurrent(touch)) => concurrent::read(self.start, packed, touch.element),
                 Some(Scattering::Strided { .. }) => self.move_runs::<true>(packed.as_mut_ptr()),
             }
@@ -194,7 +195,7 @@ impl Place {
         // SAFETY: as the caller says. Nobody writes `packed`, so it lies elsewhere.
         unsafe {
             match self.scattering.as_deref() {
-                None => ptr::copy_nonoverlapping(packed.as_ptr(), self.start.as_ptr(), self.len),
+                None => copy(packed.as_ptr(), self.start.as_ptr(), self.len),
                 Some(Scattering::Concurrent(touch)) => concurrent::write(self.start, packed, *touch),
                 Some(Scattering::Strided { .. }) => self.move_runs::<false>(packed.as_ptr().cast_mut()),
             }

@@ -14,6 +14,10 @@ use crate::{Error, Result};
 
 /// Work that a task leaves behind waits for at most two of these. Each costs a busy core about half a percent.
 const NAP: Duration = Duration::from_millis(1);
+/// A thread that computes is offered the core again after this many times as long as it has kept it.
+const TURNS_PER_RIVAL: u32 = 8;
+/// Any longer, and the whole process was probably stopped.
+const LONGEST_RIVAL: Duration = Duration::from_millis(20);
 
 impl Engine {
     /// An executor with a background thread, which ends once the rank has left its job.
@@ -29,6 +33,7 @@ impl Engine {
     }
 
     fn run(&self) {
+        let mut rival_until = Instant::now();
         loop {
             self.alarm.wait();
             if self.driven.swap(false, Ordering::Relaxed) {
@@ -36,7 +41,7 @@ impl Engine {
                 self.chores_due.store(true, Ordering::Relaxed);
                 continue;
             }
-            while self.work() {}
+            self.work_politely(&mut rival_until);
             let mut core = self.lock();
             if core.protocol.is_closed() {
                 core.dials = None;
@@ -45,13 +50,37 @@ impl Engine {
         }
     }
 
+    /// Offers the core after each turn, or a task that wakes on it would wait for the kernel's next tick. That would starve
+    /// the executor beside a thread that computes, so after such a rival has taken the offer there is none for a while.
+    fn work_politely(&self, rival_until: &mut Instant) {
+        let mut now = Instant::now();
+        while self.work(now >= *rival_until) {
+            now = Instant::now();
+            if now >= *rival_until {
+                thread::yield_now();
+                let away = now.elapsed();
+                if away > NAP && !self.driven.load(Ordering::Relaxed) {
+                    *rival_until = now + away.min(LONGEST_RIVAL) * TURNS_PER_RIVAL;
+                }
+            }
+            if self.driven.load(Ordering::Relaxed) {
+                return;
+            }
+        }
+    }
+
     /// Takes one turn in the background. Returns false once the executor is armed, or a task has taken over.
-    pub fn work(&self) -> bool {
+    fn work(&self, may_linger: bool) -> bool {
         let (mut core, happened) = self.turn(self.lock(), true);
         if self.driven.load(Ordering::Relaxed) {
             return false;
         }
-        happened || !self.arm(&mut core)
+        // One request is seldom the last, and waking for each takes several times as long as serving it.
+        if std::mem::take(&mut core.protocol.has_served) {
+            core.serving_until = Some(Instant::now() + self.pace.lingering());
+        }
+        core.serving_until.take_if(|until| *until <= Instant::now());
+        happened || may_linger && core.serving_until.is_some() || !self.arm(&mut core)
     }
 
     /// Hands the executor to the background thread, unless a link has work. It must follow a turn in which nothing
@@ -137,7 +166,7 @@ impl Engine {
     /// As the background thread after a quiet nap: one turn. Returns false once armed.
     pub fn work_after_nap(&self) -> bool {
         self.driven.store(false, Ordering::Relaxed);
-        self.work()
+        self.work(true)
     }
 
     /// Whether the background thread would wake even if no link were ready.

@@ -29,6 +29,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::{alarm::Alarm, ports::Ports, turn::Task};
 pub use self::{
+    start::Begun,
     switchboard::{Hosts, NewLink, Outreach, Seat, Switchboard},
     wait::{Pace, Wait},
 };
@@ -74,10 +75,12 @@ pub struct Core {
     /// Until when recent bulk data makes more of it likely, and the count of bytes that this reflects.
     busy_until: Instant,
     bytes_seen: usize,
+    /// Until when the background thread stays awake for another request to a window.
+    serving_until: Option<Instant>,
 }
 
 impl Engine {
-    /// An executor that moves only when it is polled, or told to [`work`](Self::work).
+    /// An executor without a background thread.
     pub fn new(seat: Seat, pace: Pace, clock: fn() -> Instant) -> io::Result<Self> {
         let Seat { rank, size, arena, eager_limit, hosts, timing, hub, dials, .. } = seat;
         let ports = Ports::new(size, hub)?;
@@ -93,6 +96,7 @@ impl Engine {
             epoch: 0,
             busy_until: Instant::now(),
             bytes_seen: 0,
+            serving_until: None,
         };
         let (contenders, driven, chores_due, effort) = Default::default();
         Ok(Self {

@@ -17,7 +17,7 @@ use super::spokes::Spokes;
 use crate::{
     Rank,
     protocol::{Links, Protocol},
-    transport::{Hub, Link, Polling, Sleep},
+    transport::{Hub, Inbox, Link, Polling, Sleep},
 };
 
 /// Reading this many sockets blindly costs no more than asking which are ready and then reading one.
@@ -90,13 +90,16 @@ impl Ports {
         self.spokes.as_ref()?.nap
     }
 
+    #[inline]
+    fn are_all_in_memory(&self) -> bool {
+        self.on_sockets.is_empty() && self.spokes.as_ref().is_none_or(|spokes| spokes.ranks.is_empty())
+    }
+
     /// Watches the links that are in memory until one delivers, for about `polls` polls or until `interrupted`.
     /// Does nothing if that would keep a socket waiting.
     #[inline(always)]
     pub fn watch(&mut self, protocol: &mut Protocol, polls: usize, interrupted: impl Fn() -> bool) -> usize {
-        let all_in_memory =
-            self.on_sockets.is_empty() && self.spokes.as_ref().is_none_or(|spokes| spokes.ranks.is_empty());
-        let mut polled = if all_in_memory { 0 } else { polls };
+        let mut polled = if self.are_all_in_memory() { 0 } else { polls };
         while polled < polls && !interrupted() {
             for &rank in &self.in_memory {
                 if let Some(moved @ 1..) = self.by_rank[rank].as_mut().map(|port| port.poll(rank, protocol)) {
@@ -207,6 +210,21 @@ impl Links for Ports {
     #[inline]
     fn link(&mut self, rank: Rank) -> Option<&mut dyn Link> {
         Some(&mut *self.by_rank[rank].as_mut()?.link)
+    }
+
+    #[inline]
+    fn watch_one(&mut self, rank: Rank, inbox: &mut dyn Inbox, polls: usize) -> io::Result<()> {
+        let may_watch = self.are_all_in_memory();
+        let Some(port) = self.by_rank[rank].as_mut().filter(|_| may_watch) else {
+            return Ok(());
+        };
+        for _ in 0..polls {
+            if port.link.poll(inbox)? > 0 {
+                port.is_heard = true;
+                break;
+            }
+        }
+        Ok(())
     }
 }
 

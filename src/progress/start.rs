@@ -1,16 +1,25 @@
 //! Beginning operations. Each is on its link, as far as that has room, before its call returns.
 
-use std::{sync::Arc, task::Poll};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    task::Poll,
+};
 
 use futures::future::BoxFuture;
 
-use super::{Core, Engine, Outreach, Task};
+use super::{Core, Engine, Locked, Outreach, Task};
 use crate::{
-    Error, Rank, Result,
+    Rank, Result,
     memory::{Region, Span},
-    protocol::{Completion, Links, OpId, Protocol, Receive, Schedule, Sent},
+    protocol::{Completion, Links, OpId, Protocol, Receive, Rounds, Schedule, Sent},
     wire::{CallId, Envelope, Signature},
 };
+
+pub enum Begun {
+    UnderWay(OpId),
+    /// With the bytes that it has received, and its buffer.
+    Ended(Result<usize>, Region),
+}
 
 impl Engine {
     /// Makes a change that a task is about to wait for.
@@ -63,13 +72,27 @@ impl Engine {
     }
 
     /// Begins a collective that the protocol runs itself.
-    pub fn call_in_rounds(&self, schedule: Box<Schedule>) -> Result<OpId, (Error, Region)> {
+    #[inline]
+    pub fn call_in_rounds<R: Rounds + 'static>(&self, mut schedule: Schedule<R>) -> Begun {
+        let polls = self.polls_for_a_dash();
         let mut core = self.lock();
+        if polls > 0 && core.is_quiet() {
+            let Core { ports, protocol, .. } = &mut *core;
+            if protocol.dash(&mut schedule, ports, polls) {
+                self.driven.store(true, Ordering::Relaxed);
+                core.push_out();
+                return Begun::Ended(Ok(schedule.steps.dashed), schedule.buffer);
+            }
+        }
+        self.begin_rounds(core, Box::new(schedule))
+    }
+
+    fn begin_rounds(&self, mut core: Locked, schedule: Box<Schedule>) -> Begun {
         let Core { ports, protocol, .. } = &mut *core;
-        let op = protocol.begin_rounds(schedule, ports)?;
+        let begun = protocol.begin_rounds(schedule, ports);
         core.push_out();
         self.disarm(&mut core);
-        Ok(op)
+        begun.map_or_else(|(error, buffer)| Begun::Ended(Err(error), buffer), Begun::UnderWay)
     }
 
     /// Begins to gather every rank's report. The connector does that, over connections of its own.

@@ -50,6 +50,8 @@ pub struct Hosts {
     pub of_rank: Vec<usize>,
     /// Whether ranks on one host are linked by their memory.
     pub share_memory: bool,
+    /// Whether every rank has to share its cores.
+    pub are_crowded: bool,
 }
 
 /// A link whose far end has proved who it is.

@@ -2,7 +2,7 @@
 
 use std::{
     pin::pin,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::atomic::Ordering,
     task::{Context, Poll, Waker},
     thread,
     time::{Duration, Instant},
@@ -39,6 +39,11 @@ impl Pace {
     pub(super) const CROWDED: Self =
         Self { sprint: 0, patience: Duration::from_millis(2), shares_core: true, ..Self::OWN_CORE };
 
+    /// How long the background thread waits, awake, for more to serve.
+    pub(super) fn lingering(self) -> Duration {
+        if self.shares_core { Duration::ZERO } else { self.patience }
+    }
+
     /// One that never looks at the time.
     #[cfg(test)]
     pub fn simulated(sprint: usize) -> Self {
@@ -55,6 +60,8 @@ const EFFORT_PER_YIELD: usize = 1 << 20;
 /// Higher, so that a task which does wait now and then yields there, where the runtime is sure to see to its timers.
 const EFFORT_WITHOUT_WAITING: usize = 3 * EFFORT_PER_YIELD;
 const EFFORT_PER_POLL: usize = 1 << 10;
+/// About a microsecond, for which a call keeps its caller: a few times what a message takes between distant cores.
+const POLLS_PER_DASH: usize = 300;
 
 /// One task's wait for an operation.
 pub struct Wait {
@@ -80,33 +87,42 @@ impl Wait {
 }
 
 impl Engine {
-    /// Drives the executor until the operation completes, for a bounded time. `None` means that its deadline has
-    /// passed: then [`abandon`](Self::abandon) it.
-    #[inline]
-    pub fn poll(&self, wait: &mut Wait, cx: &mut Context) -> Poll<Option<Completion>> {
-        if let (Stance::Fresh, None) = (wait.state, wait.companion)
-            && let Some(completion) = self.sprint(wait.op)
-        {
-            return Poll::Ready(Some(completion));
+    /// Drives the executor until the operation completes, for a bounded time, and fills in `done`. False means that its
+    /// deadline has passed: then [`abandon`](Self::abandon) it.
+    ///
+    /// Returning the completion instead would copy it through every caller, each stalling on the stores before.
+    #[inline(always)]
+    pub fn poll(&self, wait: &mut Wait, done: &mut Completion, cx: &mut Context) -> Poll<bool> {
+        if matches!((wait.state, wait.companion), (Stance::Fresh, None)) && self.sprint(wait.op, done) {
+            return Poll::Ready(true);
         }
-        self.poll_patiently(wait, cx)
+        self.poll_patiently(wait, cx).map(|completion| completion.map(|completion| *done = completion).is_some())
+    }
+
+    #[inline]
+    fn may_sprint(&self) -> bool {
+        self.pace.sprint > 0
+            && self.effort.load(Ordering::Relaxed) < EFFORT_PER_YIELD
+            && !self.chores_due.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn polls_for_a_dash(&self) -> usize {
+        if self.may_sprint() { self.pace.sprint.min(POLLS_PER_DASH) } else { 0 }
     }
 
     /// The short way to a small message that is about to arrive. It gives up as soon as there is anything else to do.
-    fn sprint(&self, op: OpId) -> Option<Completion> {
-        let is_set = |hint: &AtomicBool| hint.load(Ordering::Relaxed);
-        if self.pace.sprint == 0 || self.effort.load(Ordering::Relaxed) >= EFFORT_PER_YIELD || is_set(&self.chores_due)
-        {
-            return None;
+    fn sprint(&self, op: OpId, done: &mut Completion) -> bool {
+        if !self.may_sprint() {
+            return false;
         }
         let mut core = self.lock();
-        let Core { ports, protocol, armed, spinners, .. } = &mut *core;
-        if protocol.operations.succeeded(op).is_none() {
-            let has_work = protocol.has_errands() || protocol.has_copies() || !protocol.operations.runnable.is_empty();
-            if *armed || *spinners > 0 || has_work {
-                return None;
+        if core.protocol.operations.succeeded(op).is_none() {
+            if !core.is_quiet() {
+                return false;
             }
             self.driven.store(true, Ordering::Relaxed);
+            let Core { ports, protocol, .. } = &mut *core;
             while ports.watch(protocol, self.pace.sprint, || self.contenders.load(Ordering::Relaxed) > 0) > 0
                 && protocol.operations.runnable.front() == Some(&op)
                 && protocol.resume_rounds(op, ports)
@@ -118,10 +134,12 @@ impl Engine {
             }
             core.push_out();
         }
-        let completion = core.protocol.operations.take(op)?;
-        self.exert(completion.len);
-        core.note_bulk(self.pace.extension);
-        Some(completion)
+        let is_taken = core.protocol.operations.take_into(op, done);
+        if is_taken {
+            self.exert(done.len);
+            core.note_bulk(self.pace.extension);
+        }
+        is_taken
     }
 
     fn poll_patiently(&self, wait: &mut Wait, cx: &mut Context) -> Poll<Option<Completion>> {
@@ -221,13 +239,13 @@ impl Engine {
         effort
     }
 
-    /// For an operation that is complete already: now and then, makes a task that never has to wait yield anyway.
+    /// For an operation that has ended within its call: now and then, a task that never has to wait yields anyway.
     #[inline]
-    pub fn cooperate(&self, bytes: usize, cx: &mut Context) -> Poll<()> {
-        if self.exert(bytes) < EFFORT_WITHOUT_WAITING { Poll::Ready(()) } else { self.step_aside(cx) }
+    pub fn is_time_to_yield(&self, bytes: usize) -> bool {
+        self.exert(bytes) >= EFFORT_WITHOUT_WAITING
     }
 
-    fn step_aside<T>(&self, cx: &mut Context) -> Poll<T> {
+    pub fn step_aside<T>(&self, cx: &mut Context) -> Poll<T> {
         self.effort.store(0, Ordering::Relaxed);
         cx.waker().wake_by_ref();
         Poll::Pending
@@ -274,6 +292,14 @@ impl Engine {
 }
 
 impl Core {
+    /// Whether a task drives, alone, and has nothing to do but watch the links.
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        let protocol = &self.protocol;
+        let has_work = protocol.has_errands() || protocol.has_copies() || !protocol.operations.runnable.is_empty();
+        !self.armed && self.spinners == 0 && !has_work
+    }
+
     /// Takes back all that [`Self::leave`] left.
     #[inline]
     fn withdraw(&mut self, wait: &mut Wait) -> [Option<Waker>; 2] {

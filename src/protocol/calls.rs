@@ -32,6 +32,15 @@ impl Calls {
         self.live.iter()
     }
 
+    #[inline]
+    pub fn note_end(&mut self, call: CallId) {
+        if self.ended.len() == ENDED_CALLS_KEPT {
+            self.ended.pop_front();
+        }
+        self.ended.push_back(call);
+    }
+
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.live.is_empty()
     }
@@ -91,10 +100,7 @@ impl Protocol {
             if has_successor {
                 self.operations.runnable.extend(self.calls.live.front(&call).map(|(_, next)| next));
             }
-            if self.calls.ended.len() == ENDED_CALLS_KEPT {
-                self.calls.ended.pop_front();
-            }
-            self.calls.ended.push_back(call);
+            self.calls.note_end(call);
         }
         if let Some(error) = &mut error {
             let first = self.break_for(self.operations[op].group, error);

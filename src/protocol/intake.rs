@@ -29,15 +29,22 @@ impl Protocol {
         Intake { protocol: self, rank }
     }
 
-    #[inline]
-    pub(super) fn on_message(&mut self, rank: Rank, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
+    /// Counts an eager message of `len` bytes against its sender's credit.
+    #[inline(always)]
+    pub(super) fn charge(&mut self, rank: Rank, len: usize) -> Result<(), Violation> {
         let window = self.peers.window;
         let peer = self.peers.at(rank);
-        peer.spent += cost(payload.len());
+        peer.spent += cost(len);
         if peer.spent > window {
             return Err("it sent more than its credit");
         }
-        peer.stats.received.eager += payload.len() as u64;
+        peer.stats.received.eager += len as u64;
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn on_message(&mut self, rank: Rank, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
+        self.charge(rank, payload.len())?;
         let label = Label { source: rank, envelope, len: payload.len(), order: self.mailbox.tick() };
         self.arrive_eagerly(&label, payload);
         Ok(())

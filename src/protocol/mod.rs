@@ -9,6 +9,7 @@ mod calls;
 mod claims;
 mod compression;
 mod copies;
+mod dash;
 mod group;
 mod incoming;
 mod inquiry;
@@ -122,6 +123,8 @@ pub struct Protocol {
     groups: FxHashMap<GroupId, Arc<Group>>,
     group_ids_used: u32,
     windows: Windows,
+    /// A request to a window has been answered since the executor last cleared this.
+    pub has_served: bool,
     /// Set, for good, once this rank has begun to leave or another has departed. It can be read without the lock.
     pub has_met_trouble: Arc<AtomicBool>,
 }
@@ -167,6 +170,7 @@ impl Protocol {
             groups: FxHashMap::default(),
             group_ids_used: 0,
             windows: Windows::default(),
+            has_served: false,
             has_met_trouble: Arc::default(),
         }
     }

@@ -204,6 +204,20 @@ impl Operations {
         self.succeeded(op).map(|_| self.remove(op))
     }
 
+    /// Likewise, into a completion that is empty.
+    #[inline(always)]
+    pub fn take_into(&mut self, op: OpId, done: &mut Completion) -> bool {
+        if self.succeeded(op).is_none() {
+            return false;
+        }
+        self.free.push(op);
+        let Entry { error, content, tally, label, .. } = &mut self[op];
+        mem::swap(error, &mut done.error);
+        mem::swap(content, &mut done.content);
+        (done.len, done.source, done.tag) = (tally.total(), label.source, label.envelope.tag);
+        true
+    }
+
     /// Ends a step of a collective if it is complete. If not, the collective becomes runnable when it is.
     #[inline]
     pub fn take_step(&mut self, step: OpId) -> Option<Completion> {

@@ -10,7 +10,7 @@ use super::{
     peer::{Connection, cost},
 };
 use crate::{
-    Error, ErrorKind,
+    Error, ErrorKind, Rank,
     memory::{ElementType, Region, Span},
     wire::{Cause, Frame, Party, Role, Signature},
 };
@@ -230,7 +230,7 @@ impl Protocol {
         let Some(op) = self.claimant(label) else {
             return self.keep(*label, Body::Here { data: Span::copy_of(bytes), debt: Debt::Credit });
         };
-        self.refund(label);
+        self.refund(label.source, label.len);
         if let Some(call) = self.operations[op].parent.filter(|&call| self.operations[call].schedule.is_some()) {
             return self.end_round(call, bytes);
         }
@@ -307,21 +307,21 @@ impl Protocol {
             Debt::Nothing => {}
             Debt::Send(op) => self.succeed(op, Content::Nothing),
             Debt::Credit if label.source == self.rank => self.peers.at(self.rank).credit += cost(label.len),
-            Debt::Credit => self.refund(label),
+            Debt::Credit => self.refund(label.source, label.len),
         }
     }
 
     /// Gives another rank the credit for a message back.
     #[inline(always)]
-    fn refund(&mut self, label: &Label) {
+    pub(super) fn refund(&mut self, rank: Rank, len: usize) {
         let window = self.peers.window;
-        let peer = self.peers.at(label.source);
-        peer.refund += cost(label.len);
+        let peer = self.peers.at(rank);
+        peer.refund += cost(len);
         // Seldom enough to cost nothing, and soon enough that a steady sender never runs out.
         if peer.refund >= window / 4 {
             let bytes = mem::take(&mut peer.refund);
             peer.spent -= bytes;
-            self.peers.tell(label.source, Frame::Credit { bytes });
+            self.peers.tell(rank, Frame::Credit { bytes });
         }
     }
 

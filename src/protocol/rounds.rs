@@ -4,13 +4,13 @@
 //! than a small message does. One that is a series of [`Rounds`] reads each message where it arrives, and goes straight
 //! on to the next.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use super::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Sent, Sink};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
-    transport::Link,
+    transport::{Inbox, Link},
     wire::{CallId, Envelope, Signature},
 };
 
@@ -60,39 +60,46 @@ pub struct Round<'a> {
 /// The executor's open links.
 pub trait Links {
     fn link(&mut self, rank: Rank) -> Option<&mut dyn Link>;
+
+    /// Polls a link until it delivers something, at most so many times. Does nothing if that would keep a socket waiting.
+    fn watch_one(&mut self, rank: Rank, inbox: &mut dyn Inbox, polls: usize) -> io::Result<()>;
 }
 
 /// A collective call that runs as rounds, and its steps under way.
 pub struct Schedule<R: ?Sized = dyn Rounds> {
-    call: CallId,
+    pub(super) call: CallId,
     pub(super) signature: Signature,
     /// `None` for the whole job, which spares a count of references.
-    group: Option<Arc<Group>>,
-    buffer: Region,
+    pub(super) group: Option<Arc<Group>>,
+    pub buffer: Region,
+    pub steps: Steps,
+    pub(super) rounds: R,
+}
+
+#[derive(Default)]
+pub struct Steps {
+    /// The rank of the job that a [dash](super::dash) has given up waiting for, and the bytes that it received before.
+    pub(super) unposted: Option<Rank>,
+    pub dashed: usize,
     receive: Option<OpId>,
-    sends: Vec<OpId>,
-    error: Option<Error>,
-    rounds: R,
+    pub(super) sends: Vec<OpId>,
+    pub(super) error: Option<Error>,
+}
+
+impl<R> Schedule<R> {
+    #[inline(always)]
+    pub fn new(call: CallId, signature: Signature, group: &Arc<Group>, buffer: Region, rounds: R) -> Self {
+        let group = (!group.is_whole_job()).then(|| group.clone());
+        Self { call, signature, group, buffer, steps: Steps::default(), rounds }
+    }
 }
 
 impl Schedule {
     #[inline]
-    pub fn new(
-        call: CallId,
-        signature: Signature,
-        group: &Arc<Group>,
-        buffer: Region,
-        rounds: impl Rounds + 'static,
-    ) -> Box<Self> {
-        let group = (!group.is_whole_job()).then(|| group.clone());
-        Box::new(Schedule { call, signature, group, buffer, receive: None, sends: Vec::new(), error: None, rounds })
-    }
-
-    #[inline]
     fn absorb(&mut self, from: Rank, message: &[u8]) {
-        self.receive = None;
+        self.steps.receive = None;
         if let Err(fault) = self.rounds.absorb(&mut self.buffer, message) {
-            self.error = Some(fault.into_error(from, self.signature));
+            self.steps.error = Some(fault.into_error(from, self.signature));
         }
     }
 }
@@ -100,11 +107,22 @@ impl Schedule {
 impl Protocol {
     /// Begins a collective, whose completion hands the buffer back. So does an error here.
     #[inline]
-    pub fn begin_rounds(&mut self, schedule: Box<Schedule>, links: &mut impl Links) -> Result<OpId, (Error, Region)> {
+    pub fn begin_rounds(
+        &mut self,
+        mut schedule: Box<Schedule>,
+        links: &mut impl Links,
+    ) -> Result<OpId, (Error, Region)> {
         let (op, is_first) = match self.begin_call(schedule.call) {
             Ok(begun) => begun,
-            Err(error) => return Err((error, std::mem::take(&mut { schedule }.buffer))),
+            Err(error) => {
+                self.abandon_sends(&mut schedule);
+                return Err((error, std::mem::take(&mut schedule.buffer)));
+            }
         };
+        let tally = &mut self.operations[op].tally;
+        tally.size(schedule.steps.dashed);
+        tally.advance(schedule.steps.dashed);
+        schedule.steps.sends.iter().for_each(|&send| self.operations[send].parent = Some(op));
         if is_first {
             self.run(op, schedule, links);
         } else {
@@ -125,7 +143,7 @@ impl Protocol {
         let entry = &mut self.operations[op];
         entry.tally.advance(message.len());
         let mut schedule = entry.schedule.take().expect("its receive is a step of rounds");
-        let from = self.operations.remove(schedule.receive.expect("it waits for this message")).source;
+        let from = self.operations.remove(schedule.steps.receive.expect("it waits for this message")).source;
         schedule.absorb(from, message);
         self.operations[op].schedule = Some(schedule);
         self.operations.runnable.push_back(op);
@@ -136,27 +154,36 @@ impl Protocol {
             self.operations[op].schedule = Some(schedule);
             return;
         }
-        for send in schedule.sends.drain(..) {
+        self.abandon_sends(&mut schedule);
+        self.operations[op].content = Content::Target(std::mem::take(&mut schedule.buffer));
+        self.end_call_in_place(op, schedule.steps.error.take());
+    }
+
+    #[inline]
+    fn abandon_sends(&mut self, schedule: &mut Schedule) {
+        for send in schedule.steps.sends.drain(..) {
             let content = self.abandon(send);
             self.operations.discard(content);
         }
-        self.operations[op].content = Content::Target(std::mem::take(&mut schedule.buffer));
-        self.end_call_in_place(op, schedule.error.take());
     }
 
     /// Returns true once the collective has ended, and false if it waits for a step.
     #[inline]
     fn take_steps(&mut self, op: OpId, schedule: &mut Schedule, links: &mut impl Links) -> bool {
         loop {
-            if let Some(receive) = schedule.receive {
+            if let Some(from) = schedule.steps.unposted.take() {
+                let (pattern, expects) = (Pattern::of_call(schedule.call, from), Expects::Call(schedule.signature));
+                schedule.steps.receive = Some(self.receive(Receive { pattern, expects, sink: Sink::Data }, Some(op)));
+            }
+            if let Some(receive) = schedule.steps.receive {
                 let Some(done) = self.operations.take_step(receive) else { return false };
                 match (done.error, &done.content) {
                     (None, Content::Data(message)) => schedule.absorb(done.source, message),
-                    (error, _) => (schedule.receive, schedule.error) = (None, error),
+                    (error, _) => (schedule.steps.receive, schedule.steps.error) = (None, error),
                 }
                 self.operations.discard(done.content);
             }
-            if schedule.error.is_some() {
+            if schedule.steps.error.is_some() {
                 return true;
             }
             let Some(Round { send, from }) = schedule.rounds.next(&mut schedule.buffer) else { break };
@@ -166,21 +193,18 @@ impl Protocol {
                 let envelope = Envelope::of_call(schedule.call, schedule.signature);
                 match links.link(to).and_then(|link| self.send_now(link, to, &envelope, bytes, Some(op))) {
                     Some(Sent::Already) => {}
-                    Some(Sent::Underway(send)) => schedule.sends.push(send),
-                    None => schedule.sends.push(self.send(to, envelope, Span::copy_of(bytes), Some(op))),
+                    Some(Sent::Underway(send)) => schedule.steps.sends.push(send),
+                    None => schedule.steps.sends.push(self.send(to, envelope, Span::copy_of(bytes), Some(op))),
                 }
             }
-            if let Some(from) = from.map(in_job) {
-                let (pattern, expects) = (Pattern::of_call(schedule.call, from), Expects::Call(schedule.signature));
-                schedule.receive = Some(self.receive(Receive { pattern, expects, sink: Sink::Data }, Some(op)));
-            }
+            schedule.steps.unposted = from.map(in_job);
         }
-        while schedule.error.is_none()
-            && let Some(&send) = schedule.sends.last()
+        while schedule.steps.error.is_none()
+            && let Some(&send) = schedule.steps.sends.last()
         {
             let Some(done) = self.operations.take_step(send) else { return false };
-            schedule.sends.pop();
-            schedule.error = done.error;
+            schedule.steps.sends.pop();
+            schedule.steps.error = done.error;
         }
         true
     }

@@ -149,7 +149,7 @@ impl Protocol {
 
     /// Whether no rank has begun to leave or failed, and no collective has.
     #[inline]
-    fn is_untroubled(&self) -> bool {
+    pub(super) fn is_untroubled(&self) -> bool {
         self.phase == Phase::Running && self.gone_ranks == 0 && !self.calls.any_broken()
     }
 

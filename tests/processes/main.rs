@@ -2,6 +2,7 @@
 //!
 //! `--nocapture` shows the figures that the tests measure.
 
+mod allocations;
 mod cma;
 mod collectives;
 #[cfg(feature = "zstd")]

@@ -188,3 +188,14 @@ fn bench_with_one_rank_says_how_to_get_two() {
     let outcome = allhands("shm", &["run", "--no-bind", "-n", "1", "--", ALLHANDS, "bench", "barrier"]).with_status(1);
     assert_contains(&outcome.stderr, "allhands run -n 2");
 }
+
+#[test]
+fn bench_gives_both_figures_of_everything_that_a_service_cares_about() {
+    let rows = allhands("shm", &["bench", "--csv", "--service", "16MiB"]).with_status(0).stdout;
+    assert_eq!(rows.lines().count(), 11, "{rows}");
+    for row in rows.lines() {
+        let [_, unit, without, with] = Vec::from_iter(row.split(','))[..] else { panic!("{row}") };
+        // A short message may fit memory that the heap had free.
+        assert!([without, with].iter().all(|figure| figure.parse::<f64>().unwrap() > 0.0 || unit == "B"), "{row}");
+    }
+}

@@ -25,6 +25,8 @@ pub fn impatient(size: usize) -> Job {
 }
 
 async fn assert_expelled(world: &Communicator) {
+    // What the others sent before they cut it off comes first.
+    world.failures().next().await.unwrap();
     let other = (world.rank() + 1) % world.size();
     assert_blames(&world.recv(other, 77).await.unwrap_err(), PeerFailed, other);
     assert_eq!(world.agree(true).await.unwrap_err().kind(), PeerFailed);
@@ -214,16 +216,21 @@ fn a_rank_that_is_out_of_descriptors_says_so_and_stays_in_the_job() {
             thread::sleep(Duration::from_millis(500));
             let hoard =
                 Vec::from_iter((0..).map_while(|_| std::fs::File::open("/dev/null").ok().filter(|_| rank() == 3)));
-            // Marks need descriptors. Neighbours have their links already.
-            world.barrier().await.unwrap();
+            // Marks need descriptors, and a collective may need new links. Neighbours have theirs already.
+            let meet_by_ring = async || {
+                for _ in 0..6 {
+                    world.sendrecv((rank() + 1) % 6, (rank() + 5) % 6, 1, 0u8).await.unwrap();
+                }
+            };
+            meet_by_ring().await;
             if rank() == 0 {
                 let error = world.send(3, 0, 1u8).await.unwrap_err();
                 assert_blames(&error, allhands::ErrorKind::Io, 3);
                 assert_contains(&error.to_string(), "out of descriptors");
             }
-            world.barrier().await.unwrap();
+            meet_by_ring().await;
             drop(hoard);
-            world.barrier().await.unwrap();
+            meet_by_ring().await;
             world.sendrecv((rank() + 3) % 6, (rank() + 3) % 6, 0, 2u8).await.map(|data| assert_eq!(data, [2])).unwrap();
         });
     }
@@ -233,7 +240,6 @@ fn a_rank_that_is_out_of_descriptors_says_so_and_stays_in_the_job() {
 #[ignore = "needs root and iproute2, to make network namespaces"]
 fn a_route_that_is_down_for_a_moment_costs_no_rank() {
     on_hosts_with(Job::of(6), Network { hosts: &[0, 1, 1, 1, 1, 1], rate: None }, async |world| {
-        let is_an_end = [0, 3].contains(&rank());
         if rank() == 0 {
             crate::hosts::run("ip", "route add unreachable 10.0.0.2");
             let send = world.send(3, 0, 1u8);
@@ -242,6 +248,6 @@ fn a_route_that_is_down_for_a_moment_costs_no_rank() {
             send.await.unwrap();
         }
         world.barrier().await.unwrap();
-        assert_eq!(world.links().iter().any(|link| link.peer == (rank() + 3) % 6), is_an_end);
+        assert!(world.agree(true).await.unwrap());
     });
 }

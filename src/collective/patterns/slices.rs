@@ -177,7 +177,7 @@ impl<'a> Reduction<'a> {
         let result = Span::from(if self.overwrites { result.unlendable() } else { result });
         for to in team.ring.onwards().filter(|&to| keepers.include(to, team.rank())) {
             // The lease ends before an empty message says that the result is there.
-            let is_written = borrowed[to].take().map(|mut piece| piece.copy_from_slice(&result)).is_some();
+            let is_written = borrowed[to].take().map(|mut piece| piece.copy_from(&result.view())).is_some();
             backlog.push(if is_written { team.send_copy(to, &[]) } else { team.send(to, &result) });
         }
         for Departure { owner, send, place } in departures {

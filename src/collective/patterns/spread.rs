@@ -15,6 +15,7 @@ pub async fn spread(team: Team<'_>, parts: &mut [Part]) -> Result<()> {
         return ring(team, parts, |rank| slice::from_ref(&ranks[rank]), None).await;
     }
     let own = Some(parts[team.rank()].data()).filter(|own| own.len() > team.cut_overs().small_part);
+    let own = own.map(|own| team.mapped(own, team.size() - 1));
     exchange(team, |_| own.clone(), parts).await
 }
 

@@ -35,11 +35,18 @@ impl<'a> Tree<'a> {
         Self { team, parent, children, piece }
     }
 
+    /// For ranks that copy the message into their own buffers, and so can take it in pieces that are [mapped](Team::mapped).
+    #[must_use]
+    pub fn in_place(self) -> Self {
+        let is_staged = self.team.in_memory && self.team.size() > 2;
+        Self { piece: if is_staged { self.team.cut_overs().longest_staged() } else { self.piece }, ..self }
+    }
+
     /// Sends the whole message to this rank's children.
     pub async fn feed(&self, message: Span) -> Result<()> {
         let mut sends = Backlog::new(DEPTH * self.children.len());
         for piece in pieces(0..message.len(), self.piece) {
-            self.pass_on(&message.slice(piece), &mut sends).await?;
+            self.pass_on(&self.team.mapped(message.slice(piece), self.children.len()), &mut sends).await?;
         }
         Ok(())
     }

@@ -116,13 +116,14 @@ impl Region {
     /// Copies only if the bytes are not the front of a block that suits a `Vec<T>`.
     #[inline(always)]
     pub fn into_vec<T: Element>(self) -> Vec<T> {
-        match self.keeper {
-            Keeper::Sole(allocation) if allocation.suits::<T>() => {
-                // SAFETY: a sole region starts where its allocation does, and is initialised.
-                unsafe { allocation.into_vec(self.place.len()) }
-            }
-            _ => self.copy_to_vec(),
-        }
+        let len = self.place.len();
+        // The two ways join before the `Vec` is made, so that the usual one stays in registers.
+        let allocation = match self.keeper {
+            Keeper::Sole(allocation) if allocation.suits::<T>() => allocation,
+            keeper => Allocation::from_vec(Self { place: self.place, keeper }.copy_to_vec::<T>()),
+        };
+        // SAFETY: a sole region starts where its allocation does, and is initialised. So is a copy, of as many elements.
+        unsafe { allocation.into_vec(len) }
     }
 
     #[cold]

@@ -31,11 +31,13 @@ impl Region {
     }
 
     /// A contiguous stand-in for the whole of a scattered target, if that has at most `longest` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn staged(self, longest: usize) -> Self {
-        if self.is_contiguous() || self.len() > longest {
-            return self;
-        }
+        if self.is_contiguous() || self.len() > longest { self } else { self.stage() }
+    }
+
+    #[cold]
+    fn stage(self) -> Self {
         let copy = Self::packed(&self.view(), align_of::<u128>());
         Self::shared(copy.place.clone(), Backing::Staged { copy, home: self })
     }

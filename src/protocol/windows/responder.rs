@@ -119,6 +119,7 @@ impl Protocol {
 
     /// Goes on with a request whose operands have come, or whose reply has gone.
     pub(in crate::protocol) fn respond(&mut self, op: OpId) {
+        self.has_served = true;
         let label = self.operations[op].label;
         let Completion { error, content, .. } = self.operations.remove(op);
         if let (Role::Request { .. }, None) = (label.envelope.role, error) {

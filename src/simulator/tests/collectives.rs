@@ -14,7 +14,11 @@ fn ranks(seed: u64) -> usize {
 
 /// Between them they select every algorithm, at every size of job.
 fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
-    let hosts = |host: fn(Rank) -> usize, share_memory| Hosts { of_rank: (0..size).map(host).collect(), share_memory };
+    let hosts = |host: fn(Rank) -> usize, share_memory| Hosts {
+        of_rank: (0..size).map(host).collect(),
+        share_memory,
+        are_crowded: false,
+    };
     let sparse = CutOvers { few_ranks: 1, linked_whole: 1, ..LOW };
     vec![
         (CutOvers::default(), hosts(|_| 0, true)),

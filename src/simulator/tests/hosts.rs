@@ -9,7 +9,7 @@ const HOSTS: [usize; 7] = [0, 1, 0, 2, 0, 1, 0];
 
 fn simulation(seed: u64) -> Simulation {
     Simulation {
-        hosts: Some(Hosts { of_rank: HOSTS.into(), share_memory: true }),
+        hosts: Some(Hosts { of_rank: HOSTS.into(), share_memory: true, are_crowded: false }),
         ..Simulation::new(seed, HOSTS.len())
     }
 }
@@ -42,4 +42,23 @@ fn data_crosses_the_network_once_a_host() {
         // A broadcast of data announces its length.
         assert!((copies * BYTES..=copies * BYTES + 16).contains(&crossed.get()), "{verb:?}: {}", crossed.get());
     });
+}
+
+#[test]
+fn a_sum_of_floats_has_the_same_bits_whether_or_not_the_ranks_share_cores() {
+    for size in 3..=16 {
+        let [apart, crowded] = [false, true].map(|are_crowded| {
+            let hosts = Some(Hosts { of_rank: vec![0; size], share_memory: true, are_crowded });
+            let result = Cell::new([0; 32]);
+            Simulation { hosts, cut_overs: Some(CutOvers::default()), ..Simulation::new(1, size) }.run(
+                &async |world| {
+                    let mut random = fastrand::Rng::with_seed(world.rank() as u64);
+                    let operand = [(); 32].map(|()| (random.f32() - 0.5) * 10f32.powi(random.i32(0..4)));
+                    result.set(world.allreduce(operand, crate::op::Sum).await.unwrap().map(f32::to_bits));
+                },
+            );
+            result.get()
+        });
+        assert_eq!(apart, crowded, "{size} ranks");
+    }
 }

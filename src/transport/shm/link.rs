@@ -18,6 +18,7 @@ use super::{
     lane::Lane,
     neighbour::Neighbour,
     ring::{Consumer, Memory, Producer},
+    scribe::{self, Scribe},
     shortcut::Shortcut,
 };
 use crate::{
@@ -34,6 +35,7 @@ pub struct ShmLink {
     consumer: Consumer<Lane>,
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
+    scribe: Scribe,
     shortcut: Shortcut,
     closed_by_peer: bool,
 }
@@ -45,6 +47,7 @@ impl ShmLink {
             consumer: Consumer::new(neighbour.bond.theirs.clone()),
             neighbour: Arc::new(neighbour),
             _guard: guard,
+            scribe: Scribe::default(),
             shortcut: Shortcut::default(),
             closed_by_peer: false,
         }
@@ -52,7 +55,10 @@ impl ShmLink {
 
     #[inline(always)]
     fn push(&mut self, header: &[u8], payload: &View) -> Submitted {
-        if !self.producer.push(header, payload) {
+        let is_long = payload.len() >= scribe::LONG;
+        let fill =
+            |place: &mut [u8]| if is_long { self.scribe.write(payload, place) } else { payload.pack_into(place) };
+        if !self.producer.push(header, payload.len(), fill) {
             return Submitted::Busy;
         }
         if self.producer.must_wake() {
@@ -60,7 +66,9 @@ impl ShmLink {
         }
         // In an exchange, the peer has just done the same.
         self.consumer.expect_more();
-        self.producer.expect_more(header.len(), payload.len());
+        if !(is_long && self.scribe.is_far()) {
+            self.producer.expect_more(header.len(), payload.len());
+        }
         Submitted::Done
     }
 

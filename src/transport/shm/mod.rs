@@ -10,6 +10,7 @@ mod neighbour;
 mod ring;
 #[cfg(test)]
 mod ring_model;
+mod scribe;
 mod setup;
 mod shortcut;
 

@@ -9,7 +9,6 @@
 
 use std::{io, sync::atomic::Ordering};
 
-use crate::memory::View;
 use crate::transport::{Flow, corrupt};
 
 /// Two cache lines, because processors fetch them in pairs. Each control word has that much to itself.
@@ -19,6 +18,9 @@ const CACHE_LINE: usize = 64;
 
 /// How much of a payload is prefetched. The processor finds the rest by itself.
 const PREFETCHED: usize = 2 << 10;
+
+/// Far enough that a slot has come by the time a burst of frames gets there.
+const SLOTS_AHEAD: u64 = 6;
 
 const CONSUMED_FRAMES: usize = 0;
 const CONSUMED_SPILL: usize = 8;
@@ -123,11 +125,11 @@ impl<M: Memory> Producer<M> {
         Self { memory, at: Position::default(), consumed: Position::default(), refused: None }
     }
 
-    /// Returns false if the ring is full. Follow it with [`Self::must_wake`].
-    #[inline]
-    pub fn push(&mut self, header: &[u8], payload: &View) -> bool {
-        assert!(header.len() <= SLOT - STAMP && payload.len() <= M::MAX_PAYLOAD);
-        let (offset, next) = self.at.place::<M>(header.len(), payload.len());
+    /// Has `fill` write a payload of `len` bytes. Returns false if the ring is full. Follow it with [`Self::must_wake`].
+    #[inline(always)]
+    pub fn push(&mut self, header: &[u8], len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        assert!(header.len() <= SLOT - STAMP && len <= M::MAX_PAYLOAD);
+        let (offset, next) = self.at.place::<M>(header.len(), len);
         if !self.reaches(next) {
             self.refused = Some(next);
             return false;
@@ -135,10 +137,10 @@ impl<M: Memory> Producer<M> {
         let slot = self.at.slot::<M>();
         // SAFETY: the consumer is done with everything before `next`, less one lap, and sees nothing before the stamp.
         unsafe {
-            payload.pack_into(self.memory.bytes_mut(offset, payload.len()));
+            fill(self.memory.bytes_mut(offset, len));
             self.memory.bytes_mut(slot + STAMP, header.len()).copy_from_slice(header);
         }
-        let stamp = u64::from(self.at.mark()) << 32 | (header.len() as u64) << 24 | payload.len() as u64;
+        let stamp = u64::from(self.at.mark()) << 32 | (header.len() as u64) << 24 | len as u64;
         // Release "frame".
         self.memory.store(slot, stamp, Ordering::Release);
         self.at = next;
@@ -148,7 +150,8 @@ impl<M: Memory> Producer<M> {
     /// Takes the place of another such frame out of the consumer's cache now, so that its push need not wait for that.
     #[inline]
     pub fn expect_more(&self, header: usize, payload: usize) {
-        // The consumer is watching the slot, and would take it straight back.
+        // The consumer is watching the very next slot, and would take that straight back.
+        self.memory.prefetch(Position { frames: self.at.frames + SLOTS_AHEAD, ..self.at }.slot::<M>(), true);
         if STAMP + header + payload > SLOT {
             prefetch_payload(&self.memory, self.at.place::<M>(header, payload).0, payload, true);
         }

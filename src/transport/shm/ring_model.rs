@@ -123,7 +123,7 @@ impl<M: Memory> Sender<'_, M> {
     fn push(&mut self) -> bool {
         let Some(&shape) = self.shapes.get(self.done) else { return false };
         let (header, payload) = contents(self.done, shape);
-        let pushed = self.end.push(&header, &payload[..].into());
+        let pushed = self.end.push(&header, payload.len(), |place| place.copy_from_slice(&payload));
         self.done += usize::from(pushed);
         pushed
     }
@@ -273,7 +273,7 @@ fn lane() -> Lane {
 fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
     let (mut sender, mut receiver) = ends(lane(), &[(9, Lane::MAX_PAYLOAD); 3]);
     sender.fill();
-    assert!(!sender.is_finished() && sender.end.push(&[0], &[][..].into()));
+    assert!(!sender.is_finished() && sender.end.push(&[0], 0, |_| ()));
     assert!(sender.end.try_sleep());
     assert!(receiver.drain(1));
     assert!(receiver.end.must_wake());

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 /// A quarter of the ring. Nothing overlaps the two copies, so anything longer gains little.
 const LONGEST: usize = 64 << 10;
-/// Twice the speed of cross-memory attach, which copies once where the ring copies twice.
-const SLOWEST_BYTES_PER_NS: usize = 24;
+/// Nearly twice the speed of cross-memory attach, which copies once where the ring copies twice.
+const SLOWEST_BYTES_PER_NS: usize = 14;
 /// An interrupt or a page fault spoils one sample now and then.
 const SLOW_IN_A_ROW: u8 = 2;
 /// Messages that go the other way before the ring is tried again.
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn it_is_taken_while_it_is_quick_and_only_tried_now_and_then_while_it_is_not() {
-        assert_eq!([taken(&[2]), taken(&[2, 500]), taken(&[4]), taken(&[20])], [1000, 1000, 32, 32]);
+        assert_eq!([taken(&[2]), taken(&[2, 500]), taken(&[5]), taken(&[20])], [1000, 1000, 32, 32]);
         assert!(!Shortcut::default().is_open(LONGEST + 1));
     }
 }

@@ -31,6 +31,9 @@ const PREFIX: usize = 5;
 /// Below this the kernel's window can stick under one segment, and then data moves only every 200 ms.
 const LEAST_RECEIVE_BUFFER: usize = 4096;
 
+/// The kernel takes no more while this much is unsent, since a small message waits behind it all.
+const MOST_UNSENT: u32 = 256 << 10;
+
 /// Below this, the round trip of an offer costs more than the receiver's extra copy.
 const INLINE_SIZE: usize = 128 << 10;
 /// One write of this takes about 100 µs, which is how long a small message may have to wait.
@@ -122,7 +125,13 @@ impl Transport for Tcp {
 impl Connection for TcpStream {
     async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
         let bottleneck = if is_within_host(&self)? { Bottleneck::Processor } else { Bottleneck::Unknown };
-        let socket = self.into_std()?.into();
+        let socket = Socket::from(self.into_std()?);
+        // A host may refuse either, which costs only time.
+        let _ = socket.set_tcp_notsent_lowat(MOST_UNSENT);
+        if bottleneck == Bottleneck::Processor {
+            // Within a host there is no network to share, and BBR's pacing costs a sixth of the speed.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
         Ok(Box::new(TcpLink { socket, bottleneck, reader: Reader::default(), writer: Writer::default() }))
     }
 }

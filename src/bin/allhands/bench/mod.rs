@@ -5,12 +5,14 @@ mod contents;
 mod one_sided;
 mod reductions;
 mod report;
+mod service;
 mod strided;
 mod transfers;
 
 use std::{process::ExitCode, time::Instant};
 
 use allhands::Communicator;
+use bytesize::ByteSize;
 use clap::ValueEnum;
 
 use self::{
@@ -53,6 +55,9 @@ pub struct Options {
     /// Where the data lies
     #[arg(long, value_enum, default_value = "heap", ignore_case = true)]
     buffers: Buffers,
+    /// Instead, measure how messaging and the rest of a service affect each other, with bulk messages of this size
+    #[arg(long, value_name = "BYTES", num_args = 0..=1, default_missing_value = "1GiB", conflicts_with = "cases")]
+    service: Option<ByteSize>,
     /// What to time, such as `allgather` or `pingpong:64KiB`. By default, every operation at its usual sizes
     #[arg(value_name = "OP[:BYTES]", long_help = case::help())]
     cases: Vec<Selection>,
@@ -65,21 +70,25 @@ pub fn run(options: Options) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn bench(Options { csv, buffers, cases }: Options) -> Result<()> {
+async fn bench(Options { csv, buffers, service, cases }: Options) -> Result<()> {
     let selections = if cases.is_empty() { Op::value_variants().iter().map(|&op| op.into()).collect() } else { cases };
     let cases: Vec<_> = selections.into_iter().flat_map(Selection::cases).collect();
     let world = allhands::join_or_spawn(2).await?;
     if world.size() < 2 {
         return Err("a benchmark needs at least 2 ranks; start it with `allhands run -n 2`".into());
     }
+    if let Some(bulk) = service {
+        service::run(&world, bulk.as_u64() as usize, csv).await?;
+        return Ok(world.shutdown().await?);
+    }
     let mut report = (world.rank() == 0).then(|| Report::new(csv, cases.len(), world.size()));
     for case in cases {
         report.iter().for_each(|report| report.begin(case));
         let seconds = match case.op {
-            Op::Allreduce | Op::ReduceScatter => measure(&world, Reductions::new(&world, case, buffers)?).await?,
-            Op::Strided => measure(&world, Strided::new(&world, case)?).await?,
-            Op::Get | Op::Put => measure(&world, OneSided::new(&world, case).await?).await?,
-            _ => measure(&world, Transfers::new(&world, case, buffers)?).await?,
+            Op::Allreduce | Op::ReduceScatter => measure(&world, &mut Reductions::new(&world, case, buffers)?).await?,
+            Op::Strided => measure(&world, &mut Strided::new(&world, case)?).await?,
+            Op::Get | Op::Put => measure(&world, &mut OneSided::new(&world, case).await?).await?,
+            _ => measure(&world, &mut Transfers::new(&world, case, buffers)?).await?,
         } / case.op.transfers(world.size()) as f64;
         report.iter_mut().try_for_each(|report| report.add(case, seconds))?;
     }
@@ -89,15 +98,15 @@ async fn bench(Options { csv, buffers, cases }: Options) -> Result<()> {
 }
 
 /// The seconds that one call takes.
-async fn measure(world: &Communicator, mut workload: impl Workload) -> Result<f64> {
-    time(world, &mut workload, 1).await?;
+async fn measure(world: &Communicator, workload: &mut impl Workload) -> Result<f64> {
+    time(world, workload, 1).await?;
     let mut calls = 1;
-    while time(world, &mut workload, calls).await? < BATCH_SECONDS {
+    while time(world, workload, calls).await? < BATCH_SECONDS {
         calls *= 2;
     }
     let mut batches = [0.0; BATCHES];
     for batch in &mut batches {
-        *batch = time(world, &mut workload, calls).await?;
+        *batch = time(world, workload, calls).await?;
     }
     workload.check().await?;
     batches.sort_by(f64::total_cmp);

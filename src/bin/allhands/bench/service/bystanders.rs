@@ -1,0 +1,68 @@
+//! The 8-byte ping-pong beside other things that a service has.
+
+use allhands::Communicator;
+
+use super::{Result, Row, quantile};
+use crate::bench::{
+    Buffers,
+    case::{Case, Op},
+    measure,
+    transfers::Transfers,
+};
+
+/// The machine changes speed from second to second, so the two figures of a row take turns.
+const ROUNDS: usize = 5;
+/// Nothing is sent with this tag or those after it.
+const SILENT: u64 = 1000;
+
+#[derive(Clone, Copy)]
+enum Bystander {
+    Listener,
+    Receives,
+    Threads,
+}
+
+pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for (bystander, name) in [
+        (Bystander::Listener, "pingpong: a recv that another task awaits"),
+        (Bystander::Receives, "pingpong: 10000 receives on other tags"),
+        (Bystander::Threads, "pingpong: a multi-threaded runtime"),
+    ] {
+        let mut rounds = Vec::new();
+        for _ in 0..ROUNDS {
+            rounds.push([pingpong(world.clone()).await?, beside(world, bystander).await?]);
+        }
+        let median = quantile(rounds.iter().map(|[without, with]| with / without).collect(), 0.5);
+        let [without, with] = rounds.into_iter().find(|[without, with]| with / without == median).unwrap_or_default();
+        rows.push(Row { name, unit: "µs", without, with });
+    }
+    Ok(rows)
+}
+
+async fn pingpong(world: Communicator) -> Result<f64> {
+    let mut workload = Transfers::new(&world, Case { op: Op::Pingpong, bytes: 8 }, Buffers::Heap)?;
+    Ok(measure(&world, &mut workload).await? / 2.0 * 1e6)
+}
+
+async fn beside(world: &Communicator, bystander: Bystander) -> Result<f64> {
+    let other = 1 - world.rank();
+    match bystander {
+        Bystander::Listener => {
+            let listener = tokio::spawn(world.recv(other, SILENT));
+            let time = pingpong(world.clone()).await;
+            listener.abort();
+            time
+        }
+        Bystander::Receives => {
+            let _receives = Vec::from_iter((0..10_000).map(|index| world.recv(other, SILENT + index)));
+            pingpong(world.clone()).await
+        }
+        Bystander::Threads => {
+            let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build()?;
+            let time = runtime.spawn(pingpong(world.clone())).await;
+            runtime.shutdown_background();
+            time?
+        }
+    }
+}

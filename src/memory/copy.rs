@@ -1,0 +1,111 @@
+//! Long copies, where the C library's is not the quickest.
+
+use std::ptr;
+
+/// The C library copies anything shorter with vectors itself.
+const LONG: usize = 2 << 10;
+const CACHE_LINE: usize = 64;
+
+/// As `ptr::copy_nonoverlapping`.
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise is the same.
+    unsafe { if len < LONG { ptr::copy_nonoverlapping(from, to, len) } else { copy_long(from, to, len) } }
+}
+
+/// The C library uses `rep movsb`, which on AMD is three times as slow if its ends are aligned differently. A large `Vec`
+/// and a page always are.
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        if to.addr().wrapping_sub(from.addr()).is_multiple_of(CACHE_LINE) {
+            ptr::copy_nonoverlapping(from, to, len);
+        } else {
+            by_lines::<false>(from, to, len);
+        }
+    }
+}
+
+/// Copies straight to memory, without first taking each line of `to` from the cache that has it. They are equally long.
+pub fn copy_past_caches(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: they are slices, and one is exclusive.
+    unsafe { by_lines::<true>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise is the same.
+    unsafe { ptr::copy_nonoverlapping(from, to, len) };
+}
+
+#[cfg(target_arch = "x86_64")]
+unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::{asm, x86_64::_mm_sfence};
+
+    // In assembly, because the compiler turns such a loop back into a call of the C library.
+    macro_rules! lines {
+        ($range:expr, $($instruction:literal),*) => {
+            asm!(
+                "2:", $($instruction,)* "add rdx, 64", "cmp rdx, rcx", "jb 2b", "vzeroupper",
+                in("rsi") from, in("rdi") to, inout("rdx") $range.start => _, in("rcx") $range.end,
+                clobber_abi("C"), options(nostack),
+            )
+        };
+    }
+    let head = to.addr().wrapping_neg() % CACHE_LINE;
+    let body = head..head + len.saturating_sub(head) / CACHE_LINE * CACHE_LINE;
+    // SAFETY: the body is one or more whole, aligned lines of `to`, and the processor has the instructions.
+    unsafe {
+        if body.is_empty() || !is_x86_feature_detected!("avx") {
+            return ptr::copy_nonoverlapping(from, to, len);
+        }
+        ptr::copy_nonoverlapping(from, to, head);
+        // Processors from before VBMI slow their clocks for the widest vectors.
+        match (is_x86_feature_detected!("avx512vbmi"), STREAMS) {
+            (true, false) => lines!(body, "vmovups zmm0, [rsi + rdx]", "vmovaps [rdi + rdx], zmm0"),
+            (true, true) => lines!(body, "vmovups zmm0, [rsi + rdx]", "vmovntps [rdi + rdx], zmm0"),
+            (false, false) => lines!(
+                body,
+                "vmovups ymm0, [rsi + rdx]",
+                "vmovups ymm1, [rsi + rdx + 32]",
+                "vmovaps [rdi + rdx], ymm0",
+                "vmovaps [rdi + rdx + 32], ymm1"
+            ),
+            (false, true) => lines!(
+                body,
+                "vmovups ymm0, [rsi + rdx]",
+                "vmovups ymm1, [rsi + rdx + 32]",
+                "vmovntps [rdi + rdx], ymm0",
+                "vmovntps [rdi + rdx + 32], ymm1"
+            ),
+        }
+        ptr::copy_nonoverlapping(from.add(body.end), to.add(body.end), len - body.end);
+        if STREAMS {
+            // Such stores are not ordered by a later release.
+            _mm_sfence();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_alignment_of_both_ends_copies_just_its_bytes() {
+        let source = Vec::from_iter((0..2 * LONG).map(|index| (index % 251) as u8));
+        // SAFETY: they are equally long slices.
+        let plain = |from: &[u8], to: &mut [u8]| unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+        for method in [plain, copy_past_caches] {
+            for len in [0, 1, 63, 64, 65, 127, 128, LONG - 1, LONG, LONG + 77] {
+                for (from, to) in [0, 1, 16].into_iter().flat_map(|from| (0..=CACHE_LINE).map(move |to| (from, to))) {
+                    let (mut target, mut expected) = (vec![255; 2 * LONG], vec![255; 2 * LONG]);
+                    method(&source[from..][..len], &mut target[to..][..len]);
+                    expected[to..][..len].copy_from_slice(&source[from..][..len]);
+                    assert!(target == expected, "{len} bytes from {from} to {to}");
+                }
+            }
+        }
+    }
+}
