@@ -72,7 +72,7 @@ impl Protocol {
 
     /// The frame that tells `rank`, just before its link closes, that this is no exit. It may not get through.
     pub fn dismissal(&self, rank: Rank) -> Option<Frame> {
-        let (how, _) = *self.peers.get(rank)?.departure.as_ref()?;
+        let (how, _) = *self.peers.get(rank).filter(|peer| !peer.said_goodbye)?.departure.as_ref()?;
         (how != Departure::Left && self.expelled_by.is_none()).then_some(Frame::Departed { rank, how })
     }
 

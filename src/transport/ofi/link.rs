@@ -55,6 +55,9 @@ impl OfiLink {
         let (token, name) = fabric.with_open(|router| router.add_route(meeting.peer()))?;
         let mut link = Self { capabilities: super::capabilities(max_msg_size), fabric, token, tether, end: None };
 
+        if !link.fabric.facts.reaches_other_hosts {
+            link.fabric.housemates.enrol(&name);
+        }
         let ours = Introduction { provider, name, token, max_msg_size };
         let theirs = Introduction::from_bytes(&meeting.exchange(&ours.to_bytes()).await?);
         let theirs = theirs.ok().filter(|theirs| theirs.max_msg_size >= MIN_MSG_SIZE);
@@ -69,6 +72,7 @@ impl OfiLink {
             )));
         }
         link.capabilities = super::capabilities(max_msg_size.min(theirs.max_msg_size));
+        link.fabric.housemates.hold(&theirs.name);
         link.fabric.with_open(|router| router.aim_route(token, &theirs.name, theirs.token))?;
         // Neither sends before the other has its address, which some providers need to take a message.
         meeting.exchange(&[]).await?;

@@ -5,6 +5,7 @@
 //! tokens are exchanged over a link's [tether](super::tether), which also tells of death.
 
 mod endpoint;
+mod housemates;
 mod link;
 mod object;
 mod provider;
@@ -23,6 +24,7 @@ use std::{
 use async_trait::async_trait;
 
 use self::{
+    housemates::Housemates,
     link::OfiLink,
     provider::{Facts, Info},
     route::STAMP,
@@ -102,6 +104,7 @@ impl Limits {
 struct Fabric {
     /// `None` once the rank has left.
     router: Mutex<Option<Router>>,
+    housemates: Housemates,
     facts: Facts,
     limits: Limits,
     /// Wakes the executor when another thread has read completions.
@@ -158,7 +161,15 @@ impl Hub for Fabric {
     }
 
     fn close(&self) {
-        self.lock().take();
+        if let Some(router) = self.lock().take() {
+            self.housemates.leave(router);
+        }
+    }
+}
+
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        self.close();
     }
 }
 
@@ -173,7 +184,16 @@ impl Ofi {
         tracing::debug!(?facts, can_sleep = descriptor.is_some(), "libfabric endpoint opened");
         let (router, last_active) = (Mutex::new(Some(router)), Mutex::new(Instant::now()));
         let (bell, patience) = (Bell::new()?, options.peer_timeout / 2);
-        Ok(Self(Arc::new(Fabric { router, facts, limits, bell, descriptor, last_active, patience })))
+        Ok(Self(Arc::new(Fabric {
+            router,
+            housemates: Housemates::default(),
+            facts,
+            limits,
+            bell,
+            descriptor,
+            last_active,
+            patience,
+        })))
     }
 }
 
