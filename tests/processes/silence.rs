@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allhands::{Communicator, ErrorKind::PeerFailed, Rank, op};
+use allhands::{Communicator, ErrorKind::PeerFailed, Layout, Rank, op};
 use futures::StreamExt;
 use rustix::process::Signal;
 
@@ -102,7 +102,9 @@ fn stop_mid_transfer(sleeper: Rank) {
             stop(sleeper);
             receive.await.map(drop).unwrap_err()
         } else {
-            world.send(0, 0, endless_message(1)).await.unwrap_err()
+            // Only its sender can copy a message with a gap. A receiver could finish any other while its sender sleeps.
+            let halves = Layout::vector(0, 2, ENDLESS / 2 - usize::from(is_sleeper), ENDLESS / 2).unwrap();
+            world.send(0, 0, halves.over(endless_message(1))).await.unwrap_err()
         };
         assert_blames(&error, PeerFailed, other);
         if is_sleeper {
