@@ -47,7 +47,7 @@ impl Communicator {
     }
 
     /// As [`Self::call`], for an algorithm that takes a payload. `collective` names the call, given that one's bytes.
-    pub(super) fn call_with<P: Payload, T, F: Future<Output = Completion> + Send + 'static>(
+    pub(super) fn call_with<P: Payload, T: Send, F: Future<Output = Completion> + Send + 'static>(
         &self,
         data: P,
         collective: impl FnOnce(usize) -> Result<Collective>,
@@ -69,13 +69,13 @@ impl Communicator {
 
     /// Ends a call whose arguments are wrong. The other ranks would wait for this one for ever, so they are told.
     #[cold]
-    pub(super) fn refuse<T>(&self, error: Error, buffer: Option<Region>, output: Output<T>) -> Operation<T> {
+    pub(super) fn refuse<T: Send>(&self, error: Error, buffer: Option<Region>, output: Output<T>) -> Operation<T> {
         self.engine().intervene(|core| core.protocol.break_for(self.group().id, &error));
         self.ended(Err(error), buffer.map_or(Content::Nothing, Content::Target), output)
     }
 
     #[inline]
-    pub(super) fn call_in_rounds<T>(
+    pub(super) fn call_in_rounds<T: Send>(
         &self,
         signature: Signature,
         buffer: Region,
@@ -90,7 +90,7 @@ impl Communicator {
     }
 
     #[inline(never)]
-    pub(super) fn call_in_star<T>(
+    pub(super) fn call_in_star<T: Send>(
         &self,
         signature: Signature,
         buffer: Region,
@@ -101,7 +101,7 @@ impl Communicator {
     }
 
     /// Starts an algorithm that works in `buffer`.
-    pub(super) fn call_in<T, F: Future<Output = Completion> + Send + 'static>(
+    pub(super) fn call_in<T: Send, F: Future<Output = Completion> + Send + 'static>(
         &self,
         signature: Signature,
         mut buffer: Region,
@@ -117,7 +117,7 @@ impl Communicator {
     }
 
     /// Starts an algorithm that makes its own result, unless the arguments gave no signature.
-    pub(super) fn call<T, F: Future<Output = Completion> + Send + 'static>(
+    pub(super) fn call<T: Send, F: Future<Output = Completion> + Send + 'static>(
         &self,
         signature: Result<Signature>,
         output: Output<T>,

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     Error, Progress, Result,
+    memory::Parcel,
     progress::Wait,
     protocol::{Completion, Content, Findings, OpId},
 };
@@ -28,26 +29,23 @@ use crate::{
 /// - A dropped receive consumes nothing. Its message returns to its place, and is matched again.
 #[must_use = "an operation goes on without being awaited, but its result and any error are lost"]
 pub struct Operation<T> {
-    state: State,
-    /// Turns the completion into what the verb returns.
-    output: Output<T>,
+    state: State<T>,
 }
 
+/// Turns the completion into what the verb returns.
 pub(super) type Output<T> = fn(Completion) -> Result<T>;
 
-enum State {
-    /// It succeeded within its call, having moved this many bytes.
+enum State<T> {
+    /// It ended within its call.
     Ended {
-        moved: usize,
-        content: Content,
-
+        /// Taken by the poll that resolves it.
+        result: Option<Parcel<Result<T>>>,
+        /// The bytes that it moved, if it succeeded.
+        total: Option<usize>,
         /// Its first poll is to yield, unless another has by then.
         tired: Option<Arc<Member>>,
     },
-    Refused(Error, Content),
-    UnderWay(UnderWay),
-    /// With the total, if it succeeded.
-    Resolved(Option<usize>),
+    UnderWay(UnderWay, Output<T>),
 }
 
 struct UnderWay {
@@ -86,22 +84,28 @@ impl Communicator {
 
     #[inline(always)]
     fn under_way<T>(&self, wait: Wait, timeout: Option<Box<Timeout>>, output: Output<T>) -> Operation<T> {
-        let state = State::UnderWay(UnderWay { member: self.member.clone(), wait, stage: Stage::Waiting, timeout });
-        Operation { state, output }
+        let under_way = UnderWay { member: self.member.clone(), wait, stage: Stage::Waiting, timeout };
+        Operation { state: State::UnderWay(under_way, output) }
+    }
+
+    /// An operation that has succeeded within its call.
+    #[inline(always)]
+    pub(super) fn ready<T: Send>(&self, value: T, moved: usize) -> Operation<T> {
+        let tired = self.engine().is_time_to_yield(moved).then(|| self.member.clone());
+        Operation { state: State::Ended { result: Some(Parcel::new(Ok(value))), total: Some(moved), tired } }
     }
 
     #[inline(always)]
-    pub(super) fn ended<T>(&self, sent: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
-        let state = match sent {
-            Ok(moved) => State::Ended {
-                moved,
-                content,
-                tired: self.engine().is_time_to_yield(moved).then(|| self.member.clone()),
-            },
-            Err(error) if self.group().is_whole_job() => State::Refused(error, content),
-            Err(error) => State::Refused(self.group().renumber(&error), content),
-        };
-        Operation { state, output }
+    pub(super) fn ended<T: Send>(&self, moved: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
+        let len = *moved.as_ref().unwrap_or(&0);
+        let error =
+            moved.err().map(|error| if self.group().is_whole_job() { error } else { self.group().renumber(&error) });
+        match output(Completion { error, len, ..Completion::of(content) }) {
+            Ok(value) => self.ready(value, len),
+            failure => {
+                Operation { state: State::Ended { result: Some(Parcel::new(failure)), total: None, tired: None } }
+            }
+        }
     }
 }
 
@@ -109,11 +113,11 @@ impl<T> Operation<T> {
     /// A live count of this operation's bytes. It outlasts the operation, and does not borrow it.
     pub fn progress(&self) -> Progress {
         match &self.state {
-            State::UnderWay(UnderWay { member, wait, stage: Stage::Waiting, .. }) => {
+            State::UnderWay(UnderWay { member, wait, stage: Stage::Waiting, .. }, _) => {
                 member.engine().lock().protocol.operations[wait.op].tally.watch()
             }
-            &State::Ended { moved: total, .. } | &State::Resolved(Some(total)) => Progress::new(total, Some(total)),
-            State::Refused(..) | State::UnderWay(_) | State::Resolved(None) => Progress::new(0, None),
+            State::UnderWay(..) => Progress::new(0, None),
+            &State::Ended { total, .. } => Progress::new(total.unwrap_or(0), total),
         }
     }
 }
@@ -170,31 +174,30 @@ impl<T> Future for Operation<T> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T>> {
-        let Self { state, output } = self.get_mut();
-        let mut done = Completion::default();
+        let state = &mut self.get_mut().state;
         match state {
-            State::UnderWay(under_way) => ready!(under_way.poll(&mut done, cx)),
-            State::Ended { moved, content, tired } => {
+            State::UnderWay(under_way, output) => {
+                let mut done = Completion::default();
+                ready!(under_way.poll(&mut done, cx));
+                let total = done.error.is_none().then_some(done.len);
+                // While the operation still keeps its job.
+                let result = output(done);
+                *state = State::Ended { result: None, total, tired: None };
+                Poll::Ready(result)
+            }
+            State::Ended { result, tired, .. } => {
                 if let Some(member) = tired.take().filter(|member| member.engine().is_time_to_yield(0)) {
                     return member.engine().step_aside(cx);
                 }
-                done.len = *moved;
-                mem::swap(&mut done.content, content);
+                result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))
             }
-            State::Refused(error, content) => done = Completion::failed(error.clone(), mem::take(content)),
-            State::Resolved(_) => return Poll::Pending,
         }
-        let total = done.error.is_none().then_some(done.len);
-        // While the operation still keeps its job.
-        let result = output(done);
-        *state = State::Resolved(total);
-        Poll::Ready(result)
     }
 }
 
 impl<T> FusedFuture for Operation<T> {
     fn is_terminated(&self) -> bool {
-        matches!(self.state, State::Resolved(_))
+        matches!(self.state, State::Ended { result: None, .. })
     }
 }
 

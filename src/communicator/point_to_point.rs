@@ -156,7 +156,7 @@ impl Communicator {
     }
 
     #[inline]
-    fn send_with<P: Payload, T>(&self, to: Rank, tag: Tag, data: P, output: Output<T>) -> Operation<T> {
+    fn send_with<P: Payload, T: Send>(&self, to: Rank, tag: Tag, data: P, output: Output<T>) -> Operation<T> {
         let len = P::view(&data).map_or(0, |view| view.len());
         match self.in_job(to).and_then(|to| Ok((to, self.start_send(to, tag, data)?))) {
             Ok((to, Some(op))) => self.wait_for(op, None, Purpose::Send { to, tag }, output),
@@ -185,7 +185,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn receive<F: Select<Rank>, G: Select<Tag>, T>(
+    fn receive<F: Select<Rank>, G: Select<Tag>, T: Send>(
         &self,
         from: F,
         tag: G,

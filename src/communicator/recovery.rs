@@ -67,7 +67,7 @@ impl Communicator {
         self.wait_for_agreement(begun, Collective::Shrink, shrunken)
     }
 
-    fn wait_for_agreement<T>(
+    fn wait_for_agreement<T: Send>(
         &self,
         begun: Result<(OpId, CallId)>,
         collective: Collective,

@@ -93,7 +93,13 @@ impl Communicator {
         self.scan_as(Prefix::Exclusive, buffer, Operator::new(op), output)
     }
 
-    fn scan_as<B: Target, T>(&self, prefix: Prefix, buffer: B, operator: Operator, output: Output<T>) -> Operation<T> {
+    fn scan_as<B: Target, T: Send>(
+        &self,
+        prefix: Prefix,
+        buffer: B,
+        operator: Operator,
+        output: Output<T>,
+    ) -> Operation<T> {
         let (buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
         let collective = match prefix {

@@ -81,7 +81,12 @@ impl Communicator {
         self.open_window::<P::Item, _>(Collective::Expose, self.keep(data).map(Pane::read_only), opened)
     }
 
-    fn open_window<T: Element, W>(&self, collective: Collective, own: Result<Pane>, output: Output<W>) -> Operation<W> {
+    fn open_window<T: Element, W: Send>(
+        &self,
+        collective: Collective,
+        own: Result<Pane>,
+        output: Output<W>,
+    ) -> Operation<W> {
         let signature = calls::signature::<T>(collective)
             .and_then(|signature| own.as_ref().map(|_| signature).map_err(Error::clone));
         // A call that was dropped must not keep this rank in the job.
@@ -138,7 +143,27 @@ impl<T: Element> ReadWindow<T> {
 
     /// Fills `buffer` with elements of rank `from`. After a failure, the error [holds it](Error::take_buffer).
     #[inline(always)]
-    pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, buffer: B) -> Operation<B> {
+    pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, mut buffer: B) -> Operation<B> {
+        if let Some(bytes) = B::bytes(&mut buffer)
+            && let Some(pane) = self.at_hand(from, offset, bytes.len())
+        {
+            pane.read(offset * size_of::<T>(), bytes);
+            let len = bytes.len();
+            return self.world.ready(buffer, len);
+        }
+        self.get_into_region(from, offset, buffer)
+    }
+
+    /// The part of `rank`, if an access to `bytes` of it is allowed, and is just a copy within the call.
+    #[inline(always)]
+    fn at_hand(&self, rank: Rank, offset: usize, bytes: usize) -> Option<&Pane> {
+        let part = self.parts.get(rank)?;
+        let end = offset.checked_mul(size_of::<T>())?.checked_add(bytes)?;
+        part.pane.as_ref().filter(|_| end <= part.len && bytes <= COPIED_AT_ONCE && !self.world.engine().is_troubled())
+    }
+
+    #[inline(never)]
+    fn get_into_region<B: Target<Item = T>>(&self, from: Rank, offset: usize, buffer: B) -> Operation<B> {
         let (buffer, checked) = B::into_region(buffer);
         match checked.and_then(|()| self.site(from, offset, buffer.len() / size_of::<T>())) {
             Ok(site) => self.read(site, buffer, calls::buffer),
@@ -171,15 +196,14 @@ impl<T: Element> ReadWindow<T> {
     }
 
     #[cold]
-    fn refuse<R>(&self, error: Error, output: Output<R>) -> Operation<R> {
+    fn refuse<R: Send>(&self, error: Error, output: Output<R>) -> Operation<R> {
         self.world.ended(Err(error), Content::Nothing, output)
     }
 
-    #[inline(always)]
-    fn read<R>(&self, site: Site, mut into: Region, output: Output<R>) -> Operation<R> {
+    fn read<R: Send>(&self, site: Site, mut into: Region, output: Output<R>) -> Operation<R> {
         match site.pane {
             Some(pane) if site.len <= COPIED_AT_ONCE => {
-                pane.read(site.offset, &mut into);
+                pane.read_into(site.offset, &mut into);
                 self.world.ended(Ok(site.len), Content::Target(into), output)
             }
             Some(pane) => self.copy(site.owner, pane.source(site.offset..site.offset + site.len), into, output),
@@ -192,12 +216,12 @@ impl<T: Element> ReadWindow<T> {
         self.world.wait_for(op, None, Purpose::Access { owner }, output)
     }
 
-    fn ask<R>(&self, site: Site, sink: Sink, output: Output<R>) -> Operation<R> {
+    fn ask<R: Send>(&self, site: Site, sink: Sink, output: Output<R>) -> Operation<R> {
         self.request(&site, Verb::Get, Span::copy_of(&(site.len as u64).to_le_bytes()), sink, output)
     }
 
     /// A write counts what it has sent, and anything else what it has received.
-    fn request<R>(&self, site: &Site, verb: Verb, operands: Span, sink: Sink, output: Output<R>) -> Operation<R> {
+    fn request<R: Send>(&self, site: &Site, verb: Verb, operands: Span, sink: Sink, output: Output<R>) -> Operation<R> {
         let Communicator { scope, usage, .. } = &self.world;
         let (tag, role) = (usage.calls.fetch_add(1, Ordering::Relaxed), Role::Request { verb, offset: site.offset });
         let envelope = Envelope { scope: *scope, tag, element: ElementType::of::<T>(), role };
@@ -226,6 +250,17 @@ impl<T: Element> Window<T> {
     /// Writes `data` to the elements of rank `to` from `offset` on.
     #[inline(always)]
     pub fn put(&self, to: Rank, offset: usize, data: impl Payload<Item = T>) -> Operation<()> {
+        self.put_payload(to, offset, data)
+    }
+
+    #[inline(always)]
+    fn put_payload<P: Payload>(&self, to: Rank, offset: usize, data: P) -> Operation<()> {
+        if let Ok(view) = P::view(&data)
+            && let Some(pane) = self.at_hand(to, offset, view.len())
+        {
+            pane.write(offset * size_of::<T>(), &view, None);
+            return self.world.ready((), view.len());
+        }
         self.write(to, offset, data, Verb::Put).unwrap_or_else(|error| self.refuse(error, operation::unit))
     }
 
@@ -241,7 +276,6 @@ impl<T: Element> Window<T> {
         self.write(to, offset, data, verb).unwrap_or_else(|error| self.refuse(error, operation::unit))
     }
 
-    #[inline(always)]
     fn write<P: Payload>(&self, to: Rank, offset: usize, data: P, verb: Verb) -> Result<Operation<()>> {
         let site = self.site(to, offset, P::view(&data)?.len() / size_of::<T>())?;
         let Some(pane) = site.pane else {
@@ -259,7 +293,7 @@ impl<T: Element> Window<T> {
             }
             Err(data) => {
                 pane.write(site.offset, &P::view(&data)?, combiner);
-                Ok(self.world.ended(Ok(site.len), Content::Nothing, operation::unit))
+                Ok(self.world.ready((), site.len))
             }
         }
     }
@@ -282,7 +316,6 @@ impl Window<u64> {
     fn update(&self, at: Rank, offset: usize, verb: Verb, operands: &[u64]) -> Operation<u64> {
         let output: Output<_> = |done| match (done.error, done.content) {
             (Some(error), _) => Err(error),
-            (None, Content::Word(found)) => Ok(found),
             (None, Content::Data(found)) => Ok(u64::from_le(bytemuck::pod_read_unaligned(&found))),
             (None, _) => unreachable!("a reply has the length that was asked for"),
         };
@@ -295,7 +328,7 @@ impl Window<u64> {
             return self.request(&site, verb, Span::copy_of(&operands), Sink::Data, output);
         };
         let found = update_word(word, verb, [operands[0], operands[operands.len() - 1]]);
-        self.world.ended(Ok(site.len), Content::Word(found), output)
+        self.world.ready(found, site.len)
     }
 }
 

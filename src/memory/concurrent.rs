@@ -56,6 +56,16 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::read_volatile(&raw const COPY)(from, to, len) };
 }
 
+/// Copies past the caches.
+///
+/// # Safety
+/// Both have `len` bytes. Each is the caller's own to read or write, or is as for [`read`].
+pub unsafe fn stream(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
+    static STREAM: unsafe fn(*const u8, *mut u8, usize) = super::copy::stream;
+    // SAFETY: as for `copy`.
+    unsafe { ptr::read_volatile(&raw const STREAM)(from.as_ptr(), to.as_ptr(), len) };
+}
+
 /// # Safety
 /// As many bytes are allocated at `start`, and everyone who touches them does so through this module.
 #[inline]

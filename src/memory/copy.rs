@@ -6,6 +6,9 @@ use std::ptr;
 const LONG: usize = 2 << 10;
 const CACHE_LINE: usize = 64;
 
+/// The front of a destination this long has left the caches before its end is written, so it is best written past them.
+pub const OUTGROWS_CACHES: usize = 8 << 20;
+
 /// As `ptr::copy_nonoverlapping`.
 #[inline(always)]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
@@ -18,7 +21,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe {
-        if to.addr().wrapping_sub(from.addr()).is_multiple_of(CACHE_LINE) {
+        if to.addr().wrapping_sub(from.addr()).is_multiple_of(CACHE_LINE) || !minds_alignment() {
             ptr::copy_nonoverlapping(from, to, len);
         } else {
             by_lines::<false>(from, to, len);
@@ -26,11 +29,25 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Only AMD's processors have SSE4a. On Intel's, `rep movsb` is quicker than vectors whatever the alignment.
+fn minds_alignment() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// As `ptr::copy_nonoverlapping`, and as [`copy_past_caches`].
+pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise is the same.
+    unsafe { by_lines::<true>(from, to, len) };
+}
+
 /// Copies straight to memory, without first taking each line of `to` from the cache that has it. They are equally long.
 pub fn copy_past_caches(from: &[u8], to: &mut [u8]) {
     assert_eq!(from.len(), to.len());
     // SAFETY: they are slices, and one is exclusive.
-    unsafe { by_lines::<true>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+    unsafe { stream(from.as_ptr(), to.as_mut_ptr(), to.len()) };
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -97,7 +114,9 @@ mod tests {
         let source = Vec::from_iter((0..2 * LONG).map(|index| (index % 251) as u8));
         // SAFETY: they are equally long slices.
         let plain = |from: &[u8], to: &mut [u8]| unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) };
-        for method in [plain, copy_past_caches] {
+        // SAFETY: as above.
+        let lines = |from: &[u8], to: &mut [u8]| unsafe { by_lines::<false>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+        for method in [plain, lines, copy_past_caches] {
             for len in [0, 1, 63, 64, 65, 127, 128, LONG - 1, LONG, LONG + 77] {
                 for (from, to) in [0, 1, 16].into_iter().flat_map(|from| (0..=CACHE_LINE).map(move |to| (from, to))) {
                     let (mut target, mut expected) = (vec![255; 2 * LONG], vec![255; 2 * LONG]);

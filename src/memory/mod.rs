@@ -25,6 +25,7 @@ mod landing;
 mod layout;
 mod mapping;
 mod pane;
+mod parcel;
 mod payload;
 mod place;
 mod region;
@@ -44,6 +45,7 @@ pub use self::{
     layout::Layout,
     mapping::{Mapping, sealed_memfd},
     pane::Pane,
+    parcel::Parcel,
     payload::Payload,
     region::{Region, Whole},
     span::{Access, Lease, Span, Surrendered},

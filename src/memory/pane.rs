@@ -2,6 +2,7 @@
 
 use std::{
     ops::Range,
+    ptr::NonNull,
     sync::atomic::{AtomicU64, Ordering, fence},
 };
 
@@ -72,17 +73,33 @@ impl Pane {
         unsafe { Region::concurrent(self.memory.slice(range), self.touch(combiner)) }
     }
 
-    /// As copying from [`Self::source`], with no allocation for contiguous bytes.
+    /// As copying from [`Self::source`], with no allocation.
     #[inline(always)]
-    pub fn read(&self, offset: usize, into: &mut Region) {
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
         let range = offset..offset + into.len();
-        if self.is_writable && into.is_contiguous() {
+        if self.is_writable {
             // SAFETY: the bytes are kept, and touched only through panes.
-            unsafe { concurrent::read(self.memory.place().slice(range).bytes().cast(), into, self.element) };
+            unsafe { concurrent::read(self.start_of(range), into, self.element) };
         } else {
-            into.copy_from(&self.source(range).view());
+            self.memory.view().slice(range).pack_into(into);
         }
         fence(Ordering::Acquire);
+    }
+
+    /// Likewise into bytes that may be scattered.
+    pub fn read_into(&self, offset: usize, into: &mut Region) {
+        if into.is_contiguous() {
+            return self.read(offset, into);
+        }
+        into.copy_from(&self.source(offset..offset + into.len()).view());
+        fence(Ordering::Acquire);
+    }
+
+    /// The pane is writable.
+    #[inline(always)]
+    fn start_of(&self, range: Range<usize>) -> NonNull<u8> {
+        assert!(range.start <= range.end && range.end <= self.len());
+        self.memory.place().bytes().cast().map_addr(|address| address.saturating_add(range.start))
     }
 
     /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns.
@@ -91,9 +108,7 @@ impl Pane {
         let range = offset..offset + from.len();
         match from.as_bytes().filter(|_| self.is_writable) {
             // SAFETY: as for `read`.
-            Some(bytes) => unsafe {
-                concurrent::write(self.memory.place().slice(range).bytes().cast(), bytes, self.touch(combiner))
-            },
+            Some(bytes) => unsafe { concurrent::write(self.start_of(range), bytes, self.touch(combiner)) },
             None => self.destination(range, combiner).copy_from(from),
         }
         fence(Ordering::SeqCst);
@@ -105,7 +120,7 @@ impl Pane {
         let end = offset
             .checked_add(size_of::<u64>())
             .filter(|&end| self.element == size_of::<u64>() && end <= self.len())?;
-        let word = self.memory.place().slice(offset..end).bytes().cast::<AtomicU64>();
+        let word = self.start_of(offset..end).cast::<AtomicU64>();
         // SAFETY: as for `read`.
         Some(word).filter(|word| word.is_aligned()).map(|word| unsafe { word.as_ref() })
     }

@@ -216,6 +216,26 @@ impl Place {
         }
     }
 
+    /// As `copy_from`, but past the caches if both lie in one piece.
+    ///
+    /// # Safety
+    /// As for [`Self::unpack`].
+    pub unsafe fn stream_from(&self, source: &View) {
+        assert_eq!(source.len(), self.len);
+        let is_plain = |place: &Self| {
+            matches!(place.scattering.as_deref(), None | Some(Scattering::Concurrent(Touch { combiner: None, .. })))
+        };
+        let from = source.place();
+        // SAFETY: as the caller says. Only two parts of a window could overlap, and one of these is contiguous.
+        unsafe {
+            if is_plain(self) && is_plain(from) && (self.is_contiguous() || from.is_contiguous()) {
+                concurrent::stream(from.start, self.start, self.len);
+            } else {
+                self.copy_from(source);
+            }
+        }
+    }
+
     #[inline(never)]
     unsafe fn copy_by_bounces(&self, source: &View) {
         assert_eq!(source.len(), self.len);

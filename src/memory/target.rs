@@ -23,6 +23,11 @@ pub(super) mod sealed {
         fn into_region(target: Self) -> (Region, Result<()>);
         /// Undoes `into_region`.
         fn from_region(region: Region) -> Self;
+
+        /// Its bytes, for an operation that ends within its call. `None` if they may be scattered.
+        fn bytes(_target: &mut Self) -> Option<&mut [u8]> {
+            None
+        }
     }
 }
 
@@ -33,8 +38,13 @@ fn convert<A, B>(value: A, conversion: impl FnOnce(A) -> B) -> B {
 }
 
 macro_rules! targets {
-    ($([$($generics:tt)*] $type:ty => $item:ty, $into:expr, $from:expr;)*) => { $(
+    ($([$($generics:tt)*] $type:ty => $item:ty, $elements:expr, $into:expr, $from:expr;)*) => { $(
         impl<$($generics)*> sealed::Target for $type {
+            #[inline(always)]
+            fn bytes(target: &mut Self) -> Option<&mut [u8]> {
+                bytemuck::try_cast_slice_mut::<$item, u8>($elements(target)).ok()
+            }
+
             #[inline(always)]
             fn into_region(target: Self) -> (Region, Result<()>) {
                 (convert(target, $into), Ok(()))
@@ -62,15 +72,16 @@ fn unbox_inline<V: Element>(region: Region) -> V {
 }
 
 targets! {
-    [T: Element] Vec<T> => T, Region::from_vec, Region::into_vec;
-    [T: Element] Box<[T]> => T, |boxed: Self| Region::from_vec(boxed.into_vec()), |region: Region| region.into_vec().into();
-    [T: Element] Buffer<T> => T, Buffer::into_region, Buffer::new;
-    [T: Element, const N: usize] [T; N] => T, box_inline, unbox_inline;
-    [] BytesMut => u8, Region::from_bytes, Region::into_bytes;
+    [T: Element] Vec<T> => T, AsMut::as_mut, Region::from_vec, Region::into_vec;
+    [T: Element] Box<[T]> => T, AsMut::as_mut,
+        |boxed: Self| Region::from_vec(boxed.into_vec()), |region: Region| region.into_vec().into();
+    [T: Element] Buffer<T> => T, AsMut::as_mut, Buffer::into_region, Buffer::new;
+    [T: Element, const N: usize] [T; N] => T, AsMut::as_mut, box_inline, unbox_inline;
+    [] BytesMut => u8, AsMut::as_mut, Region::from_bytes, Region::into_bytes;
 }
 
 macro_rules! scalars {
-    ($($type:ty)*) => { targets!($([] $type => $type, box_inline, unbox_inline;)*); };
+    ($($type:ty)*) => { targets!($([] $type => $type, std::slice::from_mut, box_inline, unbox_inline;)*); };
 }
 
 scalars!(u8 u16 u32 u64 usize i8 i16 i32 i64 f32 f64);

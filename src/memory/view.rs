@@ -32,6 +32,10 @@ impl<'a> View<'a> {
         self.place.len()
     }
 
+    pub(super) fn place(&self) -> &Place {
+        &self.place
+    }
+
     /// `None` if they are scattered.
     #[inline]
     pub fn as_bytes(&self) -> Option<&'a [u8]> {

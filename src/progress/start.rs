@@ -46,7 +46,16 @@ impl Engine {
     }
 
     pub fn send(&self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
-        self.begin(|protocol| protocol.send(to, envelope, data, parent))
+        let mut core = self.lock();
+        let Core { ports, protocol, .. } = &mut *core;
+        if protocol.lacks_credit(to, data.len()) {
+            // A task that only sends would never read the credit that has come back, and would offer every message.
+            ports.poll(protocol, false);
+        }
+        let op = protocol.send(to, envelope, data, parent);
+        core.push_out();
+        self.disarm(&mut core);
+        op
     }
 
     #[inline(always)]

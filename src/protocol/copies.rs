@@ -122,7 +122,7 @@ impl Copy {
             Work::Write { chunk, from } => chunk.memory.write(&from.view(), chunk.remote()),
             Work::Local(Local { data, target, copied, .. }) => {
                 let range = *copied..data.len().min(*copied + LARGEST_CHUNK);
-                target.copy_at(range.start, &data.view().slice(range.clone()));
+                target.copy_piece(range.start, &data.view().slice(range.clone()), data.len());
                 range.len()
             }
             Work::Pack(pack, codec) => return pack.run(codec),

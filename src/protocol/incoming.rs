@@ -147,7 +147,10 @@ impl Protocol {
         offset: usize,
         bytes: &[u8],
     ) -> Result<(), Violation> {
-        self.place_of(rank, id, offset, bytes.len()).ok_or("it sent a fragment that belongs nowhere")?.unpack(0, bytes);
+        let mut place =
+            self.place_of(rank, id, offset, bytes.len()).ok_or("it sent a fragment that belongs nowhere")?;
+        place.copy_piece(0, &bytes.into(), self.peers.at(rank).incoming[&id].len);
+        drop(place);
         self.fragment_landed(rank, id, bytes.len());
         Ok(())
     }

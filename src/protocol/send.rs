@@ -105,6 +105,12 @@ impl Protocol {
         }
     }
 
+    /// Whether only a lack of credit keeps a message of `len` bytes from going at once.
+    pub fn lacks_credit(&mut self, to: Rank, len: usize) -> bool {
+        let peer = self.peers.at(to);
+        peer.eager_size.is_some_and(|limit| len <= limit) && cost(len) > peer.credit
+    }
+
     /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
     pub fn send(&mut self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
         let op = self.operations.begin(State::Running, parent, data.len(), 0);

@@ -44,7 +44,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-fn finish<T>(mut operation: Operation<T>) -> T {
+pub fn finish<T>(mut operation: Operation<T>) -> T {
     let start = std::time::Instant::now();
     loop {
         match (&mut operation).now_or_never() {

@@ -26,6 +26,7 @@ mod silence;
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;
 mod stuck;
+mod system_calls;
 mod windows;
 
 use std::{

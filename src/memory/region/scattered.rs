@@ -5,7 +5,7 @@ use std::{mem, ptr::NonNull, sync::Arc};
 use super::{Backing, Keeper, Region};
 use crate::{
     Result,
-    memory::{Layout, Span, View, concurrent::Touch, place::Place},
+    memory::{Layout, Span, View, concurrent::Touch, copy::OUTGROWS_CACHES, place::Place},
 };
 
 impl Region {
@@ -114,6 +114,15 @@ impl Region {
     pub fn copy_at(&mut self, offset: usize, source: &View) {
         // SAFETY: as for `unpack`.
         unsafe { self.place.slice(offset..offset + source.len()).copy_from(source) };
+    }
+
+    /// As [`Self::copy_at`], for one piece of a copy of `whole` bytes.
+    pub fn copy_piece(&mut self, offset: usize, source: &View, whole: usize) {
+        if whole < OUTGROWS_CACHES {
+            return self.copy_at(offset, source);
+        }
+        // SAFETY: as for `unpack`.
+        unsafe { self.place.slice(offset..offset + source.len()).stream_from(source) };
     }
 
     /// Swaps scattered bytes for a packed copy, and returns them.

@@ -11,13 +11,16 @@ const LONGEST: usize = 64 << 10;
 const SLOWEST_BYTES_PER_NS: usize = 14;
 /// An interrupt or a page fault spoils one sample now and then.
 const SLOW_IN_A_ROW: u8 = 2;
-/// Messages that go the other way before the ring is tried again.
-const RESTED: u8 = 64;
+/// Messages that go the other way before the ring is tried again. A try finds it cold and costs several messages' time,
+/// so each that fails doubles the rest.
+const SHORTEST_REST: u16 = 64;
+const LONGEST_REST: u16 = 2048;
 
 #[derive(Default)]
 pub struct Shortcut {
     slow: u8,
-    resting: u8,
+    resting: u16,
+    last_rest: u16,
 }
 
 impl Shortcut {
@@ -33,9 +36,14 @@ impl Shortcut {
     /// Notes how long `len` bytes took to write.
     pub fn record(&mut self, len: usize, time: Duration) {
         let is_slow = time > Duration::from_nanos((len / SLOWEST_BYTES_PER_NS) as u64);
-        self.slow = if is_slow { self.slow + 1 } else { 0 };
+        if !is_slow {
+            *self = Self::default();
+            return;
+        }
+        self.slow += 1;
         if self.slow == SLOW_IN_A_ROW {
-            *self = Self { slow: 0, resting: RESTED };
+            let rest = (2 * self.last_rest).clamp(SHORTEST_REST, LONGEST_REST);
+            *self = Self { slow: 0, resting: rest, last_rest: rest };
         }
     }
 }
@@ -59,7 +67,7 @@ mod tests {
 
     #[test]
     fn it_is_taken_while_it_is_quick_and_only_tried_now_and_then_while_it_is_not() {
-        assert_eq!([taken(&[2]), taken(&[2, 500]), taken(&[5]), taken(&[20])], [1000, 1000, 32, 32]);
+        assert_eq!([taken(&[2]), taken(&[2, 500]), taken(&[5]), taken(&[20])], [1000, 1000, 10, 10]);
         assert!(!Shortcut::default().is_open(LONGEST + 1));
     }
 }

@@ -1,0 +1,26 @@
+//! A value that is only carried.
+
+/// Is `Send`, `Sync` and `Unpin` whatever `T` is, so that generic code need not ask that of an operation's result.
+pub struct Parcel<T>(T);
+
+// SAFETY: one is made only of a value that is `Send`.
+unsafe impl<T> Send for Parcel<T> {}
+// SAFETY: a shared reference to it reaches nothing.
+unsafe impl<T> Sync for Parcel<T> {}
+
+impl<T> Unpin for Parcel<T> {}
+
+impl<T> Parcel<T> {
+    #[inline(always)]
+    pub fn new(value: T) -> Self
+    where
+        T: Send,
+    {
+        Self(value)
+    }
+
+    #[inline(always)]
+    pub fn open(self) -> T {
+        self.0
+    }
+}
