@@ -36,8 +36,10 @@ pub enum ErrorKind {
     Revoked,
     /// This rank has shut down.
     Closed,
-    /// The other side turned this rank away.
+    /// The other side turned this rank away, left its request unanswered, or stopped reading its stream.
     Refused,
+    /// The sender of a stream or a shuffle dropped it before its end.
+    Cut,
     /// A peer sent something that the wire format does not allow.
     Protocol,
     /// The operating system refused a resource.
@@ -136,6 +138,7 @@ impl From<Error> for io::Error {
             ErrorKind::Revoked => io::ErrorKind::ConnectionAborted,
             ErrorKind::Closed => io::ErrorKind::NotConnected,
             ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
+            ErrorKind::Cut => io::ErrorKind::UnexpectedEof,
             ErrorKind::Io => io::ErrorKind::Other,
         };
         io::Error::new(kind, error)

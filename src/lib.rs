@@ -46,14 +46,14 @@ mod wire;
 pub use self::{
     bootstrap::{Builder, Inspector},
     communicator::{
-        Any, Communicator, Failures, Key, Message, Operation, ReadWindow, Select, Status, Window, join, join_or_spawn,
-        local,
+        Any, Communicator, Failures, Key, Message, Operation, ReadWindow, Reader, Requests, Responder, Select,
+        ShuffleReceiver, ShuffleSender, Status, Window, Writer, join, join_or_spawn, local,
     },
     diagnosis::Diagnosis,
     error::{Error, ErrorKind, Result},
     launcher::{Launcher, new_secret},
     memory::{Buffer, Data, Element, Layout, Payload, Strided, Target},
-    protocol::{LinkStats, Paths, Progress},
+    protocol::{LinkStats, Paths, Progress, Stats},
     transport::{Capabilities, backends, custom as backend},
     wire::Compression,
 };

@@ -21,7 +21,12 @@ use crate::{
 impl Communicator {
     /// Resolves once every rank has called it.
     pub fn barrier(&self) -> Operation<()> {
-        let signature = Signature { collective: Collective::Barrier, element: ElementType::default() };
+        self.meet(Signature { collective: Collective::Barrier, element: ElementType::default() })
+    }
+
+    /// A barrier in which the ranks compare `signature`.
+    #[inline]
+    pub(super) fn meet(&self, signature: Signature) -> Operation<()> {
         if Star::suits(self.roster(), 0) {
             return self.call_in_star(signature, Region::default(), operation::unit, Share::Part);
         }

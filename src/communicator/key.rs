@@ -21,6 +21,10 @@ const BYTES: u8 = 0;
 const NATURAL: u8 = 1;
 const NEGATIVE: u8 = 2;
 const TUPLE: u8 = 3;
+const RESERVED: u8 = 4;
+
+/// A key of the library's own, which equals none of the program's.
+pub(super) struct Reserved(pub &'static str);
 
 /// A key that is longer is cut short in a scope's name, and so is the name of the scope that it is within.
 const LONGEST_NAME: usize = 100;
@@ -43,6 +47,10 @@ fn describe(encoding: &mut &[u8], name: &mut String) -> Result<(), Malformed> {
             let len = usize::read(encoding)?;
             let shown = &encoding.split_off(..len).ok_or(Malformed)?[..len.min(LONGEST_NAME)];
             let _ = write!(name, "{:?}{}", String::from_utf8_lossy(shown), if len > shown.len() { "…" } else { "" });
+        }
+        RESERVED => {
+            let len = u8::read(encoding)?;
+            name.push_str(&String::from_utf8_lossy(encoding.split_off(..len.into()).ok_or(Malformed)?));
         }
         TUPLE => {
             for index in 0..u8::read(encoding)? {
@@ -109,6 +117,7 @@ keys! {
     [] [u8], |bytes, into| encode_bytes(bytes, into);
     [const N: usize] [u8; N], |bytes, into| encode_bytes(bytes, into);
     [K: Key + ?Sized] &K, |key, into| K::encode(key, into);
+    [] Reserved, |key, into| into.extend([RESERVED, key.0.len() as u8].into_iter().chain(key.0.bytes()));
     [] u8, |&n, into| encode_integer(NATURAL, n.into(), into);
     [] u16, |&n, into| encode_integer(NATURAL, n.into(), into);
     [] u32, |&n, into| encode_integer(NATURAL, n.into(), into);

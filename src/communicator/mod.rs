@@ -8,6 +8,8 @@ mod operation;
 mod point_to_point;
 mod recovery;
 mod reductions;
+mod request;
+mod stream;
 mod subgroups;
 mod timeout;
 mod window;
@@ -26,10 +28,12 @@ pub use self::{
     operation::Operation,
     point_to_point::{Any, Message, Select, Status},
     recovery::Failures,
+    request::{Requests, Responder},
+    stream::{Reader, ShuffleReceiver, ShuffleSender, Writer},
     window::{ReadWindow, Window},
 };
 use crate::{
-    Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result,
+    Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats,
     collective::{CutOvers, Roster},
     memory::{ElementType, host_memory},
     progress::{Engine, Switchboard},
@@ -224,6 +228,11 @@ impl Communicator {
     /// The links that this rank has opened so far, and the bytes that each has brought. Peers are ranks of the job.
     pub fn links(&self) -> Vec<LinkStats> {
         self.engine().lock().protocol.links()
+    }
+
+    /// This rank's links, queues and shared memory, over all its communicators.
+    pub fn stats(&self) -> Stats {
+        self.engine().lock().protocol.stats()
     }
 
     /// A member's rank in the job, which is how all lower layers know it.

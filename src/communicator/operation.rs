@@ -120,6 +120,14 @@ impl<T> Operation<T> {
             &State::Ended { total, .. } => Progress::new(total.unwrap_or(0), total),
         }
     }
+
+    /// Whether a poll would have nothing to wait for. Unlike a poll, it does not drive the executor.
+    pub(super) fn is_finished(&self) -> bool {
+        match &self.state {
+            State::UnderWay(UnderWay { member, wait, .. }, _) => member.engine().unfinished(wait) == [false; 2],
+            State::Ended { .. } => true,
+        }
+    }
 }
 
 impl UnderWay {

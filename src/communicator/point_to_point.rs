@@ -218,7 +218,7 @@ fn status(done: &Completion) -> Status {
     Status { source: done.source, tag: done.tag, bytes: done.len }
 }
 
-fn message<T: Element>(Completion { error, content, source, tag, .. }: Completion) -> Result<Message<T>> {
+pub(super) fn message<T: Element>(Completion { error, content, source, tag, .. }: Completion) -> Result<Message<T>> {
     let data = if let Content::Data(data) = content { data } else { Span::default() };
     error.map_or(Ok(()), Err)?;
     Ok(Message { source, tag, data: Data::from_span(data)? })

@@ -34,6 +34,11 @@ pub enum Purpose {
     Access {
         owner: Rank,
     },
+    Request {
+        to: Rank,
+        tag: Tag,
+    },
+    Stream,
     Shutdown,
 }
 
@@ -70,6 +75,8 @@ impl Timeout {
                 halves.into_iter().filter(|(unfinished, _)| *unfinished).map(|(_, half)| half).collect()
             }
             Purpose::Access { owner } => vec![(Some(owner), format!("an access to the window of rank {owner}"))],
+            Purpose::Request { to, tag } => vec![(Some(to), format!("rank {to} to answer its request with tag {tag}"))],
+            Purpose::Stream => vec![(None, "a stream".into())],
             Purpose::Collective { .. } | Purpose::Shutdown => {
                 vec![(None, "other ranks to finish what it began; its shutdown goes on".into())]
             }

@@ -63,6 +63,8 @@ struct Space {
     cooling: Cooling,
     /// No page above this has been handed out.
     high_water: usize,
+    /// The bytes of all blocks.
+    used: usize,
     quiet_ticks: u32,
     freed_since_trim: bool,
     closed: bool,
@@ -99,6 +101,11 @@ impl Arena {
     /// The file that peers map.
     pub fn file(&self) -> Option<BorrowedFd<'_>> {
         self.shared.as_ref().map(|(_, file)| file.as_fd())
+    }
+
+    /// How many bytes are in use, and how many there are.
+    pub fn usage(&self) -> (usize, usize) {
+        self.shared.as_ref().map_or((0, 0), |(pool, _)| (lock(&pool.space).used, pool.mapping.len()))
     }
 
     /// Where `address` lies in that file, if it does.
@@ -189,6 +196,7 @@ impl Pool {
         let range = space.free.take(len.checked_next_multiple_of(self.page)?)?;
         space.high_water = space.high_water.max(range.end);
         space.quiet_ticks = 0;
+        space.used += range.len();
         Some(Block { pool: self.clone(), range, abandoned: false.into(), offered: false.into() })
     }
 
@@ -290,6 +298,7 @@ impl Drop for Block {
             return;
         }
         let mut space = lock(&self.pool.space);
+        space.used -= self.len();
         if space.closed {
             drop(space);
             // SAFETY: this was the last handle, and a block with a live lease is kept or abandoned.

@@ -20,6 +20,8 @@ mod cooling;
 mod copy;
 mod data;
 mod element;
+#[cfg(feature = "serde")]
+mod encoding;
 mod free_list;
 mod landing;
 mod layout;

@@ -4,8 +4,11 @@
 //! itself ([`wait`]). A [`background`] thread does whatever no task is doing. One lock guards everything; bulk copies,
 //! collectives and the user's wakers and destructors run outside it.
 
+mod aide;
 mod alarm;
 mod background;
+#[cfg(feature = "metrics")]
+mod meters;
 mod ports;
 mod spokes;
 mod start;

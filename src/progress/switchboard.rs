@@ -116,6 +116,12 @@ impl Switchboard for Engine {
     }
 
     fn tick(&self) -> Vec<String> {
+        #[cfg(feature = "metrics")]
+        {
+            // The recorder is the program's code, and so runs outside the lock.
+            let stats = self.lock().protocol.stats();
+            super::meters::publish(self.rank, stats);
+        }
         self.keep_watch()
     }
 

@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use super::{Core, Engine, Locked, Outreach, ports::dismiss};
 use crate::protocol::{Completion, Links, OpId, Unreachable};
 
-/// A collective. It needs no waker: the protocol makes it runnable when the step that it awaits has completed.
+/// A collective or an aide. It needs no waker: the protocol makes it runnable when the step that it awaits has completed.
 #[derive(Default)]
 pub struct Task {
     /// Absent while some thread polls it.

@@ -259,8 +259,7 @@ impl Engine {
         let companion_failed = protocol.operations.succeeded(companion) == Some(false);
         let (telling, other) = if companion_failed { (companion, wait.op) } else { (wait.op, companion) };
         let completion = protocol.operations.take(telling).unwrap_or_default();
-        let content = protocol.abandon(other);
-        protocol.operations.discard(content);
+        protocol.give_up(other);
         core.push_out();
         self.disarm(&mut core);
         completion

@@ -88,7 +88,20 @@ impl Protocol {
         self.operations[op].wanted.expects = Expects::Call(signature);
     }
 
+    /// Begins a future that is no collective. This rank does not leave before [`Self::end_call`] has ended it.
+    pub fn begin_aide(&mut self) -> Result<OpId, Error> {
+        if self.phase != Phase::Running {
+            return Err(self.closed());
+        }
+        self.aides += 1;
+        Ok(self.operations.begin(State::Aiding, None, 0, 0))
+    }
+
     pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
+        if let State::Aiding = self.operations[op].state {
+            self.aides -= 1;
+            return self.end(op, error, content);
+        }
         self.operations[op].content = content;
         self.end_call_in_place(op, error);
     }

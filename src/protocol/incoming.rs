@@ -156,7 +156,9 @@ impl Protocol {
     }
 
     pub(super) fn fragment_landed(&mut self, rank: Rank, id: TransferId, len: usize) {
-        self.peers.at(rank).stats.received.fragments += len as u64;
+        let stats = &mut self.peers.at(rank).stats;
+        stats.fragments += 1;
+        stats.received.fragments += len as u64;
         self.filled(rank, id, len);
     }
 

@@ -1,7 +1,7 @@
 //! Frames from a link: each is checked, then passed to the part that it concerns.
 
 use super::{
-    Label, Protocol,
+    Label, Protocol, RequestId,
     agreement::Accord,
     leaving::Phase,
     mailbox::{Body, Offer},
@@ -104,6 +104,7 @@ impl Protocol {
             Frame::Await { call } => self.on_await(rank, call),
             Frame::Adjourned { call, outcome } => self.on_adjourned(call, outcome),
             Frame::Revoke { group, by } => self.revoke(group, by),
+            Frame::Hangup { scope, id } => self.on_hangup(RequestId { scope, caller: rank, id }),
             Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }
         Ok(())

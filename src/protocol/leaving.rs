@@ -30,6 +30,10 @@ impl Protocol {
             self.phase = Phase::Leaving;
             self.note_trouble();
             self.wake_mourners();
+            self.cancel_requests(|_, _| true);
+            for receive in self.mailbox.receives_where(|pattern| pattern.class == Class::Message) {
+                self.hang_up(receive);
+            }
             self.fail_receives(&self.closed(), |pattern| pattern.class == Class::Message);
             self.turn_away_unwanted();
             for rank in self.peers.linked() {
@@ -45,8 +49,10 @@ impl Protocol {
     }
 
     pub(super) fn advance_shutdown(&mut self) {
-        let finished_here =
-            self.release_windows() && self.calls.is_empty() && self.agreements.is_idle() && self.copies.locals == 0;
+        let finished_here = self.release_windows()
+            && self.calls.is_empty()
+            && self.agreements.is_idle()
+            && self.copies.locals + self.aides == 0;
         if self.phase == Phase::Leaving && finished_here && self.peers.iter().all(|(_, peer)| peer.is_idle()) {
             self.phase = Phase::Parting;
             for rank in self.peers.linked() {
@@ -113,7 +119,7 @@ impl Protocol {
 
     pub(super) fn turn_away(&mut self, label: Label, body: Body, why: Refusal) {
         match body {
-            Body::Here { data, debt: Debt::Send(op) } => {
+            Body::Here { data, debt: Debt::Send(op) } if why != Refusal::Rebuffed => {
                 let error = self.revocation(label.envelope.scope.group()).unwrap_or_else(|| self.closed());
                 self.fail(op, error, Content::Data(data));
             }

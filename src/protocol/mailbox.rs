@@ -90,7 +90,7 @@ impl Pattern {
         let (source, tag) =
             ((shape & ANY_SOURCE == 0).then_some(*source), (shape & ANY_TAG == 0).then_some(envelope.tag));
         let class = match envelope.role {
-            Role::Message => Class::Message,
+            Role::Message | Role::Answer { .. } => Class::Message,
             Role::Step { .. } => Class::Step,
             Role::Request { .. } => Class::Request,
             Role::Reply | Role::Rebuff { .. } => Class::Reply,
@@ -204,6 +204,10 @@ impl Mailbox {
     #[inline]
     pub fn has_receives(&self) -> bool {
         !self.posted.is_empty()
+    }
+
+    pub fn posted_count(&self) -> usize {
+        self.posted_by_shape.iter().sum()
     }
 
     pub fn has_receives_from_anyone(&self) -> bool {

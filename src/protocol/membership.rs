@@ -3,7 +3,7 @@
 use std::{io, mem, sync::atomic::Ordering};
 
 use super::{
-    Content, LinkStats, OpId, Protocol,
+    Content, OpId, Protocol,
     group::WHOLE_JOB,
     intake::Violation,
     leaving::Phase,
@@ -269,6 +269,7 @@ impl Protocol {
         self.end_transfers_from(rank);
         self.peers.at(rank).release_memory();
         self.fail_receives(&error, |pattern| pattern.source() == Some(rank));
+        self.cancel_requests(|caller, _| caller == rank);
         self.close_ranks();
         if how == Departure::CutOff {
             self.doubt_network();
@@ -294,10 +295,15 @@ impl Protocol {
                 return Some(Ok(rank));
             }
         }
+        self.next_departure().map(Err)
+    }
+
+    /// An operation that completes when any rank departs or this one begins to leave, unless it has.
+    pub fn next_departure(&mut self) -> Option<OpId> {
         (self.phase == Phase::Running).then(|| {
             let op = self.operations.begin(State::Running, None, 0, 0);
             self.mourners.push(op);
-            Err(op)
+            op
         })
     }
 
@@ -349,12 +355,5 @@ impl Protocol {
             }
             self.peers.connect(self.sentinel);
         }
-    }
-
-    pub fn links(&self) -> Vec<LinkStats> {
-        let linked = self.peers.iter().map(|(_, peer)| &peer.stats).filter(|stats| !stats.backend.is_empty());
-        let mut links: Vec<_> = linked.cloned().collect();
-        links.sort_by_key(|stats| stats.peer);
-        links
     }
 }

@@ -30,6 +30,7 @@ mod rounds;
 mod scheduler;
 mod scopes;
 mod send;
+mod service;
 mod stalls;
 mod stats;
 mod tally;
@@ -57,6 +58,7 @@ use self::{
     peer::Peers,
     revocation::Revocation,
     scopes::ScopeNames,
+    service::Served,
     stalls::Stalls,
     windows::Windows,
 };
@@ -68,10 +70,12 @@ pub use self::{
     mailbox::{Label, Pattern},
     membership::{Denial, Terms, Unreachable},
     operations::{Completion, Content, OpId, Waiter},
+    peer::{cost, link_credit},
     receive::{Expects, Receive, Sink},
     rounds::{Fault, Links, Round, Rounds, Schedule},
     send::Sent,
-    stats::{LinkStats, Paths},
+    service::RequestId,
+    stats::{LinkStats, Paths, Stats},
     tally::Progress,
     windows::{Exposure, WindowId, update_word},
 };
@@ -123,6 +127,9 @@ pub struct Protocol {
     groups: FxHashMap<GroupId, Arc<Group>>,
     group_ids_used: u32,
     windows: Windows,
+    served: Served,
+    /// How many of the executor's aides have yet to end.
+    aides: usize,
     /// A request to a window has been answered since the executor last cleared this.
     pub has_served: bool,
     /// Set, for good, once this rank has begun to leave or another has departed. It can be read without the lock.
@@ -170,6 +177,8 @@ impl Protocol {
             groups: FxHashMap::default(),
             group_ids_used: 0,
             windows: Windows::default(),
+            served: Served::default(),
+            aides: 0,
             has_served: false,
             has_met_trouble: Arc::default(),
         }

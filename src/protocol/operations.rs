@@ -84,6 +84,8 @@ pub(super) enum State {
     Running,
     /// A collective, with its place among the live ones.
     Calling(Place),
+    /// A future of the executor's whose steps fail no collective.
+    Aiding,
     /// A receive that is neither posted nor matched.
     Loose,
     Posted(Place),
@@ -175,6 +177,10 @@ impl Operations {
     fn grow(&mut self) -> OpId {
         self.entries.push(Entry::default());
         OpId(self.entries.len() - 1)
+    }
+
+    pub(super) fn live(&self) -> usize {
+        self.entries.len() - self.free.len()
     }
 
     /// The most that have been under way at once.
@@ -342,7 +348,8 @@ impl Protocol {
 
     #[cold]
     fn note_failure(&mut self, op: OpId, error: Error) {
-        if let Some(call) = self.operations[op].parent {
+        let is_call = |&parent: &OpId| !matches!(self.operations[parent].state, State::Aiding);
+        if let Some(call) = self.operations[op].parent.filter(is_call) {
             self.break_for(self.operations[call].group, &error);
         }
         self.operations[op].error = Some(error);
@@ -361,6 +368,12 @@ impl Protocol {
         self.end(op, Some(error), content);
     }
 
+    /// As [`Self::abandon`], for an operation whose memory is not wanted.
+    pub fn give_up(&mut self, op: OpId) {
+        let content = self.abandon(op);
+        self.operations.discard(content);
+    }
+
     /// Gives an operation up. A receive consumes nothing, and anything else finishes unwatched.
     /// Returns the memory that is free at once.
     pub fn abandon(&mut self, op: OpId) -> Content {
@@ -371,7 +384,7 @@ impl Protocol {
         let entry = &mut self.operations[op];
         entry.parent = None;
         match entry.state {
-            State::Running | State::Calling(_) => {
+            State::Running | State::Calling(_) | State::Aiding => {
                 entry.waiter = Waiter::Nobody;
                 Content::Nothing
             }

@@ -103,6 +103,8 @@ impl Protocol {
             None => {}
         }
         outgoing.outcome = Some(Ok(()));
+        let len = outgoing.data.len();
+        self.peers.at(rank).stats.sent += len as u64;
         self.settle_outgoing(rank, id);
         Ok(())
     }

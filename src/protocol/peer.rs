@@ -34,6 +34,11 @@ pub fn cost(len: usize) -> usize {
     len.saturating_add(MESSAGE_COST)
 }
 
+/// The credit that each peer starts with, in a job of `size` ranks.
+pub fn link_credit(size: usize) -> usize {
+    WINDOW.min(BUDGET / size)
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Connection {
     #[default]
@@ -134,7 +139,7 @@ impl Peers {
         Self {
             table: (0..size).map(|_| None).collect(),
             known: Vec::new(),
-            window: WINDOW.min(BUDGET / size),
+            window: link_credit(size),
             due: VecDeque::new(),
             to_dial: Vec::new(),
             to_close: Vec::new(),

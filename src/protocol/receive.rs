@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Rank,
     memory::{ElementType, Region, Span},
-    wire::{Cause, Frame, Party, Role, Signature},
+    wire::{Answer, Cause, Frame, Party, Role, Signature},
 };
 
 /// Up to this much is copied under the executor's lock: a few µs.
@@ -33,6 +33,9 @@ pub enum Expects {
     Reply {
         len: usize,
     },
+    /// One of the program's requests, and the answer to one.
+    Request(ElementType),
+    Answer(ElementType),
 }
 
 pub enum Sink {
@@ -176,10 +179,17 @@ impl Protocol {
                 label.envelope.signature() == Some(*ours) && room.is_none_or(|room| label.len == room)
             }
             Expects::Reply { len } => label.envelope.role == Role::Reply && label.len == *len,
+            Expects::Answer(element) => {
+                *element == label.envelope.element && label.envelope.role == Role::Answer { verdict: Answer::Given }
+            }
+            Expects::Request(element) => *element == label.envelope.element,
         };
         if !fits || entry.wanted.is_probe {
             self.end_without_taking(op, fits, room.unwrap_or(0));
             return false;
+        }
+        if let Expects::Request(_) = entry.wanted.expects {
+            self.start_serving(label);
         }
         self.operations.size(op, label.len);
         true
@@ -192,10 +202,10 @@ impl Protocol {
             self.operations.size(op, label.len);
             return self.succeed(op, Content::Nothing);
         }
-        let error = if let Expects::Reply { .. } = expects {
-            self.unwelcome_reply(&label)
-        } else {
-            self.misfit(expects, room, &label)
+        let error = match expects {
+            Expects::Reply { .. } => self.unwelcome_reply(&label),
+            Expects::Answer(element) => self.unwelcome_answer(element, &label),
+            _ => self.misfit(expects, room, &label),
         };
         self.fail_receive(op, error);
     }
@@ -211,7 +221,7 @@ impl Protocol {
             (Expects::Call(ours), _) => {
                 (ErrorKind::Protocol, format!("rank {source} sent {len} bytes in {ours}, where {room} were due"))
             }
-            (Expects::Elements(ours), _) if ours != envelope.element => {
+            (Expects::Elements(ours) | Expects::Request(ours), _) if ours != envelope.element => {
                 let theirs = envelope.element;
                 let remedy = "it is still there: receive it as that type, or as bytes with `recv`";
                 (ErrorKind::Mismatch, format!("{message} holds {theirs}, not {ours}; {remedy}"))
@@ -388,6 +398,7 @@ impl Protocol {
             self.arrive(label, Body::Arriving { carrier: op });
             return Content::Nothing;
         }
+        self.hang_up(op);
         self.unpost(op);
         let content = self.operations.remove(op).content;
         if let State::Following { carrier } = state {

@@ -33,6 +33,7 @@ impl Protocol {
         self.break_by(group, Cause::Revoked { rank: by });
         self.revoked.insert(group, Revocation { by, is_final: false });
         self.peers.tell_all(Frame::Revoke { group, by });
+        self.cancel_requests(|_, of| of == group);
         let error = self.revoked_by(by);
         // A receive from a rank that is said to be dead is about to fail with a better error.
         let is_dying =

@@ -24,7 +24,8 @@ impl Protocol {
             return known.clone();
         }
         if self.scope_names.room == 0 {
-            let in_use: FxHashSet<_> = self.pending().map(|(_, pending)| pending.scope).collect();
+            let in_use: FxHashSet<_> =
+                self.pending().flat_map(|(_, pending)| [pending.scope, pending.scope.reverse()]).collect();
             self.scope_names.names.retain(|scope, name| Arc::strong_count(name) > 1 || in_use.contains(scope));
             self.scope_names.room = FEW.max(self.scope_names.names.len()).max(self.operations.capacity());
         }
@@ -34,6 +35,7 @@ impl Protocol {
     }
 
     pub(super) fn scope_name(&self, scope: ScopeId) -> Option<&str> {
-        self.scope_names.names.get(&scope).map(|name| &**name)
+        let names = &self.scope_names.names;
+        names.get(&scope).or_else(|| names.get(&scope.reverse())).map(|name| &**name)
     }
 }

@@ -54,6 +54,7 @@ impl Peer {
         let submitted = link.inject(header, payload, Some(Ticket(self.awaited.vacant_key() as u64)));
         if submitted != Submitted::Busy {
             self.credit -= cost(len);
+            self.stats.sent += len as u64;
         }
         submitted
     }
@@ -64,6 +65,7 @@ impl Peer {
             && link.inject_if_quicker(&Frame::eager_header(envelope), bytes);
         if is_sent {
             self.credit -= cost(bytes.len());
+            self.stats.sent += bytes.len() as u64;
         }
         is_sent
     }
@@ -122,6 +124,12 @@ impl Protocol {
             self.enqueue(op, to, envelope, data);
         }
         op
+    }
+
+    /// A send whose outcome matters to nobody.
+    pub fn send_unwatched(&mut self, to: Rank, envelope: Envelope, data: Span) {
+        let op = self.send(to, envelope, data, None);
+        self.give_up(op);
     }
 
     pub(super) fn enqueue(&mut self, op: OpId, to: Rank, envelope: Envelope, data: Span) {

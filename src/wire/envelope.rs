@@ -25,6 +25,12 @@ impl ScopeId {
         Self { high: group << Self::GROUP_SHIFT | self.high & !(u64::MAX << Self::GROUP_SHIFT), ..self }
     }
 
+    /// The scope in which a stream's reader, or a request's server, answers.
+    #[must_use]
+    pub fn reverse(self) -> Self {
+        Self { low: !self.low, ..self }
+    }
+
     #[inline]
     pub fn group(self) -> GroupId {
         self.high >> Self::GROUP_SHIFT
@@ -68,6 +74,19 @@ wire_enum! {
         /// These two answer the request with the same tag.
         3 => Reply,
         4 => Rebuff { why: Rebuff },
+        /// It ends the program's request whose id is its tag.
+        5 => Answer { verdict: Answer },
+    }
+}
+
+wire_enum! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Answer {
+        0 => Given,
+        /// The server has dropped its responder.
+        1 => Withheld,
+        /// The server takes the envelope's element type, and the request had another.
+        2 => WrongElements,
     }
 }
 

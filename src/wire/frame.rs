@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use super::{Ballot, CallId, Envelope, GroupId, Outcome, Output, Signature, View, Wire, wire_enum, wire_struct};
+use super::{
+    Ballot, CallId, Envelope, GroupId, Outcome, Output, ScopeId, Signature, View, Wire, wire_enum, wire_struct,
+};
 use crate::{Rank, memory::Access};
 
 /// No header is longer.
@@ -153,6 +155,8 @@ wire_enum! {
         /// As `Ask`, passed on to every rank. Those that have not made the call answer, to every rank too.
         25 => RollCall { call: CallId, is_repeat: bool, round: u64 },
         26 => Missing { call: CallId, round: u64, rank: Rank },
+        /// The sender no longer waits for the answer to its request with this id.
+        27 => Hangup { scope: ScopeId, id: u64 },
     }
 }
 

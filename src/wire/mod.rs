@@ -19,7 +19,7 @@ pub use self::{
     agreement::{Ballot, Outcome, View},
     codec::{Malformed, Output, Wire},
     compression::{Codec, Compression, Wish},
-    envelope::{CallId, Envelope, GroupId, Role, ScopeId},
+    envelope::{Answer, CallId, Envelope, GroupId, Role, ScopeId},
     frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
     operator::OperatorName,
     request::{Rebuff, Verb},

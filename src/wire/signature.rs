@@ -31,6 +31,8 @@ wire_enum! {
         /// These two have an order of their own, and no message bears them.
         18 => Agree,
         19 => Shrink,
+        20 => Shuffle,
+        21 => BroadcastStream { root: u32 },
     }
 }
 
@@ -51,6 +53,8 @@ impl fmt::Display for Signature {
             Shrink => return f.write_str("shrink"),
             Split => return f.write_str("split"),
             SplitByHost => return f.write_str("split_by_host"),
+            Shuffle => ("shuffle", None, None, None),
+            BroadcastStream { root } => ("a broadcast stream", None, None, Some(root)),
             Window => ("window", None, None, None),
             Expose => ("expose", None, None, None),
             Allgather => ("allgather", None, None, None),

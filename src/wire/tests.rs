@@ -53,6 +53,8 @@ fn role() -> impl Strategy<Value = Role> {
         select(&[
             Role::Message,
             Role::Reply,
+            Role::Answer { verdict: super::Answer::Given },
+            Role::Answer { verdict: super::Answer::WrongElements },
             Role::Rebuff { why: Rebuff::NoWindow },
             Role::Rebuff { why: Rebuff::Unsuitable }
         ]),
@@ -170,6 +172,7 @@ fn frame() -> impl Strategy<Value = Frame> {
         call().prop_map(|call| Frame::Await { call }),
         (call(), outcome()).prop_map(|(call, outcome)| Frame::Adjourned { call, outcome }),
         any::<(GroupId, usize)>().prop_map(|(group, by)| Frame::Revoke { group, by }),
+        call().prop_map(|call| Frame::Hangup { scope: call.scope, id: call.order }),
         (call(), any::<(bool, u64)>()).prop_map(|(call, (is_repeat, round))| Frame::RollCall {
             call,
             is_repeat,

@@ -61,7 +61,10 @@ mod recovery;
 mod reductions;
 #[path = "../reference/mod.rs"]
 mod reference;
+mod requests;
 mod scopes;
+mod shuffles;
+mod streams;
 #[cfg(feature = "ofi")]
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;

@@ -16,11 +16,13 @@ mod job;
 mod joining;
 mod large;
 mod leaving;
+mod monitoring;
 mod programs;
 mod recovery;
 #[path = "../reference/mod.rs"]
 mod reference;
 mod scale;
+mod service;
 mod silence;
 #[cfg(feature = "ofi")]
 #[path = "../strict_fabric/mod.rs"]

@@ -9,6 +9,7 @@ mod mismatches;
 mod recovery;
 #[path = "../../../tests/reference/mod.rs"]
 mod reference;
+mod service;
 mod silence;
 mod subgroups;
 mod windows;

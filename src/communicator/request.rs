@@ -1,0 +1,181 @@
+//! Requests, each of which gets one reply.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use futures::{FutureExt, Stream, stream::FusedStream};
+
+use super::{
+    Communicator, Message, Operation, calls, element_type, key::Reserved, operation, point_to_point::message,
+    timeout::Purpose,
+};
+use crate::{
+    Data, Element, ErrorKind, Payload, Rank, Result, Tag,
+    memory::{ElementType, Span},
+    protocol::{Content, Expects, Pattern, Receive, RequestId, Sink},
+    wire::{Answer, Envelope, Role},
+};
+
+/// Requests have tags of their own, and never match a `recv`.
+impl Communicator {
+    /// Sends `data` to the [`requests`](Self::requests) of rank `to`, which may be this one, and resolves to the reply.
+    ///
+    /// It waits for as long as nobody serves that tag. Dropping it, or a timeout, tells the server and discards a late
+    /// reply. A request that no stream has taken by then is never served.
+    ///
+    /// # Errors
+    /// [`Refused`](ErrorKind::Refused) if the server drops its [`Responder`], and [`Mismatch`](ErrorKind::Mismatch) if
+    /// the request or the reply has another element type than its receiver names.
+    pub fn request<R: Element>(&self, to: Rank, tag: Tag, data: impl Payload) -> Operation<Data<R>> {
+        self.ask(to, tag, data).unwrap_or_else(|error| self.ended(Err(error), Content::Nothing, calls::data))
+    }
+
+    fn ask<R: Element, P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Operation<Data<R>>> {
+        let (to, element, reply) = (self.in_job(to)?, element_type::<P::Item>()?, element_type::<R>()?);
+        let (service, data) = (self.service(tag), self.keep(data)?);
+        let envelope = Envelope { scope: service.scope, element, role: Role::Message, ..Envelope::default() };
+        let [answer, send] = self.engine().begin(|protocol| protocol.ask(to, envelope, data, reply));
+        Ok(self.wait_for(answer, Some(send), Purpose::Request { to, tag }, calls::data))
+    }
+
+    /// The requests that any rank makes of this one with `tag`. Several streams on one tag share them.
+    ///
+    /// It outlives any caller's failure, and ends at `shutdown` or `shrink`. `with_timeout` does not apply.
+    ///
+    /// ```
+    /// # use futures::StreamExt;
+    /// # async fn example(world: allhands::Communicator) {
+    /// let mut requests = world.requests::<f64>(7);
+    /// while let Some((request, responder)) = requests.next().await {
+    ///     responder.reply(request.data.iter().sum::<f64>());
+    /// }
+    /// # }
+    /// ```
+    pub fn requests<T: Element>(&self, tag: Tag) -> Requests<T> {
+        Requests { service: self.service(tag), tag, callers: Callers::All, next: None }
+    }
+
+    fn service(&self, tag: Tag) -> Self {
+        self.scope((Reserved("requests"), tag))
+    }
+}
+
+/// The requests to this rank on one tag. From [`Communicator::requests`].
+///
+/// A request of another element type fails at its caller, and never appears here. Dropping the stream loses none.
+#[must_use = "a stream does nothing unless it is polled"]
+pub struct Requests<T: Element = u8> {
+    service: Communicator,
+    tag: Tag,
+    callers: Callers,
+    /// Begun only by a poll, so that a stream whose task is busy takes nothing from the others.
+    next: Option<Operation<Arrival<T>>>,
+}
+
+/// A request's caller and id, which are known even if it has the wrong type.
+type Arrival<T> = (Rank, Tag, Result<Message<T>>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Callers {
+    All,
+    /// Every other member is gone.
+    ThisRank,
+    Nobody,
+}
+
+impl<T: Element> Stream for Requests<T> {
+    type Item = (Message<T>, Responder);
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
+        let Self { service, tag, callers, next } = self.get_mut();
+        let (engine, scope, element) = (service.engine(), service.scope, ElementType::of::<T>());
+        while *callers != Callers::Nobody {
+            let receive = next.get_or_insert_with(|| {
+                let pattern = Pattern::new(scope, (*callers == Callers::ThisRank).then_some(engine.rank), None);
+                let op =
+                    engine.receive(Receive { pattern, expects: Expects::Request(element), sink: Sink::Data }, None);
+                service.wait_without_timeout(op, |done| Ok((done.source, done.tag, message(done))))
+            });
+            let (source, id, outcome) = ready!(receive.poll_unpin(cx)).expect("its error is within its output");
+            *next = None;
+            let request = || RequestId { scope, caller: service.members()[source], id };
+            match outcome.map_err(|error| error.kind()) {
+                Ok(message) => {
+                    let responder = Responder { service: service.clone(), request: Some(request()) };
+                    return Poll::Ready(Some((Message { tag: *tag, ..message }, responder)));
+                }
+                Err(ErrorKind::Mismatch) => {
+                    engine
+                        .begin(|protocol| protocol.answer(request(), Answer::WrongElements, element, Span::default()));
+                }
+                // One request was too large, which its caller is told, or one link could not be opened just now.
+                Err(ErrorKind::TooLarge | ErrorKind::Io) => {}
+                Err(ErrorKind::PeerFailed | ErrorKind::PeerLeft) if *callers == Callers::All => {
+                    *callers = Callers::ThisRank
+                }
+                Err(_) => *callers = Callers::Nobody,
+            }
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl<T: Element> FusedStream for Requests<T> {
+    fn is_terminated(&self) -> bool {
+        self.callers == Callers::Nobody
+    }
+}
+
+impl<T: Element> fmt::Debug for Requests<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Requests").field("tag", &self.tag).finish_non_exhaustive()
+    }
+}
+
+/// The means to answer one request. Dropped unanswered, the caller gets [`Refused`](ErrorKind::Refused).
+#[derive(Debug)]
+#[must_use = "dropping it refuses the request"]
+pub struct Responder {
+    service: Communicator,
+    /// `None` once it has been answered.
+    request: Option<RequestId>,
+}
+
+impl Responder {
+    /// Sends the reply, which goes on by itself. Does nothing if the caller has gone.
+    ///
+    /// A payload that cannot be sent, such as a layout that overruns its buffer, is logged and refuses the request.
+    pub fn reply(mut self, data: impl Payload) {
+        if let Err(error) = self.give(data) {
+            tracing::warn!(%error, "a reply could not be sent, so its request is refused");
+        }
+    }
+
+    fn give<P: Payload>(&mut self, data: P) -> Result<()> {
+        self.answer(Answer::Given, element_type::<P::Item>()?, self.service.keep(data)?);
+        Ok(())
+    }
+
+    fn answer(&mut self, verdict: Answer, element: ElementType, data: Span) {
+        if let Some(request) = self.request.take() {
+            self.service.engine().begin(|protocol| protocol.answer(request, verdict, element, data));
+        }
+    }
+
+    /// Resolves when the caller drops its request, times out or fails, or this rank shuts down.
+    pub async fn cancelled(&self) {
+        let watch = self.request.and_then(|request| self.service.engine().lock().protocol.watch_request(request));
+        if let Some(op) = watch {
+            let _ = self.service.wait_without_timeout(op, operation::unit).await;
+        }
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.answer(Answer::Withheld, ElementType::default(), Span::default());
+    }
+}

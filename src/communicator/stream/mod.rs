@@ -1,0 +1,124 @@
+//! Streams and shuffles, made of *pipes*: parts in order from one rank's [`Outlet`](outlet::Outlet) to another's
+//! [`Inlet`](inlet::Inlet).
+//!
+//! A pipe begins with a message that names it, and that pairs its ends in call order as any message does. All else goes
+//! in a scope made from that name: parts one way, and credit for them in its reverse. Each direction ends with exactly one
+//! last message. An end that stops early leaves an aide to discard what comes before that, so nothing of a pipe remains.
+
+mod inlet;
+mod outlet;
+mod patience;
+mod reader;
+mod shuffle;
+mod writer;
+
+use std::sync::Arc;
+
+use futures::{FutureExt, future::Shared};
+
+pub use self::{
+    reader::Reader,
+    shuffle::{ShuffleReceiver, ShuffleSender},
+    writer::Writer,
+};
+use super::{Communicator, Operation, calls, key, operation};
+use crate::{
+    Element, Error, ErrorKind, Rank, Result, Tag,
+    memory::Span,
+    progress::Engine,
+    protocol::{Content, Pattern, cost, link_credit},
+    wire::{Collective, Envelope, ScopeId, Wire},
+};
+
+// The tags within a pipe. They are part of the wire format.
+/// A part, or in reverse some credit. Any other tag is the last of its direction.
+const MORE: Tag = 0;
+/// The stream is whole, or in reverse, its reader takes no more.
+const END: Tag = 1;
+const CUT: Tag = 2;
+
+/// A pipe starts with this share of its link's credit, so that some unread ones leave the link to the rest.
+const PIPES_PER_LINK: usize = 4;
+/// However long its parts are, a pipe has credit for this many.
+const FEWEST_PARTS: usize = 8;
+
+/// One direction between two ranks, as the layers below know it.
+#[derive(Clone)]
+struct Way {
+    engine: Arc<Engine>,
+    scope: ScopeId,
+    /// A rank of the job.
+    peer: Rank,
+}
+
+impl Way {
+    /// The scope of the pipe that `writer` has opened in `meeting`, and given this number.
+    fn scope_of(meeting: ScopeId, writer: Rank, number: u64) -> ScopeId {
+        key::derive(meeting, &(writer, number))
+    }
+
+    fn reverse(&self) -> Self {
+        Self { scope: self.scope.reverse(), ..self.clone() }
+    }
+
+    fn pattern(&self) -> Pattern {
+        Pattern::new(self.scope, Some(self.peer), None)
+    }
+
+    /// If this fails the peer has gone, which the next receive finds.
+    fn tell(&self, tag: Tag, bytes: &[u8]) {
+        let envelope = Envelope { scope: self.scope, tag, ..Envelope::default() };
+        self.engine.begin(|protocol| protocol.send_unwatched(self.peer, envelope, Span::copy_of(bytes)));
+    }
+
+    /// Discards what the peer sends, up to its last message. A rank that is leaving does that anyway.
+    fn drain(&self) {
+        let pattern = self.pattern();
+        let aide = self.engine.delegate(|aide| async move {
+            loop {
+                let done = aide.receive(pattern).await;
+                if done.tag != MORE || done.error.is_some_and(|error| error.kind() != ErrorKind::TooLarge) {
+                    return Ok(Content::Nothing);
+                }
+            }
+        });
+        if let Ok(op) = aide {
+            self.engine.lock().protocol.give_up(op);
+        }
+    }
+}
+
+/// What both ends of a pipe count with.
+#[derive(Clone, Copy)]
+struct Credit {
+    /// What its outlet starts with.
+    whole: usize,
+}
+
+impl Credit {
+    fn of(engine: &Engine) -> Self {
+        Self { whole: link_credit(engine.size) / PIPES_PER_LINK }
+    }
+
+    fn for_part(self, len: usize) -> usize {
+        cost(len).min(self.whole / FEWEST_PARTS)
+    }
+}
+
+/// The number that a message of a pipe holds.
+fn number_in(bytes: &[u8], from: Rank) -> Result<u64> {
+    u64::from_bytes(bytes).map_err(|_| Error::garbled(from, "a stream"))
+}
+
+/// The collective in which the ranks compare their calls, before any part goes. Both halves of a shuffle await it.
+type Meeting = Shared<Operation<()>>;
+
+impl Communicator {
+    fn meet_for<T: Element>(&self, collective: Result<Collective>) -> Meeting {
+        match collective.and_then(calls::signature::<T>) {
+            Ok(signature) => self.meet(signature),
+            Err(error) => self.refuse(error, None, operation::unit),
+        }
+        .shared()
+    }
+}

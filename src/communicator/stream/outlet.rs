@@ -1,0 +1,202 @@
+//! The sending end of a pipe.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures::FutureExt;
+
+use super::{CUT, Credit, END, MORE, Way, number_in};
+use crate::{
+    Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, communicator::Usage, protocol::cost,
+    wire::Wire,
+};
+
+pub struct Outlet {
+    /// In the pipe's own scope.
+    pipe: Communicator,
+    to: Rank,
+    way: Way,
+    rates: Credit,
+    /// Below zero after a part that took more than was left.
+    credit: isize,
+    /// Parts that wait for credit.
+    held: VecDeque<Data>,
+    /// Each with its weight.
+    sends: VecDeque<(Operation<()>, usize)>,
+    /// Roughly the memory that those two hold.
+    weight: usize,
+    feedback: Option<Operation<Message>>,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// Its last message is on its way.
+    Ended,
+    /// Its inlet has gone, so parts are discarded.
+    Deserted,
+}
+
+impl Outlet {
+    /// Pairs with the next inlet that `to` opens for this rank, with that tag in the scope of `meeting`.
+    pub fn open(meeting: &Communicator, to: Rank, tag: Tag) -> Result<Self> {
+        let (engine, peer) = (meeting.engine(), meeting.in_job(to)?);
+        let number = engine.lock().protocol.fresh_number();
+        let scope = Way::scope_of(meeting.scope, engine.rank, number);
+        let name = meeting.usage.name.clone().map(|name| engine.lock().protocol.name_scope(scope, name));
+        let (member, usage) = (meeting.member.clone(), Arc::new(Usage { name, ..Usage::default() }));
+        let opening = Communicator { timeout: None, ..meeting.clone() }.send(to, tag, number.to_bytes());
+        let rates = Credit::of(engine);
+        Ok(Self {
+            pipe: Communicator { member, scope, usage, timeout: None },
+            to,
+            way: Way { engine: engine.clone(), scope, peer },
+            rates,
+            credit: rates.whole as isize,
+            held: VecDeque::new(),
+            sends: [(opening, 0)].into(),
+            weight: 0,
+            feedback: None,
+            state: State::Open,
+        })
+    }
+
+    pub fn to(&self) -> Rank {
+        self.to
+    }
+
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    pub fn is_deserted(&self) -> bool {
+        self.state == State::Deserted
+    }
+
+    /// Sends a part whether or not there is credit. None may be held.
+    pub fn send(&mut self, part: impl Payload, len: usize) {
+        if self.state == State::Open {
+            self.credit -= self.rates.for_part(len) as isize;
+            self.weight += cost(len);
+            self.sends.push_back((self.pipe.send(self.to, MORE, part), cost(len)));
+        }
+    }
+
+    /// Sends a part as soon as there is credit.
+    pub fn push(&mut self, part: Data) {
+        if self.state == State::Open {
+            self.weight += cost(part.len());
+            self.held.push_back(part);
+            self.release();
+        }
+    }
+
+    fn release(&mut self) {
+        while let Some(part) = self.held.pop_front_if(|_| self.credit > 0) {
+            let len = part.len();
+            self.weight -= cost(len);
+            self.send(part, len);
+        }
+    }
+
+    /// Forgets the sends that have ended, and spends any credit that has come. It is pending only to yield.
+    pub fn poll_tidy(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        while self.sends.front().is_some_and(|(send, _)| send.is_finished()) {
+            ready!(self.poll_send(cx))?;
+        }
+        while !self.held.is_empty() && self.feedback().is_finished() {
+            ready!(self.poll_feedback(cx))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Until another part can go at once.
+    pub fn poll_credit(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        while self.state == State::Open && self.credit <= 0 {
+            ready!(self.poll_feedback(cx))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Until every part goes on by itself.
+    pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        while !self.held.is_empty() {
+            ready!(self.poll_feedback(cx))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Until every part is out of this rank's hands.
+    pub fn poll_empty(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        let flushed = self.poll_flush(cx)?;
+        while !self.sends.is_empty() {
+            ready!(self.poll_send(cx))?;
+        }
+        flushed.map(Ok)
+    }
+
+    /// Likewise, with the end after them.
+    pub fn poll_close(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        ready!(self.poll_flush(cx))?;
+        if self.state == State::Open {
+            self.sends.push_back((self.pipe.send(self.to, END, ""), 0));
+            self.stop_listening();
+        }
+        self.poll_empty(cx)
+    }
+
+    fn poll_send(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        let outcome = ready!(self.sends[0].0.poll_unpin(cx));
+        self.weight -= self.sends.pop_front().map_or(0, |(_, weight)| weight);
+        Poll::Ready(outcome.inspect_err(|_| self.desert()))
+    }
+
+    fn feedback(&mut self) -> &mut Operation<Message> {
+        let Self { pipe, to, feedback, .. } = self;
+        feedback.get_or_insert_with(|| Communicator { scope: pipe.scope.reverse(), ..pipe.clone() }.recv(*to, Any))
+    }
+
+    fn poll_feedback(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        let outcome = ready!(self.feedback().poll_unpin(cx));
+        self.feedback = None;
+        let credit = |message: Message| (message.tag == MORE).then(|| number_in(&message.data, self.to)).transpose();
+        match outcome.and_then(credit).inspect_err(|_| self.desert())? {
+            Some(credit) => {
+                self.credit += credit.min(2 * self.rates.whole as u64) as isize;
+                self.release();
+            }
+            None => {
+                self.way.tell(CUT, &[]);
+                self.state = State::Ended;
+                self.desert();
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn stop_listening(&mut self) {
+        (self.feedback, self.state) = (None, State::Ended);
+        self.way.reverse().drain();
+    }
+
+    /// Cuts the pipe, unless it has ended.
+    fn desert(&mut self) {
+        if self.state == State::Open {
+            self.way.tell(CUT, &[]);
+            self.stop_listening();
+        }
+        self.held.clear();
+        self.sends.clear();
+        (self.weight, self.state) = (0, State::Deserted);
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        self.desert();
+    }
+}

@@ -1,0 +1,91 @@
+//! Bytes from one rank.
+
+use std::{
+    fmt, io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use futures::StreamExt;
+use tokio::io::{AsyncBufRead, AsyncRead, ReadBuf};
+
+use super::{Meeting, inlet::Inlet, patience::Patience};
+use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, wire::Collective};
+
+/// Enough that a network link stays busy while the program works on one.
+const PARTS_AHEAD: usize = 4;
+
+impl Communicator {
+    /// The bytes of the next [`writer`](Self::writer) that rank `from` makes for this one with `tag`.
+    pub fn reader(&self, from: Rank, tag: Tag) -> Reader {
+        Reader::new(self, from, None, Inlet::open(&self.streams(), from, tag, PARTS_AHEAD))
+    }
+
+    /// A collective: the bytes of the root's [`broadcast_writer`](Self::broadcast_writer).
+    pub fn broadcast_reader(&self, root: Rank) -> Reader {
+        let is_root =
+            || Error::new(ErrorKind::InvalidArgument, "the root of a broadcast stream calls `broadcast_writer`");
+        let checked = if root == self.rank() { Err(is_root()) } else { self.check_root(root) };
+        let meeting = self.meet_for::<u8>(checked.clone().map(|root| Collective::BroadcastStream { root }));
+        let inlet = checked.and_then(|_| Inlet::open(&self.broadcast_streams(), root, 0, PARTS_AHEAD));
+        Reader::new(self, root, Some(meeting), inlet)
+    }
+}
+
+/// The receiving end of a stream. From [`Communicator::reader`] or [`Communicator::broadcast_reader`].
+///
+/// As an `AsyncBufRead` it shows the bytes where they lie, which saves a copy. A stream whose writer was dropped, or left
+/// the job, ends in `UnexpectedEof`. Every error holds an [`Error`]. Dropping it discards the rest, and tells the writer.
+#[must_use = "dropping it discards the stream"]
+pub struct Reader {
+    from: Rank,
+    inlet: Option<Inlet>,
+    patience: Patience,
+    part: Data,
+    consumed: usize,
+}
+
+impl Reader {
+    fn new(world: &Communicator, from: Rank, meeting: Option<Meeting>, inlet: Result<Inlet>) -> Self {
+        let mut patience = Patience::new(world, meeting);
+        let inlet = inlet.map_err(|error| patience.fail(error)).ok();
+        Self { from, inlet, patience, part: Data::default(), consumed: 0 }
+    }
+}
+
+impl AsyncBufRead for Reader {
+    fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<&[u8]>> {
+        let Self { from, inlet, patience, part, consumed } = self.get_mut();
+        while *consumed == part.len() {
+            (*part, *consumed) = Default::default();
+            ready!(patience.poll_start(cx))?;
+            let Some(open) = inlet else { break };
+            let poll = open.poll_next_unpin(cx).map(Option::transpose);
+            match ready!(patience.watch(poll, cx, 0, || vec![*from])) {
+                Ok(Some((_, next))) => *part = next,
+                Ok(None) | Err(_) => *inlet = None,
+            }
+        }
+        Poll::Ready(Ok(&part[*consumed..]))
+    }
+
+    fn consume(mut self: Pin<&mut Self>, len: usize) {
+        self.consumed = self.consumed.saturating_add(len).min(self.part.len());
+    }
+}
+
+impl AsyncRead for Reader {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let bytes = ready!(self.as_mut().poll_fill_buf(cx))?;
+        let len = bytes.len().min(buffer.remaining());
+        buffer.put_slice(&bytes[..len]);
+        self.consume(len);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl fmt::Debug for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Reader").field("from", &self.from).finish_non_exhaustive()
+    }
+}

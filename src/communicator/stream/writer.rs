@@ -1,0 +1,159 @@
+//! Bytes to one rank, or to all others.
+
+use std::{
+    fmt, io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::io::AsyncWrite;
+
+use super::{Meeting, outlet::Outlet, patience::Patience};
+use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, wire::Collective};
+
+/// The most that one write takes. It stays in a level 2 cache, and takes some tens of µs to copy.
+const LONGEST_PART: usize = 512 << 10;
+
+impl Communicator {
+    /// A stream of bytes to rank `to`, with credit of its own.
+    ///
+    /// It pairs with a [`reader`](Self::reader) by scope, tag and call order, never with `recv`. For both directions,
+    /// join one of each with `tokio::io::join`.
+    ///
+    /// ```
+    /// # async fn example(world: allhands::Communicator, mut file: &[u8]) -> std::io::Result<()> {
+    /// use tokio::io::AsyncWriteExt;
+    ///
+    /// let mut writer = world.writer(1, 0);
+    /// tokio::io::copy_buf(&mut file, &mut writer).await?;
+    /// writer.shutdown().await
+    /// # }
+    /// ```
+    pub fn writer(&self, to: Rank, tag: Tag) -> Writer {
+        Writer::new(self, None, Outlet::open(&self.streams(), to, tag).map(|outlet| vec![outlet]))
+    }
+
+    /// A collective: a stream of bytes from this rank to all others, which call
+    /// [`broadcast_reader`](Self::broadcast_reader).
+    ///
+    /// The slowest reader sets the pace. One that is dropped, or whose rank leaves or fails, is left behind.
+    pub fn broadcast_writer(&self) -> Writer {
+        let meeting = self.meet_for::<u8>(Ok(Collective::BroadcastStream { root: self.rank() as u32 }));
+        let (scope, others) = (self.broadcast_streams(), (0..self.size()).filter(|&rank| rank != self.rank()));
+        Writer::new(self, Some(meeting), others.map(|to| Outlet::open(&scope, to, 0)).collect())
+    }
+
+    pub(super) fn streams(&self) -> Self {
+        self.scope(Reserved("stream"))
+    }
+
+    pub(super) fn broadcast_streams(&self) -> Self {
+        self.scope(Reserved("broadcast stream"))
+    }
+}
+
+/// The sending end of a stream. From [`Communicator::writer`] or [`Communicator::broadcast_writer`].
+///
+/// As with a socket, each write is on its way when it returns, so gather tiny ones with a `BufWriter`. `shutdown` is the
+/// end of the stream. Dropped without that, its readers get what was written and then `UnexpectedEof`.
+///
+/// Writing to a reader that has gone is `BrokenPipe`, once that news has been read. Every error holds an [`Error`].
+#[must_use = "dropping it cuts the stream"]
+pub struct Writer {
+    outlets: Vec<Outlet>,
+    patience: Patience,
+    is_broadcast: bool,
+    is_shut: bool,
+}
+
+impl Writer {
+    fn new(world: &Communicator, meeting: Option<Meeting>, outlets: Result<Vec<Outlet>>) -> Self {
+        let (is_broadcast, mut patience) = (meeting.is_some(), Patience::new(world, meeting));
+        let outlets = outlets.map_err(|error| patience.fail(error)).unwrap_or_default();
+        Self { outlets, patience, is_broadcast, is_shut: false }
+    }
+
+    /// Until `step` is ready on every outlet.
+    fn poll_all(
+        &mut self,
+        cx: &mut Context,
+        step: fn(&mut Outlet, &mut Context) -> Poll<Result<()>>,
+    ) -> Poll<io::Result<()>> {
+        let Self { outlets, patience, is_broadcast, .. } = self;
+        ready!(patience.poll_start(cx)).map_err(broken_pipe)?;
+        let (mut awaited, mut failure) = (Vec::new(), None);
+        for outlet in outlets.iter_mut() {
+            match step(outlet, cx) {
+                Poll::Pending => awaited.push(outlet.to()),
+                Poll::Ready(Err(error))
+                    if !*is_broadcast || error.ranks() != [outlet.to()] || error.kind() == ErrorKind::Revoked =>
+                {
+                    failure = Some(error);
+                }
+                Poll::Ready(_) if outlet.is_deserted() && !*is_broadcast => {
+                    let (rank, to) = (patience.world().rank(), outlet.to());
+                    let message = format!("rank {to} has dropped its reader of the stream from rank {rank}");
+                    failure =
+                        Some(Error::blaming(ErrorKind::Refused, Vec::from_iter((to != rank).then_some(to)), message));
+                }
+                Poll::Ready(_) => {}
+            }
+        }
+        let poll = match failure {
+            Some(error) => Poll::Ready(Err(error)),
+            None if awaited.is_empty() => Poll::Ready(Ok(())),
+            None => Poll::Pending,
+        };
+        let poll = patience.watch(poll, cx, outlets.iter().map(Outlet::weight).sum(), || awaited);
+        if let Poll::Ready(Err(_)) = poll {
+            outlets.clear();
+        }
+        poll.map_err(broken_pipe)
+    }
+}
+
+fn broken_pipe(error: Error) -> io::Error {
+    if error.kind() == ErrorKind::Refused { io::Error::new(io::ErrorKind::BrokenPipe, error) } else { error.into() }
+}
+
+impl AsyncWrite for Writer {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let this = self.get_mut();
+        if this.is_shut {
+            let error = Error::new(ErrorKind::InvalidArgument, "cannot write to a stream after its `shutdown`");
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, error)));
+        }
+        ready!(this.poll_all(cx, |outlet, cx| {
+            ready!(outlet.poll_tidy(cx))?;
+            outlet.poll_credit(cx)
+        }))?;
+        let part = &bytes[..bytes.len().min(LONGEST_PART)];
+        match &mut this.outlets[..] {
+            _ if part.is_empty() => {}
+            [only] => only.send(part, part.len()),
+            several => {
+                // One copy, which all readers on this host read in place.
+                let shared = Data::<u8>::from_span(this.patience.world().keep(part)?)?;
+                several.iter_mut().for_each(|outlet| outlet.send(&shared, part.len()));
+            }
+        }
+        Poll::Ready(Ok(part.len()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.get_mut().poll_all(cx, Outlet::poll_tidy)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        this.is_shut = true;
+        this.poll_all(cx, Outlet::poll_close)
+    }
+}
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let readers = Vec::from_iter(self.outlets.iter().map(Outlet::to));
+        f.debug_struct("Writer").field("to", &readers).finish_non_exhaustive()
+    }
+}
