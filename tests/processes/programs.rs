@@ -1,6 +1,8 @@
 //! The examples and `allhands bench`, started as a user starts them.
 
-use std::{env, path::PathBuf};
+use std::{env, fs, path::PathBuf};
+
+use tempfile::TempDir;
 
 use crate::{ALLHANDS, BACKENDS, DEADLINE, Outcome, Process, assert_contains, command};
 
@@ -94,6 +96,40 @@ fn the_fault_tolerant_example_loses_rank_0_and_gets_the_right_answer() {
         let Outcome { stdout, stderr, .. } = outcome.finish(DEADLINE).with_status(0);
         assert_contains(&stdout, "going on with ranks [1, 2, 3]\n3 of 4 ranks finished, with the right answer");
         assert_eq!(stderr, "allhands: rank 0 was killed by signal 9 (SIGKILL)\n");
+    }
+}
+
+#[test]
+fn the_arrow_example_groups_any_number_of_batches() {
+    for &backend in BACKENDS {
+        assert_contains(&verdict("arrow_shuffle", &["3"], backend), "checked 786432 rows into 1000 shops on 4 ranks");
+    }
+    assert_contains(&verdict("arrow_shuffle", &["0"], "shm"), "checked 0 rows into 0 shops");
+}
+
+#[test]
+fn the_weights_example_leaves_an_exact_copy_with_each_other_rank() {
+    for (backend, len) in BACKENDS.iter().flat_map(|&backend| [(backend, 0), (backend, 20_000_003)]) {
+        let directory = TempDir::new().unwrap();
+        let [file, copies] = ["my weights", "copies"].map(|name| directory.path().join(name));
+        let weights = &bytemuck::cast_slice(&crate::words(0, 0, len / 8 + 1))[..len].to_vec();
+        fs::write(&file, weights).unwrap();
+        let verdict = verdict("weight_broadcast", &[&file, &copies].map(|path| path.to_str().unwrap()), backend);
+        assert_contains(&verdict, &format!("3 ranks got and checked {len} bytes"));
+        assert_contains(&verdict, &blake3::hash(weights).to_hex());
+        assert_eq!(fs::read_dir(&copies).unwrap().count(), 3);
+        assert!((1..4).all(|rank| fs::read(copies.join(format!("weights.{rank}"))).unwrap() == *weights));
+    }
+}
+
+#[test]
+fn the_search_example_answers_without_a_dead_shard_and_drains() {
+    for &backend in BACKENDS {
+        let outcome = Process::start(command(example("sharded_search")).env("ALLHANDS_TRANSPORTS", backend));
+        let Outcome { stdout, stderr, .. } = outcome.finish(DEADLINE).with_status(0);
+        assert_contains(&stdout, "all shards found 1500 products\nwithout shard 2, the others found 1000\n");
+        assert_contains(&stdout, "the search under way still found 1000");
+        assert_eq!(stderr, "allhands: rank 2 was killed by signal 9 (SIGKILL)\n");
     }
 }
 
@@ -192,7 +228,7 @@ fn bench_with_one_rank_says_how_to_get_two() {
 #[test]
 fn bench_gives_both_figures_of_everything_that_a_service_cares_about() {
     let rows = allhands("shm", &["bench", "--csv", "--service", "16MiB"]).with_status(0).stdout;
-    assert_eq!(rows.lines().count(), 11, "{rows}");
+    assert_eq!(rows.lines().count(), 13, "{rows}");
     for row in rows.lines() {
         let [_, unit, without, with] = Vec::from_iter(row.split(','))[..] else { panic!("{row}") };
         // A short message may fit memory that the heap had free.

@@ -2,7 +2,7 @@
 
 use allhands::Communicator;
 
-use super::{Result, Row, quantile};
+use super::{Result, Row, in_turns};
 use crate::bench::{
     Buffers,
     case::{Case, Op},
@@ -10,8 +10,6 @@ use crate::bench::{
     transfers::Transfers,
 };
 
-/// The machine changes speed from second to second, so the two figures of a row take turns.
-const ROUNDS: usize = 5;
 /// Nothing is sent with this tag or those after it.
 const SILENT: u64 = 1000;
 
@@ -29,13 +27,8 @@ pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
         (Bystander::Receives, "pingpong: 10000 receives on other tags"),
         (Bystander::Threads, "pingpong: a multi-threaded runtime"),
     ] {
-        let mut rounds = Vec::new();
-        for _ in 0..ROUNDS {
-            rounds.push([pingpong(world.clone()).await?, beside(world, bystander).await?]);
-        }
-        let median = quantile(rounds.iter().map(|[without, with]| with / without).collect(), 0.5);
-        let [without, with] = rounds.into_iter().find(|[without, with]| with / without == median).unwrap_or_default();
-        rows.push(Row { name, unit: "µs", without, with });
+        let round = async || Ok([pingpong(world.clone()).await?, beside(world, bystander).await?]);
+        rows.push(in_turns(name, "µs", round).await?);
     }
     Ok(rows)
 }

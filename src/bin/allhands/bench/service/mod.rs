@@ -3,6 +3,7 @@
 mod bystanders;
 mod growth;
 mod responsiveness;
+mod streams;
 
 use std::io::{self, Write};
 
@@ -29,6 +30,7 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
     let mut rows = growth::rows(world, bulk).await?;
     rows.extend(responsiveness::rows(world, bulk).await?);
     rows.extend(bystanders::rows(world).await?);
+    rows.extend(streams::rows(world, bulk).await?);
     if world.rank() != 0 {
         return Ok(());
     }
@@ -43,6 +45,18 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The machine changes speed from second to second, so the two figures take turns. The row is the round of median ratio.
+async fn in_turns(name: &'static str, unit: &'static str, round: impl AsyncFn() -> Result<[f64; 2]>) -> Result<Row> {
+    const ROUNDS: usize = 5;
+    let mut rounds = Vec::new();
+    for _ in 0..ROUNDS {
+        rounds.push(round().await?);
+    }
+    rounds.sort_by(|[a, b], [c, d]| (b / a).total_cmp(&(d / c)));
+    let [without, with] = rounds[ROUNDS / 2];
+    Ok(Row { name, unit, without, with })
 }
 
 /// The larger of the two ranks' figures.

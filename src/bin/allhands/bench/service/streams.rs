@@ -1,0 +1,101 @@
+//! What a stream, or a shuffle, costs beside plain sends of the same bytes.
+
+use std::time::Instant;
+
+use allhands::{Communicator, Data};
+use futures::{SinkExt, StreamExt, TryStreamExt, future::try_join, stream};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
+
+use super::{Result, Row, in_turns, worst};
+
+const PART: usize = 1 << 20;
+/// Plain sends, and their receives, that are under way at once.
+const WINDOW: usize = 4;
+
+pub async fn rows(world: &Communicator, bulk: usize) -> Result<Vec<Row>> {
+    let (part, count) = (Data::from(Vec::from_iter((0..PART).map(|index| index as u8))), bulk.div_ceil(PART));
+    let (is_sender, part) = (world.rank() == 0, &part);
+    let time = async |transfer: &mut (dyn Future<Output = Result<()>> + Unpin)| {
+        world.barrier().await?;
+        let start = Instant::now();
+        transfer.await?;
+        Ok(worst(world, start.elapsed().as_secs_f64()).await? / (count * PART) as f64 * 1e12)
+    };
+    // A writer takes borrowed bytes, so the sends beside it do too.
+    let one_way = async || match is_sender {
+        true => send(world, count, || &part[..]).await,
+        false => receive(world, count).await,
+    };
+    let streamed = async || if is_sender { write(world, count, part).await } else { read(world, count).await };
+    let both_ways = async || try_join(send(world, count, || part), receive(world, count)).await.map(drop);
+    Ok(vec![
+        in_turns("time of a byte: in a stream instead of sends", "ps", async || {
+            Ok([time(&mut Box::pin(one_way())).await?, time(&mut Box::pin(streamed())).await?])
+        })
+        .await?,
+        in_turns("time of a byte: in a shuffle instead of sends", "ps", async || {
+            Ok([time(&mut Box::pin(both_ways())).await?, time(&mut Box::pin(shuffle(world, count, part))).await?])
+        })
+        .await?,
+    ])
+}
+
+async fn send<P: allhands::Payload>(world: &Communicator, count: usize, part: impl Fn() -> P) -> Result<()> {
+    let sends = stream::iter(0..count).map(|_| world.send(1 - world.rank(), 0, part()));
+    Ok(sends.buffered(WINDOW).try_collect().await?)
+}
+
+async fn receive(world: &Communicator, count: usize) -> Result<()> {
+    let mut messages = stream::iter(0..count).map(|_| world.recv(1 - world.rank(), 0)).buffered(WINDOW);
+    let mut done = 0;
+    while let Some(message) = messages.try_next().await? {
+        done += check(&message.data)?;
+    }
+    check_total(done, count)
+}
+
+async fn write(world: &Communicator, count: usize, part: &[u8]) -> Result<()> {
+    let mut writer = world.writer(1, 0);
+    for _ in 0..count {
+        writer.write_all(part).await?;
+    }
+    Ok(writer.shutdown().await?)
+}
+
+async fn read(world: &Communicator, count: usize) -> Result<()> {
+    let (mut reader, mut done) = (world.reader(0, 0), 0);
+    while let bytes @ [_, ..] = reader.fill_buf().await? {
+        let len = check(bytes)?;
+        reader.consume(len);
+        done += len;
+    }
+    check_total(done, count)
+}
+
+async fn shuffle(world: &Communicator, count: usize, part: &Data) -> Result<()> {
+    let (mut sender, mut receiver) = world.shuffle();
+    let sending = async {
+        for _ in 0..count {
+            sender.feed((1 - world.rank(), part.clone())).await?;
+        }
+        Ok(sender.close().await?)
+    };
+    let receiving = async {
+        let mut done = 0;
+        while let Some((_, data)) = receiver.try_next().await? {
+            done += check(&data)?;
+        }
+        check_total(done, count)
+    };
+    try_join(sending, receiving).await.map(drop)
+}
+
+/// Reads every cache line, so that bytes which were only lent cost what their use would. Returns their number.
+fn check(bytes: &[u8]) -> Result<usize> {
+    let wrong = bytes.iter().enumerate().step_by(64).fold(0, |wrong, (index, &byte)| wrong | (byte ^ index as u8));
+    if wrong == 0 { Ok(bytes.len()) } else { Err("a part of a stream brought wrong data".into()) }
+}
+
+fn check_total(done: usize, count: usize) -> Result<()> {
+    if done == count * PART { Ok(()) } else { Err(format!("{done} bytes of {} arrived", count * PART).into()) }
+}
