@@ -10,10 +10,15 @@
 use std::{collections::BTreeMap, env, error::Error, hash::BuildHasher, sync::Arc, time::Instant};
 
 use allhands::{Data, Rank, ShuffleReceiver, ShuffleSender};
-use arrow_array::{Array, BooleanArray, Int64Array, RecordBatch, StringArray, cast::AsArray, types::Int64Type};
+use arrow_array::{
+    Array, Int64Array, RecordBatch, StringArray,
+    builder::{Int64Builder, StringBuilder},
+    cast::AsArray,
+    types::Int64Type,
+};
 use arrow_ipc::{reader::StreamDecoder, writer::StreamWriter};
-use arrow_select::filter::filter_record_batch;
 use futures::{SinkExt, TryStreamExt, future::try_join};
+use rustc_hash::FxBuildHasher;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 type Totals = BTreeMap<String, i64>;
@@ -26,15 +31,20 @@ fn read_batch(rank: Rank, number: u64) -> Result<RecordBatch> {
     let mut random = fastrand::Rng::with_seed((rank as u64) << 32 | number);
     let shops = StringArray::from_iter_values((0..ROWS_PER_BATCH).map(|_| format!("shop {}", random.u32(..SHOPS))));
     let cents = Int64Array::from_iter_values((0..ROWS_PER_BATCH).map(|_| random.i64(0..10_000)));
+    batch_of(shops, cents)
+}
+
+fn batch_of(shops: StringArray, cents: Int64Array) -> Result<RecordBatch> {
     Ok(RecordBatch::try_from_iter([("shop", Arc::new(shops) as _), ("cents", Arc::new(cents) as _)])?)
 }
 
-fn shops(batch: &RecordBatch) -> impl Iterator<Item = &str> {
-    batch["shop"].as_string::<i32>().iter().flatten()
+fn rows(batch: &RecordBatch) -> impl Iterator<Item = (&str, i64)> {
+    let (shops, cents) = (batch["shop"].as_string::<i32>(), batch["cents"].as_primitive::<Int64Type>());
+    (0..batch.num_rows()).map(|row| (shops.value(row), cents.value(row)))
 }
 
 fn add_up(batch: &RecordBatch, totals: &mut Totals) {
-    for (shop, &cents) in shops(batch).zip(batch["cents"].as_primitive::<Int64Type>().values()) {
+    for (shop, cents) in rows(batch) {
         match totals.get_mut(shop) {
             Some(total) => *total += cents,
             None => _ = totals.insert(shop.into(), cents),
@@ -42,9 +52,16 @@ fn add_up(batch: &RecordBatch, totals: &mut Totals) {
     }
 }
 
-/// The hash must be the same in every process, which that of `HashMap` is not.
-fn owner(shop: &str, ranks: usize) -> Rank {
-    rustc_hash::FxBuildHasher.hash_one(shop) as usize % ranks
+/// A piece for each rank.
+fn cut(batch: &RecordBatch, ranks: usize) -> Result<Vec<RecordBatch>> {
+    let mut pieces = Vec::from_iter((0..ranks).map(|_| (StringBuilder::new(), Int64Builder::new())));
+    for (shop, cents) in rows(batch) {
+        // The hash must be the same in every process, which that of `HashMap` is not.
+        let piece = &mut pieces[FxBuildHasher.hash_one(shop) as usize % ranks];
+        piece.0.append_value(shop);
+        piece.1.append_value(cents);
+    }
+    pieces.iter_mut().map(|(shops, cents)| batch_of(shops.finish(), cents.finish())).collect()
 }
 
 /// A piece is a whole Arrow stream. It travels as `u64`s, so that it arrives aligned for these columns.
@@ -67,11 +84,8 @@ fn decode(piece: Data<u64>) -> Result<RecordBatch> {
 
 async fn send(mut sender: ShuffleSender<u64>, rank: Rank, ranks: usize, batches: u64) -> Result<()> {
     for number in 0..batches {
-        let batch = read_batch(rank, number)?;
-        let owners = Vec::from_iter(shops(&batch).map(|shop| owner(shop, ranks)));
-        for to in 0..ranks {
-            let is_chosen = BooleanArray::from(Vec::from_iter(owners.iter().map(|&owner| owner == to)));
-            sender.send((to, encode(&filter_record_batch(&batch, &is_chosen)?)?)).await?;
+        for (to, piece) in cut(&read_batch(rank, number)?, ranks)?.iter().enumerate() {
+            sender.send((to, encode(piece)?)).await?;
         }
     }
     // Without this, every receiver gets an error rather than an end.

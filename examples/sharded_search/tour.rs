@@ -55,7 +55,7 @@ fn search(address: SocketAddr, shards: usize, missing: &[Rank]) -> Result<usize>
 
 fn get<T: DeserializeOwned>(address: SocketAddr, path: &str) -> Result<T> {
     let request = ureq::get(format!("http://{address}{path}")).config().proxy(None).build();
-    Ok(request.call()?.body_mut().read_json()?)
+    Ok(serde_json::from_reader(request.call()?.into_body().into_reader())?)
 }
 
 fn wait_until(what: &str, is_so: impl Fn() -> bool) -> Result<()> {

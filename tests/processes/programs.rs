@@ -112,7 +112,7 @@ fn the_weights_example_leaves_an_exact_copy_with_each_other_rank() {
     for (backend, len) in BACKENDS.iter().flat_map(|&backend| [(backend, 0), (backend, 20_000_003)]) {
         let directory = TempDir::new().unwrap();
         let [file, copies] = ["my weights", "copies"].map(|name| directory.path().join(name));
-        let weights = &bytemuck::cast_slice(&crate::words(0, 0, len / 8 + 1))[..len].to_vec();
+        let weights = &bytemuck::cast_slice::<_, u8>(&crate::words(0, 0, len / 8 + 1))[..len].to_vec();
         fs::write(&file, weights).unwrap();
         let verdict = verdict("weight_broadcast", &[&file, &copies].map(|path| path.to_str().unwrap()), backend);
         assert_contains(&verdict, &format!("3 ranks got and checked {len} bytes"));

@@ -169,7 +169,7 @@ fn a_server_and_a_broadcast_outlive_a_rank_that_dies() {
         }
         let mut found = Vec::new();
         reader.read_to_end(&mut found).await.unwrap();
-        assert!(found == bytemuck::cast_slice(&whole));
+        assert!(found == bytemuck::cast_slice::<_, u8>(&whole));
         assert_eq!(world.request::<u8>(0, 0, "").await.unwrap(), *b"still here");
         assert_blames(&world.request::<u8>(2, 0, "").await.unwrap_err(), ErrorKind::PeerFailed, 2);
     });

@@ -2,7 +2,7 @@
 
 use allhands::Communicator;
 
-use super::{Result, Row, in_turns};
+use super::{Result, Row, TURNS};
 use crate::bench::{
     Buffers,
     case::{Case, Op},
@@ -27,8 +27,11 @@ pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
         (Bystander::Receives, "pingpong: 10000 receives on other tags"),
         (Bystander::Threads, "pingpong: a multi-threaded runtime"),
     ] {
-        let round = async || Ok([pingpong(world.clone()).await?, beside(world, bystander).await?]);
-        rows.push(in_turns(name, "µs", round).await?);
+        let mut turns = [[0.0; 2]; TURNS];
+        for turn in &mut turns {
+            *turn = [pingpong(world.clone()).await?, beside(world, bystander).await?];
+        }
+        rows.push(Row::median_of(name, "µs", turns));
     }
     Ok(rows)
 }

@@ -19,6 +19,18 @@ struct Row {
     with: f64,
 }
 
+/// The machine changes speed from second to second, so the two figures of a row take this many turns.
+const TURNS: usize = 5;
+
+impl Row {
+    /// The turn whose ratio is the median.
+    fn median_of(name: &'static str, unit: &'static str, mut turns: [[f64; 2]; TURNS]) -> Self {
+        turns.sort_by(|[a, b], [c, d]| (b / a).total_cmp(&(d / c)));
+        let [without, with] = turns[TURNS / 2];
+        Self { name, unit, without, with }
+    }
+}
+
 /// `bulk` is the length of the largest message. The other loads are in proportion.
 pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
     if world.size() != 2 {
@@ -45,18 +57,6 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The machine changes speed from second to second, so the two figures take turns. The row is the round of median ratio.
-async fn in_turns(name: &'static str, unit: &'static str, round: impl AsyncFn() -> Result<[f64; 2]>) -> Result<Row> {
-    const ROUNDS: usize = 5;
-    let mut rounds = Vec::new();
-    for _ in 0..ROUNDS {
-        rounds.push(round().await?);
-    }
-    rounds.sort_by(|[a, b], [c, d]| (b / a).total_cmp(&(d / c)));
-    let [without, with] = rounds[ROUNDS / 2];
-    Ok(Row { name, unit, without, with })
 }
 
 /// The larger of the two ranks' figures.

@@ -2,47 +2,60 @@
 
 use std::time::Instant;
 
-use allhands::{Communicator, Data};
+use allhands::{Communicator, Data, Operation};
 use futures::{SinkExt, StreamExt, TryStreamExt, future::try_join, stream};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
-use super::{Result, Row, in_turns, worst};
+use super::{Result, Row, TURNS, worst};
 
 const PART: usize = 1 << 20;
 /// Plain sends, and their receives, that are under way at once.
 const WINDOW: usize = 4;
 
-pub async fn rows(world: &Communicator, bulk: usize) -> Result<Vec<Row>> {
-    let (part, count) = (Data::from(Vec::from_iter((0..PART).map(|index| index as u8))), bulk.div_ceil(PART));
-    let (is_sender, part) = (world.rank() == 0, &part);
-    let time = async |transfer: &mut (dyn Future<Output = Result<()>> + Unpin)| {
-        world.barrier().await?;
-        let start = Instant::now();
-        transfer.await?;
-        Ok(worst(world, start.elapsed().as_secs_f64()).await? / (count * PART) as f64 * 1e12)
-    };
-    // A writer takes borrowed bytes, so the sends beside it do too.
-    let one_way = async || match is_sender {
-        true => send(world, count, || &part[..]).await,
-        false => receive(world, count).await,
-    };
-    let streamed = async || if is_sender { write(world, count, part).await } else { read(world, count).await };
-    let both_ways = async || try_join(send(world, count, || part), receive(world, count)).await.map(drop);
-    Ok(vec![
-        in_turns("time of a byte: in a stream instead of sends", "ps", async || {
-            Ok([time(&mut Box::pin(one_way())).await?, time(&mut Box::pin(streamed())).await?])
-        })
-        .await?,
-        in_turns("time of a byte: in a shuffle instead of sends", "ps", async || {
-            Ok([time(&mut Box::pin(both_ways())).await?, time(&mut Box::pin(shuffle(world, count, part))).await?])
-        })
-        .await?,
-    ])
+#[derive(Clone, Copy)]
+enum Means {
+    /// Of borrowed bytes, as a writer takes them.
+    SendsOneWay,
+    Stream,
+    SendsBothWays,
+    Shuffle,
 }
 
-async fn send<P: allhands::Payload>(world: &Communicator, count: usize, part: impl Fn() -> P) -> Result<()> {
-    let sends = stream::iter(0..count).map(|_| world.send(1 - world.rank(), 0, part()));
-    Ok(sends.buffered(WINDOW).try_collect().await?)
+pub async fn rows(world: &Communicator, bulk: usize) -> Result<Vec<Row>> {
+    let (part, count) = (Data::from(Vec::from_iter((0..PART).map(|index| index as u8))), bulk.div_ceil(PART));
+    let mut rows = Vec::new();
+    for (without, with, name) in [
+        (Means::SendsOneWay, Means::Stream, "time of a byte: in a stream instead of sends"),
+        (Means::SendsBothWays, Means::Shuffle, "time of a byte: in a shuffle instead of sends"),
+    ] {
+        let mut turns = [[0.0; 2]; TURNS];
+        for turn in &mut turns {
+            *turn = [time(world, without, count, &part).await?, time(world, with, count, &part).await?];
+        }
+        rows.push(Row::median_of(name, "ps", turns));
+    }
+    Ok(rows)
+}
+
+/// In picoseconds a byte.
+async fn time(world: &Communicator, means: Means, count: usize, part: &Data) -> Result<f64> {
+    world.barrier().await?;
+    let (start, other) = (Instant::now(), 1 - world.rank());
+    match (means, world.rank()) {
+        (Means::SendsOneWay, 0) => send(count, || world.send(other, 0, &part[..])).await?,
+        (Means::SendsOneWay, _) => receive(world, count).await?,
+        (Means::Stream, 0) => write(world, count, part).await?,
+        (Means::Stream, _) => read(world, count).await?,
+        (Means::SendsBothWays, _) => {
+            try_join(send(count, || world.send(other, 0, part)), receive(world, count)).await?;
+        }
+        (Means::Shuffle, _) => shuffle(world, count, part).await?,
+    }
+    Ok(worst(world, start.elapsed().as_secs_f64()).await? / (count * PART) as f64 * 1e12)
+}
+
+async fn send(count: usize, start: impl Fn() -> Operation<()>) -> Result<()> {
+    Ok(stream::repeat_with(start).take(count).buffered(WINDOW).try_collect().await?)
 }
 
 async fn receive(world: &Communicator, count: usize) -> Result<()> {
