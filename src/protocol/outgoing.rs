@@ -8,6 +8,7 @@ use super::{
     copies::Direct,
     intake::Violation,
     scheduler::{Awaited, Stream},
+    send::Queued,
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
@@ -150,13 +151,19 @@ impl Protocol {
     /// Fails the queued sends to `rank` that `chosen` picks.
     pub(super) fn fail_queued(&mut self, rank: Rank, error: &Error, chosen: impl Fn(&Envelope) -> bool) {
         for queued in mem::take(&mut self.peers.at(rank).sends) {
-            let peer = self.peers.at(rank);
-            let held = peer.packer.as_mut().and_then(|packer| packer.message.as_mut());
-            match held.filter(|held| held.op == queued.op) {
-                _ if !chosen(&queued.envelope) => peer.sends.push_back(queued),
-                Some(held) => held.failure = Some((error.clone(), queued.data)),
-                None => self.fail(queued.op, error.clone(), Content::Data(queued.data)),
+            match chosen(&queued.envelope) {
+                true => self.fail_unsent(rank, queued, error.clone()),
+                false => self.peers.at(rank).sends.push_back(queued),
             }
+        }
+    }
+
+    /// Fails a send that has been taken out of its queue, as soon as the compressor has let go of it.
+    pub(super) fn fail_unsent(&mut self, rank: Rank, queued: Queued, error: Error) {
+        let held = self.peers.at(rank).packer.as_mut().and_then(|packer| packer.message.as_mut());
+        match held.filter(|held| held.op == queued.op) {
+            Some(held) => held.failure = Some((error, queued.data)),
+            None => self.fail(queued.op, error, Content::Data(queued.data)),
         }
     }
 

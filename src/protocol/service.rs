@@ -55,9 +55,8 @@ impl Protocol {
         let (scope, peer) = (pattern.scope.reverse(), self.peers.at(to));
         // The frame would overtake a request that is still queued.
         let place = peer.sends.binary_search_by_key(&send_serial, |queued| self.operations[queued.op].serial).ok();
-        let is_being_packed = place == Some(0) && peer.packer.as_ref().is_some_and(|packer| packer.message.is_some());
-        match place.filter(|_| !is_being_packed).and_then(|place| peer.sends.remove(place)) {
-            Some(queued) => self.succeed(queued.op, Content::Data(queued.data)),
+        match place.and_then(|place| peer.sends.remove(place)) {
+            Some(queued) => self.fail_unsent(to, queued, Error::new(ErrorKind::Closed, "the request was given up")),
             None if to == self.rank => self.on_hangup(RequestId { scope, caller: to, id }),
             None => self.peers.tell(to, Frame::Hangup { scope, id }),
         }

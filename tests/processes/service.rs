@@ -97,7 +97,8 @@ fn a_hundred_thousand_abandoned_requests_leave_memory_flat() {
         let abandon = async |count: usize| {
             for _ in 0..count / BATCH {
                 let other = 1 - world.rank();
-                let ask = |number: usize| world.request::<u8>(other, [ANSWERED, UNSERVED][number % 2], &[7; 1000][..]);
+                let ask =
+                    |number: usize| world.request::<u8>(other, [ANSWERED, UNSERVED][number % 2], &[7u8; 1000][..]);
                 // Some are dropped at once, and the others once they have been answered or have arrived.
                 (0..BATCH / 2).map(ask).for_each(drop);
                 let late = Vec::from_iter((0..BATCH / 2).map(ask));
