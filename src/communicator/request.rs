@@ -41,7 +41,8 @@ impl Communicator {
         Ok(self.wait_for(answer, Some(send), Purpose::Request { to, tag }, calls::data))
     }
 
-    /// The requests that any rank makes of this one with `tag`. Several streams on one tag share them.
+    /// The requests that any rank makes of this one with `tag`. Several streams on one tag share them: each goes to
+    /// the one whose pending poll came first, even if that `next()` has since been dropped.
     ///
     /// It outlives any caller's failure, and ends at `shutdown` or `shrink`. `with_timeout` does not apply.
     ///

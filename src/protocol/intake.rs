@@ -105,6 +105,7 @@ impl Protocol {
             Frame::Adjourned { call, outcome } => self.on_adjourned(call, outcome),
             Frame::Revoke { group, by } => self.revoke(group, by),
             Frame::Hangup { scope, id } => self.on_hangup(RequestId { scope, caller: rank, id }),
+            Frame::Note { scope, tag, number } => self.on_note(rank, scope, tag, number),
             Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }
         Ok(())

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Rank,
     memory::{ElementType, Region, Span},
-    wire::{Answer, Cause, Frame, Party, Role, Signature},
+    wire::{Answer, Cause, Frame, Party, Refusal, Role, Signature},
 };
 
 /// Up to this much is copied under the executor's lock: a few µs.
@@ -394,29 +394,42 @@ impl Protocol {
 
     pub(super) fn abandon_receive(&mut self, op: OpId) -> Content {
         let (state, label) = (self.operations[op].state, self.operations[op].label);
+        let expects = self.operations[op].wanted.expects;
         if let State::Moving = state {
-            self.arrive(label, Body::Arriving { carrier: op });
+            self.arrive_again(expects, label, Body::Arriving { carrier: op });
             return Content::Nothing;
         }
         self.hang_up(op);
         self.unpost(op);
         let content = self.operations.remove(op).content;
         if let State::Following { carrier } = state {
-            self.arrive(label, Body::Arriving { carrier });
+            self.arrive_again(expects, label, Body::Arriving { carrier });
         }
         content
     }
 
     /// Returns a received message that nobody took to its place. Returns the memory that is free.
     pub(super) fn put_back(&mut self, op: OpId) -> Content {
-        let label = self.operations[op].label;
+        let (label, expects) = (self.operations[op].label, self.operations[op].wanted.expects);
         let done = self.operations.remove(op);
         if done.error.is_some() {
             self.keep(label, Body::Lost);
             return done.content;
         }
-        self.arrive(label, Body::Here { data: message_in(done.content, label.len), debt: Debt::Nothing });
+        self.arrive_again(
+            expects,
+            label,
+            Body::Here { data: message_in(done.content, label.len), debt: Debt::Nothing },
+        );
         Content::Nothing
+    }
+
+    /// The receive that matched this message has been dropped.
+    fn arrive_again(&mut self, expects: Expects, label: Label, body: Body) {
+        match expects {
+            Expects::Request(_) if !self.is_awaited(&label) => self.turn_away(label, body, Refusal::Rebuffed),
+            _ => self.arrive(label, body),
+        }
     }
 }
 

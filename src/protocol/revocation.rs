@@ -55,7 +55,7 @@ impl Protocol {
         self.revoked.get(&group).is_some_and(|revocation| revocation.is_final || !is_delivered)
     }
 
-    pub(super) fn revocation(&self, group: GroupId) -> Option<Error> {
+    pub fn revocation(&self, group: GroupId) -> Option<Error> {
         self.revoked.get(&group).map(|revocation| self.revoked_by(revocation.by))
     }
 

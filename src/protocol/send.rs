@@ -10,10 +10,10 @@ use super::{
     scheduler::Awaited,
 };
 use crate::{
-    Error, Rank,
+    Error, Rank, Tag,
     memory::Span,
     transport::{Link, Submitted, Ticket},
-    wire::{Envelope, Frame, GroupId},
+    wire::{Envelope, Frame, GroupId, ScopeId},
 };
 
 /// A send that waits for its link.
@@ -130,6 +130,21 @@ impl Protocol {
     pub fn send_unwatched(&mut self, to: Rank, envelope: Envelope, data: Span) {
         let op = self.send(to, envelope, data, None);
         self.give_up(op);
+    }
+
+    /// A message of one number that needs neither credit nor a receive, and may overtake others. Its callers keep them few.
+    pub fn send_note(&mut self, to: Rank, scope: ScopeId, tag: Tag, number: u64) {
+        match self.obstacle(to, scope.group(), false) {
+            Some(_) => {}
+            None if to == self.rank => self.on_note(to, scope, tag, number),
+            None => self.peers.tell(to, Frame::Note { scope, tag, number }),
+        }
+    }
+
+    pub(super) fn on_note(&mut self, source: Rank, scope: ScopeId, tag: Tag, number: u64) {
+        let (envelope, data) = (Envelope { scope, tag, ..Envelope::default() }, Span::copy_of(&number.to_le_bytes()));
+        let label = Label { source, envelope, len: data.len(), order: self.mailbox.tick() };
+        self.arrive(label, Body::Here { data, debt: Debt::Nothing });
     }
 
     pub(super) fn enqueue(&mut self, op: OpId, to: Rank, envelope: Envelope, data: Span) {

@@ -86,6 +86,11 @@ impl Protocol {
         }
     }
 
+    /// Whether the caller of a request that has been matched still waits.
+    pub(super) fn is_awaited(&self, request: &Label) -> bool {
+        self.served.contains_key(&(request.source, request.envelope.tag))
+    }
+
     /// Says whether its caller was still waiting.
     fn stop_serving(&mut self, request: RequestId) -> bool {
         let Some(serving) = self.served.remove(&(request.caller, request.id)) else { return false };
@@ -115,11 +120,11 @@ impl Protocol {
 
     /// Does nothing if the caller no longer waits.
     pub fn answer(&mut self, request: RequestId, verdict: Answer, element: ElementType, data: Span) {
-        let is_awaited = match verdict {
+        let is_due = match verdict {
             Answer::WrongElements => self.withdraw(request),
             Answer::Given | Answer::Withheld => self.stop_serving(request),
         };
-        if !is_awaited {
+        if !is_due {
             return self.operations.discard(Content::Data(data));
         }
         let envelope =

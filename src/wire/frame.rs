@@ -157,6 +157,8 @@ wire_enum! {
         26 => Missing { call: CallId, round: u64, rank: Rank },
         /// The sender no longer waits for the answer to its request with this id.
         27 => Hangup { scope: ScopeId, id: u64 },
+        /// A message of one number, outside the link's credit.
+        28 => Note { scope: ScopeId, tag: u64, number: u64 },
     }
 }
 

@@ -173,6 +173,7 @@ fn frame() -> impl Strategy<Value = Frame> {
         (call(), outcome()).prop_map(|(call, outcome)| Frame::Adjourned { call, outcome }),
         any::<(GroupId, usize)>().prop_map(|(group, by)| Frame::Revoke { group, by }),
         call().prop_map(|call| Frame::Hangup { scope: call.scope, id: call.order }),
+        (call(), any::<u64>()).prop_map(|(call, number)| Frame::Note { scope: call.scope, tag: call.order, number }),
         (call(), any::<(bool, u64)>()).prop_map(|(call, (is_repeat, round))| Frame::RollCall {
             call,
             is_repeat,

@@ -79,6 +79,14 @@ async fn a_request_that_is_given_up_tells_its_server_and_leaves_nothing(setup: S
         drop(request);
 
         drop(caller.request::<u8>(0, 1, pattern(1, 0, len)));
+
+        // A stream has matched it, and is dropped after the caller has given up.
+        let mut idle = server.requests::<u8>(2);
+        assert!(idle.next().now_or_never().is_none());
+        let request = caller.request::<u8>(0, 2, pattern(1, 0, len));
+        deliver(caller.send(0, 0, "asked"), server.recv(caller.rank(), 0)).await?;
+        drop(request);
+        deliver(caller.send(0, 0, "given up"), server.recv(caller.rank(), 0)).await?;
     }
     settle(&[&server, &client]);
 

@@ -16,6 +16,7 @@ over_every_setup![
     an_unread_stream_stops_its_writer_and_nothing_else,
     either_end_learns_that_the_other_has_gone,
     a_broadcast_reaches_every_reader_that_stays,
+    a_rank_that_has_dropped_its_reader_leaves_while_the_writer_idles,
 ];
 
 async fn write(mut writer: Writer, bytes: Vec<u8>) -> io::Result<()> {
@@ -155,6 +156,32 @@ fn a_wrong_call_is_an_error_of_its_stream() {
         for outcome in <[_; 2]>::from(two_roots) {
             fails::<()>(Err(outcome.unwrap_err().downcast().unwrap()), ErrorKind::Mismatch);
         }
+        Ok(())
+    });
+}
+
+async fn a_rank_that_has_dropped_its_reader_leaves_while_the_writer_idles(setup: Setup) -> Result<()> {
+    let [near, far] = setup.job().await?;
+    let (mut writer, mut reader) = (near.writer(1, 0), far.reader(0, 0));
+    writer.write_u8(7).await.unwrap();
+    assert_eq!(reader.read_u8().await.unwrap(), 7);
+    drop(reader);
+    far.shutdown().await
+}
+
+#[test]
+fn a_stream_that_a_shrink_has_robbed_of_parts_does_not_end_cleanly() {
+    run(async || {
+        let [near, far] = Setup(builder("tcp")).job().await?;
+        let (mut writer, reader) = (near.writer(1, 0), far.reader(0, 0));
+        // Four parts have their receives, and two stay with the writer. The end goes at once.
+        writer.write_all(&pattern(0, 0, 6 * 512 * KIB)).await.unwrap();
+        assert!(tokio::task::unconstrained(writer.shutdown()).now_or_never().is_none());
+        block_until(|| near.links()[0].queued_sends == 2 && far.stats().unmatched_messages == 3);
+        let _shrink = near.shrink();
+        block_until(|| far.stats().unmatched_messages < 3);
+        let error = read(reader).await.unwrap_err().downcast().unwrap();
+        fails::<()>(Err(error), ErrorKind::Revoked);
         Ok(())
     });
 }

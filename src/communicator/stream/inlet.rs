@@ -10,12 +10,11 @@ use std::{
 
 use futures::{FutureExt, Stream};
 
-use super::{Credit, END, MORE, Way, number_in};
+use super::{Credit, END, KINDS, MORE, Way, number_in};
 use crate::{
     Communicator, Data, Error, ErrorKind, Message, Operation, Rank, Result, Tag,
     communicator::point_to_point::message,
     protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sink},
-    wire::Wire,
 };
 
 /// Credit goes back in this many portions: seldom, and yet before its outlet has run out.
@@ -41,7 +40,9 @@ struct Intake {
     _name: Option<Arc<str>>,
     /// Receives that bring parts while the program does something else.
     ahead: VecDeque<OpId>,
-    /// For parts that the program has taken.
+    /// How many parts the program has taken.
+    parts: u64,
+    /// For those.
     refund: usize,
     has_ended: bool,
 }
@@ -54,9 +55,10 @@ impl Intake {
 
     fn take(&mut self, len: usize) {
         let rates = Credit::of(&self.way.engine);
+        self.parts += 1;
         self.refund += rates.for_part(len);
         if self.refund >= rates.whole / REFUNDS {
-            self.way.reverse().tell(MORE, &mem::take(&mut self.refund).to_bytes());
+            self.way.feed_back(MORE, mem::take(&mut self.refund));
         }
         self.post();
     }
@@ -65,7 +67,7 @@ impl Intake {
 impl Drop for Intake {
     fn drop(&mut self) {
         self.way.engine.begin(|protocol| self.ahead.drain(..).rev().for_each(|receive| protocol.give_up(receive)));
-        self.way.reverse().tell(END, &[]);
+        self.way.feed_back(END, 0);
         if !self.has_ended {
             self.way.drain();
         }
@@ -82,7 +84,7 @@ impl Inlet {
             let (engine, scope) = (aide.engine, Way::scope_of(scope, peer, number_in(&opening.data, peer)?));
             let _name = name.map(|name| engine.lock().protocol.name_scope(scope, name));
             let way = Way { engine, scope, peer };
-            let mut intake = Intake { way, _name, ahead: VecDeque::new(), refund: 0, has_ended: false };
+            let mut intake = Intake { way, _name, ahead: VecDeque::new(), parts: 0, refund: 0, has_ended: false };
             (0..ahead).for_each(|_| intake.post());
             Ok(Content::Value(Box::new(intake)))
         })?;
@@ -105,8 +107,15 @@ impl Inlet {
         let earliest =
             || self.world.wait_without_timeout(intake.ahead.pop_front().expect("one is always posted"), message);
         let Message { tag, data, .. } = ready!(next.get_or_insert_with(earliest).poll_unpin(cx))?;
-        (*next, intake.has_ended) = (None, tag != MORE);
-        Poll::Ready(match tag {
+        (*next, intake.has_ended) = (None, tag % KINDS != MORE);
+        Poll::Ready(match tag % KINDS {
+            // Revoking a group discards the parts that were still with their sender, and no others.
+            _ if tag / KINDS != intake.parts => {
+                let (way, world) = (&intake.way, &self.world);
+                let revocation = way.engine.lock().protocol.revocation(way.scope.group());
+                Err(revocation
+                    .map_or_else(|| Error::garbled(self.from, "a stream"), |error| world.group().renumber(&error)))
+            }
             MORE => {
                 intake.take(data.len());
                 Ok(Some(data))

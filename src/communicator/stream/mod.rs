@@ -30,12 +30,14 @@ use crate::{
     wire::{Collective, Envelope, ScopeId, Wire},
 };
 
-// The tags within a pipe. They are part of the wire format.
-/// A part, or in reverse some credit. Any other tag is the last of its direction.
+// The kinds of message within a pipe. They are part of the wire format.
+/// A part, or in reverse some credit. Any other kind is the last of its direction.
 const MORE: Tag = 0;
 /// The stream is whole, or in reverse, its reader takes no more.
 const END: Tag = 1;
 const CUT: Tag = 2;
+/// A tag is a kind, plus this times the number of parts before it. So a lost part shows.
+const KINDS: Tag = 4;
 
 /// A pipe starts with this share of its link's credit, so that some unread ones leave the link to the rest.
 const PIPES_PER_LINK: usize = 4;
@@ -65,10 +67,15 @@ impl Way {
         Pattern::new(self.scope, Some(self.peer), None)
     }
 
-    /// If this fails the peer has gone, which the next receive finds.
-    fn tell(&self, tag: Tag, bytes: &[u8]) {
-        let envelope = Envelope { scope: self.scope, tag, ..Envelope::default() };
-        self.engine.begin(|protocol| protocol.send_unwatched(self.peer, envelope, Span::copy_of(bytes)));
+    /// Ends the pipe after so many parts. If this fails the peer has gone.
+    fn cut(&self, parts: u64) {
+        let envelope = Envelope { scope: self.scope, tag: parts * KINDS + CUT, ..Envelope::default() };
+        self.engine.begin(|protocol| protocol.send_unwatched(self.peer, envelope, Span::default()));
+    }
+
+    /// A writer looks for feedback only when it needs some, so a send that waited for its receive could hold up `shutdown`.
+    fn feed_back(&self, kind: Tag, credit: usize) {
+        self.engine.begin(|protocol| protocol.send_note(self.peer, self.scope.reverse(), kind, credit as u64));
     }
 
     /// Discards what the peer sends, up to its last message. A rank that is leaving does that anyway.
@@ -77,7 +84,7 @@ impl Way {
         let aide = self.engine.delegate(|aide| async move {
             loop {
                 let done = aide.receive(pattern).await;
-                if done.tag != MORE || done.error.is_some_and(|error| error.kind() != ErrorKind::TooLarge) {
+                if done.tag % KINDS != MORE || done.error.is_some_and(|error| error.kind() != ErrorKind::TooLarge) {
                     return Ok(Content::Nothing);
                 }
             }

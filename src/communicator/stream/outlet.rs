@@ -8,7 +8,7 @@ use std::{
 
 use futures::FutureExt;
 
-use super::{CUT, Credit, END, MORE, Way, number_in};
+use super::{Credit, END, KINDS, MORE, Way, number_in};
 use crate::{
     Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, communicator::Usage, protocol::cost,
     wire::Wire,
@@ -22,6 +22,8 @@ pub struct Outlet {
     rates: Credit,
     /// Below zero after a part that took more than was left.
     credit: isize,
+    /// How many have been sent.
+    parts: u64,
     /// Parts that wait for credit.
     held: VecDeque<Data>,
     /// Each with its weight.
@@ -57,6 +59,7 @@ impl Outlet {
             way: Way { engine: engine.clone(), scope, peer },
             rates,
             credit: rates.whole as isize,
+            parts: 0,
             held: VecDeque::new(),
             sends: [(opening, 0)].into(),
             weight: 0,
@@ -82,7 +85,8 @@ impl Outlet {
         if self.state == State::Open {
             self.credit -= self.rates.for_part(len) as isize;
             self.weight += cost(len);
-            self.sends.push_back((self.pipe.send(self.to, MORE, part), cost(len)));
+            self.sends.push_back((self.pipe.send(self.to, self.parts * KINDS + MORE, part), cost(len)));
+            self.parts += 1;
         }
     }
 
@@ -143,7 +147,7 @@ impl Outlet {
     pub fn poll_close(&mut self, cx: &mut Context) -> Poll<Result<()>> {
         ready!(self.poll_flush(cx))?;
         if self.state == State::Open {
-            self.sends.push_back((self.pipe.send(self.to, END, ""), 0));
+            self.sends.push_back((self.pipe.send(self.to, self.parts * KINDS + END, ""), 0));
             self.stop_listening();
         }
         self.poll_empty(cx)
@@ -170,7 +174,7 @@ impl Outlet {
                 self.release();
             }
             None => {
-                self.way.tell(CUT, &[]);
+                self.way.cut(self.parts);
                 self.state = State::Ended;
                 self.desert();
             }
@@ -186,7 +190,7 @@ impl Outlet {
     /// Cuts the pipe, unless it has ended.
     fn desert(&mut self) {
         if self.state == State::Open {
-            self.way.tell(CUT, &[]);
+            self.way.cut(self.parts);
             self.stop_listening();
         }
         self.held.clear();

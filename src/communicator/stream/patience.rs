@@ -26,6 +26,7 @@ struct Stall {
     /// Any change in this counts as progress.
     backlog: usize,
     alarm: Option<Operation<()>>,
+    is_overdue: bool,
 }
 
 impl Patience {
@@ -78,8 +79,9 @@ impl Patience {
 
     fn poll_stall(&mut self, backlog: usize, cx: &mut Context) -> Poll<()> {
         self.stall.take_if(|stall| stall.backlog != backlog);
-        let stall = self.stall.get_or_insert_with(|| Stall { since: Instant::now(), backlog, alarm: None });
-        loop {
+        let stall =
+            self.stall.get_or_insert_with(|| Stall { since: Instant::now(), backlog, alarm: None, is_overdue: false });
+        while !stall.is_overdue {
             if stall.alarm.is_none() {
                 // Any operation that stays pending will do. A rank that is leaving has none, but its pipes end soon.
                 let Some(op) = self.world.engine().lock().protocol.next_departure() else { return Poll::Pending };
@@ -88,9 +90,15 @@ impl Patience {
             }
             match stall.alarm.as_mut().map(|alarm| alarm.poll_unpin(cx)) {
                 Some(Poll::Ready(Ok(()))) => stall.alarm = None,
-                Some(Poll::Ready(Err(_))) => return Poll::Ready(()),
+                // The pipe may only have yielded, with a part that came while nobody polled. It gets one more look.
+                Some(Poll::Ready(Err(_))) => {
+                    stall.is_overdue = true;
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 _ => return Poll::Pending,
             }
         }
+        Poll::Ready(())
     }
 }

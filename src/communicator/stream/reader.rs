@@ -17,6 +17,8 @@ const PARTS_AHEAD: usize = 4;
 
 impl Communicator {
     /// The bytes of the next [`writer`](Self::writer) that rank `from` makes for this one with `tag`.
+    ///
+    /// The call claims that stream, even one that is yet to be made. To wait again after a pause, keep the reader.
     pub fn reader(&self, from: Rank, tag: Tag) -> Reader {
         Reader::new(self, from, None, Inlet::open(&self.streams(), from, tag, PARTS_AHEAD))
     }

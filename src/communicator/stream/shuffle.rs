@@ -162,8 +162,10 @@ pub struct ShuffleReceiver<T: Element = u8> {
     element: PhantomData<fn() -> T>,
 }
 
+type Part<T> = (Rank, Data<T>);
+
 impl<T: Element> ShuffleReceiver<T> {
-    fn poll_part(&mut self, cx: &mut Context) -> Poll<Result<Option<(Rank, Data<T>)>>> {
+    fn poll_part(&mut self, cx: &mut Context) -> Poll<Result<Option<Part<T>>>> {
         let Self { inlets, patience, .. } = self;
         ready!(patience.poll_start(cx))?;
         let poll = inlets.poll_next_unpin(cx).map(Option::transpose);
