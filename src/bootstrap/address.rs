@@ -8,7 +8,8 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, lookup_host};
 
-use crate::transport::tcp_listen;
+use super::settings::config;
+use crate::{Error, Result, transport::tcp_listen};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -39,6 +40,12 @@ impl Address {
         is_name.then(|| Self::Named { host: host.to_owned(), port })
     }
 
+    /// `host` is a name or an IP address, without a port.
+    pub fn of_host(host: &str, port: u16) -> Option<Self> {
+        let literal = parse_ip(host).map(|ip| Self::Literal((ip, port).into()));
+        literal.or_else(|| Self::parse(&format!("{host}:{port}")))
+    }
+
     pub fn port(&self) -> u16 {
         match *self {
             Self::Literal(address) => address.port(),
@@ -65,7 +72,11 @@ impl Address {
         Ok(match self {
             Self::Literal(address) => vec![*address],
             Self::Localhost { port } => vec![(Ipv4Addr::LOCALHOST, *port).into(), (Ipv6Addr::LOCALHOST, *port).into()],
-            Self::Named { host, port } => lookup_host((host.as_str(), *port)).await?.collect(),
+            Self::Named { host, port } => match lookup_host((host.as_str(), *port)).await {
+                Ok(addresses) => addresses.collect(),
+                Err(_) if host.eq_ignore_ascii_case(&host_name()) => vec![(Ipv4Addr::LOCALHOST, *port).into()],
+                Err(error) => return Err(error),
+            },
         })
     }
 
@@ -81,8 +92,32 @@ impl Address {
     }
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// With or without the brackets that IPv6 has before a port.
+pub fn parse_ip(text: &str) -> Option<IpAddr> {
+    text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text).parse().ok()
+}
+
+/// `interface` is a name such as `eth1`, or an address of this host. IPv4 comes first.
+pub fn address_of_interface(interface: &str) -> Result<IpAddr> {
+    let interface = interface.trim();
+    let address = parse_ip(interface);
+    if let Some(address) = address.filter(|&address| std::net::UdpSocket::bind((address, 0)).is_ok()) {
+        return Ok(address);
+    }
+    let all = if_addrs::get_if_addrs().map_err(|error| Error::io("list this host's interfaces", &error))?;
+    let named = all.iter().filter(|found| found.name.eq_ignore_ascii_case(interface));
+    named.min_by_key(|found| (found.name != interface, found.ip().is_ipv6())).map(|found| found.ip()).ok_or_else(|| {
+        let known = Vec::from_iter(all.iter().map(|found| format!("{} ({})", found.name, found.ip()))).join(", ");
+        config(format!("interface (ALLHANDS_INTERFACE) is `{interface}`, but this host has only {known}"))
+    })
+}
+
 /// The address that stands for every interface: of both IP versions, where one socket can serve both.
-fn wildcard() -> IpAddr {
+pub fn wildcard() -> IpAddr {
     match Socket::new(Domain::IPV6, Type::STREAM, None).and_then(|socket| socket.only_v6()) {
         Ok(false) => Ipv6Addr::UNSPECIFIED.into(),
         Ok(true) | Err(_) => Ipv4Addr::UNSPECIFIED.into(),

@@ -1,7 +1,13 @@
 //! The settings as the user gives them.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, TcpListener},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
+use super::{launch::Launchers, private_file::PrivateFile, tls::TlsSettings};
 use crate::{
     Rank,
     transport::{Choice, custom::Backend, handshake::Secret},
@@ -23,8 +29,14 @@ use crate::{
 pub struct Builder {
     pub(super) rank: Option<Rank>,
     pub(super) size: Option<usize>,
-    pub(super) rendezvous: Option<String>,
+    pub(super) rendezvous: Option<Rendezvous>,
+    pub(super) listener: Option<Arc<TcpListener>>,
+    pub(super) launchers: Launchers,
+    pub(super) interface: Option<String>,
+    pub(super) advertise: Option<IpAddr>,
     pub(super) secret: Option<Secret>,
+    pub(super) secret_file: Option<PrivateFile>,
+    pub(super) tls: TlsSettings,
     pub(super) no_secret: bool,
     pub(super) transports: Option<Vec<String>>,
     pub(super) custom_backends: Vec<Choice>,
@@ -37,6 +49,12 @@ pub struct Builder {
     pub(super) cma: Option<bool>,
     pub(super) arena_size: Option<usize>,
     pub(super) socket_buffer: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Rendezvous {
+    Address(String),
+    Directory(PathBuf),
 }
 
 impl Builder {
@@ -59,13 +77,47 @@ impl Builder {
     ///
     /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens everywhere.
     pub fn rendezvous(self, address: impl Into<String>) -> Self {
-        Self { rendezvous: Some(address.into()), ..self }
+        Self { rendezvous: Some(Rendezvous::Address(address.into())), ..self }
+    }
+
+    /// In place of an address: a directory that all ranks see, and that no other job uses at the same time.
+    ///
+    /// Rank 0 takes any free port, and keeps its address in a file there until the job has formed.
+    pub fn rendezvous_dir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { rendezvous: Some(Rendezvous::Directory(directory.into())), ..self }
+    }
+
+    /// For rank 0: hosts the rendezvous on this listener, which is closed once the job has formed. It has no variable.
+    ///
+    /// The others need its address as their [`rendezvous`](Self::rendezvous), unless all have a
+    /// [`rendezvous_dir`](Self::rendezvous_dir). A clone of this builder keeps the listener open.
+    pub fn listener(self, listener: TcpListener) -> Self {
+        Self { listener: Some(Arc::new(listener)), ..self }
+    }
+
+    /// Where this rank takes links: an interface's name, such as `ib0`, or an IP address of this host.
+    ///
+    /// The default is the address from which it reached the rendezvous.
+    pub fn interface(self, name_or_address: impl Into<String>) -> Self {
+        Self { interface: Some(name_or_address.into()), ..self }
+    }
+
+    /// The address at which the others call this rank, if that is not its own, as behind a NAT that keeps ports.
+    ///
+    /// Unless an [`interface`](Self::interface) is set, the rank then listens on all.
+    pub fn advertise(self, address: impl Into<IpAddr>) -> Self {
+        Self { advertise: Some(address.into()), ..self }
     }
 
     /// What every connection must prove that it knows. The same on every rank. An empty one counts as missing.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         let secret = secret.as_ref();
         Self { secret: (!secret.is_empty()).then(|| Secret::new(secret)), ..self }
+    }
+
+    /// A file that holds the secret. It is read on joining, and space around its contents is ignored.
+    pub fn secret_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { secret: None, secret_file: Some(PrivateFile(path.into())), ..self }
     }
 
     /// Allows joining without a secret. Anyone who can reach the job can then join it and read its ranks' memory.

@@ -105,8 +105,10 @@ impl Connector {
                 socket_buffer,
                 max_msg_size,
                 peer_timeout,
-                interface,
+                interface: self.settings.interface_or(interface),
                 rendezvous,
+                advertise: self.settings.advertise,
+                tls: self.settings.tls.clone(),
             };
             let backends = open_backends(transports, &options)?;
             let card = Card::new(&backends, peer_timeout);

@@ -38,7 +38,7 @@ pub struct Caller {
 
 pub enum Knock {
     Proved(Caller),
-    /// Speaks the handshake, but with another secret or wire version. It has been told.
+    /// Speaks the handshake, but with another secret, wire version or TLS. It has been told.
     Mismatched(HandshakeError),
     /// No descriptor is left, and no handshake holds one. The door tries again if it is asked again.
     Exhausted(io::Error),
@@ -100,7 +100,7 @@ impl Door {
     fn greet(&mut self, backend: &'static str, mut connection: Box<dyn Connection>) {
         let identity = self.identity.clone();
         let handshake = self.handshakes.spawn(async move {
-            match timeout(HANDSHAKE_TIMEOUT, identity.accept(&mut connection)).await.ok()? {
+            match timeout(HANDSHAKE_TIMEOUT, identity.accept(&mut *connection)).await.ok()? {
                 Ok(hello) => Some(Knock::Proved(Caller { hello, backend, connection })),
                 Err(HandshakeError::Io(_) | HandshakeError::Stranger) => None,
                 Err(mismatch) => Some(Knock::Mismatched(mismatch)),

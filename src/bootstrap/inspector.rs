@@ -1,20 +1,22 @@
 //! Looks into a running job from outside.
 
-use std::{fs, io, iter, pin::pin, thread, time::Duration};
+use std::{ffi::OsStr, fs, io, iter, os::unix::ffi::OsStrExt, path::Path, pin::pin, thread, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use rustix::process::geteuid;
 use tokio::{net::TcpStream, runtime, time::timeout};
 
 use super::{
+    Builder,
     address::Address,
+    private_file::PrivateFile,
     links::visit::{Question, VISITOR},
     rendezvous::NO_JOB,
 };
 use crate::{
     Diagnosis, Error, ErrorKind, Result,
     transport::{
-        Connection, Sighting,
+        Connection, Sighting, Tls, tcp_connection,
         handshake::{HandshakeError, Hello, Identity, Secret},
         record::{receive, send},
     },
@@ -40,6 +42,7 @@ const SURVEY_PATIENCE: Duration = Duration::from_secs(15);
 #[must_use = "nothing is asked until `diagnose` is called"]
 pub struct Inspector {
     secret: Option<Secret>,
+    tls: Option<Tls>,
     address: Option<String>,
     pid: Option<u32>,
 }
@@ -60,6 +63,15 @@ impl Inspector {
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         let secret = secret.as_ref();
         Self { secret: (!secret.is_empty()).then(|| Secret::new(secret)), ..self }
+    }
+
+    /// Takes the secret, if there is one, and the TLS settings of a rank's builder. TLS is needed only to reach a rank
+    /// at its TCP address.
+    ///
+    /// # Errors
+    /// [`Config`](ErrorKind::Config) if a file that it names is unfit.
+    pub fn credentials(self, builder: &Builder) -> Result<Self> {
+        Ok(Self { secret: builder.given_secret()?.or(self.secret), tls: builder.tls.load()?, ..self })
     }
 
     /// `host:port`. It chooses the job on this host whose rendezvous had that port. If there is none, it is taken for
@@ -145,7 +157,7 @@ impl Inspector {
             // Anyone can listen under such a name, so the caller's secret is proved to another user only on request.
             let is_ours = owner.uid() == geteuid().as_raw() || geteuid().is_root() && self.secret.is_none();
             let is_meant = self.pid.map_or(is_ours, |chosen| lineage(pid).any(|pid| pid == chosen));
-            let secret = self.secret.clone().unwrap_or_else(|| secret_of(pid));
+            let secret = self.secret.clone().unwrap_or_else(|| secret_of(pid, owner.uid()));
             Some((pid, enter(is_meant.then_some(Box::new(stream))?, secret).await))
         };
         let mut knocks =
@@ -168,13 +180,13 @@ impl Inspector {
                  inspect a job on one of its hosts"
             ))
         })?;
-        enter(Box::new(stream), self.secret.clone().unwrap_or_else(|| Secret::new(&[]))).await
+        enter(tcp_connection(stream, self.tls.as_ref()), self.secret.clone().unwrap_or_else(|| Secret::new(&[]))).await
     }
 }
 
 async fn enter(mut connection: Box<dyn Connection>, secret: Secret) -> Result<Entrance> {
     let visitor = Identity::new(secret, Hello { rank: VISITOR, ..Hello::default() });
-    let (kind, message) = match timeout(KNOCK_PATIENCE, visitor.dial(&mut connection)).await {
+    let (kind, message) = match timeout(KNOCK_PATIENCE, visitor.dial(&mut *connection)).await {
         Ok(Ok(Hello { job: NO_JOB, size: 2.., .. })) => {
             (ErrorKind::Config, "the job still waits for ranks to join".into())
         }
@@ -191,10 +203,19 @@ async fn enter(mut connection: Box<dyn Connection>, secret: Secret) -> Result<En
 }
 
 /// What the process was started with. Only its own user can read that, and a job may have no secret.
-fn secret_of(pid: u32) -> Secret {
+fn secret_of(pid: u32, owner: u32) -> Secret {
     let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let secret = environment.split(|&byte| byte == 0).find_map(|variable| variable.strip_prefix(b"ALLHANDS_SECRET="));
-    Secret::new(secret.unwrap_or_default().trim_ascii())
+    let value = |prefix: &[u8]| {
+        let value = environment.split(|&byte| byte == 0).find_map(|variable| variable.strip_prefix(prefix));
+        value.map(<[u8]>::trim_ascii).filter(|value| !value.is_empty())
+    };
+    let in_file = || {
+        // Another user could name any file, and have root prove its contents to them.
+        let path = Path::new(OsStr::from_bytes(value(b"ALLHANDS_SECRET_FILE=").filter(|_| owner == geteuid().as_raw())?));
+        let (base, path) = path.strip_prefix("/").map_or(("cwd", path), |path| ("root", path));
+        PrivateFile(Path::new(&format!("/proc/{pid}/{base}")).join(path)).read_secret().ok()
+    };
+    value(b"ALLHANDS_SECRET=").map(Secret::new).or_else(in_file).unwrap_or_else(|| Secret::new(&[]))
 }
 
 /// A process, its parent, and so on.

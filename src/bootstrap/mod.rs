@@ -11,14 +11,18 @@ mod connector;
 mod door;
 mod herald;
 mod inspector;
+mod launch;
 mod links;
+mod placement;
+mod private_file;
 mod rendezvous;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod variables;
 
-use std::{io, net::Ipv4Addr, sync::Arc};
+use std::{io, net::Ipv4Addr, sync::Arc, time::Instant};
 
 use futures::{TryFutureExt, TryStreamExt, stream::FuturesUnordered};
 use rustix::process::{Resource, getrlimit};
@@ -38,25 +42,25 @@ const LEAST_DESCRIPTORS_PER_RANK: usize = 4;
 type Start<S> = fn(Seat) -> Result<Arc<S>>;
 
 impl Builder {
-    /// Whether anything says that this process is one rank of a job.
-    pub(crate) fn is_launched(&self) -> bool {
-        self.rank.is_some() || self.size.is_some() || self.rendezvous.is_some()
-    }
-
     /// Joins the job, and returns the executor that `start` made once its overlay links are open.
     ///
     /// Works on any executor. Dropping the future stops the connector and closes what `start` made.
     pub(crate) async fn form<S: Switchboard>(self, start: Start<S>) -> Result<Arc<S>> {
-        let (settings, address) = self.for_launched_rank()?;
-        let venue = address.map_or(Venue::Alone, Venue::At);
-        Ok(connector::spawn(settings, venue, start)?.await?.claim())
+        let (settings, venue) = self.for_launched_rank()?;
+        let (source, rank, size, began) = (self.source(), settings.rank, settings.size, Instant::now());
+        // It may hold a listener, which is to close with the rendezvous.
+        drop(self);
+        tracing::info!(source, rank, size, rendezvous = %venue, tls = settings.tls.is_some(), "joining");
+        let executor = connector::spawn(settings, venue, start)?.await?.claim();
+        tracing::info!(rank, size, took = ?began.elapsed(), "joined");
+        Ok(executor)
     }
 
     /// As `form`, for every rank of a new job inside this process.
     pub(crate) async fn form_local<S: Switchboard>(self, ranks: usize, start: Start<S>) -> Result<Vec<Arc<S>>> {
         let secret: [u8; 32] = transport::random().map_err(|error| Error::io("make a secret", &error))?;
         let settings = self.for_rank(0, ranks, Secret::new(&secret))?;
-        let venues = local_venues(ranks, settings.socket_buffer)
+        let venues = local_venues(ranks)
             .map_err(|error| Error::io(format_args!("run {ranks} ranks in this process"), &error))?;
 
         let joining = FuturesUnordered::new();
@@ -72,7 +76,7 @@ impl Builder {
 }
 
 /// Where each rank of a job inside this process meets the others.
-fn local_venues(ranks: usize, socket_buffer: Option<usize>) -> io::Result<Vec<Venue>> {
+fn local_venues(ranks: usize) -> io::Result<Vec<Venue>> {
     if ranks == 1 {
         return Ok(vec![Venue::Alone]);
     }
@@ -81,14 +85,8 @@ fn local_venues(ranks: usize, socket_buffer: Option<usize>) -> io::Result<Vec<Ve
         return Err(io::Error::from_raw_os_error(libc::EMFILE));
     }
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    listener.set_nonblocking(true)?;
-    let socket = socket2::SockRef::from(&listener);
-    // Every rank may call at once. The kernel lowers this to its own limit.
-    socket.listen(i32::MAX)?;
-    socket.set_tcp_nodelay(true)?;
-    if let Some(bytes) = socket_buffer {
-        socket.set_send_buffer_size(bytes.min(i32::MAX as usize))?;
-    }
+    // The other ranks may call before rank 0 has taken it over.
+    socket2::SockRef::from(&listener).listen(i32::MAX)?;
     let address = listener.local_addr()?;
     let guests = (1..ranks).map(|_| Venue::At(address.into()));
     Ok([Venue::Bound(listener)].into_iter().chain(guests).collect())

@@ -1,10 +1,10 @@
 //! The settings of one rank, checked and with their defaults.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use super::{
     Builder,
-    address::Address,
+    address::wildcard,
     clock::{NEVER, since_boot},
 };
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     memory::host_memory,
     protocol::Timing,
     transport::{
-        Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI,
+        Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI, Tls,
         handshake::{Hello, Identity, JobId, Secret},
     },
     wire::{Codec, Compression},
@@ -32,6 +32,9 @@ pub struct Settings {
     pub rank: Rank,
     pub size: usize,
     pub secret: Secret,
+    pub tls: Option<Tls>,
+    pub interface: Option<IpAddr>,
+    pub advertise: Option<IpAddr>,
     pub transports: Vec<Choice>,
     pub compression: Compression,
     pub max_msg_size: usize,
@@ -51,6 +54,11 @@ impl Settings {
         Timing { peer_timeout: self.peer_timeout, stall_warning: self.stall_warning, clock: since_boot }
     }
 
+    /// Where this rank listens, given where it would if the user had not said.
+    pub fn interface_or(&self, by_default: IpAddr) -> IpAddr {
+        self.interface.or(self.advertise.map(|_| wildcard())).unwrap_or(by_default)
+    }
+
     /// What this rank says of itself in handshakes.
     pub fn identity(&self, job: JobId) -> Identity {
         let Self { rank, size, max_msg_size, compression, .. } = *self;
@@ -59,54 +67,7 @@ impl Settings {
 }
 
 impl Builder {
-    /// The settings of the rank that this builder names, and its rendezvous unless it is alone.
-    pub(super) fn for_launched_rank(&self) -> Result<(Settings, Option<Address>)> {
-        if !self.is_launched() {
-            return Err(config(
-                "this process was not launched into a job; start it with `allhands run -n N -- PROGRAM`, \
-                 or call `join_or_spawn`",
-            ));
-        }
-        let open_to_all = Secret::new(&[]);
-        if let Some(size @ 0..=1) = self.size {
-            let settings = self.for_rank(self.rank.unwrap_or(0), size, self.secret.clone().unwrap_or(open_to_all))?;
-            let port = self
-                .rendezvous
-                .as_ref()
-                .and_then(|address| Address::parse(address.trim()))
-                .map_or(0, |address| address.port());
-            // Without a secret, anyone on the host could look in.
-            let inspected_as = (self.secret.is_some() || self.no_secret).then_some(port);
-            return Ok((Settings { inspected_as, ..settings }, None));
-        }
-        let secret = self.secret.clone().or(self.no_secret.then_some(open_to_all));
-        let (Some(rank), Some(size), Some(rendezvous), Some(secret)) = (self.rank, self.size, &self.rendezvous, secret)
-        else {
-            return Err(self.incomplete());
-        };
-        let address = Address::parse(rendezvous.trim()).ok_or_else(|| {
-            config(format!("the rendezvous (ALLHANDS_RENDEZVOUS) is `{rendezvous}`, but must be {}", Address::EXPECTED))
-        })?;
-        Ok((Settings { inspected_as: Some(address.port()), ..self.for_rank(rank, size, secret)? }, Some(address)))
-    }
-
-    fn incomplete(&self) -> Error {
-        let needs_secret = self.secret.is_none() && !self.no_secret;
-        let needs = [
-            (self.rank.is_none(), "ALLHANDS_RANK"),
-            (self.size.is_none(), "ALLHANDS_SIZE"),
-            (self.rendezvous.is_none(), "ALLHANDS_RENDEZVOUS"),
-            (needs_secret, "ALLHANDS_SECRET"),
-        ];
-        let missing: Vec<_> = needs.into_iter().filter_map(|(needed, name)| needed.then_some(name)).collect();
-        let mut message = format!("cannot join without {}; set each, or call its `Builder` setter", missing.join(", "));
-        if needs_secret {
-            message += ". `allhands secret` prints a new secret, and ALLHANDS_NO_SECRET=on opens the job to anyone";
-        }
-        config(message)
-    }
-
-    /// The settings of `rank`, whatever this builder says of rank, size, rendezvous and secret.
+    /// The settings of `rank`, whatever this builder says of rank, size, addresses and secret.
     pub(super) fn for_rank(&self, rank: Rank, size: usize, secret: Secret) -> Result<Settings> {
         if !(1..=MAX_SIZE).contains(&size) {
             return Err(config(format!("the job's size is {size}, but must be from 1 to {MAX_SIZE}")));
@@ -121,11 +82,21 @@ impl Builder {
                 "max_msg_size (ALLHANDS_MAX_MSG_SIZE) is {max_msg_size}, but must be at least {MIN_MSG_SIZE} bytes"
             )));
         }
+        let (tls, transports) = (self.tls.load()?, self.chosen_backends()?);
+        if let Some(name) = transports.iter().find(|choice| tls.is_some() && choice.bypasses_tls()).map(Choice::name) {
+            return Err(config(format!(
+                "TLS is set up, but does not cover the backend `{name}`; \
+                 name only `shm` and `tcp` in ALLHANDS_TRANSPORTS, or do without TLS"
+            )));
+        }
         Ok(Settings {
             rank,
             size,
             secret,
-            transports: self.chosen_backends()?,
+            tls,
+            interface: None,
+            advertise: None,
+            transports,
             compression: self.checked_compression()?,
             max_msg_size,
             join_timeout: positive("join_timeout (ALLHANDS_JOIN_TIMEOUT)", self.join_timeout.unwrap_or(JOIN_TIMEOUT))?,
@@ -202,6 +173,6 @@ fn positive(setting: &str, timeout: Duration) -> Result<Duration> {
     Ok(timeout.min(NEVER))
 }
 
-fn config(message: impl Into<String>) -> Error {
+pub fn config(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
 }

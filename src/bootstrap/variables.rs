@@ -1,19 +1,24 @@
 //! Reads settings from `ALLHANDS_*` variables.
 
-use std::{ffi::OsString, os::unix::ffi::OsStrExt, time::Duration};
+use std::{cell::RefCell, env, ffi::OsString, net::IpAddr, os::unix::ffi::{OsStrExt, OsStringExt}, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 
-use super::{Builder, address::Address};
+use super::{Builder, address::{Address, parse_ip}, builder::Rendezvous, launch::Launchers, private_file::PrivateFile, tls::TlsSettings};
 use crate::{Error, ErrorKind, Result, wire::Compression};
 
+const PREFIX: &str = "ALLHANDS_";
+/// What `allhands run` tells `allhands bench`.
+const TERMINAL: &str = "ALLHANDS_TERMINAL";
+const PREFIX_OF_TESTS: &str = "ALLHANDS_TEST_";
+
 /// One way to write a value.
-struct Syntax<T> {
-    parse: fn(&str) -> Option<T>,
-    expected: &'static str,
+pub struct Syntax<T> {
+    pub parse: fn(&str) -> Option<T>,
+    pub expected: &'static str,
 }
 
-const NUMBER: Syntax<usize> = Syntax { parse: |text| text.parse().ok(), expected: "a whole number, such as `4`" };
+pub const NUMBER: Syntax<usize> = Syntax { parse: |text| text.parse().ok(), expected: "a whole number, such as `4`" };
 
 const BYTES: Syntax<usize> = Syntax {
     parse: |text| text.parse::<ByteSize>().ok()?.as_u64().try_into().ok(),
@@ -21,7 +26,8 @@ const BYTES: Syntax<usize> = Syntax {
 };
 
 const DURATION: Syntax<Duration> = Syntax {
-    parse: |text| humantime::parse_duration(text).ok(),
+    // To humantime, `5M` would be five months.
+    parse: |text| humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     expected: "a time with its unit, such as `2s` or `500ms`",
 };
 
@@ -36,6 +42,10 @@ const SWITCH: Syntax<bool> = Syntax {
 
 const ADDRESS: Syntax<String> =
     Syntax { parse: |text| Address::parse(text).map(|_| text.to_owned()), expected: Address::EXPECTED };
+
+const IP_ADDRESS: Syntax<IpAddr> = Syntax { parse: parse_ip, expected: "an IP address, such as `10.0.0.1`" };
+
+const TEXT: Syntax<String> = Syntax { parse: |text| Some(text.to_owned()), expected: "text" };
 
 /// The names are checked on joining, once the program has added its own backends.
 const TRANSPORTS: Syntax<Vec<String>> = Syntax {
@@ -56,24 +66,49 @@ const COMPRESSION: Syntax<Compression> = Syntax {
 };
 
 impl Builder {
-    /// Reads the `ALLHANDS_*` variables. Each setter has a variable of its name, and overrides it if called later.
+    /// Reads the `ALLHANDS_*` variables and the launcher's. Each setter has a variable of its name, and overrides it
+    /// if called later.
     ///
-    /// Space around a value is ignored, and an empty variable counts as unset.
+    /// Space around a value is ignored, and an empty variable counts as unset. An `ALLHANDS_*` name that is no
+    /// setting is logged as a warning.
     ///
     /// # Errors
     /// [`ErrorKind::Config`] if a value is malformed. What is missing is reported on joining, since setters may
     /// still supply it.
     pub fn from_env() -> Result<Self> {
-        Self::from_variables(|name| std::env::var_os(name))
+        let settings = RefCell::new(Vec::new());
+        let builder = Self::from_variables(|name| {
+            settings.borrow_mut().extend(name.starts_with(PREFIX).then(|| name.to_owned()));
+            env::var_os(name)
+        })?;
+        for (name, _) in env::vars_os() {
+            warn_if_mistyped(&name.to_string_lossy(), &settings.borrow());
+        }
+        Ok(builder)
     }
 
+    /// Looks up every setting, whatever the others are.
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        let variables = Variables(lookup);
+        let variables = Variables(&lookup);
+        let file = |name| variables.path(name).map(PrivateFile);
+        let directory = variables.path("ALLHANDS_RENDEZVOUS_DIR").map(Rendezvous::Directory);
         let builder = Self {
             rank: variables.parse("ALLHANDS_RANK", NUMBER)?,
             size: variables.parse("ALLHANDS_SIZE", NUMBER)?,
-            rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?,
+            rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?.map(Rendezvous::Address).or(directory),
+            listener: None,
+            launchers: Launchers::read(&variables),
+            interface: variables.parse("ALLHANDS_INTERFACE", TEXT)?,
+            advertise: variables.parse("ALLHANDS_ADVERTISE", IP_ADDRESS)?,
             secret: None,
+            secret_file: file("ALLHANDS_SECRET_FILE"),
+            tls: TlsSettings {
+                ca: file("ALLHANDS_TLS_CA"),
+                cert: file("ALLHANDS_TLS_CERT"),
+                key: file("ALLHANDS_TLS_KEY"),
+                name: variables.parse("ALLHANDS_TLS_NAME", TEXT)?,
+                configs: None,
+            },
             no_secret: variables.parse("ALLHANDS_NO_SECRET", SWITCH)?.unwrap_or(false),
             transports: variables.parse("ALLHANDS_TRANSPORTS", TRANSPORTS)?,
             custom_backends: Vec::new(),
@@ -91,14 +126,34 @@ impl Builder {
     }
 }
 
-struct Variables<F>(F);
+/// The value is left out, since it may be a secret.
+fn warn_if_mistyped(name: &str, settings: &[String]) {
+    let upper = name.to_ascii_uppercase();
+    let is_known = name == TERMINAL || name.starts_with(PREFIX_OF_TESTS) || settings.iter().any(|known| known == name);
+    if upper.starts_with(PREFIX)
+        && !is_known
+        && let Some(nearest) = settings.iter().min_by_key(|known| strsim::osa_distance(known, &upper))
+    {
+        tracing::warn!("{name} is no setting, and is ignored; the nearest is {nearest}");
+    }
+}
 
-impl<F: Fn(&str) -> Option<OsString>> Variables<F> {
+pub struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+
+impl Variables<'_> {
+    pub fn has(&self, name: &str) -> bool {
+        self.bytes(name).is_some()
+    }
+
+    pub fn path(&self, name: &str) -> Option<PathBuf> {
+        self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
+    }
+
     fn bytes(&self, name: &str) -> Option<Vec<u8>> {
         Some(self.0(name)?.as_bytes().trim_ascii().to_vec()).filter(|value| !value.is_empty())
     }
 
-    fn parse<T>(&self, name: &str, Syntax { parse, expected }: Syntax<T>) -> Result<Option<T>> {
+    pub fn parse<T>(&self, name: &str, Syntax { parse, expected }: Syntax<T>) -> Result<Option<T>> {
         let Some(value) = self.bytes(name) else { return Ok(None) };
         let text = String::from_utf8_lossy(&value);
         let malformed = || Error::new(ErrorKind::Config, format!("{name} is `{text}`, but must be {expected}"));

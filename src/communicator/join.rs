@@ -11,6 +11,9 @@ use crate::{Builder, Error, Launcher, Result, collective::CutOvers, progress::En
 
 /// Joins the job that this process was launched into, with the settings in its environment.
 ///
+/// The launcher may be `allhands run`, torchrun, Open MPI's or MPICH's `mpiexec`, `srun` or Kubernetes. Under all but
+/// the first, the job needs `ALLHANDS_SECRET` or `ALLHANDS_SECRET_FILE`.
+///
 /// # Errors
 /// [`Config`](crate::ErrorKind::Config) if it was not launched into one. See also [`Builder::join`].
 pub async fn join() -> Result<Communicator> {
@@ -20,6 +23,7 @@ pub async fn join() -> Result<Communicator> {
 /// As [`join`]; a process started by hand instead launches `ranks` copies of itself, and exits as they do.
 ///
 /// Whatever the program does before this call, it does once more in that first process, which becomes a [`Launcher`].
+/// A process counts as started by hand in a Slurm batch script or shell, and if it has only half of a rank and a size.
 pub async fn join_or_spawn(ranks: usize) -> Result<Communicator> {
     let builder = Builder::from_env()?;
     if builder.is_launched() {
@@ -46,7 +50,7 @@ impl Builder {
     ///
     /// # Errors
     /// - [`Config`](crate::ErrorKind::Config) for a setting that is missing or malformed.
-    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size or version, or has this rank.
+    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size, version or TLS, or has this rank.
     /// - [`Timeout`](crate::ErrorKind::Timeout), naming the ranks that did not come.
     pub async fn join(self) -> Result<Communicator> {
         self.form(Engine::start).await.map(whole_job)

@@ -2,18 +2,39 @@
 //!
 //! Each sends a fresh nonce, then a keyed hash of its role, both nonces and its [`Hello`]. The dialler goes first, so a
 //! stranger who connects learns nothing to guess against. Every message has a fixed size.
+//!
+//! TLS starts between the greetings and the proofs. The hashes then cover a key of its session, so that someone with a
+//! certificate and no secret cannot pass on the proofs of two ranks and sit between them.
 
 use std::{fmt, io};
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 
-use super::random;
+use super::{Connection, random, record::send_bytes};
 use crate::{
     Rank,
     wire::{self, Wire, Wish, wire_struct},
 };
 
 const MAGIC: [u8; 8] = *b"allhands";
+/// In its place, from an end that goes on only with TLS.
+const MAGIC_FOR_TLS: [u8; 8] = *b"allh+tls";
+
+/// What the two ends of one TLS session know, and nobody else.
+pub type SessionKey = [u8; 32];
+
+#[derive(Clone, Copy, Debug)]
+pub enum Role {
+    Dialler,
+    Acceptor,
+}
+
+/// What sets one handshake apart from all others.
+struct Occasion {
+    /// The dialler's first.
+    nonces: [[u8; 32]; 2],
+    session: Option<SessionKey>,
+}
 
 /// The key that a job's secret stands for.
 #[derive(Clone)]
@@ -76,6 +97,11 @@ pub enum HandshakeError {
     Version { ours: u16, theirs: u16 },
     #[error("the two ends have different secrets; give every rank the same ALLHANDS_SECRET")]
     WrongSecret,
+    #[error("only one of the two ends uses TLS; give every rank ALLHANDS_TLS_CA, _CERT and _KEY, or give none any")]
+    OneSidedTls,
+    #[cfg(feature = "tls")]
+    #[error("TLS failed: {0}; each rank needs a certificate for ALLHANDS_TLS_NAME from an authority that all accept")]
+    Tls(String),
 }
 
 /// One end of a handshake.
@@ -86,57 +112,57 @@ pub struct Identity {
     pub version: u16,
 }
 
-pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Unpin + ?Sized> Stream for S {}
-
 impl Identity {
     pub fn new(secret: Secret, hello: Hello) -> Self {
         Self { secret, hello, version: wire::VERSION }
     }
 
-    pub async fn dial(&self, stream: &mut impl Stream) -> Result<Hello, HandshakeError> {
-        let ours = self.greeting()?;
-        stream.write_all(&ours.to_bytes()).await?;
-        let theirs = read_greeting(stream).await?;
-        self.check_version(&theirs)?;
-        let nonces = [ours.nonce, theirs.nonce];
-        stream.write_all(&self.prove(b"dial", &nonces).to_bytes()).await?;
-        self.verify(b"accept", &nonces, &read(stream).await?)
+    pub async fn dial(&self, connection: &mut dyn Connection) -> Result<Hello, HandshakeError> {
+        let ours = self.greeting(connection)?;
+        send_bytes(connection, &ours.to_bytes()).await?;
+        let theirs = read_greeting(connection).await?;
+        ours.check_fits(&theirs)?;
+        let session = connection.start_tls(Role::Dialler).await?;
+        let occasion = Occasion { nonces: [ours.nonce, theirs.nonce], session };
+        send_bytes(connection, &self.prove(Role::Dialler, &occasion).to_bytes()).await?;
+        self.verify(Role::Acceptor, &occasion, &read(connection).await?)
     }
 
-    pub async fn accept(&self, stream: &mut impl Stream) -> Result<Hello, HandshakeError> {
-        let theirs = read_greeting(stream).await?;
-        let ours = self.greeting()?;
-        stream.write_all(&ours.to_bytes()).await?;
-        self.check_version(&theirs)?;
-        let nonces = [theirs.nonce, ours.nonce];
-        let peer = self.verify(b"dial", &nonces, &read(stream).await?);
+    pub async fn accept(&self, connection: &mut dyn Connection) -> Result<Hello, HandshakeError> {
+        let theirs = read_greeting(connection).await?;
+        let ours = self.greeting(connection)?;
+        send_bytes(connection, &ours.to_bytes()).await?;
+        ours.check_fits(&theirs)?;
+        let session = connection.start_tls(Role::Acceptor).await?;
+        let occasion = Occasion { nonces: [theirs.nonce, ours.nonce], session };
+        let peer = self.verify(Role::Dialler, &occasion, &read(connection).await?);
         // A blank proof tells the dialler why it is turned away, and nothing else.
-        let proof = if peer.is_ok() { self.prove(b"accept", &nonces) } else { Proof::default() };
-        stream.write_all(&proof.to_bytes()).await?;
+        let proof = if peer.is_ok() { self.prove(Role::Acceptor, &occasion) } else { Proof::default() };
+        send_bytes(connection, &proof.to_bytes()).await?;
         peer
     }
 
-    fn greeting(&self) -> io::Result<Greeting> {
-        Ok(Greeting { magic: MAGIC, version: self.version, nonce: random()? })
+    fn greeting(&self, connection: &dyn Connection) -> io::Result<Greeting> {
+        let magic = if connection.needs_tls() { MAGIC_FOR_TLS } else { MAGIC };
+        Ok(Greeting { magic, version: self.version, nonce: random()? })
     }
 
-    fn check_version(&self, greeting: &Greeting) -> Result<(), HandshakeError> {
-        let (ours, theirs) = (self.version, greeting.version);
-        if ours == theirs { Ok(()) } else { Err(HandshakeError::Version { ours, theirs }) }
+    fn hash(&self, role: Role, Occasion { nonces, session }: &Occasion, hello: &Hello) -> blake3::Hash {
+        let role: &[u8] = match role {
+            Role::Dialler => b"dial",
+            Role::Acceptor => b"accept",
+        };
+        let parts = [role, nonces.as_flattened(), &hello.to_bytes(), session.as_slice().as_flattened()];
+        blake3::keyed_hash(&self.secret.0, &parts.concat())
     }
 
-    fn hash(&self, role: &[u8], nonces: &[[u8; 32]; 2], hello: &Hello) -> blake3::Hash {
-        blake3::keyed_hash(&self.secret.0, &[role, nonces.as_flattened(), &hello.to_bytes()].concat())
+    fn prove(&self, role: Role, occasion: &Occasion) -> Proof {
+        Proof { hello: self.hello, hash: self.hash(role, occasion, &self.hello).into() }
     }
 
-    fn prove(&self, role: &[u8], nonces: &[[u8; 32]; 2]) -> Proof {
-        Proof { hello: self.hello, hash: self.hash(role, nonces, &self.hello).into() }
-    }
-
-    fn verify(&self, role: &[u8], nonces: &[[u8; 32]; 2], proof: &Proof) -> Result<Hello, HandshakeError> {
+    fn verify(&self, role: Role, occasion: &Occasion, proof: &Proof) -> Result<Hello, HandshakeError> {
         // `Hash` compares in constant time.
-        if self.hash(role, nonces, &proof.hello) == proof.hash {
+        if self.hash(role, occasion, &proof.hello) == proof.hash {
             Ok(proof.hello)
         } else {
             Err(HandshakeError::WrongSecret)
@@ -144,16 +170,25 @@ impl Identity {
     }
 }
 
+impl Greeting {
+    fn check_fits(&self, theirs: &Self) -> Result<(), HandshakeError> {
+        if self.version != theirs.version {
+            return Err(HandshakeError::Version { ours: self.version, theirs: theirs.version });
+        }
+        if self.magic == theirs.magic { Ok(()) } else { Err(HandshakeError::OneSidedTls) }
+    }
+}
+
 /// Reads a value whose encoding always has the same length.
-async fn read<T: Wire + Default>(stream: &mut impl Stream) -> Result<T, HandshakeError> {
+async fn read<T: Wire + Default>(connection: &mut dyn Connection) -> Result<T, HandshakeError> {
     let mut bytes = T::default().to_bytes();
-    stream.read_exact(&mut bytes).await?;
+    connection.read_exact(&mut bytes).await?;
     T::from_bytes(&bytes).map_err(|_| HandshakeError::Stranger)
 }
 
-async fn read_greeting(stream: &mut impl Stream) -> Result<Greeting, HandshakeError> {
-    let greeting: Greeting = read(stream).await?;
-    if greeting.magic == MAGIC { Ok(greeting) } else { Err(HandshakeError::Stranger) }
+async fn read_greeting(connection: &mut dyn Connection) -> Result<Greeting, HandshakeError> {
+    let greeting: Greeting = read(connection).await?;
+    if [MAGIC, MAGIC_FOR_TLS].contains(&greeting.magic) { Ok(greeting) } else { Err(HandshakeError::Stranger) }
 }
 
 #[cfg(test)]
@@ -194,6 +229,14 @@ mod tests {
         let (dialled, accepted) = meet(Identity { version: 900, ..identity("same", 1) }, identity("same", 2)).await;
         assert!(dialled.unwrap_err().to_string().contains(&format!("900 and {}", wire::VERSION)));
         assert!(accepted.unwrap_err().to_string().contains(&format!("{} and 900", wire::VERSION)));
+    }
+
+    #[test]
+    fn a_proof_holds_only_in_its_own_tls_session() {
+        let (identity, occasion) = (identity("secret", 1), |session| Occasion { nonces: [[1; 32], [2; 32]], session });
+        let proof = identity.prove(Role::Dialler, &occasion(Some([3; 32])));
+        let holds_in = |session| identity.verify(Role::Dialler, &occasion(session), &proof).is_ok();
+        assert_eq!([Some([3; 32]), Some([4; 32]), None].map(holds_in), [true, false, false]);
     }
 
     #[tokio::test]

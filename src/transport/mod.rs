@@ -7,6 +7,7 @@ mod bell;
 pub mod custom;
 pub mod handshake;
 mod hub;
+mod inherited;
 mod link;
 #[cfg(feature = "ofi")]
 mod ofi;
@@ -24,13 +25,17 @@ use std::{fmt, io, net::IpAddr, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use self::tether::{Linker, Tethered};
+use self::{
+    handshake::{HandshakeError, Role, SessionKey},
+    tether::{Linker, Tethered},
+};
 pub use self::{
     hub::{Hub, Rest},
+    inherited::inherited_socket,
     link::{Berth, Bottleneck, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
     peephole::{Peephole, Sighting},
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
-    tcp::{connect as tcp_connect, listen as tcp_listen},
+    tcp::{Tls, connect as tcp_connect, connection as tcp_connection, listen as tcp_listen},
     tether::Meeting,
 };
 use crate::{Error, Rank, Result, memory::Arena};
@@ -74,6 +79,11 @@ impl Choice {
         }
     }
 
+    /// Whether its frames may leave the host by a way that TLS does not cover.
+    pub fn bypasses_tls(&self) -> bool {
+        !matches!(self, Self::Shm | Self::Tcp)
+    }
+
     /// Needs a tokio runtime.
     pub fn open(&self, options: &Options) -> io::Result<Arc<dyn Transport>> {
         Ok(match self {
@@ -112,6 +122,16 @@ pub trait Transport: Send + Sync {
 /// A byte stream to someone who has yet to prove the job's secret.
 #[async_trait]
 pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {
+    /// Whether nothing but greetings may pass before `start_tls`.
+    fn needs_tls(&self) -> bool {
+        false
+    }
+
+    /// From here on, what is written has to be flushed. Does nothing, and gives `None`, unless it `needs_tls`.
+    async fn start_tls(&mut self, _role: Role) -> Result<Option<SessionKey>, HandshakeError> {
+        Ok(None)
+    }
+
     /// Called on both ends after the handshake. If either end fails, so does the other.
     async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>>;
 }
@@ -129,6 +149,9 @@ pub struct Options {
     pub interface: IpAddr,
     /// The address at which this rank reaches the rendezvous's host.
     pub rendezvous: IpAddr,
+    /// The address that others are told to call, if not the interface's.
+    pub advertise: Option<IpAddr>,
+    pub tls: Option<Tls>,
 }
 
 /// Each built-in backend's name, with what it can do on this host or why it cannot be used here.

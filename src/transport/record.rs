@@ -11,7 +11,13 @@ pub fn framed(record: &impl Wire) -> Vec<u8> {
 }
 
 pub async fn send(stream: &mut (impl AsyncWrite + Unpin), record: &impl Wire) -> io::Result<()> {
-    stream.write_all(&framed(record)).await
+    send_bytes(stream, &framed(record)).await
+}
+
+/// With a flush, since TLS holds back what the kernel does not take at once.
+pub async fn send_bytes(stream: &mut (impl AsyncWrite + Unpin + ?Sized), bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
 }
 
 /// Memory grows with the bytes that arrive, not with the length that is announced.

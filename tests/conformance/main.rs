@@ -24,6 +24,8 @@ macro_rules! over_every_setup {
                 tcp_never_eager = "tcp", eager_limit(0);
                 #[cfg(feature = "zstd")]
                 tcp_compressed = "tcp", compression(allhands::Compression::Level(1));
+                #[cfg(feature = "tls")]
+                tcp_with_tls = "tcp", tls_configs(crate::harness::TLS.0.clone(), crate::harness::TLS.1.clone());
                 custom = "queues", backend(crate::custom::QUEUES);
                 #[cfg(feature = "ofi")]
                 ofi = "ofi";
@@ -34,11 +36,11 @@ macro_rules! over_every_setup {
             }
         }
     )* };
-    (@ $($(#[$condition:meta])? $setup:ident = $backend:literal $(, $setter:ident($value:expr))*;)*) => { $(
+    (@ $($(#[$condition:meta])? $setup:ident = $backend:literal $(, $setter:ident($($value:expr),*))*;)*) => { $(
         $(#[$condition])?
         #[test]
         fn $setup() {
-            run(crate::harness::builder($backend)$(.$setter($value))*);
+            run(crate::harness::builder($backend)$(.$setter($($value),*))*);
         }
     )* };
 }

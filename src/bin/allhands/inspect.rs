@@ -1,11 +1,11 @@
 //! `allhands inspect`.
 
-use std::{env, os::unix::ffi::OsStrExt};
+use std::env;
 
-use allhands::{Inspector, Result};
+use allhands::{Builder, Inspector, Result};
 
 #[derive(clap::Args)]
-#[command(after_help = "With ALLHANDS_SECRET unset, the secret is read from the environment of a rank of yours.")]
+#[command(after_help = "With no secret set, it is read from the environment of a rank of yours.")]
 pub struct Options {
     /// Print everything, as JSON
     #[arg(long, conflicts_with = "dot")]
@@ -23,10 +23,9 @@ pub struct Options {
 
 impl Options {
     pub fn report(self) -> Result<String> {
-        let secret = env::var_os("ALLHANDS_SECRET").unwrap_or_default();
         let rendezvous =
             env::var("ALLHANDS_RENDEZVOUS").ok().filter(|text| self.pid.is_none() && !text.trim().is_empty());
-        let inspector = Inspector::new().secret(secret.as_bytes().trim_ascii());
+        let inspector = Inspector::new().credentials(&Builder::from_env()?)?;
         let inspector = self.pid.into_iter().fold(inspector, Inspector::pid);
         let diagnosis = self.address.or(rendezvous).into_iter().fold(inspector, Inspector::address).diagnose()?;
         Ok(match (self.json, self.dot) {

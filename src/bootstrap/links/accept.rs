@@ -8,7 +8,7 @@ use futures::{
 };
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncReadExt,
     select,
 };
 
@@ -22,7 +22,7 @@ use crate::{
     error::{explain, is_out_of_descriptors},
     progress::Switchboard,
     protocol::Denial,
-    transport::Transport,
+    transport::{Transport, record::send_bytes},
     wire::Wire,
 };
 
@@ -123,10 +123,10 @@ impl Links<'_> {
             }
         };
         if verdict != Verdict::Welcome {
-            return connection.write_all(&verdict.to_bytes()).await;
+            return send_bytes(&mut connection, &verdict.to_bytes()).await;
         }
         let _admission = Admission { board: self.board, rank: hello.rank, peer };
-        connection.write_all(&verdict.to_bytes()).await?;
+        send_bytes(&mut connection, &verdict.to_bytes()).await?;
         connection.read_u8().await?;
         self.open(peer, &hello, backend, connection.into_link(hello.rank).await?);
         Ok(())

@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream::FuturesUnordered};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncReadExt,
     select,
     sync::mpsc::UnboundedReceiver,
     time::{Instant, sleep},
@@ -19,6 +19,7 @@ use crate::{
     transport::{
         Connection, Transport,
         handshake::{HandshakeError, Hello, Identity},
+        record::send_bytes,
     },
     wire::Wire,
 };
@@ -164,7 +165,7 @@ impl Links<'_> {
             let _from_welcome = if is_lower { None } else { Some(peer.turn.lock().await) };
             if !peer.opened.initialized() {
                 let link = async {
-                    connection.write_u8(0).await?;
+                    send_bytes(&mut connection, &[0]).await?;
                     connection.into_link(rank).await
                 };
                 let link = link.await.map_err(|error| match Miss::from(error) {
@@ -241,7 +242,7 @@ impl Links<'_> {
         let mut backoff = Backoff::new();
         loop {
             match backend.dial(address).await {
-                Ok(mut connection) => match identity.dial(&mut connection).await {
+                Ok(mut connection) => match identity.dial(&mut *connection).await {
                     Ok(hello) => return self.check_is(rank, &hello).map(|()| (hello, connection)),
                     Err(HandshakeError::Io(_)) => {}
                     Err(mismatch) => return Err(Miss::NotThere(format!("another process answers: {mismatch}"))),

@@ -12,6 +12,7 @@ use super::{Links, dial::Miss};
 use crate::{
     Rank,
     bootstrap::{
+        address::host_name,
         clock::{before, sleep_awake},
         door::Arrivals,
     },
@@ -68,8 +69,7 @@ impl Links<'_> {
     }
 
     fn own_report(&self) -> Report {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Report { pid: process::id(), host, ..self.board.report() }
+        Report { pid: process::id(), host: host_name(), ..self.board.report() }
     }
 
     /// Asks every rank twice, to tell what is stuck from what was merely under way.

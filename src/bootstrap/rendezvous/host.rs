@@ -7,7 +7,7 @@ use futures::{
     stream::{self, FuturesUnordered},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncReadExt,
     net::TcpListener,
     select,
     task::coop::unconstrained,
@@ -28,7 +28,8 @@ use crate::{
         Connection,
         handshake::Hello,
         random,
-        record::{framed, receive, send},
+        record::{framed, receive, send, send_bytes},
+        tcp_connection,
     },
     wire::Wish,
 };
@@ -63,8 +64,9 @@ pub async fn convene(settings: &Settings, listener: TcpListener, deadline: Insta
     let address = listener.local_addr().map_err(|error| Error::io("host the rendezvous", &error))?;
     let (backends, card) = equip(Route::of_host(address.ip()))?;
     let id = random().map_err(|error| Error::io("name the job", &error))?;
+    let tls = settings.tls.clone();
     let arrivals = stream::poll_fn(move |cx| {
-        listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", Box::new(stream) as Box<dyn Connection>)).map(Some)
+        listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", tcp_connection(stream, tls.as_ref()))).map(Some)
     });
     let mut lobby = Lobby {
         size: settings.size,
@@ -186,7 +188,7 @@ impl Lobby {
         let packed = self.compresses.then(|| reply.packed()).flatten().map(|packed| framed(&packed));
         let tell = async |mut claimant: Claimant| {
             let bytes = packed.as_ref().filter(|_| claimant.decompresses).unwrap_or(&plain);
-            drop(claimant.connection.write_all(bytes).await);
+            drop(send_bytes(&mut claimant.connection, bytes).await);
         };
         let telling: FuturesUnordered<_> = self.claimants.into_values().map(tell).collect();
         let _ = timeout_at(deadline, telling.count()).await;

@@ -2,11 +2,14 @@
 //!
 //! After the handshake a guest sends one [`Claim`] and the host one [`Reply`], each with its length in front.
 
+mod board;
 mod guest;
 mod host;
+mod notice;
+mod pmi;
 
 use std::{
-    io,
+    fmt, io,
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
@@ -14,6 +17,8 @@ use std::{
 
 use tokio::{net::TcpListener, time::Instant};
 
+pub use self::board::Board;
+use self::guest::Lead;
 use super::{
     address::Address,
     card::{Card, check_common_backends, check_common_timeout},
@@ -35,12 +40,38 @@ const SHORTEST_PACKED_REPLY: usize = 16 << 10;
 /// How long past its deadline a guest waits to be told who is missing: enough for a busy rank 0 and a lost packet.
 const LAST_WORD: Duration = Duration::from_secs(2);
 
+#[derive(Debug)]
 pub enum Venue {
     /// The job has one rank.
     Alone,
     At(Address),
-    /// For rank 0: a non-blocking listener that the others know of.
+    /// For rank 0: a listener that the others know of.
     Bound(std::net::TcpListener),
+    /// Rank 0 posts the address of its `listener`, or of a new one.
+    Posted { board: Board, listener: Option<std::net::TcpListener>, is_on_one_host: bool },
+}
+
+impl Venue {
+    /// Zero unless it is known beforehand.
+    pub fn port(&self) -> u16 {
+        match self {
+            Self::At(address) => address.port(),
+            Self::Bound(listener) => listener.local_addr().map_or(0, |address| address.port()),
+            Self::Alone | Self::Posted { .. } => 0,
+        }
+    }
+}
+
+impl fmt::Display for Venue {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Alone => f.write_str("none"),
+            Self::At(address) => address.fmt(f),
+            Self::Bound(_) => write!(f, "the listener on port {}", self.port()),
+            Self::Posted { board: Board::File(path), .. } => path.display().fmt(f),
+            Self::Posted { board: Board::Pmi(_), .. } => f.write_str("PMI_FD"),
+        }
+    }
 }
 
 /// What one rank knows once all have met.
@@ -96,21 +127,46 @@ impl Reply {
 }
 
 pub async fn meet(settings: &Settings, venue: Venue, deadline: Instant, equip: Equip<'_>) -> Result<Job> {
+    let cannot_host = |error| Error::io("host the rendezvous", &error);
     let job = match venue {
         Venue::Alone => Job { id: NO_JOB, table: vec![Card::default()], backends: Vec::new() },
-        Venue::At(address) if settings.rank != 0 => guest::attend(settings, &address, deadline, equip).await?,
+        Venue::At(address) if settings.rank != 0 => guest::attend(settings, Lead::Address(address), deadline, equip).await?,
         Venue::At(address) => {
             let listener = address.listen(settings.socket_buffer).map_err(|error| cannot_listen(&address, &error))?;
             host::convene(settings, listener, deadline, equip).await?
         }
         Venue::Bound(listener) => {
-            let listener = TcpListener::from_std(listener).map_err(|error| Error::io("host the rendezvous", &error))?;
+            host::convene(settings, adopt(listener, settings).map_err(cannot_host)?, deadline, equip).await?
+        }
+        Venue::Posted { board, .. } if settings.rank != 0 => {
+            guest::attend(settings, board.consult(settings, deadline).await?, deadline, equip).await?
+        }
+        Venue::Posted { board, listener, is_on_one_host } => {
+            let listener = match listener {
+                Some(listener) => adopt(listener, settings),
+                None => board::listen_on_any_port(settings, is_on_one_host),
+            };
+            let listener = listener.map_err(cannot_host)?;
+            let _notice = board.post(settings, listener.local_addr().map_err(cannot_host)?, deadline).await?;
             host::convene(settings, listener, deadline, equip).await?
         }
     };
     check_common_backends(&job.table)?;
     check_common_timeout(&job.table)?;
     Ok(job)
+}
+
+/// Gives a listener that was bound elsewhere what `tcp_listen` gives its own.
+fn adopt(listener: std::net::TcpListener, settings: &Settings) -> io::Result<TcpListener> {
+    listener.set_nonblocking(true)?;
+    let socket = socket2::SockRef::from(&listener);
+    // Every rank may call at once. The kernel lowers this to its own limit.
+    socket.listen(i32::MAX)?;
+    socket.set_tcp_nodelay(true)?;
+    if let Some(bytes) = settings.socket_buffer {
+        socket.set_send_buffer_size(bytes.min(i32::MAX as usize))?;
+    }
+    TcpListener::from_std(listener)
 }
 
 impl Route {

@@ -159,9 +159,9 @@ async fn assert_all_get_one_table(size: usize, padding: usize, adjust: fn(Builde
     };
     let table: Vec<_> = (0..size).map(card).collect();
     let meet = async |rank| {
-        let (settings, address) = adjust(site.builder(rank)).for_launched_rank().unwrap();
+        let (settings, venue) = adjust(site.builder(rank)).for_launched_rank().unwrap();
         let equip = |_| Ok((Vec::new(), card(rank)));
-        let job = rendezvous::meet(&settings, Venue::At(address.unwrap()), Instant::now() + DEADLINE, &equip).await;
+        let job = rendezvous::meet(&settings, venue, Instant::now() + DEADLINE, &equip).await;
         assert!(job.unwrap().table == table);
     };
     within(join_all((0..size).map(meet))).await;

@@ -2,10 +2,12 @@
 
 mod descriptors;
 mod joining;
+mod launchers;
 mod linking;
 mod recorder;
 mod settings;
 mod strangers;
+mod venues;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -21,7 +23,7 @@ use self::recorder::Recorder;
 use super::{
     Builder,
     connector::Connector,
-    rendezvous::{Job, Venue},
+    rendezvous::Job,
 };
 use crate::{Error, ErrorKind, Rank, Result};
 
@@ -114,9 +116,9 @@ async fn failure(rank: Joining) -> Error {
 
 /// Takes a rank through the rendezvous on the test's own runtime, and no further.
 async fn meet(builder: Builder) -> (Connector, Job) {
-    let (settings, address) = builder.for_launched_rank().unwrap();
+    let (settings, venue) = builder.for_launched_rank().unwrap();
     let connector = Connector::new(settings);
-    let job = within(connector.meet(Venue::At(address.unwrap()))).await.unwrap();
+    let job = within(connector.meet(venue)).await.unwrap();
     (connector, job)
 }
 

@@ -32,15 +32,15 @@ fn every_variable_is_read_as_people_type_it() {
         ("NO_SECRET", "false"),
         ("TRANSPORTS", "TCP, shm,tcp"),
         ("MAX_MSG_SIZE", "1 MiB"),
-        ("JOIN_TIMEOUT", "2s"),
-        ("PEER_TIMEOUT", "500ms"),
+        ("JOIN_TIMEOUT", "2 S\r\n"),
+        ("PEER_TIMEOUT", "500MS"),
         ("EAGER_LIMIT", "0"),
         ("CMA", "Off"),
         ("ARENA_SIZE", "2gib"),
         ("SOCKET_BUFFER", "4096"),
     ]);
-    let (settings, address) = builder.unwrap().for_launched_rank().unwrap();
-    assert_eq!((settings.rank, settings.size, address.unwrap().to_string()), (3, 4, "[::1]:7400".into()));
+    let (settings, venue) = builder.unwrap().for_launched_rank().unwrap();
+    assert_eq!((settings.rank, settings.size, venue.to_string()), (3, 4, "[::1]:7400".into()));
     assert_eq!(format!("{:?}", settings.transports), r#"["tcp", "shm"]"#);
     assert_eq!((settings.join_timeout.as_millis(), settings.peer_timeout.as_millis()), (2000, 500));
     assert_eq!((settings.max_msg_size, settings.eager_limit, settings.cma), (1 << 20, Some(0), false));
@@ -75,6 +75,7 @@ fn a_malformed_variable_is_named_with_its_value_and_an_example() {
         ("MAX_MSG_SIZE", "big", "`1 MiB`"),
         ("CMA", "maybe", "`off`"),
         ("COMPRESSION", "zstd", "`auto`"),
+        ("ADVERTISE", "10.0.0.1:80", "`10.0.0.1`"),
         ("TRANSPORTS", ",", "`shm,tcp`"),
         ("RENDEZVOUS", "node0", "`node0:7400`"),
         ("RENDEZVOUS", "node0:0", "`node0:7400`"),
@@ -104,6 +105,13 @@ fn wrong_or_missing_settings_are_named() {
         (complete().transports(["ofi"]), &["libfabric", "`--features ofi`"]),
         (complete().compression(Compression::Level(23)), &["ALLHANDS_COMPRESSION", "23", "1 to 22"]),
         (complete().peer_timeout(Duration::ZERO), &["peer_timeout"]),
+        (complete().interface("nic9"), &["ALLHANDS_INTERFACE", "`nic9`", "lo (127.0.0.1)"]),
+        (complete().advertise([0, 0, 0, 0]), &["ALLHANDS_ADVERTISE", "0.0.0.0"]),
+        (complete().secret_file("/dev/null").no_secret(true), &["ALLHANDS_SECRET_FILE", "empty"]),
+        (complete().secret_file("/dev/zero"), &["ALLHANDS_SECRET_FILE", "1 MiB"]),
+        (complete().secret_file("/"), &["ALLHANDS_SECRET_FILE", "directory"]),
+        #[cfg(not(feature = "tls"))]
+        (from(&[("SIZE", "1"), ("TLS_CA", "ca.pem")]).unwrap(), &["ALLHANDS_TLS_", "`--features tls`"]),
         (complete().rendezvous("7400"), &["`7400`", "node0:7400"]),
     ] {
         assert_error(&builder.for_launched_rank().unwrap_err(), ErrorKind::Config, words);
@@ -113,6 +121,12 @@ fn wrong_or_missing_settings_are_named() {
 #[test]
 fn debug_output_hides_the_secret() {
     assert!(format!("{:?}", complete()).contains("secret: Some(<hidden>)"));
+    // Also where it is given in place of its file.
+    for name in ["SECRET", "SECRET_FILE", "TLS_KEY"] {
+        let builder = from(&[("SIZE", "1"), (name, SECRET)]).unwrap();
+        let shown = format!("{builder:?} {:?}", builder.for_launched_rank());
+        assert!(!shown.contains("sesame"), "{shown}");
+    }
 }
 
 #[test]
@@ -153,6 +167,8 @@ async fn a_backend_that_cannot_open_is_skipped_unless_it_is_the_last() {
         peer_timeout: DEADLINE,
         interface: nowhere,
         rendezvous: nowhere,
+        advertise: None,
+        tls: None,
     };
     assert_eq!(open_backends(&[Choice::Tcp, Choice::Shm], &options).unwrap().len(), 1);
     assert_error(&open_backends(&[Choice::Tcp], &options).err().unwrap(), ErrorKind::Io, &["tcp: Cannot assign"]);

@@ -5,6 +5,8 @@
 mod reader;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "tls")]
+mod tls;
 mod writer;
 
 use std::{
@@ -17,6 +19,8 @@ use async_trait::async_trait;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
+#[cfg(feature = "tls")]
+pub use self::tls::Tls;
 use self::{reader::Reader, writer::Writer};
 use super::{
     Bottleneck, Capabilities, Connection, Inbox, Link, Options, Polling, Sleep, Submitted, Ticket, Transport, corrupt,
@@ -69,6 +73,25 @@ pub async fn connect(address: SocketAddr, buffer: Option<usize>) -> io::Result<T
     socket(address, buffer)?.connect(address).await
 }
 
+/// A build without the feature has no such thing.
+#[cfg(not(feature = "tls"))]
+#[derive(Clone, Debug)]
+pub enum Tls {}
+
+#[cfg(not(feature = "tls"))]
+impl Tls {
+    fn guard(&self, _: TcpStream) -> Box<dyn Connection> {
+        match *self {}
+    }
+}
+
+pub fn connection(stream: TcpStream, tls: Option<&Tls>) -> Box<dyn Connection> {
+    match tls {
+        Some(tls) => tls.guard(stream),
+        None => Box::new(stream),
+    }
+}
+
 /// Whether both ends of a connection are in one network namespace.
 pub fn is_within_host(stream: &TcpStream) -> io::Result<bool> {
     let peer = stream.peer_addr()?.ip().to_canonical();
@@ -80,13 +103,16 @@ pub struct Tcp {
     address: SocketAddr,
     rendezvous: IpAddr,
     buffer: Option<usize>,
+    tls: Option<Tls>,
 }
 
 impl Tcp {
     pub fn open(options: &Options) -> io::Result<Self> {
         let listener = listen((options.interface, 0).into(), options.socket_buffer)?;
-        let address = listener.local_addr()?;
-        Ok(Self { listener, address, rendezvous: options.rendezvous, buffer: options.socket_buffer })
+        let local = listener.local_addr()?;
+        let address = options.advertise.map_or(local, |ip| (ip, local.port()).into());
+        let Options { rendezvous, socket_buffer: buffer, .. } = *options;
+        Ok(Self { listener, address, rendezvous, buffer, tls: options.tls.clone() })
     }
 
     pub async fn dial_stream(&self, address: &[u8]) -> io::Result<TcpStream> {
@@ -113,55 +139,79 @@ impl Transport for Tcp {
     }
 
     async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
-        Ok(Box::new(self.dial_stream(address).await?))
+        Ok(connection(self.dial_stream(address).await?, self.tls.as_ref()))
     }
 
     async fn accept(&self) -> io::Result<Box<dyn Connection>> {
-        Ok(Box::new(self.accept_stream().await?))
+        Ok(connection(self.accept_stream().await?, self.tls.as_ref()))
     }
 }
 
 #[async_trait]
 impl Connection for TcpStream {
     async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
-        let bottleneck = if is_within_host(&self)? { Bottleneck::Processor } else { Bottleneck::Unknown };
-        let socket = Socket::from(self.into_std()?);
-        // A host may refuse either, which costs only time.
-        let _ = socket.set_tcp_notsent_lowat(MOST_UNSENT);
-        if bottleneck == Bottleneck::Processor {
-            // Within a host there is no network to share, and BBR's pacing costs a sixth of the speed.
-            let _ = socket.set_tcp_congestion(b"reno");
-        }
-        Ok(Box::new(TcpLink { socket, bottleneck, reader: Reader::default(), writer: Writer::default() }))
+        link_over(*self, |socket| socket)
     }
 }
 
-struct TcpLink {
-    socket: Socket,
+fn link_over<P: Pipe>(stream: TcpStream, pipe: impl FnOnce(Socket) -> P) -> io::Result<Box<dyn Link>> {
+    let bottleneck = if is_within_host(&stream)? { Bottleneck::Processor } else { Bottleneck::Unknown };
+    let socket = Socket::from(stream.into_std()?);
+    // A host may refuse either, which costs only time.
+    let _ = socket.set_tcp_notsent_lowat(MOST_UNSENT);
+    if bottleneck == Bottleneck::Processor {
+        // Within a host there is no network to share, and BBR's pacing costs a sixth of the speed.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+    Ok(Box::new(TcpLink { pipe: pipe(socket), bottleneck, reader: Reader::default(), writer: Writer::default() }))
+}
+
+/// The way of a link's bytes to and from its socket.
+trait Pipe: writer::Sink + Send + 'static {
+    fn socket(&self) -> &Socket;
+
+    /// Passes what has arrived through `reader`. Returns the bytes that moved.
+    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize>;
+}
+
+impl Pipe for Socket {
+    fn socket(&self) -> &Socket {
+        self
+    }
+
+    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        reader.poll(self, inbox)
+    }
+}
+
+impl writer::Sink for Socket {
+    fn write(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {
+        send_quietly(self, slices)
+    }
+}
+
+/// Writes without raising SIGPIPE, which a program may not be ignoring.
+fn send_quietly(socket: &Socket, slices: &[io::IoSlice]) -> io::Result<usize> {
+    match slices {
+        [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+        _ => socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+    }
+}
+
+struct TcpLink<P> {
+    pipe: P,
     bottleneck: Bottleneck,
     reader: Reader,
     writer: Writer,
 }
 
-/// Writes without raising SIGPIPE, which a program may not be ignoring.
-struct Quietly<'a>(&'a Socket);
-
-impl writer::Sink for Quietly<'_> {
-    fn write(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {
-        match slices {
-            [only] => self.0.send_with_flags(only, libc::MSG_NOSIGNAL),
-            _ => self.0.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
-        }
-    }
-}
-
-impl Link for TcpLink {
+impl<P: Pipe> Link for TcpLink<P> {
     fn capabilities(&self) -> Capabilities {
         Capabilities { bottleneck: self.bottleneck, ..CAPABILITIES }
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
-        self.writer.inject(&mut Quietly(&self.socket), header, payload, ticket)
+        self.writer.inject(&mut self.pipe, header, payload, ticket)
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
@@ -169,7 +219,7 @@ impl Link for TcpLink {
     }
 
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
-        self.writer.flush(&mut Quietly(&self.socket), inbox)
+        self.writer.flush(&mut self.pipe, inbox)
     }
 
     fn is_flushed(&self) -> bool {
@@ -178,7 +228,7 @@ impl Link for TcpLink {
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         self.writer.end_burst();
-        self.reader.poll(&mut &self.socket, inbox)
+        self.pipe.deliver(&mut self.reader, inbox)
     }
 
     fn polling(&self) -> Polling {
@@ -186,7 +236,7 @@ impl Link for TcpLink {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.socket.as_fd())
+        Some(self.pipe.socket().as_fd())
     }
 
     fn arm(&mut self) -> Sleep {

@@ -25,6 +25,7 @@ const BURST: Duration = Duration::from_micros(20);
 const VECTORS_PER_WRITE: usize = 64;
 
 pub trait Sink {
+    /// What is not written is offered again first, so a sink may begin on more than it reports.
     fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize>;
 }
 

@@ -1,0 +1,227 @@
+//! What other launchers tell a process through its environment.
+
+mod host_list;
+
+use std::{os::fd::RawFd, path::PathBuf};
+
+use super::{
+    address::Address,
+    rendezvous::Board,
+    variables::{NUMBER, Syntax, Variables},
+};
+use crate::{Error, ErrorKind, Rank, Result};
+
+/// The ports that follow from a launcher's numbers. They lie below torchrun's own (29400 and 29500), Kubernetes' node
+/// ports and those that the kernel hands out.
+const FIRST_PORT: u16 = 20_000;
+const PORTS: usize = 9_000;
+/// A prime, so that jobs which start together have their steps' ports far apart.
+const PORTS_BETWEEN_JOBS: usize = 101;
+/// Each pod has all ports to itself.
+const PORT_IN_A_POD: u16 = 7400;
+
+const DESCRIPTOR: Syntax<RawFd> =
+    Syntax { parse: |text| text.parse().ok().filter(|&number| number >= 0), expected: "the number of a descriptor" };
+
+const HOST: Syntax<String> = Syntax {
+    parse: |text| Address::of_host(text, PORT_IN_A_POD).map(|_| text.to_owned()),
+    expected: "a host, such as `node0`",
+};
+
+const FIRST_HOST: Syntax<String> = Syntax {
+    parse: |text| (HOST.parse)(&host_list::first(text)?),
+    expected: "a list of hosts, such as `n[001,007-015],gpu2`",
+};
+
+/// Where a launcher's ranks meet, unless the user says otherwise.
+#[derive(Clone, Debug)]
+pub enum Site {
+    At(Address),
+    Posted(Board),
+}
+
+/// One launcher's word on this process. Its faults count only if that word is needed.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub launcher: &'static str,
+    pub rank: Result<Rank>,
+    /// `None` if the launcher has no variable for it.
+    pub size: Option<Result<usize>>,
+    pub is_on_one_host: bool,
+    pub site: Result<Site>,
+}
+
+struct Source {
+    launcher: &'static str,
+    rank: &'static str,
+    size: Option<&'static str>,
+    /// The variable that counts the ranks on this host.
+    ranks_here: Option<&'static str>,
+    site: fn(&Reading) -> Result<Site>,
+}
+
+/// Inner launchers first, since they inherit the variables of outer ones.
+const SOURCES: &[Source] = &[
+    Source {
+        launcher: "torchrun",
+        rank: "RANK",
+        size: Some("WORLD_SIZE"),
+        ranks_here: Some("LOCAL_WORLD_SIZE"),
+        site: torchrun,
+    },
+    Source {
+        launcher: "Open MPI",
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: Some("OMPI_COMM_WORLD_SIZE"),
+        ranks_here: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        site: open_mpi,
+    },
+    Source { launcher: "PMI", rank: "PMI_RANK", size: Some("PMI_SIZE"), ranks_here: Some("MPI_LOCALNRANKS"), site: pmi },
+    Source { launcher: SLURM, rank: "SLURM_PROCID", size: Some(SLURM_SIZE), ranks_here: None, site: slurm },
+    Source { launcher: "Indexed Job", rank: "JOB_COMPLETION_INDEX", size: None, ranks_here: None, site: headless },
+    Source {
+        launcher: "LeaderWorkerSet",
+        rank: "LWS_WORKER_INDEX",
+        size: Some("LWS_GROUP_SIZE"),
+        ranks_here: None,
+        site: leader,
+    },
+];
+const SLURM: &str = "Slurm";
+const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
+
+/// All that the environment says of other launchers.
+#[derive(Clone, Debug, Default)]
+pub struct Launchers {
+    first: Option<Launch>,
+    /// A pod's name ends in a number by chance too, so this counts only beside a size.
+    ordinal: Option<Launch>,
+    /// A lone `RANK`, a batch script or an interactive shell has such variables too, and is no job.
+    pub have_started_a_job: bool,
+}
+
+impl Launchers {
+    pub fn read(variables: &Variables) -> Self {
+        let has_any = |source: &&Source| source.size.into_iter().chain([source.rank]).any(|name| variables.has(name));
+        let has_both = |source: &Source| variables.has(source.rank) && source.size.is_some_and(|name| variables.has(name));
+        let is_shell = variables.has("SLURM_PTY_PORT") && matches!(variables.parse(SLURM_SIZE, NUMBER), Ok(Some(1)));
+        Self {
+            first: SOURCES.iter().find(has_any).map(|source| source.read(variables)),
+            ordinal: stateful_set(variables),
+            have_started_a_job: SOURCES.iter().any(|source| has_both(source) && !(source.launcher == SLURM && is_shell)),
+        }
+    }
+
+    /// The launch that completes what the user has set. Rank and size come from one source, unless it has no size.
+    pub fn beside(&self, rank: Option<Rank>, size: Option<usize>) -> Option<&Launch> {
+        match (rank, size) {
+            (None, None) => self.first.as_ref(),
+            (None, Some(2..)) => self.first.as_ref().or(self.ordinal.as_ref()).filter(|launch| launch.size.is_none()),
+            _ => None,
+        }
+    }
+}
+
+impl Source {
+    fn read(&self, variables: &Variables) -> Launch {
+        let number = |name| variables.parse(name, NUMBER).ok().flatten();
+        let half = |name, other| variables.parse(name, NUMBER)?.ok_or_else(|| self.lacks(name, other));
+        let is_on_one_host = match self.ranks_here.and_then(number) {
+            Some(here) => self.size.and_then(number) == Some(here),
+            // Other launchers run inside a step, or are run by one, and may span other hosts than it does.
+            None => self.launcher == SLURM && number("SLURM_STEP_NUM_NODES") == Some(1),
+        };
+        Launch {
+            launcher: self.launcher,
+            rank: half(self.rank, self.size.unwrap_or_default()),
+            size: self.size.map(|size| half(size, self.rank)),
+            is_on_one_host,
+            site: (self.site)(&Reading { launcher: self.launcher, variables, is_on_one_host }),
+        }
+    }
+
+    fn lacks(&self, missing: &str, present: &str) -> Error {
+        let advice = match missing {
+            SLURM_SIZE => "a batch script is one process, so start the program with `srun`".into(),
+            _ => format!("set it too, or unset {present}"),
+        };
+        config(format!("{present} is set, as by {}, but {missing} is not; {advice}", self.launcher))
+    }
+}
+
+struct Reading<'a> {
+    launcher: &'static str,
+    variables: &'a Variables<'a>,
+    is_on_one_host: bool,
+}
+
+impl Reading<'_> {
+    fn need<T>(&self, name: &str, syntax: Syntax<T>) -> Result<T> {
+        self.variables.parse(name, syntax)?.ok_or_else(|| self.lacks(name))
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        no_rendezvous(&format!("{} has not set {name}", self.launcher))
+    }
+
+    fn at(&self, host: &str, port: u16) -> Site {
+        let elsewhere = Address::of_host(host, port).filter(|_| !self.is_on_one_host);
+        Site::At(elsewhere.unwrap_or(Address::Localhost { port }))
+    }
+}
+
+fn port_for(number: usize) -> u16 {
+    FIRST_PORT + (number % PORTS) as u16
+}
+
+/// Its own store holds `MASTER_PORT`, and the next port is often another torchrun's.
+fn torchrun(reading: &Reading) -> Result<Site> {
+    Ok(reading.at(&reading.need("MASTER_ADDR", HOST)?, port_for(reading.need("MASTER_PORT", NUMBER)?)))
+}
+
+/// `mpiexec` keeps a private directory on each host, which several jobs may share.
+fn open_mpi(reading: &Reading) -> Result<Site> {
+    if !reading.is_on_one_host {
+        return Err(no_rendezvous("Open MPI names no host to ranks on several hosts"));
+    }
+    let need = |name| reading.variables.path(name).ok_or_else(|| reading.lacks(name));
+    let job = blake3::hash(need("PMIX_NAMESPACE")?.as_os_str().as_encoded_bytes());
+    let file: PathBuf = need("PMIX_SERVER_TMPDIR")?.join(format!("allhands-{}", &job.to_hex()[..16]));
+    Ok(Site::Posted(Board::File(file)))
+}
+
+fn pmi(reading: &Reading) -> Result<Site> {
+    Ok(Site::Posted(Board::Pmi(reading.need("PMI_FD", DESCRIPTOR)?)))
+}
+
+fn slurm(reading: &Reading) -> Result<Site> {
+    let host = reading.need("SLURM_STEP_NODELIST", FIRST_HOST)?;
+    let (job, step) = (reading.need("SLURM_JOB_ID", NUMBER)?, reading.need("SLURM_STEP_ID", NUMBER)?);
+    Ok(reading.at(&host, port_for(job % PORTS * PORTS_BETWEEN_JOBS + step % PORTS)))
+}
+
+fn leader(reading: &Reading) -> Result<Site> {
+    Ok(reading.at(&reading.need("LWS_LEADER_ADDRESS", HOST)?, PORT_IN_A_POD))
+}
+
+fn headless(_: &Reading) -> Result<Site> {
+    Err(no_service())
+}
+
+fn stateful_set(variables: &Variables) -> Option<Launch> {
+    let pod = variables.path("HOSTNAME").filter(|_| variables.has("KUBERNETES_SERVICE_HOST"))?;
+    let ordinal = pod.to_str()?.split('.').next()?.rsplit_once('-')?.1.parse().ok()?;
+    Some(Launch { launcher: "StatefulSet", rank: Ok(ordinal), size: None, is_on_one_host: false, site: Err(no_service()) })
+}
+
+fn no_service() -> Error {
+    no_rendezvous("Kubernetes does not tell a pod the name of pod 0, such as `NAME-0.SERVICE` in a headless service")
+}
+
+fn no_rendezvous(why: &str) -> Error {
+    config(format!("{why}; set ALLHANDS_RENDEZVOUS or ALLHANDS_RENDEZVOUS_DIR"))
+}
+
+fn config(message: String) -> Error {
+    Error::new(ErrorKind::Config, message)
+}

@@ -1,0 +1,41 @@
+//! Files that hold secrets and keys.
+
+use std::{fmt, fs::File, io::Read, path::PathBuf};
+
+use crate::{Error, ErrorKind, Result, error::explain, transport::handshake::Secret};
+
+/// The most that a Kubernetes secret holds, and several times a system's whole bundle of authorities.
+const LONGEST: u64 = 1 << 20;
+
+/// Its path is never shown, since people give the contents in its place by mistake.
+#[derive(Clone)]
+pub struct PrivateFile(pub PathBuf);
+
+impl PrivateFile {
+    pub fn read(&self, variable: &str) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        match File::open(&self.0).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut bytes)) {
+            Ok(len) if len as u64 > LONGEST => Err(unfit(variable, "is longer than 1 MiB")),
+            Ok(_) => Ok(bytes),
+            Err(error) => Err(unfit(variable, &format!("cannot be read: {}", explain(&error)))),
+        }
+    }
+
+    pub fn read_secret(&self) -> Result<Secret> {
+        const VARIABLE: &str = "ALLHANDS_SECRET_FILE";
+        match self.read(VARIABLE)?.trim_ascii() {
+            [] => Err(unfit(VARIABLE, "is empty; `allhands secret` prints a new secret")),
+            secret => Ok(Secret::new(secret)),
+        }
+    }
+}
+
+pub fn unfit(variable: &str, fault: &str) -> Error {
+    Error::new(ErrorKind::Config, format!("the file that {variable} names {fault}"))
+}
+
+impl fmt::Debug for PrivateFile {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("<hidden>")
+    }
+}

@@ -1,0 +1,62 @@
+//! Passes rank 0's address through the key-value service of MPICH's hydra, or of `srun --mpi=pmi2`.
+//!
+//! In version 1 of that protocol, a request and its reply are each one line of `key=value` words.
+
+use std::{io, os::fd::RawFd};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+};
+
+use crate::{bootstrap::address::Address, transport::inherited_socket};
+
+const KEY: &str = "allhands-rendezvous";
+/// A value has at most 1,024 bytes, and a name 256.
+const LONGEST_LINE: u64 = 4096;
+
+/// Every rank calls this, and rank 0 with its address. It ends the session, or the launcher would take the exit of
+/// this process for a crash.
+pub async fn share(descriptor: RawFd, ours: Option<&Address>) -> io::Result<Address> {
+    let mut service = Service(BufReader::new(inherited_socket(descriptor)?));
+    service.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await?;
+    let space = service.ask("get_my_kvsname", "my_kvsname").await?.need("kvsname")?.to_owned();
+    if let Some(address) = ours {
+        service.ask(&format!("put kvsname={space} key={KEY} value={address}"), "put_result").await?;
+    }
+    service.ask("barrier_in", "barrier_out").await?;
+    let found = service.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?;
+    service.ask("finalize", "finalize_ack").await?;
+    Address::parse(found.need("value")?).ok_or_else(|| found.unexpected())
+}
+
+struct Service(BufReader<UnixStream>);
+
+impl Service {
+    async fn ask(&mut self, request: &str, due: &str) -> io::Result<Reply> {
+        self.0.write_all(format!("cmd={request}\n").as_bytes()).await?;
+        let mut line = String::new();
+        if (&mut self.0).take(LONGEST_LINE).read_line(&mut line).await? == 0 {
+            return Err(io::Error::other("the launcher has hung up"));
+        }
+        let reply = Reply(line);
+        let is_good = reply.0.ends_with('\n') && reply.get("cmd") == Some(due) && matches!(reply.get("rc"), None | Some("0"));
+        if is_good { Ok(reply) } else { Err(reply.unexpected()) }
+    }
+}
+
+struct Reply(String);
+
+impl Reply {
+    fn get(&self, key: &str) -> Option<&str> {
+        self.0.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+    }
+
+    fn need(&self, key: &str) -> io::Result<&str> {
+        self.get(key).ok_or_else(|| self.unexpected())
+    }
+
+    fn unexpected(&self) -> io::Error {
+        io::Error::other(format!("the launcher answered {:?}", self.0.trim()))
+    }
+}

@@ -1,0 +1,40 @@
+//! A socket that this process was started with, and knows only by a number in its environment.
+//!
+//! That number may be stale, and name a descriptor that other code owns. So it is only ever duplicated, never closed,
+//! and nothing is done to the duplicate unless it is one end of a socket pair that another process made.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
+    process,
+};
+
+use socket2::{Socket, Type};
+use tokio::net::UnixStream;
+
+pub fn inherited_socket(number: RawFd) -> io::Result<UnixStream> {
+    // SAFETY: the call takes no pointer, fails on a number that is not open, and leaves one that is as it was.
+    let duplicate = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) };
+    if duplicate < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the kernel has just made this descriptor, and nothing else knows of it.
+    let socket = Socket::from(unsafe { OwnedFd::from_raw_fd(duplicate) });
+    let is_pair = socket.r#type()? == Type::STREAM && socket.local_addr()?.is_unnamed() && socket.peer_addr()?.is_unnamed();
+    if !is_pair || maker(&socket)? == process::id() {
+        return Err(io::Error::other("that descriptor is not a socket from the launcher"));
+    }
+    socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket.into())
+}
+
+/// Zero if that process is outside this PID namespace, which rustix's type for it cannot hold.
+fn maker(socket: &Socket) -> io::Result<u32> {
+    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&credentials) as libc::socklen_t;
+    // SAFETY: both pointers are to locals, and `len` is the size of the first.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut credentials).cast(), &mut len)
+    };
+    if status == 0 { Ok(credentials.pid as u32) } else { Err(io::Error::last_os_error()) }
+}

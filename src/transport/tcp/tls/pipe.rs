@@ -1,0 +1,111 @@
+//! The bytes of a link, through rustls.
+//!
+//! The executor sleeps on the socket alone, so nothing may hide in rustls. All that is read is delivered in the same
+//! poll, and bytes count as written only once the kernel has their records.
+
+use std::{
+    io::{self, IoSlice, Read, Write},
+    mem,
+};
+
+use rustls::Connection;
+use socket2::Socket;
+
+use crate::transport::{
+    Inbox, hung_up,
+    tcp::{FRAGMENT_SIZE, INLINE_SIZE, Pipe, reader::Reader, send_quietly, writer::Sink},
+};
+
+/// Four records, which stay in the cache while they are decrypted.
+const READ_AT_ONCE: usize = 64 << 10;
+/// The longest eager frame goes in one write, and encrypting this much takes about as long as a plain write may.
+const ENCRYPTED_AT_ONCE: usize = INLINE_SIZE + (16 << 10);
+
+pub struct Encrypted {
+    socket: Socket,
+    session: Connection,
+    records: Box<[u8]>,
+    /// Bytes that rustls has taken, and that the writer will offer again because it has not been told so.
+    taken: usize,
+}
+
+impl Encrypted {
+    pub fn new(socket: Socket, mut session: Connection) -> Self {
+        session.set_buffer_limit(Some(ENCRYPTED_AT_ONCE));
+        Self { socket, session, records: vec![0; READ_AT_ONCE].into(), taken: 0 }
+    }
+}
+
+impl Sink for Encrypted {
+    fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        if self.taken == 0 {
+            self.taken = self.session.writer().write_vectored(slices)?;
+        }
+        while self.session.wants_write() {
+            if self.session.write_tls(&mut Quietly(&self.socket))? == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+        }
+        Ok(mem::take(&mut self.taken))
+    }
+}
+
+impl Pipe for Encrypted {
+    fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        let mut moved = 0;
+        while moved < FRAGMENT_SIZE {
+            let read = match (&self.socket).read(&mut self.records) {
+                Ok(0) => return Err(hung_up()),
+                Ok(read) => read,
+                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => break,
+                Err(error) => return Err(error),
+            };
+            let mut plain = Decrypting { session: &mut self.session, records: &self.records[..read] };
+            while reader.poll(&mut plain, inbox)? > 0 {}
+            moved += read;
+            if read < READ_AT_ONCE {
+                break;
+            }
+        }
+        Ok(moved)
+    }
+}
+
+/// Would block only once all its records are used up.
+struct Decrypting<'a> {
+    session: &'a mut Connection,
+    records: &'a [u8],
+}
+
+impl Read for Decrypting<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.session.reader().read(into) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && !self.records.is_empty() => {}
+                outcome => return outcome,
+            }
+            self.session.read_tls(&mut self.records)?;
+            self.session.process_new_packets().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+        }
+    }
+}
+
+struct Quietly<'a>(&'a Socket);
+
+impl Write for Quietly<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        send_quietly(self.0, &[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        send_quietly(self.0, slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
