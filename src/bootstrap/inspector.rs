@@ -9,16 +9,17 @@ use tokio::{net::TcpStream, runtime, time::timeout};
 use super::{
     Builder,
     address::Address,
-    private_file::PrivateFile,
     links::visit::{Question, VISITOR},
+    private_file::PrivateFile,
     rendezvous::NO_JOB,
 };
 use crate::{
     Diagnosis, Error, ErrorKind, Result,
     transport::{
-        Connection, Sighting, Tls, tcp_connection,
+        Connection, Sighting, Tls,
         handshake::{HandshakeError, Hello, Identity, Secret},
         record::{receive, send},
+        tcp_connection,
     },
 };
 
@@ -211,7 +212,8 @@ fn secret_of(pid: u32, owner: u32) -> Secret {
     };
     let in_file = || {
         // Another user could name any file, and have root prove its contents to them.
-        let path = Path::new(OsStr::from_bytes(value(b"ALLHANDS_SECRET_FILE=").filter(|_| owner == geteuid().as_raw())?));
+        let path =
+            Path::new(OsStr::from_bytes(value(b"ALLHANDS_SECRET_FILE=").filter(|_| owner == geteuid().as_raw())?));
         let (base, path) = path.strip_prefix("/").map_or(("cwd", path), |path| ("root", path));
         PrivateFile(Path::new(&format!("/proc/{pid}/{base}")).join(path)).read_secret().ok()
     };

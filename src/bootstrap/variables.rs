@@ -1,10 +1,25 @@
 //! Reads settings from `ALLHANDS_*` variables.
 
-use std::{cell::RefCell, env, ffi::OsString, net::IpAddr, os::unix::ffi::{OsStrExt, OsStringExt}, path::PathBuf, time::Duration};
+use std::{
+    cell::RefCell,
+    env,
+    ffi::OsString,
+    net::IpAddr,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::PathBuf,
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 
-use super::{Builder, address::{Address, parse_ip}, builder::Rendezvous, launch::Launchers, private_file::PrivateFile, tls::TlsSettings};
+use super::{
+    Builder,
+    address::{Address, parse_ip},
+    builder::Rendezvous,
+    launch::Launchers,
+    private_file::PrivateFile,
+    tls::TlsSettings,
+};
 use crate::{Error, ErrorKind, Result, wire::Compression};
 
 const PREFIX: &str = "ALLHANDS_";

@@ -20,7 +20,8 @@ pub fn inherited_socket(number: RawFd) -> io::Result<UnixStream> {
     }
     // SAFETY: the kernel has just made this descriptor, and nothing else knows of it.
     let socket = Socket::from(unsafe { OwnedFd::from_raw_fd(duplicate) });
-    let is_pair = socket.r#type()? == Type::STREAM && socket.local_addr()?.is_unnamed() && socket.peer_addr()?.is_unnamed();
+    let is_pair =
+        socket.r#type()? == Type::STREAM && socket.local_addr()?.is_unnamed() && socket.peer_addr()?.is_unnamed();
     if !is_pair || maker(&socket)? == process::id() {
         return Err(io::Error::other("that descriptor is not a socket from the launcher"));
     }
@@ -34,7 +35,13 @@ fn maker(socket: &Socket) -> io::Result<u32> {
     let mut len = size_of_val(&credentials) as libc::socklen_t;
     // SAFETY: both pointers are to locals, and `len` is the size of the first.
     let status = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut credentials).cast(), &mut len)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut credentials).cast(),
+            &mut len,
+        )
     };
     if status == 0 { Ok(credentials.pid as u32) } else { Err(io::Error::last_os_error()) }
 }

@@ -76,7 +76,13 @@ const SOURCES: &[Source] = &[
         ranks_here: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
         site: open_mpi,
     },
-    Source { launcher: "PMI", rank: "PMI_RANK", size: Some("PMI_SIZE"), ranks_here: Some("MPI_LOCALNRANKS"), site: pmi },
+    Source {
+        launcher: "PMI",
+        rank: "PMI_RANK",
+        size: Some("PMI_SIZE"),
+        ranks_here: Some("MPI_LOCALNRANKS"),
+        site: pmi,
+    },
     Source { launcher: SLURM, rank: "SLURM_PROCID", size: Some(SLURM_SIZE), ranks_here: None, site: slurm },
     Source { launcher: "Indexed Job", rank: "JOB_COMPLETION_INDEX", size: None, ranks_here: None, site: headless },
     Source {
@@ -103,12 +109,15 @@ pub struct Launchers {
 impl Launchers {
     pub fn read(variables: &Variables) -> Self {
         let has_any = |source: &&Source| source.size.into_iter().chain([source.rank]).any(|name| variables.has(name));
-        let has_both = |source: &Source| variables.has(source.rank) && source.size.is_some_and(|name| variables.has(name));
+        let has_both =
+            |source: &Source| variables.has(source.rank) && source.size.is_some_and(|name| variables.has(name));
         let is_shell = variables.has("SLURM_PTY_PORT") && matches!(variables.parse(SLURM_SIZE, NUMBER), Ok(Some(1)));
         Self {
             first: SOURCES.iter().find(has_any).map(|source| source.read(variables)),
             ordinal: stateful_set(variables),
-            have_started_a_job: SOURCES.iter().any(|source| has_both(source) && !(source.launcher == SLURM && is_shell)),
+            have_started_a_job: SOURCES
+                .iter()
+                .any(|source| has_both(source) && !(source.launcher == SLURM && is_shell)),
         }
     }
 
@@ -211,7 +220,13 @@ fn headless(_: &Reading) -> Result<Site> {
 fn stateful_set(variables: &Variables) -> Option<Launch> {
     let pod = variables.path("HOSTNAME").filter(|_| variables.has("KUBERNETES_SERVICE_HOST"))?;
     let ordinal = pod.to_str()?.split('.').next()?.rsplit_once('-')?.1.parse().ok()?;
-    Some(Launch { launcher: "StatefulSet", rank: Ok(ordinal), size: None, is_on_one_host: false, site: Err(no_service()) })
+    Some(Launch {
+        launcher: "StatefulSet",
+        rank: Ok(ordinal),
+        size: None,
+        is_on_one_host: false,
+        site: Err(no_service()),
+    })
 }
 
 fn no_service() -> Error {

@@ -7,10 +7,7 @@ use futures::{
     stream::{self, FuturesUnordered},
 };
 use rustix::event::{EventfdFlags, eventfd};
-use tokio::{
-    io::AsyncReadExt,
-    select,
-};
+use tokio::{io::AsyncReadExt, select};
 
 use super::{Links, Peer, Verdict, visit::VISITOR};
 use crate::{

@@ -13,11 +13,11 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{guest::Lead, notice::Notice, pmi};
+use super::{guest::Lead, notice::Notice, pmi, whereabouts::Whereabouts};
 use crate::{
     Error, ErrorKind, Result,
     bootstrap::{
-        address::{Address, host_name, wildcard},
+        address::wildcard,
         settings::{Settings, config},
     },
     transport::tcp_listen,
@@ -42,7 +42,7 @@ impl Board {
         listening: SocketAddr,
         deadline: Instant,
     ) -> Result<Option<Notice>> {
-        let address = public_address(settings, listening)?;
+        let address = Whereabouts::of_listener((settings.advertise.unwrap_or(listening.ip()), listening.port()).into())?;
         match self {
             Self::Pmi(descriptor) => share(settings, descriptor, Some(&address), deadline).await.map(|_| None),
             Self::File(path) => {
@@ -61,7 +61,7 @@ impl Board {
     /// For every other rank.
     pub(super) async fn consult(self, settings: &Settings, deadline: Instant) -> Result<Lead> {
         match self {
-            Self::Pmi(descriptor) => share(settings, descriptor, None, deadline).await.map(Lead::Address),
+            Self::Pmi(descriptor) => share(settings, descriptor, None, deadline).await.map(Lead::Posted),
             Self::File(path) => Ok(Lead::File(path)),
         }
     }
@@ -72,17 +72,7 @@ pub fn listen_on_any_port(settings: &Settings, is_on_one_host: bool) -> io::Resu
     tcp_listen((settings.interface_or(by_default), 0).into(), settings.socket_buffer)
 }
 
-fn public_address(settings: &Settings, listening: SocketAddr) -> Result<Address> {
-    let (ip, port) = (settings.advertise.unwrap_or(listening.ip()), listening.port());
-    if !ip.is_unspecified() {
-        return Ok(SocketAddr::new(ip, port).into());
-    }
-    let name = host_name();
-    Address::of_host(&name, port)
-        .ok_or_else(|| config(format!("rank 0's host is named `{name}`, which no rank can look up; set ALLHANDS_INTERFACE")))
-}
-
-async fn share(settings: &Settings, descriptor: RawFd, ours: Option<&Address>, deadline: Instant) -> Result<Address> {
+async fn share(settings: &Settings, descriptor: RawFd, ours: Option<&Whereabouts>, deadline: Instant) -> Result<Whereabouts> {
     let (rank, waited) = (settings.rank, format_duration(settings.join_timeout));
     let late = |_| {
         let message = format!(

@@ -4,11 +4,9 @@ use std::{fmt, io, net::SocketAddr, path::PathBuf, time::Duration};
 
 use humantime::format_duration;
 use socket2::SockRef;
-use tokio::{
-    time::{Instant, timeout, timeout_at},
-};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route, notice::Notice};
+use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route, notice::Notice, whereabouts::Whereabouts};
 use crate::{
     Error, ErrorKind, Result,
     bootstrap::{address::Address, clock::Backoff, settings::Settings},
@@ -26,7 +24,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// How a guest finds rank 0.
 pub enum Lead {
-    Address(Address),
+    Given(Address),
+    Posted(Whereabouts),
     /// It may be missing, or be left from an earlier run, until rank 0 has started.
     File(PathBuf),
 }
@@ -34,7 +33,8 @@ pub enum Lead {
 impl fmt::Display for Lead {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Address(address) => address.fmt(f),
+            Self::Given(address) => address.fmt(f),
+            Self::Posted(whereabouts) => whereabouts.fmt(f),
             Self::File(path) => write!(f, "the address in {}", path.display()),
         }
     }
@@ -82,7 +82,13 @@ pub async fn attend(settings: &Settings, lead: Lead, deadline: Instant, equip: E
         match outcome {
             Ok(job) => return Ok(job),
             Err(Setback::Final(error)) => return Err(error),
-            Err(Setback::Passing(error)) => last_fault = error.to_string(),
+            Err(Setback::Passing(error)) => {
+                let fault = error.to_string();
+                if fault != last_fault {
+                    tracing::debug!(rank = settings.rank, fault, "waiting for rank 0");
+                }
+                last_fault = fault;
+            }
         }
         if timeout_at(deadline, backoff.pause()).await.is_err() || Instant::now() >= deadline {
             break;
@@ -100,12 +106,13 @@ impl Guest<'_> {
     /// Tries each address of the rendezvous once. The name is looked up afresh: it may appear only when rank 0 starts.
     async fn call(&self) -> Result<Call, Setback> {
         let rendezvous = match self.lead {
-            Lead::Address(address) => address.clone(),
+            Lead::Given(address) => address.clone().into(),
+            Lead::Posted(whereabouts) => whereabouts.clone(),
             Lead::File(path) => Notice::read(path.clone()).await?,
         };
         let mut first_fault = None;
         for address in rendezvous.resolve().await? {
-            match self.call_at(&rendezvous, address).await {
+            match self.call_at(&rendezvous.address, address).await {
                 Err(Setback::Passing(error)) => first_fault = first_fault.or(Some(error)),
                 outcome => return outcome,
             }
@@ -127,9 +134,9 @@ impl Guest<'_> {
         let identity = self.settings.identity(NO_JOB);
         let handshake = identity.dial(&mut *connection);
         let outcome = match self.lead {
-            Lead::Address(_) => handshake.await,
-            // What has taken over an earlier run's port may never answer.
-            Lead::File(_) => timeout(CONNECT_TIMEOUT, handshake).await.map_err(io::Error::from)?,
+            Lead::Given(_) => handshake.await,
+            // What has the port of an earlier run, or at a wrong spare address, may never answer.
+            Lead::Posted(_) | Lead::File(_) => timeout(CONNECT_TIMEOUT, handshake).await.map_err(io::Error::from)?,
         };
         let occupant = match outcome {
             Ok(hello) if hello.job == NO_JOB => return Ok(Call { connection, route }),
@@ -139,8 +146,8 @@ impl Guest<'_> {
             Err(mismatch) => return Err(self.refused(mismatch.to_string())),
         };
         Err(match self.lead {
-            Lead::Address(_) => self.refused(format!("{occupant}; check ALLHANDS_RENDEZVOUS")),
-            Lead::File(_) => io::Error::other(occupant).into(),
+            Lead::Given(_) => self.refused(format!("{occupant}; check ALLHANDS_RENDEZVOUS")),
+            Lead::Posted(_) | Lead::File(_) => io::Error::other(occupant).into(),
         })
     }
 

@@ -7,6 +7,7 @@ mod guest;
 mod host;
 mod notice;
 mod pmi;
+mod whereabouts;
 
 use std::{
     fmt, io,
@@ -48,7 +49,11 @@ pub enum Venue {
     /// For rank 0: a listener that the others know of.
     Bound(std::net::TcpListener),
     /// Rank 0 posts the address of its `listener`, or of a new one.
-    Posted { board: Board, listener: Option<std::net::TcpListener>, is_on_one_host: bool },
+    Posted {
+        board: Board,
+        listener: Option<std::net::TcpListener>,
+        is_on_one_host: bool,
+    },
 }
 
 impl Venue {
@@ -130,7 +135,9 @@ pub async fn meet(settings: &Settings, venue: Venue, deadline: Instant, equip: E
     let cannot_host = |error| Error::io("host the rendezvous", &error);
     let job = match venue {
         Venue::Alone => Job { id: NO_JOB, table: vec![Card::default()], backends: Vec::new() },
-        Venue::At(address) if settings.rank != 0 => guest::attend(settings, Lead::Address(address), deadline, equip).await?,
+        Venue::At(address) if settings.rank != 0 => {
+            guest::attend(settings, Lead::Given(address), deadline, equip).await?
+        }
         Venue::At(address) => {
             let listener = address.listen(settings.socket_buffer).map_err(|error| cannot_listen(&address, &error))?;
             host::convene(settings, listener, deadline, equip).await?

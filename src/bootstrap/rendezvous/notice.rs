@@ -8,20 +8,21 @@ use std::{
 
 use tokio::task::spawn_blocking;
 
-use crate::{bootstrap::address::Address, transport::random};
+use super::whereabouts::Whereabouts;
+use crate::transport::random;
 
-/// A host name has at most 253 bytes.
-const LONGEST: u64 = 512;
+/// More than a host name and its spare addresses take.
+const LONGEST: u64 = 1024;
 
 /// Dropping it removes the file.
 pub struct Notice {
     path: PathBuf,
-    address: Address,
+    address: Whereabouts,
 }
 
 impl Notice {
     /// Replaces whatever an earlier run left. A reader sees all of the address or none.
-    pub async fn post(path: PathBuf, address: Address) -> io::Result<Self> {
+    pub async fn post(path: PathBuf, address: Whereabouts) -> io::Result<Self> {
         let post = move || {
             let draft = path.with_extension(format!("{:x}", u64::from_le_bytes(random()?)));
             let posted = fs::write(&draft, format!("{address}\n")).and_then(|()| fs::rename(&draft, &path));
@@ -32,15 +33,15 @@ impl Notice {
         spawn_blocking(post).await?
     }
 
-    pub async fn read(path: PathBuf) -> io::Result<Address> {
+    pub async fn read(path: PathBuf) -> io::Result<Whereabouts> {
         spawn_blocking(move || read(&path)).await?
     }
 }
 
-fn read(path: &Path) -> io::Result<Address> {
+fn read(path: &Path) -> io::Result<Whereabouts> {
     let mut text = String::new();
     File::open(path)?.take(LONGEST).read_to_string(&mut text)?;
-    Address::parse(text.trim()).ok_or_else(|| io::Error::other("the file holds no address"))
+    Whereabouts::parse(text.trim()).ok_or_else(|| io::Error::other("the file holds no address"))
 }
 
 impl Drop for Notice {

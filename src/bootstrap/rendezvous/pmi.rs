@@ -9,7 +9,8 @@ use tokio::{
     net::UnixStream,
 };
 
-use crate::{bootstrap::address::Address, transport::inherited_socket};
+use super::whereabouts::Whereabouts;
+use crate::transport::inherited_socket;
 
 const KEY: &str = "allhands-rendezvous";
 /// A value has at most 1,024 bytes, and a name 256.
@@ -17,7 +18,7 @@ const LONGEST_LINE: u64 = 4096;
 
 /// Every rank calls this, and rank 0 with its address. It ends the session, or the launcher would take the exit of
 /// this process for a crash.
-pub async fn share(descriptor: RawFd, ours: Option<&Address>) -> io::Result<Address> {
+pub async fn share(descriptor: RawFd, ours: Option<&Whereabouts>) -> io::Result<Whereabouts> {
     let mut service = Service(BufReader::new(inherited_socket(descriptor)?));
     service.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await?;
     let space = service.ask("get_my_kvsname", "my_kvsname").await?.need("kvsname")?.to_owned();
@@ -27,7 +28,7 @@ pub async fn share(descriptor: RawFd, ours: Option<&Address>) -> io::Result<Addr
     service.ask("barrier_in", "barrier_out").await?;
     let found = service.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?;
     service.ask("finalize", "finalize_ack").await?;
-    Address::parse(found.need("value")?).ok_or_else(|| found.unexpected())
+    Whereabouts::parse(found.need("value")?).ok_or_else(|| found.unexpected())
 }
 
 struct Service(BufReader<UnixStream>);
@@ -40,7 +41,8 @@ impl Service {
             return Err(io::Error::other("the launcher has hung up"));
         }
         let reply = Reply(line);
-        let is_good = reply.0.ends_with('\n') && reply.get("cmd") == Some(due) && matches!(reply.get("rc"), None | Some("0"));
+        let is_good =
+            reply.0.ends_with('\n') && reply.get("cmd") == Some(due) && matches!(reply.get("rc"), None | Some("0"));
         if is_good { Ok(reply) } else { Err(reply.unexpected()) }
     }
 }

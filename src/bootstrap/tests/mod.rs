@@ -20,11 +20,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::{net::TcpStream, task::JoinHandle, time::sleep};
 
 use self::recorder::Recorder;
-use super::{
-    Builder,
-    connector::Connector,
-    rendezvous::Job,
-};
+use super::{Builder, connector::Connector, rendezvous::Job};
 use crate::{Error, ErrorKind, Rank, Result};
 
 /// Far above what any test takes on a loaded machine.
