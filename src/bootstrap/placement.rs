@@ -54,7 +54,9 @@ impl Builder {
             let settings = self.for_rank(rank.unwrap_or(0), size, secret.unwrap_or_else(|| Secret::new(&[])))?;
             return Ok((Settings { inspected_as, ..settings }, Venue::Alone));
         }
-        let (rank, size, venue, secret) = match (rank, size, self.venue(rank.unwrap_or(0))?, secret) {
+        // A pod's missing size is named together with its missing rendezvous.
+        let venue = self.venue(rank.unwrap_or(0)).or_else(|error| size.map_or(Ok(None), |_| Err(error)))?;
+        let (rank, size, venue, secret) = match (rank, size, venue, secret) {
             (Some(rank), Some(size), Some(venue), Some(secret)) => (rank, size, venue, secret),
             (rank, size, venue, secret) => {
                 return Err(incomplete([rank.is_none(), size.is_none(), venue.is_none(), secret.is_none()]));

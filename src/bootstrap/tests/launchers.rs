@@ -1,1 +1,119 @@
+//! What the variables of other launchers are taken to mean. `tests/clusters` runs the launchers themselves.
 
+use super::*;
+
+const OURS: &str = "ALLHANDS_RANK=1 ALLHANDS_SIZE=11 ALLHANDS_RENDEZVOUS=ours:1";
+const TORCHRUN: &str = "RANK=2 WORLD_SIZE=12 LOCAL_WORLD_SIZE=4 MASTER_ADDR=master MASTER_PORT=29500";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=13 OMPI_COMM_WORLD_LOCAL_SIZE=13 \
+                        PMIX_NAMESPACE=job@1 PMIX_SERVER_TMPDIR=/session";
+const HYDRA: &str = "PMI_RANK=4 PMI_SIZE=14 PMI_FD=9";
+const SLURM: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=15 SLURM_STEP_NODELIST=n[001,007-015],gpu2 \
+                     SLURM_JOB_ID=7 SLURM_STEP_ID=0";
+const LEADER_WORKER_SET: &str = "LWS_WORKER_INDEX=6 LWS_GROUP_SIZE=16 LWS_LEADER_ADDRESS=set-0.set.default";
+const POD: &str = "KUBERNETES_SERVICE_HOST=kubernetes HOSTNAME=web-shard-7";
+
+/// From words such as `RANK=2`, of which the last of a name counts.
+fn under(environments: &[&str]) -> Builder {
+    let words = || environments.iter().flat_map(|words| words.split_whitespace());
+    let lookup = |name: &str| words().rev().find_map(|word| word.strip_prefix(name)?.strip_prefix('=')).map(Into::into);
+    Builder::from_variables(lookup).unwrap().secret(SECRET)
+}
+
+fn placed(environments: &[&str]) -> String {
+    let builder = under(environments);
+    let (settings, venue) = builder.for_launched_rank().unwrap();
+    format!("{}: {} of {} at {venue}", builder.source(), settings.rank, settings.size)
+}
+
+fn venue(environments: &[&str]) -> String {
+    under(environments).for_launched_rank().unwrap().1.to_string()
+}
+
+#[test]
+fn an_inner_launcher_comes_before_all_that_it_inherits_from() {
+    let nested = [
+        (OURS, "allhands: 1 of 11 at ours:1"),
+        (TORCHRUN, "torchrun: 2 of 12 at master:22500"),
+        (OPEN_MPI, "Open MPI: 3 of 13 at /session/allhands-"),
+        (HYDRA, "PMI: 4 of 14 at PMI_FD"),
+        (SLURM, "Slurm: 5 of 15 at n001:20707"),
+        (LEADER_WORKER_SET, "LeaderWorkerSet: 6 of 16 at set-0.set.default:7400"),
+    ];
+    for (depth, (_, due)) in nested.iter().enumerate() {
+        let found = placed(&Vec::from_iter(nested[depth..].iter().map(|&(variables, _)| variables).chain([POD])));
+        assert!(found.starts_with(due), "{found}");
+    }
+}
+
+#[test]
+fn our_rendezvous_overrides_every_launchers() {
+    for launcher in [TORCHRUN, OPEN_MPI, HYDRA, SLURM, LEADER_WORKER_SET, "RANK=0 WORLD_SIZE=2 MASTER_PORT=none"] {
+        assert_eq!(venue(&[launcher, "ALLHANDS_RENDEZVOUS=ours:1 ALLHANDS_RENDEZVOUS_DIR=/shared"]), "ours:1");
+        assert_eq!(venue(&[launcher, "ALLHANDS_RENDEZVOUS_DIR=/shared"]), "/shared/allhands-rendezvous");
+    }
+}
+
+#[test]
+fn a_pod_has_its_index_or_its_ordinal_as_its_rank() {
+    let given = "ALLHANDS_SIZE=9 ALLHANDS_RENDEZVOUS=pod-0.pods:7400";
+    assert_eq!(placed(&[POD, given, "JOB_COMPLETION_INDEX=2"]), "Indexed Job: 2 of 9 at pod-0.pods:7400");
+    assert_eq!(placed(&[POD, given]), "StatefulSet: 7 of 9 at pod-0.pods:7400");
+    assert_eq!(placed(&[POD, given, "HOSTNAME=db-3.db-1.default"]), "StatefulSet: 3 of 9 at pod-0.pods:7400");
+}
+
+#[test]
+fn a_job_on_one_host_meets_on_loopback() {
+    assert_eq!(venue(&[TORCHRUN, "LOCAL_WORLD_SIZE=12"]), "localhost:22500");
+    assert_eq!(venue(&[SLURM, "SLURM_STEP_NUM_NODES=1"]), "localhost:20707");
+    // A step of one node may run a torchrun that spans several.
+    assert_eq!(venue(&[SLURM, "SLURM_STEP_NUM_NODES=1", TORCHRUN]), "master:22500");
+    assert_eq!(venue(&[TORCHRUN, "MASTER_ADDR=fd00::1"]), "[fd00::1]:22500");
+}
+
+#[test]
+fn jobs_and_steps_that_run_side_by_side_meet_apart() {
+    let mut venues = Vec::from_iter((0..40).flat_map(|job| {
+        (0..100).map(move |step| venue(&[SLURM, &format!("SLURM_JOB_ID={} SLURM_STEP_ID={step}", 67_043_300 + job)]))
+    }));
+    venues.extend([venue(&[OPEN_MPI]), venue(&[OPEN_MPI, "PMIX_NAMESPACE=job@2"])]);
+    assert_eq!(std::collections::BTreeSet::from_iter(&venues).len(), venues.len());
+}
+
+#[test]
+fn the_port_of_torchruns_store_is_never_taken() {
+    for port in [1, 20_000, 22_500, 28_999, 29_400, 29_500, 65_535] {
+        assert_ne!(venue(&[TORCHRUN, &format!("MASTER_PORT={port}")]), format!("master:{port}"));
+    }
+}
+
+#[test]
+fn a_partial_or_malformed_set_is_named_and_never_made_up_from_an_outer_launcher() {
+    for (environments, words) in [
+        (&["ALLHANDS_SIZE=2", TORCHRUN][..], &["without ALLHANDS_RANK"][..]),
+        (&["RANK=1", SLURM], &["RANK is set", "WORLD_SIZE is not"]),
+        (&["PMI_SIZE=2", SLURM], &["PMI_SIZE is set", "PMI_RANK is not"]),
+        (&["SLURM_PROCID=0 SLURM_NTASKS=8"], &["SLURM_STEP_NUM_TASKS", "`srun`"]),
+        (&["LWS_WORKER_INDEX=1", POD], &["LWS_GROUP_SIZE is not"]),
+        (&[TORCHRUN, "MASTER_ADDR="], &["MASTER_ADDR", "ALLHANDS_RENDEZVOUS"]),
+        (&[TORCHRUN, "RANK=first"], &["RANK is `first`"]),
+        (&[TORCHRUN, "RANK=12"], &["rank is 12", "size 12"]),
+        (&[OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=4"], &["several hosts", "ALLHANDS_RENDEZVOUS_DIR"]),
+        (&[HYDRA, "PMI_FD=-1"], &["PMI_FD is `-1`"]),
+        (&[SLURM, "SLURM_STEP_NODELIST=n[1-"], &["SLURM_STEP_NODELIST is `n[1-`"]),
+        (&["JOB_COMPLETION_INDEX=1"], &["ALLHANDS_SIZE", "ALLHANDS_RENDEZVOUS"]),
+        (&[POD, "ALLHANDS_SIZE=9"], &["headless service", "ALLHANDS_RENDEZVOUS"]),
+        (&["HOSTNAME=laptop-1 ALLHANDS_SIZE=9"], &["without ALLHANDS_RANK"]),
+    ] {
+        assert_error(&under(environments).for_launched_rank().unwrap_err(), ErrorKind::Config, words);
+    }
+    assert_error(&under(&[SLURM]).secret("").for_launched_rank().unwrap_err(), ErrorKind::Config, &["ALLHANDS_SECRET"]);
+}
+
+#[test]
+fn a_batch_script_a_shell_or_a_stray_variable_is_no_job() {
+    let shell = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=4000";
+    for environment in ["SLURM_PROCID=0 SLURM_NTASKS=8", shell, "RANK=gold", "JOB_COMPLETION_INDEX=3", POD] {
+        assert!(!under(&[environment]).is_launched(), "{environment}");
+    }
+    assert!(under(&[shell, HYDRA]).is_launched());
+}
