@@ -1,1 +1,18 @@
-//! x
+//! Jobs as they are deployed: under other launchers, in pods, with secrets in files, and over TLS.
+
+mod kubernetes;
+mod launchers;
+mod script;
+mod secrets;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::time::Duration;
+
+/// Only a hang takes this long, even on a loaded machine.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+fn assert_mentions(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "one of {parts:?} is missing from:\n{text}");
+}

@@ -42,7 +42,8 @@ impl Board {
         listening: SocketAddr,
         deadline: Instant,
     ) -> Result<Option<Notice>> {
-        let address = Whereabouts::of_listener((settings.advertise.unwrap_or(listening.ip()), listening.port()).into())?;
+        let address =
+            Whereabouts::of_listener((settings.advertise.unwrap_or(listening.ip()), listening.port()).into())?;
         match self {
             Self::Pmi(descriptor) => share(settings, descriptor, Some(&address), deadline).await.map(|_| None),
             Self::File(path) => {
@@ -72,7 +73,12 @@ pub fn listen_on_any_port(settings: &Settings, is_on_one_host: bool) -> io::Resu
     tcp_listen((settings.interface_or(by_default), 0).into(), settings.socket_buffer)
 }
 
-async fn share(settings: &Settings, descriptor: RawFd, ours: Option<&Whereabouts>, deadline: Instant) -> Result<Whereabouts> {
+async fn share(
+    settings: &Settings,
+    descriptor: RawFd,
+    ours: Option<&Whereabouts>,
+    deadline: Instant,
+) -> Result<Whereabouts> {
     let (rank, waited) = (settings.rank, format_duration(settings.join_timeout));
     let late = |_| {
         let message = format!(

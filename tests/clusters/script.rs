@@ -1,0 +1,116 @@
+//! Runs a shell script that starts ranks, as a user's would.
+//!
+//! Its command `rank VARIABLE` is a copy of this program that runs the calling test, and becomes a rank on reaching the
+//! first script. It joins, and checks that its rank is the value of `VARIABLE`. All ranks log to the file `$LOG`.
+
+use std::{
+    env,
+    fs::{self, File},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::{self, Command, Stdio},
+    thread,
+};
+
+use allhands::Result;
+use tempfile::TempDir;
+
+use crate::DEADLINE;
+
+const RANK_VARIABLE: &str = "CLUSTERS_RANK_VARIABLE";
+pub const SECRET: &str = "open-sesame";
+
+/// `logged N TEXT` waits until that many lines of the log have the text.
+const PRELUDE: &str = r#"
+    logged() { until [ "$(grep -c -- "$2" "$LOG")" -ge "$1" ]; do sleep 0.02; done; }
+    wait_for_all() { for pid in $(jobs -p); do wait "$pid"; done; }
+"#;
+
+/// What the ranks have logged, at every level.
+pub struct Log(pub String);
+
+/// For ranks that keep to loopback by themselves.
+pub fn run(script: &str) -> Log {
+    run_under(&[], script)
+}
+
+/// On a host named `node0` that has only loopback. Whatever the script starts ends with it.
+pub fn run_isolated(script: &str) -> Log {
+    let unshare = ["unshare", "--net", "--uts", "--ipc", "--pid", "--mount-proc", "--fork", "--kill-child"];
+    run_under(&unshare, &format!("{}\n{script}", include_str!("host.sh")))
+}
+
+fn run_under(wrapper: &[&str], script: &str) -> Log {
+    if let Ok(variable) = env::var(RANK_VARIABLE) {
+        be_a_rank(&variable);
+    }
+    let home = TempDir::new().unwrap();
+    let [log, output, rank] = ["log", "output", "rank"].map(|name| home.path().join(name));
+    let (program, thread) = (env::current_exe().unwrap(), thread::current());
+    let this_test = format!("{program:?} --exact {} --include-ignored --nocapture", thread.name().unwrap());
+    fs::write(&rank, format!("#!/bin/sh\n{RANK_VARIABLE}=$1 exec {this_test}\n")).unwrap();
+    fs::set_permissions(&rank, PermissionsExt::from_mode(0o755)).unwrap();
+    File::create(&log).unwrap();
+    let output_file = File::create(&output).unwrap();
+
+    let programs = [home.path(), Path::new(env!("CARGO_BIN_EXE_allhands")).parent().unwrap()].map(Path::to_owned);
+    let path = env::join_paths(programs.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap()))).unwrap();
+    let status = Command::new("timeout")
+        .args(["--signal=KILL", &DEADLINE.as_secs().to_string()])
+        .args(wrapper)
+        .args(["bash", "-euc", &format!("{PRELUDE}{script}")])
+        .current_dir(&home)
+        // Whoever runs the tests may be inside a job.
+        .env_clear()
+        .envs(["LD_LIBRARY_PATH", "LAUNCHERS"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))))
+        .envs([("HOME", home.path()), ("TMPDIR", home.path()), ("LOG", &log)])
+        .env("PATH", path)
+        .env("ALLHANDS_SECRET", SECRET)
+        .stdin(Stdio::null())
+        .stdout(output_file.try_clone().unwrap())
+        .stderr(output_file)
+        .status()
+        .unwrap();
+    let [log, output] = [log, output].map(|path| fs::read_to_string(path).unwrap());
+    assert!(status.success(), "the script ended with {status}:\n{output}\n{log}");
+    Log(log)
+}
+
+fn be_a_rank(variable: &str) -> ! {
+    let log = File::options().append(true).open(env::var_os("LOG").unwrap()).unwrap();
+    tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(log).init();
+    let outcome = futures::executor::block_on(take_part(variable));
+    process::exit(outcome.inspect_err(|error| tracing::error!("failed: {error}")).is_err().into())
+}
+
+async fn take_part(variable: &str) -> Result<()> {
+    let world = allhands::join().await?;
+    let (rank, size) = (world.rank(), world.size());
+    assert_eq!(rank.to_string(), env::var(variable).unwrap());
+    let all = world.allgather(vec![rank as u64; 1000]).await?;
+    assert!(all.len() == size && all.iter().enumerate().all(|(rank, part)| *part == [rank as u64; 1000]));
+    if env::var_os("LINGER").is_some() {
+        tracing::info!("lingering");
+        std::io::read_to_string(std::io::stdin()).unwrap();
+    }
+    world.shutdown().await?;
+    tracing::info!(rank, size, "finished");
+    Ok(())
+}
+
+impl Log {
+    pub fn count(&self, parts: &[&str]) -> usize {
+        self.0.lines().filter(|line| parts.iter().all(|part| line.contains(part))).count()
+    }
+
+    /// Each rank of that many jobs has named its source, and has finished.
+    #[track_caller]
+    pub fn assert_jobs(&self, jobs: usize, size: usize, source: &str) {
+        for rank in 0..size {
+            let place = format!("rank={rank} size={size}");
+            let joining = format!("joining source={source:?} {place} ");
+            let found = (self.count(&[&joining]), self.count(&[&format!("finished {place}")]));
+            assert_eq!(found, (jobs, jobs), "{place} under {source}:\n{}", self.0);
+        }
+    }
+}

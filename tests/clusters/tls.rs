@@ -1,0 +1,187 @@
+//! Who may join over TLS, and what an onlooker sees. `tests/conformance` runs every operation over it.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, TcpListener},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use allhands::{Builder, Communicator, ErrorKind, Rank};
+use futures::future::try_join;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    task::JoinHandle,
+    time::timeout,
+};
+
+use crate::{DEADLINE, assert_mentions, script};
+
+/// An authority, and a certificate that it has issued, in PEM files.
+struct Papers(TempDir);
+
+impl Papers {
+    fn new() -> Self {
+        Self::issue("allhands", |_| {})
+    }
+
+    fn issue(name: &str, adjust: fn(&mut CertificateParams)) -> Self {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let (mut subject, key) = (CertificateParams::new([name.into()]).unwrap(), KeyPair::generate().unwrap());
+        adjust(&mut subject);
+        let cert = subject.signed_by(&key, &authority).unwrap();
+        let papers = Self(TempDir::new().unwrap());
+        for (file, pem) in [("ca", authority.pem()), ("cert", cert.pem()), ("key", key.serialize_pem())] {
+            fs::write(papers.path(file), pem).unwrap();
+        }
+        papers
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    fn builder(&self) -> Builder {
+        Builder::new().tls_ca(self.path("ca")).tls_cert(self.path("cert")).tls_key(self.path("key"))
+    }
+
+    /// Its client offers no certificate, and its server asks for none.
+    fn one_sided(&self) -> Builder {
+        let [ca, cert] = ["ca", "cert"].map(|file| CertificateDer::from_pem_file(self.path(file)).unwrap());
+        let key = PrivateKeyDer::from_pem_file(self.path("key")).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(ca).unwrap();
+        let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let server = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![cert], key).unwrap();
+        Builder::new().tls_configs(Arc::new(client), Arc::new(server))
+    }
+}
+
+async fn within<F: IntoFuture>(future: F) -> F::Output {
+    timeout(DEADLINE, future).await.expect("the test's deadline passed")
+}
+
+fn one_of_two(builder: Builder, rank: Rank) -> Builder {
+    builder.rank(rank).size(2).secret(script::SECRET).transports(["tcp"])
+}
+
+/// Starts rank 0, and returns its address.
+fn host(builder: Builder) -> (String, JoinHandle<allhands::Result<Communicator>>) {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    (listener.local_addr().unwrap().to_string(), tokio::spawn(one_of_two(builder, 0).listener(listener).join()))
+}
+
+async fn assert_refused(address: &str, guest: Builder, words: &[&str]) {
+    let error = within(one_of_two(guest, 1).rendezvous(address).join()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Refused, "{error}");
+    assert_mentions(&error.to_string(), words);
+}
+
+#[tokio::test]
+async fn a_rank_with_the_wrong_papers_is_told_why_and_the_job_still_forms() {
+    let (ours, theirs) = (Papers::new(), Papers::new());
+    let (address, host) = host(ours.builder());
+    for (guest, words) in [
+        (theirs.builder(), &["TLS failed", "invalid peer certificate", "authority"][..]),
+        (theirs.builder().tls_ca(ours.path("ca")), &["TLS failed", "received fatal alert", "authority"]),
+        (ours.one_sided(), &["TLS failed", "CertificateRequired"]),
+        (ours.builder().tls_name("other"), &["not valid for name \"other\"", "ALLHANDS_TLS_NAME"]),
+        (Builder::new(), &["only one of the two ends uses TLS"]),
+    ] {
+        assert_refused(&address, guest, words).await;
+    }
+    let guest = || one_of_two(ours.builder(), 1).rendezvous(&address);
+    assert_mentions(&within(guest().secret("guess").join()).await.unwrap_err().to_string(), &["different secrets"]);
+    assert_eq!(within(guest().join()).await.unwrap().size(), 2);
+    within(host).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_rank_with_tls_never_settles_for_less() {
+    let (papers, expired) =
+        (Papers::new(), Papers::issue("allhands", |it| it.not_after = rcgen::date_time_ymd(2001, 1, 1)));
+    for (rank_0, guest, word) in [
+        (Builder::new(), papers.builder(), "only one of the two ends uses TLS"),
+        (papers.one_sided(), papers.builder(), "no certificates"),
+        (expired.builder(), expired.builder(), "expired"),
+    ] {
+        assert_refused(&host(rank_0).0, guest, &[word]).await;
+    }
+}
+
+#[tokio::test]
+async fn unfit_settings_are_named_and_no_key_is_shown() {
+    let (papers, other) = (Papers::new(), Papers::new());
+    let key = fs::read_to_string(papers.path("key")).unwrap();
+    for (builder, words) in [
+        (Builder::new().tls_ca(papers.path("ca")), &["ALLHANDS_TLS_CERT, ALLHANDS_TLS_KEY"][..]),
+        (Builder::new().tls_name("job"), &["partly", "ALLHANDS_TLS_CA"]),
+        (papers.builder().tls_ca(papers.path("absent")), &["ALLHANDS_TLS_CA", "No such file"]),
+        (papers.builder().tls_cert(papers.path("key")), &["ALLHANDS_TLS_CERT", "no certificates"]),
+        (papers.builder().tls_key(papers.path("cert")), &["ALLHANDS_TLS_KEY", "no unencrypted private key"]),
+        (papers.builder().tls_key(other.path("key")), &["not a certificate and its key"]),
+        (papers.builder().tls_key(&key), &["ALLHANDS_TLS_KEY", "cannot be read"]),
+        (papers.builder().tls_name("a b"), &["ALLHANDS_TLS_NAME is `a b`"]),
+    ] {
+        let error = within(builder.clone().local(2)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config, "{error}");
+        assert_mentions(&error.to_string(), words);
+        assert!(!format!("{builder:?} {error:?}").contains(key.lines().nth(1).unwrap()));
+    }
+}
+
+/// Passes on what comes until it ends, and returns a copy.
+async fn relay(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> Vec<u8> {
+    let (mut seen, mut passed) = (Vec::new(), 0);
+    while from.read_buf(&mut seen).await.is_ok_and(|read| read > 0) && to.write_all(&seen[passed..]).await.is_ok() {
+        passed = seen.len();
+    }
+    _ = to.shutdown().await;
+    seen
+}
+
+/// All that passes between two ranks at their rendezvous.
+async fn overheard(builder: Builder) -> Vec<u8> {
+    let (address, host) = host(builder.clone());
+    let middle = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let guest = tokio::spawn(one_of_two(builder, 1).rendezvous(middle.local_addr().unwrap().to_string()).join());
+    let (mut near, mut far) = (middle.accept().await.unwrap().0, TcpStream::connect(address).await.unwrap());
+    let ((from_guest, to_guest), (from_host, to_host)) = (near.split(), far.split());
+    let (up, down) = tokio::join!(relay(from_guest, to_host), relay(from_host, to_guest));
+    let (host, guest) = try_join(host, guest).await.unwrap();
+    assert_eq!((host.unwrap().rank(), guest.unwrap().rank()), (0, 1));
+    [up, down].concat()
+}
+
+#[tokio::test]
+async fn an_onlooker_reads_the_table_of_addresses_only_without_tls() {
+    let papers = Papers::issue("job.example", |_| {});
+    for (builder, is_legible) in [(Builder::new(), true), (papers.builder().tls_name("job.example"), false)] {
+        assert_eq!(String::from_utf8_lossy(&within(overheard(builder)).await).contains("127.0.0.1:"), is_legible);
+    }
+}
+
+#[test]
+fn the_variables_name_files_that_may_have_windows_line_endings() {
+    let papers = Papers::new();
+    let directory = papers.0.path().display();
+    let log = script::run(&format!(
+        "sed -i 's/$/\\r/' {directory}/*
+        export ALLHANDS_TLS_CA={directory}/ca ALLHANDS_TLS_CERT={directory}/cert ALLHANDS_TLS_KEY={directory}/key
+        ALLHANDS_TLS_NAME=' AllHands ' ALLHANDS_TRANSPORTS=tcp allhands run -n 3 -- rank ALLHANDS_RANK"
+    ));
+    log.assert_jobs(1, 3, "allhands");
+    assert_eq!(log.count(&["joining", "tls=true"]), 3);
+}
