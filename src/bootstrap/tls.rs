@@ -78,7 +78,7 @@ mod with_rustls {
             self
         }
 
-        /// Your own rustls 0.23 configs, in place of the three files. It has no variable.
+        /// Your own rustls 0.23 configs, in place of the three files, as for another provider. It has no variable.
         ///
         /// `server` must ask for a certificate and `client` must offer one, or the connection is refused.
         pub fn tls_configs(mut self, client: Arc<ClientConfig>, server: Arc<ServerConfig>) -> Self {
@@ -125,6 +125,7 @@ mod with_rustls {
         key: PrivateKeyDer<'static>,
     ) -> Result<Tls, Box<dyn std::error::Error>> {
         // Not the process's default provider, which is the program's to choose.
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is quick to build; see `tls_configs`")]
         let provider = Arc::new(ring::default_provider());
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
         let mut server = ServerConfig::builder_with_provider(provider.clone())

@@ -63,8 +63,12 @@ impl Papers {
         let key = PrivateKeyDer::from_pem_file(self.path("key")).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(ca).unwrap();
-        let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        let server = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![cert], key).unwrap();
+        #[expect(deprecated, reason = "it is the provider that the crate builds")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let client = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
+        let client = client.unwrap().with_root_certificates(roots).with_no_client_auth();
+        let server = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let server = server.unwrap().with_no_client_auth().with_single_cert(vec![cert], key).unwrap();
         Builder::new().tls_configs(Arc::new(client), Arc::new(server))
     }
 }

@@ -139,15 +139,3 @@ fn a_frame_that_expands_past_or_short_of_its_declared_size_is_refused() {
         Ok(())
     });
 }
-
-#[cfg(feature = "tls")]
-#[test]
-fn a_backend_that_tls_does_not_cover_is_refused_with_tls() {
-    run(async || {
-        let (client, server) = crate::harness::TLS.clone();
-        let error = Builder::new().backend(QUEUES).tls_configs(client, server).local(2).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Config);
-        assert!(error.to_string().contains("does not cover the backend `queues`"), "{error}");
-        Ok(())
-    });
-}

@@ -54,22 +54,6 @@ pub fn builder(backend: &str) -> Builder {
     Builder::new().transports([backend]).join_timeout(DEADLINE).peer_timeout(DEADLINE)
 }
 
-/// A client and a server with one certificate, which is its own authority.
-#[cfg(feature = "tls")]
-pub static TLS: std::sync::LazyLock<(std::sync::Arc<rustls::ClientConfig>, std::sync::Arc<rustls::ServerConfig>)> =
-    std::sync::LazyLock::new(|| {
-        let made = rcgen::generate_simple_self_signed(["allhands".into()]).unwrap();
-        let chain = vec![made.cert.der().clone()];
-        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(chain[0].clone()).unwrap();
-        let verifier = rustls::server::WebPkiClientVerifier::builder(roots.clone().into()).build().unwrap();
-        let client = rustls::ClientConfig::builder().with_root_certificates(roots);
-        let client = client.with_client_auth_cert(chain.clone(), key.clone_key()).unwrap();
-        let server = rustls::ServerConfig::builder().with_client_cert_verifier(verifier);
-        (client.into(), server.with_single_cert(chain, key).unwrap().into())
-    });
-
 /// The settings of a test's jobs.
 pub struct Setup(pub Builder);
 

@@ -25,7 +25,7 @@ macro_rules! over_every_setup {
                 #[cfg(feature = "zstd")]
                 tcp_compressed = "tcp", compression(allhands::Compression::Level(1));
                 #[cfg(feature = "tls")]
-                tcp_with_tls = "tcp", tls_configs(crate::harness::TLS.0.clone(), crate::harness::TLS.1.clone());
+                tcp_with_tls = "tcp", tls_configs(crate::tls::CONFIGS.0.clone(), crate::tls::CONFIGS.1.clone());
                 custom = "queues", backend(crate::custom::QUEUES);
                 #[cfg(feature = "ofi")]
                 ofi = "ofi";
@@ -68,4 +68,6 @@ mod scopes;
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;
 mod timeouts;
+#[cfg(feature = "tls")]
+mod tls;
 mod windows;
