@@ -78,7 +78,7 @@ fn run_under(wrapper: &[&str], script: &str) -> Log {
 
 fn be_a_rank(variable: &str) -> ! {
     let log = File::options().append(true).open(env::var_os("LOG").unwrap()).unwrap();
-    tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(log).init();
+    tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_ansi(false).with_writer(log).init();
     let outcome = futures::executor::block_on(take_part(variable));
     process::exit(outcome.inspect_err(|error| tracing::error!("failed: {error}")).is_err().into())
 }
