@@ -41,5 +41,5 @@ fn inspect_finds_the_secret_file_of_a_rank_or_takes_its_own() {
         exec 3>&-
         wait_for_all"
     ));
-    assert_eq!([["2 ranks"], ["another secret"]].map(|parts| log.count(&parts)), [2, 1], "{}", log.0);
+    assert_eq!([["rank 1: process"], ["another secret"]].map(|parts| log.count(&parts)), [2, 1], "{}", log.0);
 }
