@@ -2,7 +2,7 @@
 
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::script::{Log, run_isolated};
+use crate::script::run_with_pods;
 
 /// The service and the job.
 fn manifest() -> [Yaml; 2] {
@@ -11,10 +11,6 @@ fn manifest() -> [Yaml; 2] {
 
 fn text(value: &Yaml) -> &str {
     value.as_str().unwrap()
-}
-
-fn in_pods(script: &str) -> Log {
-    run_isolated(&format!("{}{script}", include_str!("pods.sh")))
 }
 
 /// Starts rank 0 last, and publishes its name only once every other has failed to look it up.
@@ -53,7 +49,7 @@ fn pods_with_the_manifests_variables_join_once_their_name_appears() {
         text(&container["volumeMounts"][0]["mountPath"]),
         with_a_late_name(size, &name, &format!("{variables} JOB_COMPLETION_INDEX=$index")),
     );
-    let log = in_pods(&format!(
+    let log = run_with_pods(&format!(
         "unset ALLHANDS_SECRET
         mkdir -p {mount}/..data
         allhands secret >{mount}/..data/secret
@@ -71,14 +67,14 @@ fn a_leader_worker_set_and_a_stateful_set_join_too() {
         ("LeaderWorkerSet", "LWS_WORKER_INDEX=$index LWS_GROUP_SIZE=3 LWS_LEADER_ADDRESS=set-0.pods"),
         ("StatefulSet", "ALLHANDS_SIZE=3 ALLHANDS_RENDEZVOUS=set-0.pods:7400"),
     ] {
-        in_pods(&with_a_late_name(3, "set-0.pods", variables)).assert_jobs(1, 3, source);
+        run_with_pods(&with_a_late_name(3, "set-0.pods", variables)).assert_jobs(1, 3, source);
     }
 }
 
 #[test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
 fn hosts_whose_names_do_not_resolve_meet_through_a_directory() {
-    let log = in_pods(
+    let log = run_with_pods(
         "for index in 2 1 0; do
             pod set-$index $index ALLHANDS_RANK=$index ALLHANDS_SIZE=3 ALLHANDS_RENDEZVOUS_DIR=. rank INDEX
         done

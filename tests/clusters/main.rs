@@ -1,7 +1,9 @@
-//! Jobs as they are deployed: under other launchers, in pods, with secrets in files, and over TLS.
+//! Jobs as they are deployed: under other launchers, in pods, on awkward hosts and networks, with secrets in files, and over TLS.
 
+mod hosts;
 mod kubernetes;
 mod launchers;
+mod networks;
 mod script;
 mod secrets;
 #[cfg(feature = "tls")]

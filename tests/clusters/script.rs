@@ -12,7 +12,8 @@ use std::{
     thread,
 };
 
-use allhands::Result;
+use allhands::{Communicator, Result};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tempfile::TempDir;
 
 use crate::DEADLINE;
@@ -38,6 +39,11 @@ pub fn run(script: &str) -> Log {
 pub fn run_isolated(script: &str) -> Log {
     let unshare = ["unshare", "--net", "--uts", "--ipc", "--pid", "--mount-proc", "--fork", "--kill-child"];
     run_under(&unshare, &format!("{}\n{script}", include_str!("host.sh")))
+}
+
+/// Likewise, where the script can start further hosts.
+pub fn run_with_pods(script: &str) -> Log {
+    run_isolated(&format!("{}{script}", include_str!("pods.sh")))
 }
 
 fn run_under(wrapper: &[&str], script: &str) -> Log {
@@ -79,6 +85,9 @@ fn run_under(wrapper: &[&str], script: &str) -> Log {
 fn be_a_rank(variable: &str) -> ! {
     let log = File::options().append(true).open(env::var_os("LOG").unwrap()).unwrap();
     tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_ansi(false).with_writer(log).init();
+    if env::var_os("NOT_DUMPABLE").is_some() {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+    }
     let outcome = futures::executor::block_on(take_part(variable));
     process::exit(outcome.inspect_err(|error| tracing::error!("failed: {error}")).is_err().into())
 }
@@ -87,20 +96,39 @@ async fn take_part(variable: &str) -> Result<()> {
     let world = allhands::join().await?;
     let (rank, size) = (world.rank(), world.size());
     assert_eq!(rank.to_string(), env::var(variable).unwrap());
-    let all = world.allgather(vec![rank as u64; 1000]).await?;
-    assert!(all.len() == size && all.iter().enumerate().all(|(rank, part)| *part == [rank as u64; 1000]));
+    world.barrier().await?;
     if env::var_os("LINGER").is_some() {
         tracing::info!("lingering");
         std::io::read_to_string(std::io::stdin()).unwrap();
     }
+    exchange(&world).await?;
     world.shutdown().await?;
     tracing::info!(rank, size, "finished");
+    Ok(())
+}
+
+/// Through the arena, and from heap to heap.
+async fn exchange(world: &Communicator) -> Result<()> {
+    const LEN: usize = 300_007;
+    let part = |rank: usize| Vec::from_iter((0..LEN).map(|index| (rank as u64) << 32 | index as u64));
+    let (rank, size) = (world.rank(), world.size());
+    let all = world.allgather(part(rank)).await?;
+    assert!(all.len() == size && all.iter().enumerate().all(|(rank, found)| *found == part(rank)));
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let (send, receive) = (world.send(next, 0, part(rank)), world.recv_into(previous, 0, vec![0u64; LEN]));
+    assert!(futures::try_join!(receive, send)?.0.0 == part(previous));
     Ok(())
 }
 
 impl Log {
     pub fn count(&self, parts: &[&str]) -> usize {
         self.0.lines().filter(|line| parts.iter().all(|part| line.contains(part))).count()
+    }
+
+    #[track_caller]
+    pub fn assert_linked_by(&self, backend: &str) {
+        let (links, right) = (self.count(&[": linked "]), self.count(&[": linked ", &format!("backend={backend:?}")]));
+        assert!(links > 0 && right == links, "not all links are {backend}:\n{}", self.0);
     }
 
     /// Each rank of that many jobs has named its source, and has finished.
