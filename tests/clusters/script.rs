@@ -54,7 +54,8 @@ fn run_under(wrapper: &[&str], script: &str) -> Log {
     let [log, output, rank] = ["log", "output", "rank"].map(|name| home.path().join(name));
     let (program, thread) = (env::current_exe().unwrap(), thread::current());
     let this_test = format!("{program:?} --exact {} --include-ignored --nocapture", thread.name().unwrap());
-    fs::write(&rank, format!("#!/bin/sh\n{RANK_VARIABLE}=$1 exec {this_test}\n")).unwrap();
+    // Unlike dash, bash can read a script under a limit of a few descriptors.
+    fs::write(&rank, format!("#!/bin/bash\n{RANK_VARIABLE}=$1 exec {this_test}\n")).unwrap();
     fs::set_permissions(&rank, PermissionsExt::from_mode(0o755)).unwrap();
     File::create(&log).unwrap();
     let output_file = File::create(&output).unwrap();
