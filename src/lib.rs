@@ -30,6 +30,9 @@ mod collective;
 mod communicator;
 mod diagnosis;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod launcher;
 #[allow(unsafe_code)]
 mod memory;

@@ -9,6 +9,8 @@ mod card;
 mod clock;
 mod connector;
 mod door;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod herald;
 mod inspector;
 mod launch;

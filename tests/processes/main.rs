@@ -24,6 +24,7 @@ mod reference;
 mod scale;
 mod service;
 mod silence;
+mod soak;
 #[cfg(feature = "ofi")]
 #[path = "../strict_fabric/mod.rs"]
 mod strict_fabric;

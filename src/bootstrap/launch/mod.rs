@@ -1,6 +1,6 @@
 //! What other launchers tell a process through its environment.
 
-mod host_list;
+pub mod host_list;
 
 use std::{os::fd::RawFd, path::PathBuf};
 

@@ -7,7 +7,7 @@ mod guest;
 mod host;
 mod notice;
 mod pmi;
-mod whereabouts;
+pub mod whereabouts;
 
 use std::{
     fmt, io,
@@ -97,7 +97,7 @@ pub struct Route {
 pub type Equip<'a> = &'a dyn Fn(Route) -> Result<(Vec<Arc<dyn Transport>>, Card)>;
 
 wire_struct! {
-    struct Claim {
+    pub struct Claim {
         pub card: Card,
         /// The time left to the guest's deadline. Hosts need not agree on the time of day.
         pub patience_ms: u64,
@@ -105,7 +105,7 @@ wire_struct! {
 }
 
 wire_enum! {
-    enum Reply {
+    pub enum Reply {
         0 => Formed { id: JobId, table: Vec<Card> },
         1 => Refused { reason: String },
         2 => TimedOut { missing: Vec<Rank>, message: String },
@@ -123,7 +123,7 @@ impl Reply {
         Some(Self::Packed { len: plain.len(), bytes: Codec::default().compress(&plain, Compression::QUICK)? })
     }
 
-    fn unpacked(self, limit: usize) -> Result<Self, Malformed> {
+    pub fn unpacked(self, limit: usize) -> Result<Self, Malformed> {
         let Self::Packed { len, bytes } = self else { return Ok(self) };
         let mut plain = (len <= limit).then(|| Region::zeroed(len, 1)).flatten().ok_or(Malformed)?;
         Codec::default().decompress(&bytes, &mut plain)?;

@@ -1,0 +1,36 @@
+//! The share of [`crate::fuzzing`] that concerns joining.
+
+use super::{
+    address::Address,
+    card::{check_common_backends, check_common_timeout, hosts_in},
+    launch::host_list,
+    rendezvous::{Claim, Reply, whereabouts::Whereabouts},
+};
+use crate::fuzzing::decoded;
+
+/// Any record is refused, or can be used.
+pub fn rendezvous(bytes: &[u8]) {
+    decoded::<Claim>(bytes);
+    let reply = decoded::<Reply>(bytes).and_then(|reply| reply.unpacked(1 << 16).ok());
+    // A guest takes only a table of its job's size.
+    if let Some(Reply::Formed { table, .. }) = reply
+        && !table.is_empty()
+    {
+        let _ = (check_common_backends(&table), check_common_timeout(&table));
+        assert!(hosts_in(&table).of_rank.iter().enumerate().all(|(rank, &first)| first <= rank));
+    }
+}
+
+/// A host takes no more memory than its list, and an address reads back as it prints.
+pub fn host_list(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    if let Some(host) = host_list::first(&text) {
+        assert!(host.len() <= text.len() && !host.contains(['[', ',']));
+        if let Some(address) = Address::of_host(&host, 7400) {
+            assert_eq!(Address::parse(&address.to_string()), Some(address));
+        }
+    }
+    if let Some(whereabouts) = Whereabouts::parse(&text) {
+        assert_eq!(Whereabouts::parse(&whereabouts.to_string()), Some(whereabouts));
+    }
+}

@@ -1,0 +1,75 @@
+//! What must hold for any bytes from outside. `fuzz/` searches for bytes that break it, and the tests try seeded ones.
+
+use std::io::{self, Cursor};
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use tokio::io::{Join, Sink};
+
+pub use crate::bootstrap::fuzzing::{host_list, rendezvous};
+use crate::{
+    Diagnosis, Rank,
+    transport::{
+        Connection, Link,
+        handshake::{Hello, Identity, Secret},
+    },
+    wire::{Codec, Frame, MAX_HEADER, Wire, report::Survey},
+};
+
+/// A value has one encoding.
+pub(crate) fn decoded<T: Wire>(bytes: &[u8]) -> Option<T> {
+    T::from_bytes(bytes).ok().inspect(|value| assert_eq!(value.to_bytes(), bytes))
+}
+
+/// A frame as a custom backend carries it: the length of its header, the header, and the payload.
+pub fn frame(bytes: &[u8]) {
+    let Some((header, payload)) = bytes.split_first().and_then(|(&len, rest)| rest.split_at_checked(len.into())) else {
+        return;
+    };
+    let frame = decoded::<Frame>(header);
+    assert!(frame.is_none() || header.len() <= MAX_HEADER);
+    assert_eq!(Frame::read_eager(header).is_some(), matches!(frame, Some(Frame::Eager { .. })));
+    if let Some(Frame::PackedEager { len, .. } | Frame::PackedFragment { len, .. }) = frame {
+        let _ = Codec::default().decompress(payload, &mut vec![0; len.min(1 << 17)]);
+    }
+}
+
+/// Whatever a stranger says, neither end of a handshake believes it, or waits once it has hung up.
+pub fn handshake(bytes: &[u8]) {
+    let identity = Identity::new(Secret::new(b"unknown to the stranger"), Hello::default());
+    let stranger = || tokio::io::join(Cursor::new(bytes.to_vec()), tokio::io::sink());
+    assert!(matches!(identity.accept(&mut stranger()).now_or_never(), Some(Err(_))));
+    assert!(matches!(identity.dial(&mut stranger()).now_or_never(), Some(Err(_))));
+}
+
+#[async_trait]
+impl Connection for Join<Cursor<Vec<u8>>, Sink> {
+    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// Any reports can be printed, and none steers a terminal.
+pub fn survey(bytes: &[u8]) {
+    if let Some(diagnosis) = decoded::<Survey>(bytes).map(Diagnosis::new) {
+        let text = diagnosis.to_string() + &diagnosis.to_dot();
+        assert!(!text.contains(|letter: char| letter.is_control() && letter != '\n'));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn seeded_bytes_break_nothing() {
+        // Mostly zeros and small numbers, as are the counts and variants that get past a decoder.
+        const ALPHABET: &[u8] = b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\x01\x02\x03\x04\x10\xffn1[],-:";
+        let mut random = fastrand::Rng::with_seed(0);
+        for _ in 0..20_000 {
+            let bytes = Vec::from_iter((0..random.usize(..130)).map(|_| ALPHABET[random.usize(..ALPHABET.len())]));
+            [frame, handshake, host_list, rendezvous, survey].iter().for_each(|target| target(&bytes));
+            handshake(&[&b"allhands"[..], &crate::wire::VERSION.to_bytes(), &bytes].concat());
+        }
+    }
+}
