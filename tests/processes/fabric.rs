@@ -7,7 +7,7 @@ use crate::{
     collectives::check_every_verb,
     fill,
     hosts::{Network, enter_host},
-    job::{Job, rank},
+    job::{Job, kill, mark, meet, rank, wait_for_mark, wait_to_be_killed},
     strict_fabric::ledger::ledger,
     words,
 };
@@ -34,6 +34,36 @@ fn an_operation_that_the_provider_fails_is_an_error_and_never_a_wrong_result() {
     strict(2, 4096).run(async |world| {
         let error = world.allgather(words(world.rank(), 0, MIB_OF_WORDS)).await.unwrap_err();
         assert_blames(&error, ErrorKind::PeerFailed, 1 - world.rank());
+    });
+}
+
+#[test]
+fn a_queue_that_is_full_of_sends_to_dead_ranks_is_an_error_and_not_a_hang() {
+    // Each link may have an eighth of the queue, which is three sends.
+    const VICTIMS: [usize; 8] = [2, 3, 4, 5, 6, 7, 8, 9];
+    strict(10, 1 << 31).losing(&VICTIMS).run_unjoined(async || {
+        let world = allhands::join().await.unwrap();
+        if rank() == 0 {
+            for peer in 1..10 {
+                world.recv(peer, 0).await.unwrap();
+            }
+        } else {
+            world.send(0, 0, "").await.unwrap();
+        }
+        meet("linked");
+        match rank() {
+            0 => {}
+            1 => return wait_for_mark("refused", 0),
+            _ => wait_to_be_killed(),
+        }
+        ledger().swallows_sends = true;
+        for victim in VICTIMS.repeat(3) {
+            world.send(victim, 0, [0u8; 1000]).await.unwrap();
+        }
+        VICTIMS.into_iter().for_each(kill);
+        let error = world.send(1, 0, [0u8; 1000]).await.unwrap_err();
+        assert_contains(&error.to_string(), "full of operations with departed ranks");
+        mark("refused");
     });
 }
 

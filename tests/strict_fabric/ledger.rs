@@ -31,6 +31,8 @@ pub struct Ledger {
     pub tagged_receives: Vec<Range<usize>>,
     /// Memory that cannot be registered.
     pub read_only: Range<usize>,
+    /// Sends are taken, and never leave or complete.
+    pub swallows_sends: bool,
 }
 
 pub fn ledger() -> MutexGuard<'static, Ledger> {
@@ -39,6 +41,7 @@ pub fn ledger() -> MutexGuard<'static, Ledger> {
         operations: BTreeMap::new(),
         tagged_receives: Vec::new(),
         read_only: 0..0,
+        swallows_sends: false,
     });
     LEDGER.lock().unwrap()
 }

@@ -182,6 +182,9 @@ unsafe fn post(
     let operation = Operation { endpoint: endpoint.addr(), access: access.into(), bytes, region: descriptor.addr() };
     ledger().begin(context.addr(), operation);
     context.cast::<[usize; 8]>().write([context.addr(); 8]);
+    if access == fi::FI_SEND && ledger().swallows_sends {
+        return 0;
+    }
     let code = if fastrand::u8(..8) == 0 { AGAIN } else { pass_on() };
     if code != 0 {
         ledger().end(context.addr());

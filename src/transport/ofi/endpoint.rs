@@ -279,7 +279,11 @@ impl<N> Endpoint<N> {
             unsafe { text(fi::fi_cq_strerror(self.queue.raw(), entry.prov_errno, entry.err_data, start, len)) };
         let failure =
             io::Error::other(format!("{} ({detail})", error("an operation on the fabric", entry.err as isize)));
-        tracing::debug!(%failure, "libfabric reports an error");
+        if entry.op_context.is_null() {
+            tracing::warn!(%failure, "libfabric has lost a message, and does not say to which rank");
+        } else {
+            tracing::debug!(%failure, "libfabric reports an error");
+        }
         Ok(self.finish(entry.op_context, Err(failure)))
     }
 
@@ -318,6 +322,12 @@ impl<N> Endpoint<N> {
 
 impl<N> Drop for Endpoint<N> {
     fn drop(&mut self) {
+        // On the provider `shm` the receiver reads the source, and one that was stopped may resume after the close.
+        for (_, operation) in &self.operations {
+            if let Some(Operation { work: Work::SendTagged { payload, .. }, .. }) = operation {
+                mem::forget(payload.clone());
+            }
+        }
         // SAFETY: the field is not used again.
         if let Err(endpoint) = unsafe { ManuallyDrop::take(&mut self.endpoint) }.close() {
             // The provider may go on using all of these.

@@ -104,6 +104,10 @@ impl Route {
         self.fragments_out > 0 || !self.berths.is_empty()
     }
 
+    pub fn is_sending(&self) -> bool {
+        self.packets_out + self.fragments_out > 0
+    }
+
     pub fn has_news(&self) -> bool {
         !self.events.is_empty() || self.failure.is_some()
     }

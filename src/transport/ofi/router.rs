@@ -134,6 +134,14 @@ impl Router {
         }
     }
 
+    /// Fails a link that would wait for ever, because a full queue holds nothing of any link that is still open.
+    fn fail_if_clogged(&mut self, token: Token, holds_room: impl Fn(&Route) -> bool) {
+        if !self.routes.values().any(holds_room) {
+            let cause = "this rank's libfabric queue is full of operations with departed ranks, which never end";
+            self.fail(token, io::Error::other(cause));
+        }
+    }
+
     fn post(&mut self, token: Token, work: Work, note: Note) -> Result<Key, Work> {
         let posted = self.endpoint.post(work, note);
         self.was_active |= posted.is_ok();
@@ -151,7 +159,10 @@ impl Router {
         let outcome = if let Some(bytes) = self.injected.get_mut(..len) {
             route.write_packet(their_token, header, payload, bytes);
             self.endpoint.inject(bytes, to)
-        } else if route.packets_out >= self.limits.packets_per_link || self.sends >= self.limits.sends {
+        } else if route.packets_out >= self.limits.packets_per_link {
+            return false;
+        } else if self.sends >= self.limits.sends {
+            self.fail_if_clogged(token, Route::is_sending);
             return false;
         } else {
             let packet = self.spare.pop().map_or_else(|| self.endpoint.new_packet(self.limits.packet_size), Ok);
@@ -176,12 +187,14 @@ impl Router {
 
     /// Says whether the fragment was taken.
     pub fn send_fragment(&mut self, token: Token, tag: Berth, payload: Span, ticket: Ticket) -> bool {
-        let has_room = self.sends < self.limits.sends;
+        if self.sends >= self.limits.sends {
+            self.fail_if_clogged(token, Route::is_sending);
+            return false;
+        }
         let per_link = self.limits.fragments_per_link;
         let route = self.route(token);
         let (Some((to, _)), None) = (route.far_end, &route.failure) else { return false };
-        let is_taken = has_room
-            && route.fragments_out < per_link
+        let is_taken = route.fragments_out < per_link
             && self
                 .post(token, Work::SendTagged { payload: payload.packed(), tag, to }, Note::Fragment(token, ticket))
                 .is_ok();
@@ -191,9 +204,13 @@ impl Router {
     }
 
     pub fn open_berth(&mut self, token: Token, header: &[u8], destination: Region) -> Result<Berth, Region> {
-        let (has_room, per_link) = (self.berths < self.limits.berths, self.limits.fragments_per_link);
+        if self.berths >= self.limits.berths {
+            self.fail_if_clogged(token, |route| !route.berths.is_empty());
+            return Err(destination);
+        }
+        let per_link = self.limits.fragments_per_link;
         let route = self.route(token);
-        if !has_room || route.berths.len() >= per_link || route.failure.is_some() {
+        if route.berths.len() >= per_link || route.failure.is_some() {
             return Err(destination);
         }
         self.last_tag = self.last_tag.wrapping_add(1);
