@@ -7,10 +7,11 @@ use crate::wire::{Malformed, ScopeId, Wire};
 /// What can name a [`scope`](crate::Communicator::scope): text, bytes, integers, and tuples of those. Sealed.
 ///
 /// A key hashes alike on every rank, build and platform, by value: `7u32` is `7usize`, and `"a"` is `b"a"`.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Key: sealed::Key {}
 
 mod sealed {
-    pub trait Key {
+    pub(crate) trait Key {
         /// Appends an encoding that is the prefix of no other key's.
         fn encode(key: &Self, into: &mut Vec<u8>);
     }

@@ -41,10 +41,11 @@ pub struct Status {
 pub struct Any;
 
 /// One rank or tag, or [`Any`]. Sealed.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Select<T>: sealed::Select<T> {}
 
 mod sealed {
-    pub trait Select<T> {
+    pub(crate) trait Select<T> {
         fn chosen(selector: Self) -> Option<T>;
     }
 }

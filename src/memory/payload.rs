@@ -11,6 +11,7 @@ use crate::Result;
 /// under a [`Layout`](crate::Layout). Sealed.
 ///
 /// An owned value is not copied; a borrowed one is, during the call. `&Data` and `&Bytes` are shared, not copied.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Payload: sealed::Payload {
     /// The type of its elements.
     type Item: Element;
@@ -22,7 +23,7 @@ pub(super) mod sealed {
         memory::{Span, View},
     };
 
-    pub trait Payload: Sized {
+    pub(crate) trait Payload: Sized {
         fn view(payload: &Self) -> Result<View<'_>>;
 
         /// The bytes in a form that can be kept, or the payload back if that would take a copy. `view` has succeeded.

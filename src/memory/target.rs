@@ -10,6 +10,7 @@ use crate::Result;
 ///
 /// Its length is the room that it offers, and never changes. The operation owns it, and hands it back; after a failure,
 /// see [`Error::take_buffer`](crate::Error::take_buffer).
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Target: sealed::Target + Send + 'static {
     /// The type of its elements.
     type Item: Element;
@@ -18,7 +19,7 @@ pub trait Target: sealed::Target + Send + 'static {
 pub(super) mod sealed {
     use crate::{Result, memory::Region};
 
-    pub trait Target {
+    pub(crate) trait Target {
         /// Even with an error, the region holds the target.
         fn into_region(target: Self) -> (Region, Result<()>);
         /// Undoes `into_region`.

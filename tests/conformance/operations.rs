@@ -2,7 +2,10 @@
 
 use std::thread;
 
-use allhands::{Buffer, Builder, Communicator, Data, Error, Message, Operation, Progress, Result, Status};
+use allhands::{
+    Buffer, Builder, Communicator, Data, Error, Failures, Message, Operation, Progress, ReadWindow, Reader, Requests,
+    Responder, Result, ShuffleReceiver, ShuffleSender, Status, Window, Writer,
+};
 use futures::{
     FutureExt,
     executor::block_on,
@@ -34,6 +37,8 @@ fn operations_and_handles_can_move_between_tasks() {
     operation::<(Buffer, Status)>();
     operation::<Vec<Data>>();
     portable::<(Communicator, Builder, Progress, Error, Data<f64>, Buffer<f64>)>();
+    portable::<(Reader, Writer, ShuffleSender<f64>, ShuffleReceiver<f64>, Requests<f64>, Responder, Failures)>();
+    portable::<(Window<f64>, ReadWindow<f64>)>();
 }
 
 fn is_complete(progress: &Progress) -> bool {
