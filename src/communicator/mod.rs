@@ -153,8 +153,8 @@ impl Communicator {
     /// again if its uses start in the same order on every rank. A scope that is no longer used costs no memory.
     #[must_use]
     pub fn scope(&self, key: impl Key) -> Self {
-        let (scope, name) = (key::derive(self.scope, &key), key::name(self.usage.name.as_deref(), &key).into());
-        let name = Some(self.engine().lock().protocol.name_scope(scope, name));
+        let (scope, name) = (key::derive(self.scope, &key), key::name(self.usage.name.as_deref(), &key));
+        let name = Some(self.engine().lock().protocol.name_scope(scope, &name));
         Self {
             member: self.member.clone(),
             scope,

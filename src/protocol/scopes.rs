@@ -18,8 +18,8 @@ pub struct ScopeNames {
 }
 
 impl Protocol {
-    /// Knows `scope` by that name while a clone of it lives, and while an operation in the scope does.
-    pub fn name_scope(&mut self, scope: ScopeId, name: Arc<str>) -> Arc<str> {
+    /// Knows `scope` by that name while a clone of the result lives, and while an operation in the scope does.
+    pub fn name_scope(&mut self, scope: ScopeId, name: &str) -> Arc<str> {
         if let Some(known) = self.scope_names.names.get(&scope) {
             return known.clone();
         }
@@ -30,6 +30,8 @@ impl Protocol {
             self.scope_names.room = FEW.max(self.scope_names.names.len()).max(self.operations.capacity());
         }
         self.scope_names.room -= 1;
+        // A copy, since scopes that shared one would keep each other from the sweep.
+        let name = Arc::<str>::from(name);
         self.scope_names.names.insert(scope, name.clone());
         name
     }

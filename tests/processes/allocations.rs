@@ -1,16 +1,37 @@
-//! What a small message asks of the allocator.
+//! What operations ask of the allocator, and what they keep.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use allhands::{Builder, Operation};
-use futures::FutureExt;
+use futures::{FutureExt, SinkExt, TryStreamExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::{DEADLINE, job::block_on};
+use crate::{
+    DEADLINE,
+    job::{Job, block_on},
+};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+static BYTES_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// In MiB. Unlike resident memory, it leaves out what the allocator keeps for later.
+pub fn heap_in_use() -> f64 {
+    BYTES_IN_USE.load(Relaxed) as f64 / f64::from(1 << 20)
+}
+
+/// Passes on what the system's allocator has answered.
+fn counted(block: *mut u8, old_len: usize, len: usize) -> *mut u8 {
+    ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+    if !block.is_null() {
+        BYTES_IN_USE.fetch_add(len.wrapping_sub(old_len), Relaxed);
+    }
+    block
+}
 
 struct Counting;
 
@@ -20,25 +41,23 @@ static ALLOCATOR: Counting = Counting;
 // SAFETY: every call goes on to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: as above.
-        unsafe { System.alloc(layout) }
+        counted(unsafe { System.alloc(layout) }, 0, layout.size())
     }
 
     // Other tests count on zeros that take no memory.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: as above.
-        unsafe { System.alloc_zeroed(layout) }
+        counted(unsafe { System.alloc_zeroed(layout) }, 0, layout.size())
     }
 
     unsafe fn realloc(&self, start: *mut u8, layout: Layout, len: usize) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: as above.
-        unsafe { System.realloc(start, layout, len) }
+        counted(unsafe { System.realloc(start, layout, len) }, layout.size(), len)
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        BYTES_IN_USE.fetch_sub(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.dealloc(start, layout) }
     }
@@ -72,4 +91,27 @@ fn small_sends_into_buffers_allocate_nothing_once_they_are_under_way() {
     };
     allocations_of_many();
     assert_eq!(allocations_of_many(), 0);
+}
+
+#[test]
+fn short_streams_and_shuffles_in_a_named_scope_leave_the_heap_flat() {
+    Job::of(1).run(async |world| {
+        let scope = world.scope("uploads");
+        let heap_after = async |rounds: usize| {
+            for _ in 0..rounds {
+                let (mut writer, mut reader, mut text) = (scope.writer(0, 0), scope.reader(0, 0), String::new());
+                let write = async { writer.write_all(b"short").await.and(writer.shutdown().await) };
+                futures::try_join!(write, reader.read_to_string(&mut text)).unwrap();
+                assert_eq!(text, "short");
+
+                let (mut sender, receiver) = scope.shuffle::<u8>();
+                futures::try_join!(sender.close(), receiver.try_collect::<Vec<_>>()).unwrap();
+            }
+            heap_in_use()
+        };
+        let (early, late) = (heap_after(2_000).await, heap_after(30_000).await);
+        eprintln!("heap after 2,000 of each: {early:.2} MiB; after 32,000: {late:.2} MiB");
+        // Less than 10 bytes a pipe.
+        assert!(late - early < 0.5);
+    });
 }

@@ -11,8 +11,9 @@ use futures::{FutureExt, StreamExt, TryStreamExt, future::join, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
-    DEADLINE, assert_words,
-    footprint::memory,
+    DEADLINE,
+    allocations::heap_in_use,
+    assert_words,
     job::{Job, meet, rank},
     reference::{Case, Verb},
     within, words,
@@ -178,10 +179,8 @@ fn holdings(world: &Communicator, when: &str) -> Holdings {
     meet(when);
     let is_idle = |stats: allhands::Stats| stats.operations + stats.unmatched_messages + stats.arena_used == 0;
     assert!(within(DEADLINE, || is_idle(world.stats())), "{:?}", world.stats());
-    // SAFETY: it takes no pointer, and returns only free memory to the kernel.
-    unsafe { libc::malloc_trim(0) };
     let [descriptors, threads] = ["fd", "task"].map(|name| fs::read_dir(format!("/proc/self/{name}")).unwrap().count());
-    let holdings = Holdings { heap_mib: memory("RssAnon"), descriptors, threads };
+    let holdings = Holdings { heap_mib: heap_in_use(), descriptors, threads };
     meet(&format!("counted {when}"));
     holdings
 }
@@ -212,7 +211,7 @@ fn random_operations_bring_the_right_bytes_and_leave_nothing_behind() {
         let late = holdings(&world, "late");
         eprintln!("{steps} steps; after a fifth of the time {early:.1?}; at the end {late:.1?}");
         assert_eq!((late.descriptors, late.threads), (early.descriptors, early.threads));
-        assert!(late.heap_mib - early.heap_mib < 8.0);
+        assert!(late.heap_mib - early.heap_mib < 4.0);
         world.shutdown().await.unwrap();
     });
 }

@@ -82,7 +82,7 @@ impl Inlet {
         let op = meeting.engine().delegate(|aide| async move {
             let opening = message::<u8>(aide.receive(Pattern::new(scope, Some(peer), Some(tag))).await)?;
             let (engine, scope) = (aide.engine, Way::scope_of(scope, peer, number_in(&opening.data, peer)?));
-            let _name = name.map(|name| engine.lock().protocol.name_scope(scope, name));
+            let _name = name.map(|name| engine.lock().protocol.name_scope(scope, &name));
             let way = Way { engine, scope, peer };
             let mut intake = Intake { way, _name, ahead: VecDeque::new(), parts: 0, refund: 0, has_ended: false };
             (0..ahead).for_each(|_| intake.post());

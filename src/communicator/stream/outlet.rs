@@ -49,7 +49,7 @@ impl Outlet {
         let (engine, peer) = (meeting.engine(), meeting.in_job(to)?);
         let number = engine.lock().protocol.fresh_number();
         let scope = Way::scope_of(meeting.scope, engine.rank, number);
-        let name = meeting.usage.name.clone().map(|name| engine.lock().protocol.name_scope(scope, name));
+        let name = meeting.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
         let (member, usage) = (meeting.member.clone(), Arc::new(Usage { name, ..Usage::default() }));
         let opening = Communicator { timeout: None, ..meeting.clone() }.send(to, tag, number.to_bytes());
         let rates = Credit::of(engine);
