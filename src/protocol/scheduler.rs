@@ -111,6 +111,13 @@ impl Protocol {
         moved
     }
 
+    /// Clears the way for a message. Says whether the link took every control frame.
+    #[cold]
+    pub(super) fn transmit_all_control(&mut self, rank: Rank, link: &mut dyn Link) -> bool {
+        while self.transmit_control(rank, link).is_some() {}
+        self.peers.at(rank).control.is_empty()
+    }
+
     // Each of these returns the payload of the frame that it sent, or `None` if it has none or the link is busy.
 
     fn transmit_control(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
@@ -148,7 +155,8 @@ impl Protocol {
 
     fn transmit_message(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
         let peer = self.peers.at(rank);
-        let queued = peer.sends.pop_front()?;
+        // A link that was busy a moment ago may take a frame now, which would overtake the one that it refused.
+        let queued = peer.sends.pop_front_if(|_| peer.control.is_empty())?;
         let Queued { op, envelope, ref data, .. } = queued;
         let len = data.len();
         if peer.takes_eagerly(len) {

@@ -92,6 +92,10 @@ impl Protocol {
         {
             return None;
         }
+        if !peer.control.is_empty() && !self.transmit_all_control(to, link) {
+            return None;
+        }
+        let peer = self.peers.at(to);
         match peer.inject(link, envelope, bytes) {
             Submitted::Busy => None,
             Submitted::Done => {

@@ -1,7 +1,7 @@
 //! Streams, shuffles and requests, dropped and cut at any step. The simulator checks that they leave nothing behind.
 
 use futures::{
-    SinkExt, StreamExt, TryStreamExt,
+    FutureExt, SinkExt, StreamExt, TryStreamExt,
     future::{Either, join, select},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -125,6 +125,27 @@ fn a_request_gets_its_own_reply_whatever_becomes_of_the_others() {
             };
             let first = select(Box::pin(serve), Box::pin(ask)).await;
             assert!(matches!(first, Either::Right(_)), "the stream of requests has ended");
+        });
+    });
+}
+
+#[test]
+fn no_later_message_overtakes_the_news_that_a_request_was_given_up() {
+    for_seeds(0..300, |seed| {
+        Simulation::new(seed, 2).run(&async |world: Communicator| {
+            for number in 0..PARTS {
+                if world.rank() == 0 {
+                    let request = world.request::<u8>(1, 0, "");
+                    world.recv(1, 0).await.unwrap();
+                    drop(request);
+                    world.send(1, 0, part(seed, 0, number)).await.unwrap();
+                } else {
+                    let (_, responder) = world.requests::<u8>(0).next().await.unwrap();
+                    world.send(0, 0, "taken").await.unwrap();
+                    world.recv(0, 0).await.unwrap();
+                    assert!(responder.cancelled().now_or_never().is_some());
+                }
+            }
         });
     });
 }
