@@ -14,7 +14,7 @@ use super::{
     Buffer, Element, Region, Span,
     element::{elements, preview},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, sync::Contained};
 
 /// Immutable elements, cheap to clone and slice. What receives and collectives return.
 ///
@@ -98,7 +98,7 @@ impl<T: Element> From<Vec<T>> for Data<T> {
 
 impl From<Bytes> for Data {
     fn from(bytes: Bytes) -> Self {
-        Self::aligned(Span::from_owner(bytes))
+        Self::aligned(Span::from_owner(Contained::new(bytes)))
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use rustix::{
     fs::{MemfdFlags, SealFlags},
-    mm::{Advice, MapFlags, ProtFlags},
+    mm::{Advice, MapFlags, MprotectFlags, ProtFlags},
     process::{Resource, getrlimit},
 };
 
@@ -47,13 +47,20 @@ impl Mapping {
             return Err(io::Error::other("shared memory is not sealed against shrinking"));
         }
         let len = rustix::fs::fstat(&file)?.st_size as usize;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // Without access at first: after `mlockall` the kernel would allocate every page of a sparse arena at once.
         // SAFETY: the kernel picks an unused address.
-        let start = unsafe { rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        let start = unsafe { rustix::mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::SHARED, file, 0) }?;
         let mapping = Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len };
-        // A core dump would touch, and so allocate, every page of a sparse arena.
-        // SAFETY: this advice changes no contents.
-        unsafe { rustix::mm::madvise(start, len, Advice::LinuxDontDump) }?;
+        // SAFETY: the mapping is new, and none of these changes its contents.
+        unsafe {
+            // It fails only where locking is forbidden, and then nothing is locked.
+            let _ = rustix::mm::munlock(start, len);
+            rustix::mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            // A core dump would allocate every page too.
+            rustix::mm::madvise(start, len, Advice::LinuxDontDump)?;
+            // A forked child that dropped its copy of a block or a lease would free the parent's.
+            rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
+        }
         Ok(mapping)
     }
 

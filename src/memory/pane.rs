@@ -43,7 +43,12 @@ impl Pane {
 
     /// A neighbour's part of the same window, over bytes that it has lent for that.
     pub fn sibling(&self, bytes: Span) -> Option<Self> {
-        Some(if self.is_writable { Self::writable(bytes.thaw().ok()?, self.element) } else { Self::read_only(bytes) })
+        if !self.is_writable {
+            return Some(Self::read_only(bytes));
+        }
+        // The neighbour named the place, and atomics need it aligned.
+        let region = bytes.thaw().ok().filter(|region| region.address().is_multiple_of(align_of::<AtomicU64>()))?;
+        Some(Self::writable(region, self.element))
     }
 
     #[inline]

@@ -3,14 +3,16 @@
 use std::{
     any::Any,
     marker::PhantomData,
-    mem,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
 use bytemuck::{cast_slice, cast_slice_mut, try_cast_slice, try_cast_slice_mut, zeroed_vec};
 
 use super::Reduce;
-use crate::{Element, Error, ErrorKind, Result};
+use crate::{
+    Element, Error, ErrorKind, Result,
+    sync::{Contained, drop_panic},
+};
 
 /// Bytes copied at a time. A piece of each operand and of two scratches fit a level 1 cache of 32 KiB together.
 const PIECE: usize = 4096;
@@ -23,10 +25,10 @@ pub trait Custom: Send + Sync {
 }
 
 pub fn erase<T: Element, O: Reduce<T>>(operator: O) -> Box<dyn Custom> {
-    Box::new(Typed(operator, PhantomData::<T>))
+    Box::new(Typed(Contained::new(operator), PhantomData::<T>))
 }
 
-struct Typed<O, T>(O, PhantomData<T>);
+struct Typed<O, T>(Contained<O>, PhantomData<T>);
 
 impl<T: Element, O: Reduce<T>> Typed<O, T> {
     /// A whole number of elements, even if one is larger than `PIECE`.
@@ -108,9 +110,6 @@ pub fn catch_panic(combine: impl FnOnce()) -> Result<()> {
 fn panicked(panic: Box<dyn Any + Send>) -> Error {
     let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
     let message = format!("the reduction's operator panicked: {}", text.unwrap_or("(no message)"));
-    // The value is the user's, so dropping it may panic too.
-    if let Err(again) = catch_unwind(AssertUnwindSafe(|| drop(panic))) {
-        mem::forget(again);
-    }
+    drop_panic(panic);
     Error::new(ErrorKind::InvalidArgument, message)
 }

@@ -13,6 +13,7 @@ use super::{Label, Protocol, lists::Place, mailbox::MessageId, receive::Wanted, 
 use crate::{
     Error, Rank, Tag,
     memory::{Region, Span},
+    sync::contain,
     wire::GroupId,
 };
 
@@ -137,7 +138,7 @@ pub struct Deferred {
 
 impl Deferred {
     pub fn run(self) {
-        self.wakers.into_iter().for_each(Waker::wake);
+        self.wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
         drop(self.garbage);
     }
 }

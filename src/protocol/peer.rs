@@ -134,6 +134,16 @@ pub struct Peers {
     pub to_probe: Vec<Rank>,
 }
 
+/// Only a panic in the executor leaves a transfer unfinished here. Its sender must not write into freed memory.
+impl Drop for Peers {
+    fn drop(&mut self) {
+        for peer in self.table.iter_mut().flatten().filter(|peer| !peer.incoming.is_empty() && peer.may_touch_memory())
+        {
+            std::mem::forget(std::mem::take(&mut peer.incoming));
+        }
+    }
+}
+
 impl Peers {
     pub fn new(size: usize) -> Self {
         Self {

@@ -57,6 +57,7 @@ mod layouts;
 mod leaving;
 mod matching;
 mod operations;
+mod panics;
 mod paths;
 mod payloads;
 mod recovery;

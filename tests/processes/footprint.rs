@@ -5,11 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allhands::{Communicator, ErrorKind, op};
+use allhands::{Builder, Communicator, ErrorKind, op};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use rustix::{
-    mm::{MapFlags, ProtFlags, mmap_anonymous},
+    mm::{MapFlags, MlockAllFlags, ProtFlags, mlockall, mmap_anonymous},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
     time::{ClockId, clock_gettime},
 };
@@ -209,6 +209,34 @@ fn local_jobs_made_one_after_another_leave_nothing_behind() {
         for _ in 0..20 {
             try_join_all(allhands::local(3).await.unwrap().into_iter().map(gather_and_leave)).await.unwrap();
             before.assert_restored();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root, to lock memory"]
+fn a_program_that_locks_its_memory_pays_only_for_the_shared_pages_that_it_uses() {
+    Job::of(2).over("shm").run_unjoined(async || {
+        mlockall(MlockAllFlags::FUTURE).unwrap();
+        let world = Builder::from_env().unwrap().arena_size(1 << 30).join().await.unwrap();
+        world.allgather(vec![0u64; MIB_OF_WORDS]).await.unwrap();
+        let shared = memory("RssShmem");
+        assert!((1.0..64.0).contains(&shared), "{shared} MiB");
+        world.shutdown().await.unwrap();
+    });
+}
+
+#[test]
+fn neither_a_forked_child_nor_a_core_dump_gets_shared_memory() {
+    Job::of(2).over("shm").run(async |world| {
+        world.barrier().await.unwrap();
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let mappings = Vec::from_iter(maps.split("memfd:allhands").skip(1));
+        // Two arenas and the rings.
+        assert!(mappings.len() >= 3, "{maps}");
+        for mapping in mappings {
+            let flags = mapping.lines().find(|line| line.starts_with("VmFlags")).unwrap();
+            assert!(flags.contains(" dc") && flags.contains(" dd"), "{flags}");
         }
     });
 }

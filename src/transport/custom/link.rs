@@ -20,6 +20,7 @@ use tokio::{runtime::Handle, task::coop::unconstrained};
 use super::Channel;
 use crate::{
     memory::{Span, View},
+    sync::contain,
     transport::{
         Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, bell::Bell, corrupt,
         hung_up, split_frame, tether::Tether,
@@ -220,7 +221,6 @@ impl Link for ChannelLink {
 impl Drop for ChannelLink {
     fn drop(&mut self) {
         let _runtime = self.runtime.enter();
-        // A panic here would unwind through the executor.
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.channel.take())));
+        contain(|| drop(self.channel.take()));
     }
 }

@@ -1,7 +1,7 @@
 //! Cross-memory attach: the kernel copies straight between two processes.
 //!
 //! A PID means nothing in another namespace, and after reuse or `exec` it names another program. So each rank keeps a
-//! [`Guard`] for each peer, a page at a random address with a random value in it, and unmaps it before it frees
+//! [`Guard`] for each peer, a page at a random address with a random value in it, and revokes it before it frees
 //! anything that the peer was told of. Every write goes to that page first, so that a wrong target fails with nothing
 //! written. Every read ends with that value, so that bytes from a wrong or freed source are never taken for good.
 
@@ -41,6 +41,8 @@ wire_struct! {
 pub struct Guard {
     page: NonNull<u64>,
     nonce: u64,
+    /// It lies where the kernel would put nothing else, so its address can be given back.
+    is_remote: bool,
 }
 
 // SAFETY: this process does not touch the page after making it.
@@ -48,15 +50,20 @@ unsafe impl Send for Guard {}
 
 impl Guard {
     pub fn new() -> io::Result<Self> {
-        // Between the program and the libraries. A kernel that cannot take the hint picks an address of its own.
-        let hint = (u64::from_le_bytes(random()?) % (1 << 46)) as usize;
+        // Far below the program, its heap and its libraries.
+        Self::near(((1 << 45) + u64::from_le_bytes(random()?) % (1 << 45)) as usize)
+    }
+
+    /// A kernel that cannot take the hint, as with 39-bit addresses, picks the very place that it would use next.
+    fn near(hint: usize) -> io::Result<Self> {
         let nonce = u64::from_le_bytes(random()?);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: without `FIXED`, nothing is replaced.
         let page = unsafe {
             rustix::mm::mmap_anonymous(ptr::without_provenance_mut(hint), 2 * WORD, access, MapFlags::PRIVATE)
         }?;
-        let guard = Self { page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)?, nonce };
+        let is_remote = page.addr().abs_diff(hint) < rustix::param::page_size();
+        let guard = Self { page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)?, nonce, is_remote };
         // SAFETY: the page is new and writable, and the advice only keeps it from a forked child.
         unsafe {
             guard.page.write_volatile(nonce);
@@ -72,8 +79,17 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
+        let page = self.page.as_ptr().cast();
         // SAFETY: nothing in this process points into the page.
-        let _ = unsafe { rustix::mm::munmap(self.page.as_ptr().cast(), 2 * WORD) };
+        let _ = unsafe {
+            if self.is_remote {
+                rustix::mm::munmap(page, 2 * WORD)
+            } else {
+                // A peer that was stopped may yet write, and must not find other memory there.
+                let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+                rustix::mm::mmap_anonymous(page, 2 * WORD, ProtFlags::empty(), flags).map(drop)
+            }
+        };
     }
 }
 
@@ -290,13 +306,16 @@ mod tests {
 
     #[test]
     fn once_the_guard_is_gone_nothing_is_written_and_nothing_read_counts() {
-        let guard = Guard::new().unwrap();
-        let cma = attach_to_self(&guard);
-        drop(guard);
-        let (source, mut into) = (pattern(100), zeros(100));
-        assert_eq!(write(&cma, &source, &mut into), 0);
-        assert_eq!(*into, [0; 100]);
-        assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), 0);
+        for make in [Guard::new, || Guard::near(0)] {
+            let guard = make().unwrap();
+            let cma = attach_to_self(&guard);
+            drop(guard);
+            let _successor = make().unwrap();
+            let (source, mut into) = (pattern(100), zeros(100));
+            assert_eq!(write(&cma, &source, &mut into), 0);
+            assert_eq!(*into, [0; 100]);
+            assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), 0);
+        }
     }
 
     #[test]
