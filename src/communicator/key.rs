@@ -13,7 +13,7 @@ pub trait Key: sealed::Key {}
 mod sealed {
     pub(crate) trait Key {
         /// Appends an encoding that is the prefix of no other key's.
-        fn encode(key: &Self, into: &mut Vec<u8>);
+        fn encode_as_key(&self, into: &mut Vec<u8>);
     }
 }
 
@@ -33,7 +33,7 @@ const LONGEST_NAME: usize = 100;
 /// How a scope is shown, such as `"train"/("step", 7)`. It has no control characters, whatever the key holds.
 pub(super) fn name<K: Key>(parent: Option<&str>, key: &K) -> String {
     let (mut encoding, mut name) = (Vec::new(), String::new());
-    K::encode(key, &mut encoding);
+    K::encode_as_key(key, &mut encoding);
     if let Some(parent) = parent {
         let start = parent.ceil_char_boundary(parent.len().saturating_sub(LONGEST_NAME));
         name.extend([if start > 0 { "…" } else { "" }, &parent[start..], "/"]);
@@ -74,7 +74,7 @@ fn describe(encoding: &mut &[u8], name: &mut String) -> Result<(), Malformed> {
 
 pub(super) fn derive<K: Key>(parent: ScopeId, key: &K) -> ScopeId {
     let mut bytes = parent.to_bytes();
-    K::encode(key, &mut bytes);
+    K::encode_as_key(key, &mut bytes);
     ScopeId::read(&mut blake3::hash(&bytes).as_slice()).expect("a hash is longer than an id").within(parent.group())
 }
 
@@ -96,7 +96,8 @@ fn encode_signed(value: i64, into: &mut Vec<u8>) {
 macro_rules! keys {
     ($([$($generics:tt)*] $type:ty, |$key:pat_param, $into:ident| $encode:expr;)*) => { $(
         impl<$($generics)*> sealed::Key for $type {
-            fn encode($key: &Self, $into: &mut Vec<u8>) {
+            fn encode_as_key(&self, $into: &mut Vec<u8>) {
+                let $key = self;
                 $encode;
             }
         }
@@ -108,7 +109,7 @@ macro_rules! keys {
 macro_rules! tuple {
     ($into:ident, $len:literal, $($item:ident)*) => {{
         $into.extend([TUPLE, $len]);
-        $(sealed::Key::encode($item, $into);)*
+        $(sealed::Key::encode_as_key($item, $into);)*
     }};
 }
 
@@ -117,7 +118,7 @@ keys! {
     [] String, |text, into| encode_bytes(text.as_bytes(), into);
     [] [u8], |bytes, into| encode_bytes(bytes, into);
     [const N: usize] [u8; N], |bytes, into| encode_bytes(bytes, into);
-    [K: Key + ?Sized] &K, |key, into| K::encode(key, into);
+    [K: Key + ?Sized] &K, |key, into| K::encode_as_key(key, into);
     [] Reserved, |key, into| into.extend([RESERVED, key.0.len() as u8].into_iter().chain(key.0.bytes()));
     [] u8, |&n, into| encode_integer(NATURAL, n.into(), into);
     [] u16, |&n, into| encode_integer(NATURAL, n.into(), into);
@@ -147,6 +148,7 @@ mod tests {
         assert_eq!([id(7u8), id(7u32), id(7usize), id(7u128), id(7i32)], [id(7i64); 5]);
         assert_eq!([id(String::from("a")), id(b"a"), id(&b"a"[..])], [id("a"); 3]);
         assert_eq!(id(("step", -1i32)), id((b"step", -1i64)));
+        assert_eq!([&7u8 as &dyn Key, &"a"].map(id), [id(7), id("a")]);
     }
 
     #[test]
