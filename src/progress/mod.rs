@@ -88,8 +88,10 @@ impl Engine {
         let Seat { rank, size, arena, eager_limit, hosts, timing, hub, dials, .. } = seat;
         let ports = Ports::new(size, hub)?;
         let alarm = Alarm::new(ports.descriptor())?;
+        let mut protocol = Protocol::new(rank, size, arena.clone(), eager_limit, timing, clock);
+        protocol.has_own_core = !pace.shares_core;
         let core = Core {
-            protocol: Protocol::new(rank, size, arena.clone(), eager_limit, timing, clock),
+            protocol,
             ports,
             tasks: FxHashMap::default(),
             deadlines: BTreeSet::new(),

@@ -22,7 +22,7 @@ pub struct Pace {
     patience: Duration,
     /// The most that recent bulk data adds to that.
     extension: Duration,
-    shares_core: bool,
+    pub(super) shares_core: bool,
 }
 
 impl Pace {

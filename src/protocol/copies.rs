@@ -139,7 +139,14 @@ impl Protocol {
 
     pub fn next_copy(&mut self) -> Option<Copy> {
         loop {
-            let work = match self.copies.own.pop_front().or_else(|| self.copies.help.pop_front())? {
+            let own = match self.copies.own.pop_front() {
+                Some(Task::Direct(direct)) if self.use_grace(&direct) => {
+                    self.copies.add(direct);
+                    None
+                }
+                own => own,
+            };
+            let work = match own.or_else(|| self.copies.help.pop_front())? {
                 Task::Local(local) => Some(Work::Local(local)),
                 Task::Direct(direct) => self.next_chunk(direct),
                 Task::Pack(pack) => Some(Work::Pack(pack, self.codecs.take())),
@@ -151,6 +158,14 @@ impl Protocol {
         }
     }
 
+    /// Whether a read is to sit this turn out.
+    fn use_grace(&mut self, direct: &Direct) -> bool {
+        let grace = &mut self.peers.at(direct.rank).grace;
+        let waits = *grace > 0 && matches!(direct.portion, Portion::Claims { .. });
+        *grace -= u16::from(waits);
+        waits
+    }
+
     fn next_chunk(&mut self, mut direct: Direct) -> Option<Work> {
         let Direct { rank, id, direction, .. } = direct;
         let peer = self.peers.at(rank);
@@ -160,6 +175,7 @@ impl Protocol {
             let len = outgoing.data.len();
             let range = direct.portion.take(&*memory, direction, id, len, false)?;
             outgoing.in_use += 1;
+            peer.grace = peer.grace.max(outgoing.relay.is_some().into());
             return Some(Work::Write {
                 from: outgoing.data.slice(range.clone()),
                 chunk: Chunk { direct, memory, len, range },

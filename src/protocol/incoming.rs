@@ -10,6 +10,7 @@ use super::{
     locate,
     mailbox::Offer,
     peer::{Connection, Peer},
+    relay::{FIRST_GRACE, FRAGMENT_GRACE, SHORTEST_RELAYED},
 };
 use crate::{
     Error, ErrorKind, Rank,
@@ -42,10 +43,15 @@ pub struct Incoming {
 }
 
 impl Peer {
-    /// A claim word, if one is free and the sender is likely to have time to help with `len` bytes.
-    fn take_claim_slot(&mut self, len: usize) -> Option<u8> {
+    /// A claim word, if one is free and the sender is likely to help with `len` bytes.
+    fn take_claim_slot(&mut self, len: usize, may_relay: bool) -> Option<u8> {
         let sender_is_receiving_too = !self.outgoing.is_empty() || !self.sends.is_empty();
-        let worth_sharing = len > if sender_is_receiving_too { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
+        let is_relayed = sender_is_receiving_too && may_relay && len >= SHORTEST_RELAYED;
+        if is_relayed {
+            self.grace = self.grace.max(FIRST_GRACE);
+        }
+        let worth_sharing =
+            is_relayed || len > if sender_is_receiving_too { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
         let slot = self.claim_slots.trailing_ones() as usize;
         (worth_sharing && slot < CLAIM_SLOTS).then(|| {
             self.claim_slots |= 1 << slot;
@@ -79,7 +85,8 @@ impl Protocol {
         let (run_len, grain) = (region.run_len(), region.grain());
         let readable = (memory.zip(source))
             .filter(|(memory, source)| memory.reach(*source, Direction::In).is_some_and(|reach| reach.suits(run_len)));
-        let claim_slot = readable.as_ref().and(destination).and_then(|_| peer.take_claim_slot(len));
+        let may_relay = self.has_own_core && source.is_some_and(|source| source.arena_offset.is_none());
+        let claim_slot = readable.as_ref().and(destination).and_then(|_| peer.take_claim_slot(len, may_relay));
         let landing = Landing::new(region, len);
         let (missing, exposed, pieces_out) = (len, claim_slot.is_some(), 0);
         let incoming = Incoming {
@@ -156,7 +163,10 @@ impl Protocol {
     }
 
     pub(super) fn fragment_landed(&mut self, rank: Rank, id: TransferId, len: usize) {
-        let stats = &mut self.peers.at(rank).stats;
+        let Peer { stats, claim_slots, grace, .. } = self.peers.at(rank);
+        if *claim_slots != 0 {
+            *grace = FRAGMENT_GRACE;
+        }
         stats.fragments += 1;
         stats.received.fragments += len as u64;
         self.filled(rank, id, len);
@@ -194,6 +204,9 @@ impl Protocol {
             return;
         };
         peer.claim_slots &= !claim_slot.map_or(0, |slot| 1 << slot);
+        if peer.claim_slots == 0 {
+            peer.grace = 0;
+        }
         let region = if missing > 0 && exposed && peer.may_touch_memory() {
             // A rank that was cut off may only be stopped, and write here when it resumes.
             mem::forget(landing);

@@ -24,6 +24,7 @@ mod operations;
 mod outgoing;
 mod peer;
 mod receive;
+mod relay;
 mod report;
 mod revocation;
 mod rounds;
@@ -91,6 +92,8 @@ pub struct Protocol {
     arena: Arc<Arena>,
     /// The user's limit on eager messages. `None` sends none.
     eager_limit: Option<usize>,
+    /// No other rank of its host needs the CPUs that this one runs on.
+    pub has_own_core: bool,
     phase: Phase,
     /// The operations that wait for the last phase.
     shutdowns: Vec<OpId>,
@@ -150,6 +153,7 @@ impl Protocol {
             size,
             arena,
             eager_limit: Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0),
+            has_own_core: true,
             phase: Phase::Running,
             shutdowns: Vec::new(),
             operations: Operations::default(),

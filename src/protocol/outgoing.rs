@@ -7,6 +7,7 @@ use super::{
     claims::Portion,
     copies::Direct,
     intake::Violation,
+    relay::Relay,
     scheduler::{Awaited, Stream},
     send::Queued,
 };
@@ -24,11 +25,12 @@ pub struct Outgoing {
     /// Fragments and copies that still hold some of the data.
     pub in_use: usize,
     pub outcome: Option<Result<()>>,
+    pub relay: Option<Relay>,
 }
 
 impl Outgoing {
     pub fn new(op: OpId, envelope: Envelope, data: Span) -> Self {
-        Self { op, envelope, data, in_use: 0, outcome: None }
+        Self { op, envelope, data, in_use: 0, outcome: None, relay: None }
     }
 }
 
@@ -84,7 +86,7 @@ impl Protocol {
             return Err("it named a claim word that does not exist");
         }
         if self.can_write(rank, id, remote) {
-            self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Claims { slot }));
+            self.help(rank, id, slot, remote);
         }
         Ok(())
     }

@@ -103,6 +103,8 @@ pub struct Peer {
     pub requests: Requests,
     /// A bit for each claim word in use.
     pub claim_slots: u64,
+    /// For how many more turns this rank claims nothing of what it receives, so that the peer can [send](super::relay) it.
+    pub grace: u16,
 }
 
 impl Peer {

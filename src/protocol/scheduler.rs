@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Rank,
-    memory::Access,
+    memory::{Access, Span},
     transport::{Berth, Bottleneck, Capabilities, Link, Submitted, Ticket},
     wire::{Compression, Frame, MAX_HEADER, TransferId, Wish},
 };
@@ -37,12 +37,21 @@ pub enum Awaited {
     Fragment { id: TransferId, len: usize },
 }
 
-/// Bytes of a transfer that are to go as fragments, or as the one fragment of a berth.
+/// Bytes of a transfer that are to go as fragments, or as the one fragment of a berth. With none, a relay is due.
 #[derive(Clone)]
 pub struct Stream {
     pub id: TransferId,
     pub range: Range<usize>,
     pub berth: Option<Berth>,
+}
+
+/// The length of the first fragment of `range`. It is short if that lets the others begin at multiples of `alignment`.
+fn fragment_len(data: &Span, range: &Range<usize>, longest: usize, alignment: usize) -> usize {
+    if range.len() <= longest || !data.is_contiguous() || !longest.is_multiple_of(alignment) {
+        return range.len().min(longest);
+    }
+    let lead = (data.address() + range.start).wrapping_neg() % alignment;
+    if lead > 0 && lead.is_multiple_of(ALIGNMENT) { lead } else { longest }
 }
 
 impl Protocol {
@@ -228,11 +237,17 @@ impl Protocol {
         let Some(outgoing) = peer.outgoing.get_mut(&id).filter(|outgoing| outgoing.outcome.is_none()) else {
             return peer.streams.pop_front().map(|_| 0);
         };
+        if range.is_empty() {
+            peer.streams.pop_front();
+            self.relay_next(rank, id, link);
+            return Some(0);
+        }
+        let is_relayed = outgoing.relay.is_some();
         let may_pack = berth.is_none() && outgoing.data.len() >= SHORTEST_PACKED;
         let packer = peer.packer.as_mut().filter(|packer| may_pack && (packer.is_busy || packer.wants_next()));
         let len = match (berth, &packer) {
             (Some(_), _) => range.len(),
-            (None, None) => range.len().min(peer.fragment_size),
+            (None, None) => fragment_len(&outgoing.data, &range, peer.fragment_size, link.alignment()),
             (None, Some(packer)) if packer.is_busy => return None,
             (None, Some(_)) => range.len().min(peer.fragment_size).min(LONGEST_PACKED),
         };
@@ -246,7 +261,7 @@ impl Protocol {
         }
         let streams = &mut self.peers.at(rank).streams;
         streams.pop_front();
-        if len < range.len() {
+        if len < range.len() || is_relayed {
             streams.push_back(Stream { id, range: offset + len..range.end, berth: None });
         }
         Some(len)

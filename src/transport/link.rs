@@ -134,6 +134,16 @@ pub trait Link: Send {
         false
     }
 
+    /// Whether, in an exchange of heap messages of `len` bytes, fragments are quicker just now than the kernel's copy.
+    fn relays_quickly(&mut self, _len: usize) -> bool {
+        false
+    }
+
+    /// It copies a payload quickest from an address that is a multiple of this.
+    fn alignment(&self) -> usize {
+        1
+    }
+
     /// Sends a frame, holding its payload until the ticket is completed. The payload may be scattered.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 

@@ -2,14 +2,16 @@
 
 use std::{env, fs};
 
-use allhands::{Communicator, Paths};
+use allhands::{Communicator, Paths, Rank};
+use futures::future::OptionFuture;
 use libc::{ENOSYS, EPERM, SYS_process_vm_readv as READ, SYS_process_vm_writev as WRITE, c_long};
+use rustix::process::Signal;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::{
-    MIB_OF_WORDS, assert_words,
-    job::{Job, meet, wait_for_first_bytes},
-    received_from, status_field, words,
+    DEADLINE, MIB_OF_WORDS, assert_words,
+    job::{Job, meet, signal, wait_for_first_bytes},
+    received_from, status_field, within, words,
 };
 
 /// Dozens of chunks, and not a whole number of pages.
@@ -55,16 +57,27 @@ fn for_each_refusal(test: impl Fn(&[c_long], i32)) {
     }
 }
 
+/// The senders of each turn. Ranks that send at once may relay through their rings, even where cross-memory attach works.
+type Turns = &'static [&'static [Rank]];
+const IN_TURN: Turns = &[&[0], &[1]];
+const AT_ONCE: Turns = &[&[0, 1]];
+
 /// The two ranks swap a message, heap to heap, and call `midway` once its first bytes are in. Returns the counters,
 /// which must show each byte of all rounds so far once.
-async fn exchange(world: &Communicator, round: usize, midway: impl FnOnce()) -> Paths {
-    let (other, message) = (1 - world.rank(), words(world.rank(), round * LEN, LEN));
-    meet(&format!("round {round}"));
-    let (receive, send) = (world.recv_into(other, 0, vec![0u64; LEN]), world.send(other, 0, message));
-    wait_for_first_bytes(&receive);
-    midway();
-    let ((target, _), ()) = futures::try_join!(receive, send).unwrap();
-    assert_words(&target, other, round * LEN, LEN);
+async fn exchange(world: &Communicator, round: usize, turns: Turns, midway: impl Fn()) -> Paths {
+    let other = 1 - world.rank();
+    for senders in turns {
+        let (message, target) = (words(world.rank(), round * LEN, LEN), vec![0u64; LEN]);
+        meet(&format!("round {round} of {senders:?}"));
+        let receive = senders.contains(&other).then(|| world.recv_into(other, 0, target));
+        let send = senders.contains(&world.rank()).then(|| world.send(other, 0, message));
+        if let Some(receive) = receive {
+            wait_for_first_bytes(&receive);
+            midway();
+            assert_words(&receive.await.unwrap().0, other, round * LEN, LEN);
+        }
+        OptionFuture::from(send).await.transpose().unwrap();
+    }
     let paths = received_from(world, other);
     assert_eq!(paths.total(), (round as u64 + 1) * BYTES, "{paths:?}");
     paths
@@ -80,13 +93,13 @@ fn assert_unused(calls: &[c_long], before: Paths, after: Paths) {
 
 #[test]
 fn heap_data_goes_by_cma_by_default() {
-    Job::of(2).over("shm").run(async |world| assert_came_by_cma(exchange(world, 0, || {}).await, BYTES));
+    Job::of(2).over("shm").run(async |world| assert_came_by_cma(exchange(world, 0, IN_TURN, || {}).await, BYTES));
 }
 
 #[test]
 fn cma_can_be_switched_off() {
     Job::of(2).over("shm").with("ALLHANDS_CMA", "off").run(async |world| {
-        assert_eq!(exchange(world, 0, || {}).await.fragments, BYTES);
+        assert_eq!(exchange(world, 0, AT_ONCE, || {}).await.fragments, BYTES);
     });
 }
 
@@ -96,7 +109,7 @@ fn each_byte_comes_once_when_seccomp_refuses_cma_from_the_start() {
         Job::of(2).over("shm").run_unjoined(async || {
             forbid(calls, errno);
             let world = allhands::join().await.unwrap();
-            assert_unused(calls, Paths::default(), exchange(&world, 0, || {}).await);
+            assert_unused(calls, Paths::default(), exchange(&world, 0, AT_ONCE, || {}).await);
             world.shutdown().await.unwrap();
         });
     });
@@ -104,11 +117,37 @@ fn each_byte_comes_once_when_seccomp_refuses_cma_from_the_start() {
 
 #[test]
 fn each_byte_comes_once_when_seccomp_begins_to_refuse_cma_mid_run() {
-    for_each_refusal(|calls, errno| {
-        Job::of(2).over("shm").run(async |world| {
-            assert_came_by_cma(exchange(world, 0, || {}).await, BYTES);
-            let before = exchange(world, 1, || forbid(calls, errno)).await;
-            assert_unused(calls, before, exchange(world, 2, || {}).await);
+    for turns in [IN_TURN, AT_ONCE] {
+        for_each_refusal(|calls, errno| {
+            Job::of(2).over("shm").run(async |world| {
+                assert_came_by_cma(exchange(world, 0, IN_TURN, || {}).await, BYTES);
+                let before = exchange(world, 1, turns, || forbid(calls, errno)).await;
+                assert_unused(calls, before, exchange(world, 2, turns, || {}).await);
+            });
         });
+    }
+}
+
+#[test]
+#[ignore = "needs a host that allows cross-memory attach"]
+fn a_rank_fetches_its_half_of_an_exchange_while_the_other_is_stopped() {
+    Job::of(2).over("shm").run(async |world| {
+        let other = 1 - world.rank();
+        let send = world.send(other, 0, words(world.rank(), 0, LEN));
+        world.probe(other, 0).await.unwrap();
+        meet("offered");
+        let receive =
+            async || assert_words(&world.recv_into(other, 0, vec![0u64; LEN]).await.unwrap().0, other, 0, LEN);
+        if world.rank() == 0 {
+            let stopped = signal(1, Signal::STOP);
+            assert!(within(DEADLINE, || status_field(&stopped, "State").as_deref() == Some("T")));
+            receive().await;
+            signal(1, Signal::CONT);
+            meet("resumed");
+        } else {
+            meet("resumed");
+            receive().await;
+        }
+        send.await.unwrap();
     });
 }

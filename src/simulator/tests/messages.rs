@@ -60,6 +60,22 @@ fn messages_arrive_once_whole_and_in_order_however_receives_are_dropped() {
 }
 
 #[test]
+fn each_byte_of_a_long_exchange_comes_once_whichever_end_moves_it() {
+    let mixed = std::cell::Cell::new(0);
+    for_seeds(0..150, |seed| {
+        Simulation::new(seed, 2).run(&async |world: Communicator| {
+            let (rank, other, len) = (world.rank(), 1 - world.rank(), 300_001 + 8000 * seed as usize);
+            assert!(world.sendrecv(other, other, 0, pattern(rank, 0, len)).await.unwrap() == pattern(other, 0, len));
+            let paths = world.links()[0].received;
+            assert_eq!(paths.total(), len as u64);
+            mixed.set(mixed.get() + usize::from(paths.fragments > 0 && paths.cma_read + paths.cma_written > 0));
+            world.barrier().await.unwrap();
+        });
+    });
+    assert!(mixed.get() > 0 || std::env::var_os("ALLHANDS_TEST_SEED").is_some());
+}
+
+#[test]
 fn a_seed_replays_the_same_run() {
     let trace = |seed| Simulation::new(seed, 4).run(&async |world| all_to_all(world, 0).await);
     assert_eq!(trace(1), trace(1));

@@ -17,7 +17,7 @@ use super::{
     cma::Guard,
     lane::Lane,
     neighbour::Neighbour,
-    ring::{Consumer, Memory, Producer},
+    ring::{CACHE_LINE, Consumer, Memory, Producer},
     scribe::{self, Scribe},
     shortcut::Shortcut,
 };
@@ -98,6 +98,14 @@ impl Link for ShmLink {
             self.shortcut.record(payload.len(), began.elapsed());
         }
         is_sent
+    }
+
+    fn relays_quickly(&mut self, len: usize) -> bool {
+        self.scribe.relays_quickly(len)
+    }
+
+    fn alignment(&self) -> usize {
+        CACHE_LINE
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {

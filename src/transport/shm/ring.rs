@@ -14,7 +14,7 @@ use crate::transport::{Flow, corrupt};
 /// Two cache lines, because processors fetch them in pairs. Each control word has that much to itself.
 pub const SLOT: usize = 128;
 const STAMP: usize = 8;
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// How much of a payload is prefetched. The processor finds the rest by itself.
 const PREFETCHED: usize = 2 << 10;

@@ -162,6 +162,10 @@ impl Link for End {
         lock(&self.cable).take(self.end, header, Span::copy_of(payload), ticket, true)
     }
 
+    fn relays_quickly(&mut self, _: usize) -> bool {
+        lock(&self.cable).random.u8(..4) > 0
+    }
+
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
         let Capabilities { berths, inline_size, .. } = self.capabilities();
         assert!(!berths || payload.len() <= inline_size, "a fragment without a berth is over inline_size");
