@@ -53,14 +53,14 @@ fn span<T: Ord + Copy + Display>(values: impl Iterator<Item = T> + Clone) -> Str
 
 fn folded(scene: &Scene, items: &[Item], unlisted: impl Fn(&Report) -> usize) -> Vec<String> {
     let (crowded, counts): (Vec<_>, Vec<_>) =
-        scene.reports().map(|(rank, report)| (rank, unlisted(report))).filter(|&(_, count)| count > 0).unzip();
+        scene.reports().map(|(rank, report)| (rank, unlisted(report) as u128)).filter(|&(_, count)| count > 0).unzip();
     let lines = fold(items, scene.size(), MOST_LINES - 1).into_iter().map(|fold| {
         let count = if fold.items > fold.ranks.len() { format!(", {} in all", fold.items) } else { String::new() };
         let age = if fold.oldest.is_zero() { String::new() } else { format!(", for {}", Seconds(fold.oldest)) };
         format!("{}: {}{count}{age}", some(&fold.ranks), fold.text)
     });
     let rest = (!crowded.is_empty())
-        .then(|| format!("{}: {} newer ones as well", some(&crowded), counts.iter().sum::<usize>()));
+        .then(|| format!("{}: {} newer ones as well", some(&crowded), counts.iter().sum::<u128>()));
     lines.chain(rest).collect()
 }
 

@@ -148,3 +148,9 @@ fn a_scopes_name_stays_text_in_dot_and_json() {
     #[cfg(feature = "cli")]
     assert_eq!(diagnosis.to_json().parse::<serde_json::Value>().unwrap()["ranks"][0]["pending"][0]["scope"], name);
 }
+
+#[test]
+fn the_largest_counts_that_ranks_can_claim_add_up() {
+    let diagnosis = job(2, |_| stuck_in(&[], |report| report.unmatched_count = usize::MAX));
+    assert!(diagnosis.to_string().contains("36893488147419103230 newer ones"), "{diagnosis}");
+}
