@@ -6,7 +6,7 @@ use super::{
     Content, OpId, Protocol,
     claims::{LARGEST_CHUNK, Portion},
     compression::{Pack, Unpack},
-    peer::Connection,
+    peer::{Connection, Peer},
     scheduler::Stream,
 };
 use crate::{
@@ -160,8 +160,8 @@ impl Protocol {
 
     /// Whether a read is to sit this turn out.
     fn use_grace(&mut self, direct: &Direct) -> bool {
-        let grace = &mut self.peers.at(direct.rank).grace;
-        let waits = *grace > 0 && matches!(direct.portion, Portion::Claims { .. });
+        let Peer { grace, incoming, .. } = self.peers.at(direct.rank);
+        let waits = *grace > 0 && matches!(direct.portion, Portion::Claims { .. }) && incoming.contains_key(&direct.id);
         *grace -= u16::from(waits);
         waits
     }

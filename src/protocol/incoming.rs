@@ -163,8 +163,8 @@ impl Protocol {
     }
 
     pub(super) fn fragment_landed(&mut self, rank: Rank, id: TransferId, len: usize) {
-        let Peer { stats, claim_slots, grace, .. } = self.peers.at(rank);
-        if *claim_slots != 0 {
+        let Peer { stats, incoming, grace, .. } = self.peers.at(rank);
+        if self.has_own_core && incoming.get(&id).is_some_and(|incoming| incoming.claim_slot.is_some()) {
             *grace = FRAGMENT_GRACE;
         }
         stats.fragments += 1;

@@ -1,6 +1,6 @@
 //! What this rank keeps for each rank that it deals with.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -136,12 +136,13 @@ pub struct Peers {
     pub to_probe: Vec<Rank>,
 }
 
-/// Only a panic in the executor leaves a transfer unfinished here. Its sender must not write into freed memory.
+/// Only a panic in the executor leaves a transfer unfinished here. Its peer must not read or write freed memory.
 impl Drop for Peers {
     fn drop(&mut self) {
-        for peer in self.table.iter_mut().flatten().filter(|peer| !peer.incoming.is_empty() && peer.may_touch_memory())
-        {
-            std::mem::forget(std::mem::take(&mut peer.incoming));
+        for peer in self.table.iter_mut().flatten() {
+            if peer.incoming.len() + peer.outgoing.len() > 0 && peer.may_touch_memory() {
+                mem::forget((mem::take(&mut peer.incoming), mem::take(&mut peer.outgoing)));
+            }
         }
     }
 }

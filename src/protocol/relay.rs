@@ -46,7 +46,7 @@ impl Protocol {
         let (Some(outgoing), Some(memory)) = (peer.outgoing.get_mut(&id), &peer.memory) else { return };
         let Some(relay @ Relay { slot, remote }) = outgoing.relay.take() else { return };
         let (len, mut portion) = (outgoing.data.len(), Portion::Claims { slot });
-        if !link.relays_quickly(len) {
+        if !link.relays_quickly(len, peer.fragment_size) {
             // The peer's link has found the same.
             peer.grace = 0;
             self.copies.add(Direct::new(rank, id, Direction::Out, remote, portion));

@@ -135,7 +135,7 @@ pub trait Link: Send {
     }
 
     /// Whether, in an exchange of heap messages of `len` bytes, fragments are quicker just now than the kernel's copy.
-    fn relays_quickly(&mut self, _len: usize) -> bool {
+    fn relays_quickly(&mut self, _len: usize, _fragment_size: usize) -> bool {
         false
     }
 

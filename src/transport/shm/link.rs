@@ -100,8 +100,8 @@ impl Link for ShmLink {
         is_sent
     }
 
-    fn relays_quickly(&mut self, len: usize) -> bool {
-        self.scribe.relays_quickly(len)
+    fn relays_quickly(&mut self, len: usize, fragment_size: usize) -> bool {
+        fragment_size >= scribe::LONG && self.scribe.relays_quickly(len)
     }
 
     fn alignment(&self) -> usize {

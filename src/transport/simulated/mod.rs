@@ -162,7 +162,7 @@ impl Link for End {
         lock(&self.cable).take(self.end, header, Span::copy_of(payload), ticket, true)
     }
 
-    fn relays_quickly(&mut self, _: usize) -> bool {
+    fn relays_quickly(&mut self, _: usize, _: usize) -> bool {
         lock(&self.cable).random.u8(..4) > 0
     }
 
