@@ -219,8 +219,11 @@ fn a_program_that_locks_its_memory_pays_only_for_the_shared_pages_that_it_uses()
     Job::of(2).over("shm").run_unjoined(async || {
         mlockall(MlockAllFlags::FUTURE).unwrap();
         let world = Builder::from_env().unwrap().arena_size(1 << 30).join().await.unwrap();
-        world.allgather(vec![0u64; MIB_OF_WORDS]).await.unwrap();
+        let mut used = world.alloc::<u64>(4 * MIB_OF_WORDS).unwrap();
+        used.fill(1);
+        world.barrier().await.unwrap();
         let shared = memory("RssShmem");
+        meet("measured");
         assert!((1.0..64.0).contains(&shared), "{shared} MiB");
         world.shutdown().await.unwrap();
     });
@@ -231,6 +234,8 @@ fn neither_a_forked_child_nor_a_core_dump_gets_shared_memory() {
     Job::of(2).over("shm").run(async |world| {
         world.barrier().await.unwrap();
         let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        // A neighbour that leaves takes its mappings along.
+        meet("read");
         let mappings = Vec::from_iter(maps.split("memfd:allhands").skip(1));
         // Two arenas and the rings.
         assert!(mappings.len() >= 3, "{maps}");
