@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 
 use super::{Buffer, Data, Element, Region, Span, View};
-use crate::{Result, sync::Contained};
+use crate::Result;
 
 /// What can be sent: vectors, slices, arrays, strings, numbers, [`Bytes`], [`Data`] and [`Buffer`], and any of these
 /// under a [`Layout`](crate::Layout). Sealed.
@@ -70,8 +70,8 @@ payloads! {
     [T: Element] Data<T> => T, |data| data.into_span();
     [T: Element] &Data<T> => T, |data| data.clone().into_span();
     [T: Element] Buffer<T> => T, |buffer| buffer.into_region().into();
-    [] Bytes => u8, |bytes| Span::from_owner(Contained::new(bytes));
-    [] &Bytes => u8, |bytes| Span::from_owner(Contained::new(bytes.clone()));
+    [] Bytes => u8, |bytes| Data::from(bytes).into_span();
+    [] &Bytes => u8, |bytes| Data::from(bytes.clone()).into_span();
     [] BytesMut => u8, |bytes| Region::from_bytes(bytes).into();
     [] String => u8, |text| Region::from_vec(text.into_bytes()).into();
     [T: Element, const N: usize] [T; N] => T;

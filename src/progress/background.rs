@@ -12,8 +12,8 @@ use std::{
 use super::{Core, Engine, Pace, Seat};
 use crate::{Error, Result};
 
-/// Work that a task leaves behind waits for at most two of these. Each costs a busy core about half a percent.
-const NAP: Duration = Duration::from_millis(1);
+/// A thread that keeps the core for longer than this is computing.
+const SHORTEST_RIVAL: Duration = Duration::from_millis(1);
 /// A thread that computes is offered the core again after this many times as long as it has kept it.
 const TURNS_PER_RIVAL: u32 = 8;
 /// Any longer, and the whole process was probably stopped.
@@ -59,7 +59,7 @@ impl Engine {
             if now >= *rival_until {
                 thread::yield_now();
                 let away = now.elapsed();
-                if away > NAP && !self.driven.load(Ordering::Relaxed) {
+                if away > SHORTEST_RIVAL && !self.driven.load(Ordering::Relaxed) {
                     *rival_until = now + away.min(LONGEST_RIVAL) * TURNS_PER_RIVAL;
                 }
             }
@@ -119,7 +119,7 @@ impl Engine {
             core.armed = false;
             core.ports.disarm();
             self.alarm.watch(core.ports.descriptor(), false);
-            self.alarm.ring_every(NAP);
+            self.alarm.ring_every(self.pace.nap);
         }
     }
 

@@ -88,8 +88,7 @@ impl Engine {
         let Seat { rank, size, arena, eager_limit, hosts, timing, hub, dials, .. } = seat;
         let ports = Ports::new(size, hub)?;
         let alarm = Alarm::new(ports.descriptor())?;
-        let mut protocol = Protocol::new(rank, size, arena.clone(), eager_limit, timing, clock);
-        protocol.has_own_core = !pace.shares_core;
+        let protocol = Protocol::new(rank, size, arena.clone(), eager_limit, !pace.shares_core, timing, clock);
         let core = Core {
             protocol,
             ports,

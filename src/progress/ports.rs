@@ -240,10 +240,13 @@ impl Port {
     }
 }
 
-/// Gives a link that is about to close its last frame, if there is one and the link has room.
+/// Readies a link for closing. It gets its last frame, if there is one and it has room.
 pub fn dismiss(protocol: &mut Protocol, rank: Rank, link: &mut dyn Link) {
     if let Some(frame) = protocol.dismissal(rank) {
         link.inject(&frame.header(), &[], None);
         link.flush(&mut protocol.intake(rank));
+    }
+    if protocol.sends_by_reference(rank) {
+        link.retract();
     }
 }

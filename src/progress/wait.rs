@@ -22,6 +22,8 @@ pub struct Pace {
     patience: Duration,
     /// The most that recent bulk data adds to that.
     extension: Duration,
+    /// How often the background thread looks whether a task still drives. Work left behind waits for at most two naps.
+    pub(super) nap: Duration,
     pub(super) shares_core: bool,
 }
 
@@ -32,12 +34,20 @@ impl Pace {
         spin: Duration::from_micros(5),
         patience: Duration::from_micros(100),
         extension: Duration::from_millis(2),
+        // Each costs a busy core about half a percent.
+        nap: Duration::from_millis(1),
         shares_core: false,
     };
-    /// The time passes mostly in other ranks, to which the core is offered after every idle turn. The patience
-    /// outlasts a turn of each of a dozen of them.
-    pub(super) const CROWDED: Self =
-        Self { sprint: 0, patience: Duration::from_millis(2), shares_core: true, ..Self::OWN_CORE };
+    /// The time passes mostly in other ranks, to which the core is offered after every idle turn. The spin outlasts a few
+    /// turns of each, and the patience a long one of each of a dozen. The end of a nap upsets the order of their turns.
+    pub(super) const CROWDED: Self = Self {
+        sprint: 0,
+        spin: Duration::from_micros(50),
+        patience: Duration::from_millis(2),
+        nap: Duration::from_millis(4),
+        shares_core: true,
+        ..Self::OWN_CORE
+    };
 
     /// How long the background thread waits, awake, for more to serve.
     pub(super) fn lingering(self) -> Duration {
@@ -47,7 +57,7 @@ impl Pace {
     /// One that never looks at the time.
     #[cfg(test)]
     pub fn simulated(sprint: usize) -> Self {
-        Self { sprint, ..Self::default() }
+        Self { sprint, nap: Self::OWN_CORE.nap, ..Self::default() }
     }
 }
 

@@ -161,7 +161,9 @@ impl Protocol {
     /// Whether a read is to sit this turn out.
     fn use_grace(&mut self, direct: &Direct) -> bool {
         let Peer { grace, incoming, .. } = self.peers.at(direct.rank);
-        let waits = *grace > 0 && matches!(direct.portion, Portion::Claims { .. }) && incoming.contains_key(&direct.id);
+        let waits = *grace > 0
+            && direct.direction == Direction::In
+            && incoming.get(&direct.id).is_some_and(|incoming| incoming.division.is_relayed);
         *grace -= u16::from(waits);
         waits
     }
@@ -175,7 +177,7 @@ impl Protocol {
             let len = outgoing.data.len();
             let range = direct.portion.take(&*memory, direction, id, len, false)?;
             outgoing.in_use += 1;
-            peer.grace = peer.grace.max(outgoing.relay.is_some().into());
+            peer.grace = peer.grace.max(outgoing.relay_slot.is_some().into());
             return Some(Work::Write {
                 from: outgoing.data.slice(range.clone()),
                 chunk: Chunk { direct, memory, len, range },

@@ -4,18 +4,18 @@ use std::{mem, ops::Range};
 
 use super::{
     Content, Label, OpId, Protocol,
-    claims::{self, LARGEST_CHUNK, Portion, SMALLEST_CHUNK},
+    claims::{self, Portion},
     copies::Direct,
     intake::Violation,
     locate,
     mailbox::Offer,
     peer::{Connection, Peer},
-    relay::{FIRST_GRACE, FRAGMENT_GRACE, SHORTEST_RELAYED},
+    relay::{Division, FRAGMENT_GRACE},
 };
 use crate::{
     Error, ErrorKind, Rank,
     memory::{Access, Landing, Region},
-    transport::{CLAIM_SLOTS, Direction},
+    transport::Direction,
     wire::{Extent, Frame, Location, Refusal, TransferId},
 };
 
@@ -37,36 +37,29 @@ pub struct Incoming {
     destination: Option<Location>,
     /// The sender has been told that.
     exposed: bool,
-    claim_slot: Option<u8>,
+    pub division: Division,
+    trust: Trust,
     /// How many pieces of the landing are out with the executor.
     pub pieces_out: usize,
 }
 
-impl Peer {
-    /// A claim word, if one is free and the sender is likely to help with `len` bytes.
-    fn take_claim_slot(&mut self, len: usize, may_relay: bool) -> Option<u8> {
-        let sender_is_receiving_too = !self.outgoing.is_empty() || !self.sends.is_empty();
-        let is_relayed = sender_is_receiving_too && may_relay && len >= SHORTEST_RELAYED;
-        if is_relayed {
-            self.grace = self.grace.max(FIRST_GRACE);
-        }
-        let worth_sharing =
-            is_relayed || len > if sender_is_receiving_too { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
-        let slot = self.claim_slots.trailing_ones() as usize;
-        (worth_sharing && slot < CLAIM_SLOTS).then(|| {
-            self.claim_slots |= 1 << slot;
-            slot as u8
-        })
-    }
+/// Whether the bytes of a transfer are known to be those that were sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Trust {
+    OnArrival,
+    /// These three are the stages of a transfer by reference.
+    Unasked,
+    Asked,
+    Vouched,
 }
 
 impl Protocol {
     /// Moves an offered message that `receive` has matched, by the cheapest path there is.
-    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, access }: Offer) {
+    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, access, by_reference }: Offer) {
         let Label { source: rank, len, .. } = label;
         let target = self.operations[receive].take_target();
         let peer = self.peers.at(rank);
-        let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT);
+        let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT && !by_reference);
         if let (None, Access::Read | Access::Write, Some(memory), Some(source)) = (&target, access, &memory, source)
             && let Some((data, lease)) = memory.clone().borrow(source, len, id, access)
         {
@@ -85,10 +78,12 @@ impl Protocol {
         let (run_len, grain) = (region.run_len(), region.grain());
         let readable = (memory.zip(source))
             .filter(|(memory, source)| memory.reach(*source, Direction::In).is_some_and(|reach| reach.suits(run_len)));
-        let may_relay = self.has_own_core && source.is_some_and(|source| source.arena_offset.is_none());
-        let claim_slot = readable.as_ref().and(destination).and_then(|_| peer.take_claim_slot(len, may_relay));
+        let division = match (&readable, destination) {
+            (Some((_, source)), Some(destination)) => self.divide(rank, len, *source, destination),
+            _ => Division::default(),
+        };
         let landing = Landing::new(region, len);
-        let (missing, exposed, pieces_out) = (len, claim_slot.is_some(), 0);
+        let (missing, exposed, pieces_out) = (len, division.slot.is_some(), 0);
         let incoming = Incoming {
             receive,
             len,
@@ -97,17 +92,18 @@ impl Protocol {
             in_target,
             destination,
             exposed,
-            claim_slot,
+            division,
+            trust: if by_reference { Trust::Unasked } else { Trust::OnArrival },
             pieces_out,
             run_len,
             grain,
         };
-        peer.incoming.insert(id, incoming);
+        self.peers.at(rank).incoming.insert(id, incoming);
 
-        match (readable, claim_slot.zip(destination)) {
+        match (readable, division.slot.zip(destination)) {
             (Some((memory, source)), Some((slot, destination))) => {
                 claims::open(&memory.claims(Direction::In)[usize::from(slot)], id, len);
-                self.peers.tell(rank, Frame::Share { id, slot, destination });
+                self.peers.tell(rank, Frame::Share { id, slot, destination, relay: division.is_relayed });
                 self.copies.add(Direct::new(rank, id, Direction::In, source, Portion::Claims { slot }));
             }
             (Some((_, source)), None) => {
@@ -164,7 +160,7 @@ impl Protocol {
 
     pub(super) fn fragment_landed(&mut self, rank: Rank, id: TransferId, len: usize) {
         let Peer { stats, incoming, grace, .. } = self.peers.at(rank);
-        if self.has_own_core && incoming.get(&id).is_some_and(|incoming| incoming.claim_slot.is_some()) {
+        if incoming.get(&id).is_some_and(|incoming| incoming.division.is_relayed) {
             *grace = FRAGMENT_GRACE;
         }
         stats.fragments += 1;
@@ -189,24 +185,34 @@ impl Protocol {
         Ok(())
     }
 
+    pub(super) fn on_vouch(&mut self, rank: Rank, id: TransferId) -> Result<(), Violation> {
+        let incoming = self.peers.at(rank).incoming.get_mut(&id).filter(|incoming| incoming.trust == Trust::Asked);
+        incoming.ok_or("it vouched for a transfer that was not done")?.trust = Trust::Vouched;
+        self.filled(rank, id, 0);
+        Ok(())
+    }
+
     /// Counts bytes that are in place, and ends the transfer once it is whole or cannot become so.
     pub(super) fn filled(&mut self, rank: Rank, id: TransferId, bytes: usize) {
         let peer = self.peers.at(rank);
         let Some(incoming) = peer.incoming.get_mut(&id) else { return };
         incoming.missing -= bytes;
         self.operations.advance(incoming.receive, bytes);
-        if incoming.pieces_out > 0 || incoming.missing > 0 && peer.connection != Connection::Closed {
+        if (incoming.missing, incoming.trust) == (0, Trust::Unasked) && peer.connection != Connection::Closed {
+            incoming.trust = Trust::Asked;
+            return self.peers.tell(rank, Frame::Done { id, lease: None });
+        }
+        let is_whole = incoming.missing == 0 && matches!(incoming.trust, Trust::OnArrival | Trust::Vouched);
+        if incoming.pieces_out > 0 || !is_whole && peer.connection != Connection::Closed {
             return;
         }
-        let Some(Incoming { receive, landing, missing, in_target, exposed, claim_slot, .. }) =
+        let Some(Incoming { receive, len, landing, missing, in_target, exposed, division, trust, .. }) =
             peer.incoming.remove(&id)
         else {
             return;
         };
-        peer.claim_slots &= !claim_slot.map_or(0, |slot| 1 << slot);
-        if peer.claim_slots == 0 {
-            peer.grace = 0;
-        }
+        self.end_division(rank, len, division);
+        let peer = self.peers.at(rank);
         let region = if missing > 0 && exposed && peer.may_touch_memory() {
             // A rank that was cut off may only be stopped, and write here when it resumes.
             mem::forget(landing);
@@ -216,8 +222,10 @@ impl Protocol {
         };
         peer.release_memory();
         match region {
-            Some(region) if missing == 0 => {
-                self.peers.tell(rank, Frame::Done { id, lease: None });
+            Some(region) if is_whole => {
+                if trust == Trust::OnArrival {
+                    self.peers.tell(rank, Frame::Done { id, lease: None });
+                }
                 self.received(receive, if in_target { Content::Target(region) } else { Content::Data(region.into()) });
             }
             region => self.lose(receive, in_target.then_some(region)),

@@ -66,21 +66,22 @@ impl Protocol {
             Frame::PackedEager { envelope, len } => self.on_packed_message(rank, envelope, len, payload)?,
             Frame::PackedFragment { id, offset, len } => self.on_packed_fragment(rank, (id, offset, len), payload)?,
             _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
-            Frame::Offer { envelope, id, len, source, access } => {
+            Frame::Offer { envelope, id, len, source, access, by_reference } => {
                 if id.checked_sub(1) != Some(peer.last_offer) {
                     return Err("it numbered a transfer out of turn");
                 }
                 peer.last_offer = id;
                 let label = Label { source: rank, envelope, len, order: self.mailbox.tick() };
-                self.arrive(label, Body::Offered(Offer { id, source, access }));
+                self.arrive(label, Body::Offered(Offer { id, source, access, by_reference }));
             }
             Frame::Request { id, extent, destination } => self.on_request(rank, id, extent, destination)?,
             Frame::Ready { id, extent, berth } => self.on_ready(rank, id, extent, berth)?,
             Frame::Mark => self.peers.tell(rank, Frame::Echo),
             Frame::Echo => self.on_echo(rank)?,
-            Frame::Share { id, slot, destination } => self.on_share(rank, id, slot, destination)?,
+            Frame::Share { id, slot, destination, relay } => self.on_share(rank, id, slot, destination, relay)?,
             Frame::Placed { id, extent, mapped } => self.on_placed(rank, id, extent, mapped)?,
             Frame::Done { id, lease } => self.on_done(rank, id, lease)?,
+            Frame::Vouch { id } => self.on_vouch(rank, id)?,
             Frame::Refuse { id, why } => self.on_refuse(rank, id, why)?,
             Frame::Credit { bytes } if bytes > window - peer.credit => {
                 return Err("it gave back credit that was not spent");

@@ -144,6 +144,7 @@ pub struct Offer {
     pub id: TransferId,
     pub source: Option<Location>,
     pub access: Access,
+    pub by_reference: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -8,6 +8,7 @@ mod blame;
 mod calls;
 mod claims;
 mod compression;
+mod contest;
 mod copies;
 mod dash;
 mod group;
@@ -93,7 +94,7 @@ pub struct Protocol {
     /// The user's limit on eager messages. `None` sends none.
     eager_limit: Option<usize>,
     /// No other rank of its host needs the CPUs that this one runs on.
-    pub has_own_core: bool,
+    has_own_core: bool,
     phase: Phase,
     /// The operations that wait for the last phase.
     shutdowns: Vec<OpId>,
@@ -145,6 +146,7 @@ impl Protocol {
         size: usize,
         arena: Arc<Arena>,
         eager_limit: Option<usize>,
+        has_own_core: bool,
         timing: Timing,
         clock: fn() -> Instant,
     ) -> Self {
@@ -153,7 +155,7 @@ impl Protocol {
             size,
             arena,
             eager_limit: Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0),
-            has_own_core: true,
+            has_own_core,
             phase: Phase::Running,
             shutdowns: Vec::new(),
             operations: Operations::default(),

@@ -7,15 +7,15 @@ use super::{
     claims::Portion,
     copies::Direct,
     intake::Violation,
-    relay::Relay,
+    peer::Peer,
     scheduler::{Awaited, Stream},
     send::Queued,
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
     memory::Span,
-    transport::{Berth, CLAIM_SLOTS, Direction},
-    wire::{Envelope, Extent, Location, Refusal, TransferId},
+    transport::{Berth, CLAIM_SLOTS, Direction, Link, Submitted, Ticket},
+    wire::{Envelope, Extent, Frame, Location, Refusal, TransferId},
 };
 
 pub struct Outgoing {
@@ -25,12 +25,18 @@ pub struct Outgoing {
     /// Fragments and copies that still hold some of the data.
     pub in_use: usize,
     pub outcome: Option<Result<()>>,
-    pub relay: Option<Relay>,
+    /// The kernel may read its data until the receiver is done, or after a failure, for longer. So the receiver trusts
+    /// the bytes only once this rank has vouched for them.
+    pub by_reference: bool,
+    /// The link has taken some of it that way.
+    pub is_referenced: bool,
+    /// The claim word, if the receiver has asked for a [relay](super::relay).
+    pub relay_slot: Option<u8>,
 }
 
 impl Outgoing {
-    pub fn new(op: OpId, envelope: Envelope, data: Span) -> Self {
-        Self { op, envelope, data, in_use: 0, outcome: None, relay: None }
+    pub fn new(op: OpId, envelope: Envelope, data: Span, by_reference: bool) -> Self {
+        Self { op, envelope, data, in_use: 0, outcome: None, by_reference, is_referenced: false, relay_slot: None }
     }
 }
 
@@ -80,13 +86,20 @@ impl Protocol {
         self.peers.make_due(rank);
     }
 
-    pub(super) fn on_share(&mut self, rank: Rank, id: TransferId, slot: u8, remote: Location) -> Result<(), Violation> {
+    pub(super) fn on_share(
+        &mut self,
+        rank: Rank,
+        id: TransferId,
+        slot: u8,
+        remote: Location,
+        relay: bool,
+    ) -> Result<(), Violation> {
         self.outgoing(rank, id)?;
         if usize::from(slot) >= CLAIM_SLOTS {
             return Err("it named a claim word that does not exist");
         }
         if self.can_write(rank, id, remote) {
-            self.help(rank, id, slot, remote);
+            self.help(rank, id, slot, remote, relay);
         }
         Ok(())
     }
@@ -98,6 +111,7 @@ impl Protocol {
     }
 
     pub(super) fn on_done(&mut self, rank: Rank, id: TransferId, lease: Option<u16>) -> Result<(), Violation> {
+        self.note_way(rank, id);
         let lease = lease.map(|number| self.peers.at(rank).memory.as_ref()?.lease(number, id));
         let outgoing = self.outgoing(rank, id)?;
         match lease {
@@ -105,11 +119,36 @@ impl Protocol {
             Some(_) => return Err("it borrowed memory that was not on offer"),
             None => {}
         }
-        outgoing.outcome = Some(Ok(()));
-        let len = outgoing.data.len();
-        self.peers.at(rank).stats.sent += len as u64;
-        self.settle_outgoing(rank, id);
+        match outgoing.by_reference {
+            true => self.peers.tell(rank, Frame::Vouch { id }),
+            false => self.delivered(rank, id),
+        }
         Ok(())
+    }
+
+    fn delivered(&mut self, rank: Rank, id: TransferId) {
+        let peer = self.peers.at(rank);
+        if let Some(outgoing) = peer.outgoing.get_mut(&id).filter(|outgoing| outgoing.outcome.is_none()) {
+            outgoing.outcome = Some(Ok(()));
+            peer.stats.sent += outgoing.data.len() as u64;
+            self.settle_outgoing(rank, id);
+        }
+    }
+
+    /// Sends the `Vouch` that is first among the control frames. Its send resolves once it is out of this rank's hands.
+    pub(super) fn transmit_vouch(&mut self, rank: Rank, id: TransferId, link: &mut dyn Link) -> Option<usize> {
+        let peer = self.peers.at(rank);
+        match link.inject(&Frame::Vouch { id }.header(), &[], Some(Ticket(peer.awaited.vacant_key() as u64))) {
+            Submitted::Busy => return None,
+            Submitted::Done => {}
+            Submitted::Later => {
+                peer.awaited.insert(Awaited::Fragment { id, len: 0 });
+                peer.outgoing.entry(id).and_modify(|outgoing| outgoing.in_use += 1);
+            }
+        }
+        peer.control.pop_front();
+        self.delivered(rank, id);
+        Some(0)
     }
 
     pub(super) fn on_refuse(&mut self, rank: Rank, id: TransferId, why: Refusal) -> Result<(), Violation> {
@@ -167,6 +206,10 @@ impl Protocol {
             Some(held) => held.failure = Some((error, queued.data)),
             None => self.fail(queued.op, error, Content::Data(queued.data)),
         }
+    }
+
+    pub fn sends_by_reference(&self, rank: Rank) -> bool {
+        self.peers.get(rank).is_some_and(Peer::sends_by_reference)
     }
 
     /// Ends every send to a rank whose link is gone. If it is `still_reading`, what it was offered is never freed.

@@ -8,6 +8,7 @@ use slab::Slab;
 use super::{
     LinkStats,
     compression::Packer,
+    contest::Contests,
     incoming::Incoming,
     liveness::Vitals,
     outgoing::Outgoing,
@@ -64,14 +65,14 @@ pub struct Peer {
     pub memory: Option<Arc<dyn PeerMemory>>,
     pub stats: LinkStats,
 
-    /// The largest payloads of an eager message and of a fragment. `None` allows no eager message.
+    /// The largest payloads of an eager message, of one from outside the arena, and of a fragment. `None` allows none.
     pub eager_size: Option<usize>,
-    /// The most that settings allow, should the link want more than that for a while.
-    pub longest_eager: Option<usize>,
+    pub heap_eager_size: Option<usize>,
     pub fragment_size: usize,
     /// The largest fragment for a berth, if the link has those, and whether this rank asks for fragments that way.
     pub berth_size: Option<usize>,
     pub opens_berths: bool,
+    pub shortest_by_reference: Option<usize>,
     /// Whether the peer may send compressed bytes, and what compresses those that go to it.
     pub may_compress: bool,
     pub packer: Option<Box<Packer>>,
@@ -105,12 +106,19 @@ pub struct Peer {
     pub claim_slots: u64,
     /// For how many more turns this rank claims nothing of what it receives, so that the peer can [send](super::relay) it.
     pub grace: u16,
+    pub contests: Contests,
+    /// It had the latest long heap message relayed to it.
+    pub asks_for_relays: bool,
 }
 
 impl Peer {
     pub fn has_frames(&self) -> bool {
         let queued = self.control.len() + self.wanted.len() + self.sends.len() + self.streams.len();
         queued > 0 || self.announce_leaving || self.packer.as_ref().is_some_and(|packer| packer.piece.is_some())
+    }
+
+    pub fn sends_by_reference(&self) -> bool {
+        self.outgoing.values().any(|outgoing| outgoing.is_referenced)
     }
 
     /// Whether nothing that has begun involves this peer.
@@ -140,7 +148,7 @@ pub struct Peers {
 impl Drop for Peers {
     fn drop(&mut self) {
         for peer in self.table.iter_mut().flatten() {
-            if peer.incoming.len() + peer.outgoing.len() > 0 && peer.may_touch_memory() {
+            if peer.incoming.len() + peer.outgoing.len() > 0 && peer.may_touch_memory() || peer.sends_by_reference() {
                 mem::forget((mem::take(&mut peer.incoming), mem::take(&mut peer.outgoing)));
             }
         }

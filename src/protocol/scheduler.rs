@@ -17,7 +17,7 @@ use crate::{
     Rank,
     memory::{Access, Span},
     transport::{Berth, Bottleneck, Capabilities, Link, Submitted, Ticket},
-    wire::{Compression, Frame, MAX_HEADER, TransferId, Wish},
+    wire::{Compression, Frame, MAX_HEADER, Role, TransferId, Wish},
 };
 
 /// How many bytes of messages, and again of fragments, one visit gives a link: some tens of µs of copying.
@@ -37,7 +37,7 @@ pub enum Awaited {
     Fragment { id: TransferId, len: usize },
 }
 
-/// Bytes of a transfer that are to go as fragments, or as the one fragment of a berth. With none, a relay is due.
+/// Bytes of a transfer that are to go as fragments, or as the one fragment of a berth.
 #[derive(Clone)]
 pub struct Stream {
     pub id: TransferId,
@@ -45,8 +45,9 @@ pub struct Stream {
     pub berth: Option<Berth>,
 }
 
-/// The length of the first fragment of `range`. It is short if that lets the others begin at multiples of `alignment`.
-fn fragment_len(data: &Span, range: &Range<usize>, longest: usize, alignment: usize) -> usize {
+/// The length of the first fragment of `range`. It is short if that aligns the others as the link likes them.
+fn fragment_len(data: &Span, range: &Range<usize>, longest: usize, link: &dyn Link) -> usize {
+    let (longest, alignment) = (longest.min(link.longest_fragment(data.len())), link.alignment());
     if range.len() <= longest || !data.is_contiguous() || !longest.is_multiple_of(alignment) {
         return range.len().min(longest);
     }
@@ -57,17 +58,19 @@ fn fragment_len(data: &Span, range: &Range<usize>, longest: usize, alignment: us
 impl Protocol {
     /// Chooses the sizes of frames to `rank`, none of which is ever longer than `max_msg_size`.
     pub(super) fn fit_frames(&mut self, rank: Rank, capabilities: Capabilities, terms: Terms) {
-        let Capabilities { inline_size, fragment_size, framing, berths, bottleneck, .. } = capabilities;
+        let Capabilities { inline_size, heap_inline_size, fragment_size, framing, berths, bottleneck, .. } =
+            capabilities;
         let max_msg_size = terms.max_msg_size.min(capabilities.max_msg_size);
         let room = |header| max_msg_size - framing - header;
         let peer = self.peers.at(rank);
         peer.stats.max_msg_size = max_msg_size;
-        peer.longest_eager = self.eager_limit.map(|limit| limit.min(room(MAX_HEADER)));
-        peer.eager_size = peer.longest_eager.map(|longest| longest.min(inline_size));
+        [peer.eager_size, peer.heap_eager_size] = [inline_size, heap_inline_size]
+            .map(|size| self.eager_limit.map(|limit| size.min(limit).min(room(MAX_HEADER))));
         let longest_in_frame = if berths { inline_size.min(fragment_size) } else { fragment_size };
         peer.fragment_size =
             longest_in_frame.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len())) / ALIGNMENT * ALIGNMENT;
         peer.berth_size = berths.then_some(fragment_size.min(max_msg_size));
+        peer.shortest_by_reference = capabilities.shortest_by_reference;
 
         let is_agreed = terms.compression.wish() != Wish::Never && terms.peer_wish != Wish::Never;
         peer.may_compress = is_agreed && bottleneck != Bottleneck::Memory;
@@ -135,6 +138,9 @@ impl Protocol {
             peer.announce_leaving = false;
             peer.control.push_back(Frame::Leaving);
         }
+        if let Some(&Frame::Vouch { id }) = peer.control.front() {
+            return self.transmit_vouch(rank, id, link);
+        }
         peer.control.pop_front_if(|frame| link.inject(&frame.header(), &[], None) != Submitted::Busy).map(|_| 0)
     }
 
@@ -175,17 +181,21 @@ impl Protocol {
         let source = (peer.memory.is_some() && data.is_contiguous()).then(|| locate(&self.arena, data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
         let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
-        if !is_mapped && data.is_contiguous() && peer.inject_if_quicker(link, &envelope, data) {
-            self.succeed(op, Content::Data(queued.data));
-            return Some(len);
+        if !is_mapped && data.is_contiguous() && peer.takes_eagerly_from_heap(len) {
+            return self.transmit_eagerly(rank, link, queued);
         }
         let access = if is_mapped { data.offer_in_place() } else { Access::Copy };
-        if link.inject(&Frame::Offer { envelope, id, len, source, access }.header(), &[], None) == Submitted::Busy {
+        // What lands in a window takes effect at once, before its sender could vouch for it.
+        let by_reference = peer.shortest_by_reference.is_some_and(|shortest| len >= shortest)
+            && !matches!(envelope.role, Role::Request { .. })
+            && data.is_contiguous();
+        let offer = Frame::Offer { envelope, id, len, source, access, by_reference };
+        if link.inject(&offer.header(), &[], None) == Submitted::Busy {
             peer.sends.push_front(queued);
             return None;
         }
         peer.last_transfer = id;
-        peer.outgoing.insert(id, Outgoing::new(op, envelope, queued.data));
+        peer.outgoing.insert(id, Outgoing::new(op, envelope, queued.data, by_reference));
         Some(0)
     }
 
@@ -237,17 +247,11 @@ impl Protocol {
         let Some(outgoing) = peer.outgoing.get_mut(&id).filter(|outgoing| outgoing.outcome.is_none()) else {
             return peer.streams.pop_front().map(|_| 0);
         };
-        if range.is_empty() {
-            peer.streams.pop_front();
-            self.relay_next(rank, id, link);
-            return Some(0);
-        }
-        let is_relayed = outgoing.relay.is_some();
         let may_pack = berth.is_none() && outgoing.data.len() >= SHORTEST_PACKED;
         let packer = peer.packer.as_mut().filter(|packer| may_pack && (packer.is_busy || packer.wants_next()));
         let len = match (berth, &packer) {
             (Some(_), _) => range.len(),
-            (None, None) => fragment_len(&outgoing.data, &range, peer.fragment_size, link.alignment()),
+            (None, None) => fragment_len(&outgoing.data, &range, peer.fragment_size, link),
             (None, Some(packer)) if packer.is_busy => return None,
             (None, Some(_)) => range.len().min(peer.fragment_size).min(LONGEST_PACKED),
         };
@@ -261,8 +265,10 @@ impl Protocol {
         }
         let streams = &mut self.peers.at(rank).streams;
         streams.pop_front();
-        if len < range.len() || is_relayed {
+        if len < range.len() {
             streams.push_back(Stream { id, range: offset + len..range.end, berth: None });
+        } else {
+            self.relay_next(rank, id);
         }
         Some(len)
     }
@@ -278,8 +284,15 @@ impl Protocol {
         let peer = self.peers.at(rank);
         let Piece { id, offset, ref plain, ref packed } = piece;
         let (len, ticket) = (plain.len(), Ticket(peer.awaited.vacant_key() as u64));
+        let (whole, by_reference) = peer.outgoing.get_mut(&id).map_or((0, false), |outgoing| {
+            outgoing.is_referenced = outgoing.by_reference;
+            (outgoing.data.len(), outgoing.by_reference)
+        });
         let submitted = match (berth, packed) {
             (Some(berth), _) => link.submit_to(berth, plain.clone(), ticket),
+            (None, None) if by_reference => {
+                link.submit_by_reference(&Frame::Fragment { id, offset }.header(), plain.clone(), ticket)
+            }
             (None, None) => link.submit(&Frame::Fragment { id, offset }.header(), plain.clone(), ticket),
             (None, Some(packed)) => {
                 link.submit(&Frame::PackedFragment { id, offset, len }.header(), packed.clone(), ticket)
@@ -289,7 +302,6 @@ impl Protocol {
             return Err(piece);
         }
         drop(piece);
-        let whole = peer.outgoing.get(&id).map_or(0, |outgoing| outgoing.data.len());
         if submitted == Submitted::Later {
             peer.awaited.insert(Awaited::Fragment { id, len });
         } else {

@@ -37,6 +37,10 @@ impl Peer {
         self.has_room(len, self.eager_size)
     }
 
+    pub(super) fn takes_eagerly_from_heap(&self, len: usize) -> bool {
+        self.has_room(len, self.heap_eager_size)
+    }
+
     #[inline]
     fn has_room(&self, len: usize, limit: Option<usize>) -> bool {
         limit.is_some_and(|limit| len <= limit) && cost(len) <= self.credit
@@ -57,17 +61,6 @@ impl Peer {
             self.stats.sent += len as u64;
         }
         submitted
-    }
-
-    /// Likewise for a longer message, if the link finds that quicker than an offer.
-    pub(super) fn inject_if_quicker(&mut self, link: &mut dyn Link, envelope: &Envelope, bytes: &[u8]) -> bool {
-        let is_sent = self.has_room(bytes.len(), self.longest_eager)
-            && link.inject_if_quicker(&Frame::eager_header(envelope), bytes);
-        if is_sent {
-            self.credit -= cost(bytes.len());
-            self.stats.sent += bytes.len() as u64;
-        }
-        is_sent
     }
 }
 

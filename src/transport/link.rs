@@ -22,10 +22,14 @@ pub struct Capabilities {
     pub maps_memory: bool,
     /// Whether a rank can copy to and from its peer's heap, by cross-memory attach.
     pub copies_memory: bool,
+    /// The inline size for data outside the arena, if that is larger.
+    pub(crate) heap_inline_size: usize,
     /// The bytes that the link adds to each frame, and that count against `max_msg_size`.
     pub(crate) framing: usize,
     /// Whether a fragment lands in place only in a [`Berth`]. Any other is copied, and is at most `inline_size`.
     pub(crate) berths: bool,
+    /// The shortest transfer whose fragments are better [submitted by reference](Link::submit_by_reference), if any is.
+    pub(crate) shortest_by_reference: Option<usize>,
     pub(crate) bottleneck: Bottleneck,
 }
 
@@ -38,8 +42,10 @@ impl Capabilities {
             fragment_size,
             maps_memory: false,
             copies_memory: false,
+            heap_inline_size: 0,
             framing: 0,
             berths: false,
+            shortest_by_reference: None,
             bottleneck: Bottleneck::Unknown,
         }
     }
@@ -125,18 +131,12 @@ pub trait Link: Send {
         None
     }
 
-    /// Sends a frame by copying it. The payload is at most `inline_size`.
+    /// Sends a frame by copying it. The payload is at most the link's inline size.
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted;
 
-    /// Sends a frame as [`Submitted::Done`], if copying it is quicker just now than its receiver's fetching the payload
-    /// from this process's heap would be. The payload is longer than `inline_size`.
-    fn inject_if_quicker(&mut self, _header: &[u8], _payload: &[u8]) -> bool {
-        false
-    }
-
-    /// Whether, in an exchange of heap messages of `len` bytes, fragments are quicker just now than the kernel's copy.
-    fn relays_quickly(&mut self, _len: usize, _fragment_size: usize) -> bool {
-        false
+    /// The longest fragment that suits a transfer of `len` bytes, if that is less than its `fragment_size`. A multiple of 8.
+    fn longest_fragment(&self, _len: usize) -> usize {
+        usize::MAX
     }
 
     /// It copies a payload quickest from an address that is a multiple of this.
@@ -146,6 +146,14 @@ pub trait Link: Send {
 
     /// Sends a frame, holding its payload until the ticket is completed. The payload may be scattered.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
+
+    /// As `submit`, but the bytes that arrive may be those that the payload's memory holds at any later time.
+    fn submit_by_reference(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        self.submit(header, payload, ticket)
+    }
+
+    /// It is about to close, and memory that was submitted by reference to be reused. No more of that may leave the host.
+    fn retract(&mut self) {}
 
     /// Opens a contiguous berth for one fragment, which is `landed` with `header`. A busy link hands the destination back.
     fn open_berth(&mut self, _header: &[u8], destination: Region) -> Result<Berth, Region> {

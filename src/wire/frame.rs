@@ -111,12 +111,12 @@ wire_enum! {
     pub enum Frame {
         /// A whole small message, paid for with credit.
         0 => Eager { envelope: Envelope },
-        /// A message that will move once it is matched.
-        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, access: Access },
+        /// A message that will move once it is matched. One that goes by reference is received only after its `Vouch`.
+        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, access: Access, by_reference: bool },
         /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
         2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
-        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`.
-        3 => Share { id: TransferId, slot: u8, destination: Location },
+        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to relay them.
+        3 => Share { id: TransferId, slot: u8, destination: Location, relay: bool },
         4 => Fragment { id: TransferId, offset: usize },
         /// The sender has written these bytes straight to the destination.
         5 => Placed { id: TransferId, extent: Extent, mapped: bool },
@@ -159,6 +159,8 @@ wire_enum! {
         27 => Hangup { scope: ScopeId, id: u64 },
         /// A message of one number, outside the link's credit.
         28 => Note { scope: ScopeId, tag: u64, number: u64 },
+        /// The reply to `Done` for a transfer by reference: its memory did not change before that.
+        29 => Vouch { id: TransferId },
     }
 }
 

@@ -27,4 +27,4 @@ pub use self::{
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 5;
+pub const VERSION: u16 = 6;

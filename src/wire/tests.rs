@@ -138,15 +138,28 @@ fn frame() -> impl Strategy<Value = Frame> {
             id(),
             any::<usize>(),
             option::of(location()),
-            select(&[Access::Copy, Access::Read, Access::Write])
+            select(&[Access::Copy, Access::Read, Access::Write]),
+            any::<bool>()
         )
-            .prop_map(|(envelope, id, len, source, access)| Frame::Offer { envelope, id, len, source, access }),
+            .prop_map(|(envelope, id, len, source, access, by_reference)| Frame::Offer {
+                envelope,
+                id,
+                len,
+                source,
+                access,
+                by_reference
+            }),
         (id(), extent(), option::of(location())).prop_map(|(id, extent, destination)| Frame::Request {
             id,
             extent,
             destination
         }),
-        (id(), any::<u8>(), location()).prop_map(|(id, slot, destination)| Frame::Share { id, slot, destination }),
+        (id(), any::<u8>(), location(), any::<bool>()).prop_map(|(id, slot, destination, relay)| Frame::Share {
+            id,
+            slot,
+            destination,
+            relay
+        }),
         (id(), any::<usize>()).prop_map(|(id, offset)| Frame::Fragment { id, offset }),
         (id(), extent(), any::<bool>()).prop_map(|(id, extent, mapped)| Frame::Placed { id, extent, mapped }),
         (id(), any::<Option<u16>>()).prop_map(|(id, lease)| Frame::Done { id, lease }),
@@ -155,6 +168,7 @@ fn frame() -> impl Strategy<Value = Frame> {
         (id(), extent(), any::<u64>()).prop_map(|(id, extent, berth)| Frame::Ready { id, extent, berth }),
         (envelope(), any::<usize>()).prop_map(|(envelope, len)| Frame::PackedEager { envelope, len }),
         (id(), any::<(usize, usize)>()).prop_map(|(id, (offset, len))| Frame::PackedFragment { id, offset, len }),
+        id().prop_map(|id| Frame::Vouch { id }),
         Just(Frame::Mark),
         Just(Frame::Echo),
         Just(Frame::Leaving),
@@ -304,8 +318,8 @@ fn frames_are_their_number_and_then_their_fields_in_order() {
     let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), role };
     let source = Some(Location { address: 8, arena_offset: Some(9) });
     assert_encodes(
-        Frame::Offer { envelope, id: 6, len: 7, source, access: Access::Read },
+        Frame::Offer { envelope, id: 6, len: 7, source, access: Access::Read, by_reference: false },
         "01 0100000000000000 0200000000000000 0300000000000000 04000000 01 02 0500000000000000 \
-         0600000000000000 0700000000000000 01 0800000000000000 01 0900000000000000 01",
+         0600000000000000 0700000000000000 01 0800000000000000 01 0900000000000000 01 00",
     );
 }

@@ -65,6 +65,16 @@ fn a_small_message_is_eager_unless_that_is_switched_off() {
 }
 
 #[test]
+fn a_message_of_64_kib_is_eager_only_from_the_heap() {
+    run(async || {
+        assert_eq!(paths_of(builder("shm"), 64 * KIB, Heap, None).await?.eager, 64 * KIB as u64);
+        assert_eq!(paths_of(builder("shm"), 64 * KIB + 1, Heap, None).await?.eager, 0);
+        assert_eq!(paths_of(builder("shm"), 64 * KIB, Arena, None).await?.lent, 64 * KIB as u64);
+        Ok(())
+    });
+}
+
+#[test]
 fn arena_memory_received_as_data_is_lent() {
     bulk_goes(builder("shm"), Arena, None, |paths| paths.lent);
     bulk_goes(builder("shm").cma(false), Arena, None, |paths| paths.lent);

@@ -9,9 +9,9 @@ use rustix::process::Signal;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::{
-    DEADLINE, MIB_OF_WORDS, assert_words,
-    job::{Job, meet, signal, wait_for_first_bytes},
-    received_from, status_field, within, words,
+    MIB_OF_WORDS, assert_words,
+    job::{Job, meet, signal, stop, wait_for_first_bytes},
+    received_from, status_field, words,
 };
 
 /// Dozens of chunks, and not a whole number of pages.
@@ -43,7 +43,7 @@ pub fn assert_came_by_cma(paths: Paths, bytes: u64) {
 }
 
 /// Makes `calls` fail with `errno` on every thread of this process.
-fn forbid(calls: &[c_long], errno: i32) {
+pub fn forbid(calls: &[c_long], errno: i32) {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
     let (refusal, architecture) = (SeccompAction::Errno(errno as u32), env::consts::ARCH.try_into().unwrap());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, architecture).unwrap();
@@ -57,7 +57,7 @@ fn for_each_refusal(test: impl Fn(&[c_long], i32)) {
     }
 }
 
-/// The senders of each turn. Ranks that send at once may relay through their rings, even where cross-memory attach works.
+/// The senders of each turn.
 type Turns = &'static [&'static [Rank]];
 const IN_TURN: Turns = &[&[0], &[1]];
 const AT_ONCE: Turns = &[&[0, 1]];
@@ -139,8 +139,7 @@ fn a_rank_fetches_its_half_of_an_exchange_while_the_other_is_stopped() {
         let receive =
             async || assert_words(&world.recv_into(other, 0, vec![0u64; LEN]).await.unwrap().0, other, 0, LEN);
         if world.rank() == 0 {
-            let stopped = signal(1, Signal::STOP);
-            assert!(within(DEADLINE, || status_field(&stopped, "State").as_deref() == Some("T")));
+            stop(1);
             receive().await;
             signal(1, Signal::CONT);
             meet("resumed");

@@ -21,6 +21,7 @@ mod programs;
 mod recovery;
 #[path = "../reference/mod.rs"]
 mod reference;
+mod references;
 mod scale;
 mod service;
 mod silence;

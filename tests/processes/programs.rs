@@ -228,10 +228,18 @@ fn bench_with_one_rank_says_how_to_get_two() {
 #[test]
 fn bench_gives_both_figures_of_everything_that_a_service_cares_about() {
     let rows = allhands("shm", &["bench", "--csv", "--service", "16MiB"]).with_status(0).stdout;
-    assert_eq!(rows.lines().count(), 13, "{rows}");
+    assert_eq!(rows.lines().count(), 15, "{rows}");
     for row in rows.lines() {
         let [_, unit, without, with] = Vec::from_iter(row.split(','))[..] else { panic!("{row}") };
-        // A short message may fit memory that the heap had free.
-        assert!([without, with].iter().all(|figure| figure.parse::<f64>().unwrap() > 0.0 || unit == "B"), "{row}");
+        let [without, with] = [without, with].map(|figure| figure.parse::<f64>().unwrap());
+        match unit {
+            // A short message may fit memory that the heap had free.
+            "B" => {}
+            "calls" if row.starts_with("allocations") => {
+                assert!(without.round() == 0.0 && with >= 1.0, "{row}")
+            }
+            "calls" => assert!(without >= 0.0 && with >= 0.0, "{row}"),
+            _ => assert!(without > 0.0 && with > 0.0, "{row}"),
+        }
     }
 }

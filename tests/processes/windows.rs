@@ -10,9 +10,9 @@ use crate::{
     MIB, MIB_OF_WORDS, assert_blames, assert_words,
     footprint::memory,
     hosts::{Network, on_hosts},
-    job::{Job, backend, kill, mark, meet, signal, wait_for_end, wait_for_mark, wait_to_be_killed},
+    job::{Job, backend, kill, mark, meet, signal, stop, wait_for_end, wait_for_mark, wait_to_be_killed},
     reference::windows::{check_atomics, check_sweep},
-    status_field, within, word, words,
+    word, words,
 };
 
 /// A thousand lengths from nothing to 4 MiB, in elements of four bytes, on and beside each power of two.
@@ -48,8 +48,7 @@ fn on_one_host_a_window_works_while_its_owner_is_stopped() {
         let window = world.window::<u64>(MIB_OF_WORDS).await.unwrap();
         meet("made");
         if world.rank() == 0 {
-            let owner = signal(1, Signal::STOP);
-            assert!(within(crate::DEADLINE, || status_field(&owner, "State").as_deref() == Some("T")));
+            stop(1);
             window.put(1, 0, words(0, 0, MIB_OF_WORDS)).await.unwrap();
             assert_words(&window.get(1, 0, MIB_OF_WORDS).await.unwrap(), 0, 0, MIB_OF_WORDS);
             assert_eq!(window.compare_and_swap(1, 3, word(0, 3), 0).await.unwrap(), word(0, 3));

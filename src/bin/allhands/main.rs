@@ -27,6 +27,9 @@ enum Command {
     Info,
     /// Print a new secret, for ALLHANDS_SECRET under another launcher
     Secret,
+    /// The helper by which `bench --service` counts the system calls of its thread
+    #[command(hide = true)]
+    Trace { thread: i32 },
 }
 
 type Outcome = Result<ExitCode, Box<dyn Error>>;
@@ -55,6 +58,7 @@ fn execute(command: Command) -> Outcome {
         Command::Inspect(options) => print(&options.report()?),
         Command::Info => print(&info::report()),
         Command::Secret => print(&allhands::new_secret()?),
+        Command::Trace { thread } => bench::trace(thread),
     }
 }
 

@@ -60,16 +60,28 @@ fn messages_arrive_once_whole_and_in_order_however_receives_are_dropped() {
 }
 
 #[test]
-fn each_byte_of_a_long_exchange_comes_once_whichever_end_moves_it() {
+fn each_byte_of_a_long_message_comes_once_whichever_end_moves_it() {
+    /// The first to be relayed is the fourth.
+    const ROUNDS: usize = 5;
     let mixed = std::cell::Cell::new(0);
-    for_seeds(0..150, |seed| {
+    for_seeds(0..100, |seed| {
         Simulation::new(seed, 2).run(&async |world: Communicator| {
-            let (rank, other, len) = (world.rank(), 1 - world.rank(), 300_001 + 8000 * seed as usize);
-            assert!(world.sendrecv(other, other, 0, pattern(rank, 0, len)).await.unwrap() == pattern(other, 0, len));
-            let paths = world.links()[0].received;
-            assert_eq!(paths.total(), len as u64);
-            mixed.set(mixed.get() + usize::from(paths.fragments > 0 && paths.cma_read + paths.cma_written > 0));
-            world.barrier().await.unwrap();
+            let (rank, other, len) = (world.rank(), 1 - world.rank(), 70_001 + 3000 * seed as usize);
+            let sends = |rank| seed % 3 != rank as u64;
+            let (to, from) = (sends(rank).then_some(other), sends(other).then_some(other));
+            let due = if from.is_some() { len } else { 0 };
+            let mut before = crate::Paths::default();
+            for round in 0..ROUNDS {
+                assert!(
+                    world.sendrecv(to, from, 0, pattern(rank, round, len)).await.unwrap() == pattern(other, round, due)
+                );
+                let paths = world.links()[0].received;
+                let by_cma = paths.cma_read + paths.cma_written > before.cma_read + before.cma_written;
+                assert_eq!(paths.total() - before.total(), due as u64);
+                mixed.set(mixed.get() + usize::from(round > 2 && by_cma && paths.fragments > before.fragments));
+                world.barrier().await.unwrap();
+                before = paths;
+            }
         });
     });
     assert!(mixed.get() > 0 || std::env::var_os("ALLHANDS_TEST_SEED").is_some());

@@ -23,14 +23,34 @@ use crate::{
 /// How many messages a rank can be reading in one peer's memory. Further ones are copied.
 const LEASES: usize = 1024;
 
-const CLAIMS_AT: usize = Lane::LEN;
-const LEASES_AT: usize = CLAIMS_AT + CLAIM_SLOTS * size_of::<u64>();
-const FILE_LEN: usize = LEASES_AT + LEASES * size_of::<u64>();
+/// The words end the lane.
+const LEASES_LEN: usize = LEASES * size_of::<u64>();
+const WORDS_LEN: usize = CLAIM_SLOTS * size_of::<u64>() + LEASES_LEN;
+
+/// The length of a lane's spill area.
+#[derive(Clone, Copy)]
+pub enum Lap {
+    Short,
+    /// Longer than a second-level cache. A line has left the consumer's by the time that it is written again, which is up
+    /// to three times as quick as taking it from there.
+    Long,
+}
+
+impl Lap {
+    fn lane_len(self) -> usize {
+        let spill_len = match self {
+            Self::Short => Lane::WINDOW,
+            Self::Long => 2 << 20,
+        };
+        Lane::SPILL_AT + spill_len + WORDS_LEN
+    }
+}
 
 #[derive(Clone)]
 pub struct Lane {
-    /// Of the mapping, which is `FILE_LEN` long. Knowing both spares every access a look at it.
+    /// Of the mapping. Knowing both spares every access a look at it.
     start: NonNull<u8>,
+    len: usize,
     _mapping: Arc<Mapping>,
 }
 
@@ -40,32 +60,32 @@ unsafe impl Send for Lane {}
 unsafe impl Sync for Lane {}
 
 impl Lane {
-    pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let file = sealed_memfd("allhands link", FILE_LEN)?;
+    pub fn create(lap: Lap) -> io::Result<(Self, OwnedFd)> {
+        let file = sealed_memfd("allhands link", lap.lane_len())?;
         Ok((Self::map(&file)?, file))
     }
 
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let mapping = Mapping::new(file)?;
-        if mapping.len() == FILE_LEN {
-            Ok(Self { start: mapping.start(), _mapping: Arc::new(mapping) })
+        if [Lap::Short, Lap::Long].map(Lap::lane_len).contains(&mapping.len()) {
+            Ok(Self { start: mapping.start(), len: mapping.len(), _mapping: Arc::new(mapping) })
         } else {
             Err(corrupt("its ring has the wrong size"))
         }
     }
 
     pub fn claims(&self) -> &[AtomicU64; CLAIM_SLOTS] {
-        self.words(CLAIMS_AT)
+        self.words(self.len - WORDS_LEN)
     }
 
     /// Each holds the id of the transfer that it leases, or zero.
     pub fn leases(&self) -> &[AtomicU64; LEASES] {
-        self.words(LEASES_AT)
+        self.words(self.len - LEASES_LEN)
     }
 
     #[inline]
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= FILE_LEN && len <= FILE_LEN - offset, "offsets are computed from checked lengths");
+        assert!(offset <= self.len && len <= self.len - offset, "offsets are computed from checked lengths");
         // SAFETY: the offset is within the mapping.
         unsafe { self.start.as_ptr().add(offset) }
     }
@@ -79,9 +99,14 @@ impl Lane {
 }
 
 impl Memory for Lane {
-    // Enough that a sender seldom waits, while both rings of a link stay within a core's second-level cache.
+    // Enough that a sender seldom waits.
     const SLOTS: usize = 256;
-    const SPILL: usize = 256 << 10;
+    const WINDOW: usize = 256 << 10;
+
+    #[inline]
+    fn spill_len(&self) -> usize {
+        self.len - Self::SPILL_AT - WORDS_LEN
+    }
 
     #[inline]
     fn load(&self, offset: usize, order: Ordering) -> u64 {

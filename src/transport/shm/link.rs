@@ -4,7 +4,6 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, atomic::Ordering},
-    time::Instant,
 };
 
 use rustix::{
@@ -19,12 +18,14 @@ use super::{
     neighbour::Neighbour,
     ring::{CACHE_LINE, Consumer, Memory, Producer},
     scribe::{self, Scribe},
-    shortcut::Shortcut,
 };
 use crate::{
     memory::{Span, View},
     transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up},
 };
+
+/// Any shorter, and the frames cost more than the overlap saves.
+const SHORTEST_FRAGMENT: usize = 16 << 10;
 
 const DOORBELL: u8 = 0;
 /// The link is closed, though the stream may go on for as long as its sender holds borrowed data.
@@ -36,7 +37,6 @@ pub struct ShmLink {
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
     scribe: Scribe,
-    shortcut: Shortcut,
     closed_by_peer: bool,
 }
 
@@ -48,7 +48,6 @@ impl ShmLink {
             neighbour: Arc::new(neighbour),
             _guard: guard,
             scribe: Scribe::default(),
-            shortcut: Shortcut::default(),
             closed_by_peer: false,
         }
     }
@@ -91,17 +90,9 @@ impl Link for ShmLink {
         self.push(header, &payload.into())
     }
 
-    fn inject_if_quicker(&mut self, header: &[u8], payload: &[u8]) -> bool {
-        let Some(began) = self.shortcut.is_open(payload.len()).then(Instant::now) else { return false };
-        let is_sent = self.inject(header, payload, None) == Submitted::Done;
-        if is_sent {
-            self.shortcut.record(payload.len(), began.elapsed());
-        }
-        is_sent
-    }
-
-    fn relays_quickly(&mut self, len: usize, fragment_size: usize) -> bool {
-        fragment_size >= scribe::LONG && self.scribe.relays_quickly(len)
+    /// The receiver empties one part of the ring while the sender fills the next.
+    fn longest_fragment(&self, len: usize) -> usize {
+        (len / 4).max(1).next_multiple_of(SHORTEST_FRAGMENT)
     }
 
     fn alignment(&self) -> usize {
@@ -121,7 +112,7 @@ impl Link for ShmLink {
     }
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
-        let moved = self.consumer.drain(Lane::SPILL, |header, payload| inbox.frame(header, payload))?;
+        let moved = self.consumer.drain(Lane::WINDOW, |header, payload| inbox.frame(header, payload))?;
         if moved > 0 && self.consumer.must_wake() {
             self.signal(DOORBELL);
         }

@@ -12,19 +12,25 @@ mod ring;
 mod ring_model;
 mod scribe;
 mod setup;
-mod shortcut;
 
 use std::{
     ffi::OsStr,
     io,
     os::unix::ffi::OsStrExt,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
 };
 
 use async_trait::async_trait;
 use tokio::net::{UnixListener, UnixStream};
 
-use self::{lane::Lane, ring::Memory, setup::ShmConnection};
+use self::{
+    lane::{Lane, Lap},
+    ring::Memory,
+    setup::ShmConnection,
+};
 use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, random};
 use crate::memory::Arena;
 
@@ -32,16 +38,26 @@ pub const NAME: &str = "shm";
 
 /// Above this, one direct copy can beat two through the ring, even with the round trip of an offer.
 const INLINE_SIZE: usize = 16 << 10;
-/// Small enough that the receiver empties one part of the ring while the sender fills the next.
-const FRAGMENT_SIZE: usize = 32 << 10;
+/// The same where that copy would be the kernel's.
+const HEAP_INLINE_SIZE: usize = 64 << 10;
+/// A quarter of the ring's window.
+const FRAGMENT_SIZE: usize = 64 << 10;
+/// How many of a rank's links get a [long lap](Lap::Long), which bounds their memory. Its first links are to its neighbours.
+const LONG_LAPS: usize = 8;
 
 fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
     let frames = Capabilities::new(Lane::MAX_PAYLOAD, INLINE_SIZE, FRAGMENT_SIZE);
-    Capabilities { maps_memory, copies_memory, bottleneck: Bottleneck::Memory, ..frames }
+    Capabilities {
+        maps_memory,
+        copies_memory,
+        heap_inline_size: HEAP_INLINE_SIZE,
+        bottleneck: Bottleneck::Memory,
+        ..frames
+    }
 }
 
 pub fn probe() -> io::Result<Capabilities> {
-    Lane::create()?;
+    Lane::create(Lap::Short)?;
     let cma = cma::attach_to_self(&cma::Guard::new()?);
     Ok(capabilities(true, cma.allows(Direction::In)))
 }
@@ -52,6 +68,13 @@ struct Resources {
     arena: Arc<Arena>,
     cma: bool,
     cma_failure_reported: Arc<AtomicBool>,
+    lanes_made: Arc<AtomicUsize>,
+}
+
+impl Resources {
+    fn next_lap(&self) -> Lap {
+        if self.lanes_made.fetch_add(1, Ordering::Relaxed) < LONG_LAPS { Lap::Long } else { Lap::Short }
+    }
 }
 
 pub struct Shm {
@@ -64,10 +87,14 @@ pub struct Shm {
 impl Shm {
     pub fn open(options: &Options) -> io::Result<Self> {
         // Better to know now than at each link that this host allows no rings.
-        Lane::create()?;
+        Lane::create(Lap::Short)?;
         let address = format!("\0allhands-{:032x}", u128::from_le_bytes(random()?)).into_bytes();
-        let resources =
-            Resources { arena: options.arena.clone(), cma: options.cma, cma_failure_reported: Arc::default() };
+        let resources = Resources {
+            arena: options.arena.clone(),
+            cma: options.cma,
+            cma_failure_reported: Arc::default(),
+            lanes_made: Arc::default(),
+        };
         Ok(Self { listener: UnixListener::bind(OsStr::from_bytes(&address))?, address, resources })
     }
 

@@ -30,13 +30,17 @@ const FIRST_SLOT: usize = 3 * SLOT;
 
 /// The memory of a ring, addressed by offset and zeroed at first. Tests put a model of it under loom.
 pub trait Memory {
-    /// Powers of two.
+    /// A power of two.
     const SLOTS: usize;
-    const SPILL: usize;
+    /// The most spill bytes that are under way, and so ahead of a new frame.
+    const WINDOW: usize;
 
-    const LEN: usize = FIRST_SLOT + Self::SLOTS * SLOT + Self::SPILL;
-    /// Half of the spill area fits an empty one wherever its position stands.
-    const MAX_PAYLOAD: usize = Self::SPILL / 2;
+    const SPILL_AT: usize = FIRST_SLOT + Self::SLOTS * SLOT;
+    /// Half of the window fits an empty ring wherever its position stands.
+    const MAX_PAYLOAD: usize = Self::WINDOW / 2;
+
+    /// The length of the spill area: a power of two, and at least the window.
+    fn spill_len(&self) -> usize;
 
     fn load(&self, offset: usize, order: Ordering) -> u64;
     fn store(&self, offset: usize, value: u64, order: Ordering);
@@ -77,16 +81,17 @@ impl Position {
 
     /// The offset of the payload of the frame at this position, and the position after that frame.
     #[inline]
-    fn place<M: Memory>(self, header: usize, payload: usize) -> (usize, Self) {
+    fn place<M: Memory>(self, memory: &M, header: usize, payload: usize) -> (usize, Self) {
         let next = Self { frames: self.frames + 1, ..self };
         if STAMP + header + payload <= SLOT {
             return (self.slot::<M>() + STAMP + header, next);
         }
-        let area = M::SPILL as u64;
-        let wraps = self.spill % area + payload as u64 > area;
+        let area = memory.spill_len() as u64;
+        let within = |position: u64| position & (area - 1);
+        let wraps = within(self.spill) + payload as u64 > area;
         let start = if wraps { self.spill.next_multiple_of(area) } else { self.spill };
         let spill = start + payload.next_multiple_of(CACHE_LINE) as u64;
-        (M::LEN - M::SPILL + (start % area) as usize, Self { spill, ..next })
+        (M::SPILL_AT + within(start) as usize, Self { spill, ..next })
     }
 }
 
@@ -129,7 +134,7 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn push(&mut self, header: &[u8], len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         assert!(header.len() <= SLOT - STAMP && len <= M::MAX_PAYLOAD);
-        let (offset, next) = self.at.place::<M>(header.len(), len);
+        let (offset, next) = self.at.place(&self.memory, header.len(), len);
         if !self.reaches(next) {
             self.refused = Some(next);
             return false;
@@ -153,7 +158,7 @@ impl<M: Memory> Producer<M> {
         // The consumer is watching the very next slot, and would take that straight back.
         self.memory.prefetch(Position { frames: self.at.frames + SLOTS_AHEAD, ..self.at }.slot::<M>(), true);
         if STAMP + header + payload > SLOT {
-            prefetch_payload(&self.memory, self.at.place::<M>(header, payload).0, payload, true);
+            prefetch_payload(&self.memory, self.at.place(&self.memory, header, payload).0, payload, true);
         }
     }
 
@@ -162,7 +167,7 @@ impl<M: Memory> Producer<M> {
     fn reaches(&mut self, end: Position) -> bool {
         let fits = |consumed: Position| {
             end.frames.wrapping_sub(consumed.frames) <= M::SLOTS as u64
-                && end.spill.wrapping_sub(consumed.spill) <= M::SPILL as u64
+                && end.spill.wrapping_sub(consumed.spill) <= M::WINDOW as u64
         };
         if !fits(self.consumed) {
             // Acquire "room".
@@ -219,7 +224,7 @@ impl<M: Memory> Consumer<M> {
             if header > SLOT - STAMP || payload > M::MAX_PAYLOAD {
                 return Err(corrupt("it wrote a frame longer than its ring allows"));
             }
-            let (offset, next) = self.at.place::<M>(header, payload);
+            let (offset, next) = self.at.place(&self.memory, header, payload);
             let slot = self.at.slot::<M>();
             // It arrives while the header is matched.
             prefetch_payload(&self.memory, offset, payload, false);

@@ -10,7 +10,7 @@ use loom::{
 };
 
 use super::{
-    lane::Lane,
+    lane::{Lane, Lap},
     ring::{Consumer, Memory, Producer, SLOT},
 };
 use crate::transport::Flow;
@@ -29,9 +29,11 @@ struct Cells {
 }
 
 impl Model {
+    const LEN: usize = Self::SPILL_AT + Self::WINDOW;
+
     fn new() -> Self {
         // The second counter is the only word that does not begin a slot's worth of bytes.
-        let offsets = (0..Self::LEN - Self::SPILL).step_by(SLOT).chain([size_of::<u64>()]);
+        let offsets = (0..Self::SPILL_AT).step_by(SLOT).chain([size_of::<u64>()]);
         Self(Rc::new(Cells {
             words: offsets.map(|offset| (offset, AtomicU64::new(0))).collect(),
             bytes: UnsafeCell::new([0; Self::LEN]),
@@ -51,7 +53,11 @@ impl Model {
 
 impl Memory for Model {
     const SLOTS: usize = 2;
-    const SPILL: usize = 4 * LINE;
+    const WINDOW: usize = 4 * LINE;
+
+    fn spill_len(&self) -> usize {
+        Self::WINDOW
+    }
 
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         self.0.words[&offset].load(order)
@@ -265,13 +271,13 @@ fn ends_that_sleep_whenever_they_can_still_pass_every_frame() {
     });
 }
 
-fn lane() -> Lane {
-    Lane::create().unwrap().0
+fn lane(lap: Lap) -> Lane {
+    Lane::create(lap).unwrap().0
 }
 
 #[test]
 fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
-    let (mut sender, mut receiver) = ends(lane(), &[(9, Lane::MAX_PAYLOAD); 3]);
+    let (mut sender, mut receiver) = ends(lane(Lap::Long), &[(9, Lane::MAX_PAYLOAD); 3]);
     sender.fill();
     assert!(!sender.is_finished() && sender.end.push(&[0], 0, |_| ()));
     assert!(sender.end.try_sleep());
@@ -281,9 +287,9 @@ fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
 
 #[test]
 fn a_stamp_with_impossible_lengths_is_an_error() {
-    let first_slot = Lane::LEN - Lane::SPILL - Lane::SLOTS * SLOT;
+    let first_slot = Lane::SPILL_AT - Lane::SLOTS * SLOT;
     for (header, payload) in [(121, 0), (0xff, 0), (1, Lane::MAX_PAYLOAD as u64 + 1), (1, 0xff_ffff)] {
-        let lane = lane();
+        let lane = lane(Lap::Short);
         lane.store(first_slot, 1 << 32 | header << 24 | payload, Ordering::Release);
         let outcome = Consumer::new(lane).drain(usize::MAX, |_, _| panic!("a corrupt frame was delivered"));
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::InvalidData);
@@ -294,10 +300,11 @@ fn a_stamp_with_impossible_lengths_is_an_error() {
 fn frames_of_random_sizes_arrive_whole_and_in_order_over_many_laps() {
     let mut random = fastrand::Rng::with_seed(1);
     // From runs that fill the slots first to runs that fill the spill area first.
-    for longest in [SLOT, 4 << 10, Lane::MAX_PAYLOAD] {
+    let longests = [SLOT, 4 << 10, Lane::MAX_PAYLOAD];
+    for (lap, longest) in [Lap::Short, Lap::Long].into_iter().flat_map(|lap| longests.map(|longest| (lap, longest))) {
         let mut shape = || (random.usize(0..=120), random.usize(0..=longest + longest / 8).min(longest));
         let shapes = Vec::from_iter((0..10 * Lane::SLOTS).map(|_| shape()));
-        let (mut sender, mut receiver) = ends(lane(), &shapes);
+        let (mut sender, mut receiver) = ends(lane(lap), &shapes);
         while !receiver.is_finished() {
             sender.fill();
             assert!(receiver.drain(random.usize(1..=64 * longest)), "an empty ring refused frame {}", sender.done);

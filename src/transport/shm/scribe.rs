@@ -4,10 +4,7 @@
 //! quickly. Between others that is five times as slow as writing past the caches, and a virtual machine moves between
 //! the two cases. So it is measured.
 
-use std::{
-    mem,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use crate::memory::{View, copy_past_caches};
 
@@ -20,38 +17,16 @@ const SLOW_IN_A_ROW: u8 = 2;
 /// While it is far, this much of every so many payloads tests whether it still is.
 const SAMPLE: usize = 4 << 10;
 const SAMPLED_ONE_IN: u8 = 32;
-/// Below this speed, two copies through the ring are no quicker than one by the kernel.
-const SLOWEST_RELAYED_BYTES_PER_NS: usize = 8;
-/// The bytes that then go the other way before the ring is tried again: enough that a try costs about one percent.
-const REST: usize = 128 << 20;
 
 #[derive(Default)]
 pub struct Scribe {
     slow: u8,
     unsampled: u8,
-    /// How many more payloads were too slow to relay than were not, since that was last asked.
-    lag: i8,
-    resting: usize,
 }
 
 impl Scribe {
     pub fn is_far(&self) -> bool {
         self.slow == SLOW_IN_A_ROW
-    }
-
-    /// Whether the next chunk of a transfer of `len` bytes should go through the ring. If not, none of the rest does.
-    pub fn relays_quickly(&mut self, len: usize) -> bool {
-        if self.resting == 0 && (self.is_far() || mem::take(&mut self.lag) > 0) {
-            self.resting = REST;
-        }
-        if self.resting == 0 {
-            return true;
-        }
-        self.resting = self.resting.saturating_sub(len);
-        if self.resting == 0 {
-            *self = Self::default();
-        }
-        false
     }
 
     /// The two are equally long, and at least [`LONG`].
@@ -79,9 +54,7 @@ impl Scribe {
     }
 
     fn record(&mut self, len: usize, time: Duration) {
-        let is_below = |speed: usize| time > Duration::from_nanos((len / speed) as u64);
-        let is_slow = is_below(SLOWEST_BYTES_PER_NS);
-        self.lag = self.lag.saturating_add(if is_below(SLOWEST_RELAYED_BYTES_PER_NS) { 1 } else { -1 });
+        let is_slow = time > Duration::from_nanos((len / SLOWEST_BYTES_PER_NS) as u64);
         self.slow = if is_slow { SLOW_IN_A_ROW.min(self.slow + 1) } else { 0 };
     }
 }
@@ -117,24 +90,6 @@ mod tests {
     }
 
     #[test]
-    fn it_relays_while_most_payloads_are_quick_and_else_tries_only_now_and_then() {
-        let relayed_of_100 = |nanoseconds: [u64; 3]| {
-            let mut scribe = Scribe::default();
-            let transfer = |_: &u32| {
-                let relays = scribe.relays_quickly(REST / 9);
-                nanoseconds.iter().filter(|_| relays).for_each(|&time| scribe.record(LONG, Duration::from_nanos(time)));
-                relays
-            };
-            (0..100).filter(transfer).count()
-        };
-        let (quick, middling, slow) = (500, 1500, 9000);
-        assert_eq!(
-            [[quick; 3], [quick, slow, quick], [middling; 3], [slow; 3]].map(relayed_of_100),
-            [100, 100, 10, 10]
-        );
-    }
-
-    #[test]
     fn each_way_of_writing_gives_the_same_bytes() {
         fn view<P: Payload>(payload: &P) -> View<'_> {
             P::view(payload).unwrap()
@@ -144,7 +99,7 @@ mod tests {
         for payload in [View::from(&bytes[3..]), view(&strided)] {
             for (slow, unsampled) in [(0, 0), (SLOW_IN_A_ROW, 0), (SLOW_IN_A_ROW, SAMPLED_ONE_IN - 1)] {
                 let mut place = vec![0; payload.len()];
-                Scribe { slow, unsampled, ..Scribe::default() }.write(&payload, &mut place);
+                Scribe { slow, unsampled }.write(&payload, &mut place);
                 assert!(place == payload.to_vec());
             }
         }

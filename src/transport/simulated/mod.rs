@@ -68,7 +68,8 @@ impl Cable {
         );
         let (copies_memory, framing) = (pick(&[0, 1]) == 1, pick(&[0, 13]));
         let berths = frames.inline_size > 0 && pick(&[0, 1]) == 1;
-        let capabilities = Capabilities { copies_memory, framing, berths, ..frames };
+        let shortest_by_reference = (!copies_memory && pick(&[0, 1]) == 1).then(|| pick(&[1, 5000]));
+        let capabilities = Capabilities { copies_memory, framing, berths, shortest_by_reference, ..frames };
         let depth = pick(&[1, 4, 1000]);
         Self { random, capabilities, depth, corrupts: None, lanes: Default::default(), is_severed: false, trace: 0 }
     }
@@ -160,10 +161,6 @@ impl Link for End {
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
         assert!(payload.len() <= self.capabilities().inline_size, "an injected payload is over inline_size");
         lock(&self.cable).take(self.end, header, Span::copy_of(payload), ticket, true)
-    }
-
-    fn relays_quickly(&mut self, _: usize, _: usize) -> bool {
-        lock(&self.cable).random.u8(..4) > 0
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {

@@ -2,7 +2,9 @@
 //!
 //! A frame travels as a five-byte prefix with its two lengths, then its header, then its payload.
 
+mod plain;
 mod reader;
+mod splice;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "tls")]
@@ -13,6 +15,7 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     os::fd::{AsFd, BorrowedFd},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -21,7 +24,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;
-use self::{reader::Reader, writer::Writer};
+use self::{plain::Plain, reader::Reader, writer::Writer};
 use super::{
     Bottleneck, Capabilities, Connection, Inbox, Link, Options, Polling, Sleep, Submitted, Ticket, Transport, corrupt,
 };
@@ -42,6 +45,8 @@ const MOST_UNSENT: u32 = 256 << 10;
 const INLINE_SIZE: usize = 128 << 10;
 /// One write of this takes about 100 µs, which is how long a small message may have to wait.
 const FRAGMENT_SIZE: usize = 512 << 10;
+/// Sending by reference saves a copy, and costs a round trip: within a host, and across a network.
+const SHORTEST_BY_REFERENCE: [usize; 2] = [1 << 20, 4 << 20];
 const CAPABILITIES: Capabilities = Capabilities::new(u32::MAX as usize, INLINE_SIZE, FRAGMENT_SIZE);
 
 pub fn probe() -> io::Result<Capabilities> {
@@ -150,7 +155,7 @@ impl Transport for Tcp {
 #[async_trait]
 impl Connection for TcpStream {
     async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
-        link_over(*self, |socket| socket)
+        link_over(*self, Plain::new)
     }
 }
 
@@ -168,26 +173,15 @@ fn link_over<P: Pipe>(stream: TcpStream, pipe: impl FnOnce(Socket) -> P) -> io::
 
 /// The way of a link's bytes to and from its socket.
 trait Pipe: writer::Sink + Send + 'static {
+    const TAKES_REFERENCES: bool = false;
+
     fn socket(&self) -> &Socket;
 
     /// Passes what has arrived through `reader`. Returns the bytes that moved.
     fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize>;
-}
 
-impl Pipe for Socket {
-    fn socket(&self) -> &Socket {
-        self
-    }
-
-    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize> {
-        reader.poll(self, inbox)
-    }
-}
-
-impl writer::Sink for Socket {
-    fn write(&mut self, slices: &[io::IoSlice]) -> io::Result<usize> {
-        send_quietly(self, slices)
-    }
+    /// The link is going to sleep.
+    fn rest(&mut self) {}
 }
 
 /// Writes without raising SIGPIPE, which a program may not be ignoring.
@@ -207,7 +201,9 @@ struct TcpLink<P> {
 
 impl<P: Pipe> Link for TcpLink<P> {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { bottleneck: self.bottleneck, ..CAPABILITIES }
+        let shortest = SHORTEST_BY_REFERENCE[usize::from(self.bottleneck != Bottleneck::Processor)];
+        let shortest_by_reference = P::TAKES_REFERENCES.then_some(shortest);
+        Capabilities { bottleneck: self.bottleneck, shortest_by_reference, ..CAPABILITIES }
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
@@ -215,7 +211,16 @@ impl<P: Pipe> Link for TcpLink<P> {
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
-        self.writer.submit(header, payload, ticket)
+        self.writer.submit(header, payload, ticket, false)
+    }
+
+    fn submit_by_reference(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        self.writer.submit(header, payload, ticket, true)
+    }
+
+    fn retract(&mut self) {
+        // Closing then resets the connection, and drops what is unsent. It fails only if that has happened already.
+        let _ = self.pipe.socket().set_linger(Some(Duration::ZERO));
     }
 
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
@@ -240,6 +245,7 @@ impl<P: Pipe> Link for TcpLink<P> {
     }
 
     fn arm(&mut self) -> Sleep {
+        self.pipe.rest();
         if self.writer.is_flushed() { Sleep::UntilReadable } else { Sleep::UntilReadableOrWritable }
     }
 }

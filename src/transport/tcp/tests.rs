@@ -197,7 +197,7 @@ fn write_in_steps(frames: &[Frame], step: usize) {
     for (number, (header, payload)) in (0..).zip(frames) {
         ends.push(ends.last().unwrap_or(&0) + PREFIX + header.len() + payload.len());
         let outcome = match header[0] {
-            PLACED => writer.submit(header, Span::copy_of(payload), Ticket(number)),
+            PLACED => writer.submit(header, Span::copy_of(payload), Ticket(number), true),
             _ => writer.inject(&mut stream, header, payload, Some(Ticket(number))),
         };
         assert_ne!(outcome, Submitted::Busy);
@@ -235,6 +235,13 @@ fn more_chunks_than_one_write_has_vectors_go_out_in_order() {
 }
 
 #[test]
+fn a_payload_by_reference_keeps_its_place_among_copied_frames() {
+    let frames =
+        [frame(PLACED, 17, 70_000), frame(UNPLACED, 9, 20), frame(PLACED, 17, 80_000), frame(PLACED, 17, 5000)];
+    [7, 22, 70_022, 70_023, usize::MAX].into_iter().for_each(|step| write_in_steps(&frames, step));
+}
+
+#[test]
 fn a_frame_injected_during_a_partial_write_follows_it() {
     let frames = [frame(UNPLACED, 9, 20), frame(UNPLACED, 9, 21)];
     let (mut writer, mut stream, mut log) = (Writer::default(), Outgoing::with_room(3), Log::default());
@@ -252,8 +259,8 @@ fn a_frame_injected_during_a_partial_write_follows_it() {
 fn a_blocked_stream_refuses_fragments_before_it_refuses_small_frames() {
     let (mut writer, mut stream) = (Writer::default(), Outgoing::with_room(0));
     let fragment = Span::copy_of(&vec![0; CAPABILITIES.fragment_size]);
-    assert_eq!(writer.submit(&[PLACED], fragment.clone(), Ticket(0)), Submitted::Later);
-    assert_eq!(writer.submit(&[PLACED], fragment, Ticket(1)), Submitted::Busy);
+    assert_eq!(writer.submit(&[PLACED], fragment.clone(), Ticket(0), false), Submitted::Later);
+    assert_eq!(writer.submit(&[PLACED], fragment, Ticket(1), false), Submitted::Busy);
     let refused = (0..STEPS).position(|_| writer.inject(&mut stream, &[UNPLACED], &[0; 1000], None) == Submitted::Busy);
     assert!(refused.is_some_and(|accepted| accepted > 0));
 }

@@ -22,23 +22,36 @@ const CHEAP_COPY: usize = 4 << 10;
 const CHUNK: usize = 64 << 10;
 /// Frames that follow a write this closely, with no poll between, are a burst: they go together at the next flush.
 const BURST: Duration = Duration::from_micros(20);
+/// A shorter run costs less to copy than the system calls that pass its pages on.
+const SHORTEST_REFERENCE: usize = 64 << 10;
 const VECTORS_PER_WRITE: usize = 64;
 
 pub trait Sink {
     /// What is not written is offered again first, so a sink may begin on more than it reports.
     fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize>;
+
+    /// Likewise, where more follows at once.
+    fn write_before_more(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        self.write(slices)
+    }
+
+    /// Likewise, for bytes that the kernel may read at any later time.
+    fn write_by_reference(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write(&[IoSlice::new(bytes)])
+    }
 }
 
 enum Chunk {
     Copied(Vec<u8>),
     Shared(Span),
+    Referenced(Span),
 }
 
 impl Chunk {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Copied(bytes) => bytes,
-            Self::Shared(span) => span,
+            Self::Shared(span) | Self::Referenced(span) => span,
         }
     }
 }
@@ -72,7 +85,7 @@ impl Writer {
         let parts = [&prefix(header, payload.len()), header, payload];
         let mut skip = 0;
         if self.chunks.is_empty() && (payload.len() > CHEAP_COPY || !self.in_burst()) {
-            skip = self.write(sink, &parts.map(IoSlice::new));
+            skip = self.write(|| sink.write(&parts.map(IoSlice::new)));
             self.burst_began = Some(Instant::now());
             if skip == PREFIX + header.len() + payload.len() {
                 return Submitted::Done;
@@ -87,18 +100,18 @@ impl Writer {
         Submitted::Later
     }
 
-    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket, by_reference: bool) -> Submitted {
         if self.backlog() > FRAGMENT_BACKLOG {
             return Submitted::Busy;
         }
         self.copy(&prefix(header, payload.len()));
         self.copy(header);
         if payload.run_len() < SHORTEST_VECTOR {
-            self.share(payload.packed());
+            self.share(payload.packed(), false);
         } else {
             let mut at = 0;
             for run in payload.view().runs(0, usize::MAX) {
-                self.share(payload.slice(at..at + run.len()));
+                self.share(payload.slice(at..at + run.len()), by_reference);
                 at += run.len();
             }
         }
@@ -110,14 +123,11 @@ impl Writer {
         if self.chunks.is_empty() {
             return 0;
         }
-        let mut slices = [IoSlice::new(&[]); VECTORS_PER_WRITE];
-        let chunks = std::mem::take(&mut self.chunks);
-        for (index, (slice, chunk)) in slices.iter_mut().zip(&chunks).enumerate() {
-            *slice = IoSlice::new(&chunk.bytes()[if index == 0 { self.cursor } else { 0 }..]);
+        let mut written = self.write_front(sink);
+        // The header of a frame goes before its payload, in a call of its own.
+        if self.cursor == 0 && matches!(self.chunks.front(), Some(Chunk::Referenced(_))) {
+            written += self.write_front(sink);
         }
-        let written = self.write(sink, &slices[..chunks.len().min(VECTORS_PER_WRITE)]);
-        self.chunks = chunks;
-        self.advance(written);
         while let Some((_, ticket)) = self.tickets.pop_front_if(|(end, _)| *end <= self.written) {
             inbox.completed(ticket);
         }
@@ -141,11 +151,29 @@ impl Writer {
         (self.queued - self.written) as usize
     }
 
-    fn write(&mut self, sink: &mut impl Sink, slices: &[IoSlice]) -> usize {
+    /// Writes the first chunk by reference, or else the chunks before the next such.
+    fn write_front(&mut self, sink: &mut impl Sink) -> usize {
+        let chunks = std::mem::take(&mut self.chunks);
+        let reference = chunks.iter().take(VECTORS_PER_WRITE).position(|chunk| matches!(chunk, Chunk::Referenced(_)));
+        let mut slices = [IoSlice::new(&[]); VECTORS_PER_WRITE];
+        for (index, (slice, chunk)) in slices.iter_mut().zip(&chunks).enumerate() {
+            *slice = IoSlice::new(&chunk.bytes()[if index == 0 { self.cursor } else { 0 }..]);
+        }
+        let written = self.write(|| match reference {
+            Some(0) => sink.write_by_reference(&slices[0]),
+            Some(count) => sink.write_before_more(&slices[..count]),
+            None => sink.write(&slices[..chunks.len().min(VECTORS_PER_WRITE)]),
+        });
+        self.chunks = chunks;
+        self.advance(written);
+        written
+    }
+
+    fn write(&mut self, write: impl FnOnce() -> io::Result<usize>) -> usize {
         if self.failed {
             return 0;
         }
-        sink.write(slices).unwrap_or_else(|error| {
+        write().unwrap_or_else(|error| {
             // Short of buffers, the kernel leaves the connection as it was.
             self.failed =
                 !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM));
@@ -153,12 +181,13 @@ impl Writer {
         })
     }
 
-    fn share(&mut self, run: Span) {
+    fn share(&mut self, run: Span, by_reference: bool) {
         if run.len() < SHORTEST_VECTOR {
             return self.copy(&run);
         }
         self.queued += run.len() as u64;
-        self.chunks.push_back(Chunk::Shared(run));
+        let is_referenced = by_reference && run.len() >= SHORTEST_REFERENCE;
+        self.chunks.push_back(if is_referenced { Chunk::Referenced(run) } else { Chunk::Shared(run) });
     }
 
     fn copy(&mut self, bytes: &[u8]) {

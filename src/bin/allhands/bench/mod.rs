@@ -15,6 +15,7 @@ use allhands::Communicator;
 use bytesize::ByteSize;
 use clap::ValueEnum;
 
+pub use self::service::trace;
 use self::{
     case::{Op, Selection},
     one_sided::OneSided,

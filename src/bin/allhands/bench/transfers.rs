@@ -98,6 +98,11 @@ impl Transfers {
         Ok(Self { world: world.clone(), buffers, contents: Contents::new(case), sources, targets })
     }
 
+    /// The same, with results taken as `Data` whatever the buffers.
+    pub fn receiving_data(self) -> Self {
+        Self { targets: Vec::new(), ..self }
+    }
+
     fn new_buffer(&mut self) -> Result<Buffer> {
         let mut buffer = self.world.alloc(self.contents.case.bytes)?;
         self.contents.write(self.world.rank(), &mut buffer);

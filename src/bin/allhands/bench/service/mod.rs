@@ -1,14 +1,17 @@
 //! `allhands bench --service`: what messaging costs the rest of a service, and what the rest costs messaging.
 
 mod bystanders;
+mod frugality;
 mod growth;
 mod responsiveness;
 mod streams;
+mod tracer;
 
 use std::io::{self, Write};
 
 use allhands::Communicator;
 
+pub use self::tracer::trace;
 use super::Result;
 
 /// One figure, without and with some load.
@@ -43,6 +46,7 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
     rows.extend(responsiveness::rows(world, bulk).await?);
     rows.extend(bystanders::rows(world).await?);
     rows.extend(streams::rows(world, bulk).await?);
+    rows.extend(frugality::rows(world).await?);
     if world.rank() != 0 {
         return Ok(());
     }
@@ -53,7 +57,11 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
     for Row { name, unit, without, with } in rows {
         match csv {
             true => writeln!(out, "{name},{unit},{without:.4},{with:.4}")?,
-            false => writeln!(out, "{name:<56}{unit:>6}{without:>12.2}{with:>12.2}{:>7.2}x", with / without)?,
+            false => {
+                // A figure that shows as zero has no ratio worth reading.
+                let ratio = if without >= 0.005 { format!("{:>7.2}x", with / without) } else { String::new() };
+                writeln!(out, "{name:<56}{unit:>6}{without:>12.2}{with:>12.2}{ratio}")?
+            }
         }
     }
     Ok(())

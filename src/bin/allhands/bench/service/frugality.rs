@@ -1,0 +1,58 @@
+//! What a ping-pong asks of the kernel and of the allocator, once it is under way.
+
+use std::alloc::System;
+
+use allhands::Communicator;
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+use super::{Result, Row, tracer::Tracer};
+use crate::bench::{
+    Buffers, Workload,
+    case::{Case, Op},
+    transfers::Transfers,
+};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Enough that credit goes back several times.
+const ROUND_TRIPS: usize = 10_000;
+
+pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
+    let allocations = || {
+        let stats = ALLOCATOR.stats();
+        Ok((stats.allocations + stats.reallocations) as f64)
+    };
+    let allocations = Row {
+        name: "allocations of a round trip: recv instead of recv_into",
+        unit: "calls",
+        without: of_each(&mut pingpong(world, 8)?, allocations).await?,
+        with: of_each(&mut pingpong(world, 8)?.receiving_data(), allocations).await?,
+    };
+    let mut tracer = if world.rank() == 0 { Tracer::attach()? } else { None };
+    let mut system_calls = || tracer.as_mut().map_or(Ok(f64::NAN), Tracer::count);
+    let system_calls = Row {
+        name: "system calls of a round trip: 1 KiB instead of 8 B",
+        unit: "calls",
+        without: of_each(&mut pingpong(world, 8)?, &mut system_calls).await?,
+        with: of_each(&mut pingpong(world, 1 << 10)?, &mut system_calls).await?,
+    };
+    Ok(vec![allocations, system_calls])
+}
+
+fn pingpong(world: &Communicator, bytes: usize) -> Result<Transfers> {
+    Transfers::new(world, Case { op: Op::Pingpong, bytes }, Buffers::Heap)
+}
+
+/// How much one call adds to `count`, after as many have warmed up.
+async fn of_each(workload: &mut impl Workload, mut count: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut added = 0.0;
+    for _ in 0..2 {
+        let before = count()?;
+        for _ in 0..ROUND_TRIPS {
+            workload.call().await?;
+        }
+        added = count()? - before;
+    }
+    Ok(added / ROUND_TRIPS as f64)
+}
