@@ -15,8 +15,8 @@ use crate::{
 
 #[test]
 fn memory_that_is_reused_after_a_failed_send_never_passes_for_the_message() {
-    impatient(3).over("tcp").run(async |world| {
-        // These grow the socket's buffers until they hold the whole message.
+    impatient(3).over("tcp").with("ALLHANDS_SOCKET_BUFFER", "4MiB").run(async |world| {
+        // These open the socket's window until it holds the whole message.
         for _ in 0..8 {
             match world.rank() {
                 0 => world.send(1, 0, vec![0u64; 8 * MIB_OF_WORDS]).await.unwrap(),

@@ -11,8 +11,8 @@ use tokio::io::AsyncWrite;
 use super::{Meeting, outlet::Outlet, patience::Patience};
 use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, wire::Collective};
 
-/// The most that one write takes. It stays in a level 2 cache, and takes some tens of µs to copy.
-const LONGEST_PART: usize = 512 << 10;
+/// The most that one write takes. It takes some tens of µs to copy, and is long enough to go by reference over TCP.
+const LONGEST_PART: usize = 1 << 20;
 
 impl Communicator {
     /// A stream of bytes to rank `to`, with credit of its own.

@@ -40,6 +40,8 @@ const LEAST_RECEIVE_BUFFER: usize = 4096;
 
 /// The kernel takes no more while this much is unsent, since a small message waits behind it all.
 const MOST_UNSENT: u32 = 256 << 10;
+/// A sender that copies nothing outruns its receiver, and the kernel would let tens of MiB pile up there.
+const MOST_UNREAD_WITHIN_HOST: usize = 512 << 10;
 
 /// Below this, the round trip of an offer costs more than the receiver's extra copy.
 const INLINE_SIZE: usize = 128 << 10;
@@ -131,6 +133,14 @@ impl Tcp {
     pub async fn accept_stream(&self) -> io::Result<TcpStream> {
         Ok(self.listener.accept().await?.0)
     }
+
+    fn connection(&self, stream: TcpStream) -> Box<dyn Connection> {
+        if self.buffer.is_none() && self.tls.is_none() && is_within_host(&stream).unwrap_or(false) {
+            // A refusal costs only time.
+            let _ = socket2::SockRef::from(&stream).set_recv_buffer_size(MOST_UNREAD_WITHIN_HOST);
+        }
+        connection(stream, self.tls.as_ref())
+    }
 }
 
 #[async_trait]
@@ -144,11 +154,11 @@ impl Transport for Tcp {
     }
 
     async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
-        Ok(connection(self.dial_stream(address).await?, self.tls.as_ref()))
+        Ok(self.connection(self.dial_stream(address).await?))
     }
 
     async fn accept(&self) -> io::Result<Box<dyn Connection>> {
-        Ok(connection(self.accept_stream().await?, self.tls.as_ref()))
+        Ok(self.connection(self.accept_stream().await?))
     }
 }
 
