@@ -22,7 +22,7 @@ over_every_setup![
 
 /// Each size at which a message changes its path, from the heap and from `alloc`, with the send that carries it.
 fn sends_of_every_size(sender: &Communicator) -> impl Iterator<Item = (usize, usize, Operation<()>)> {
-    let thresholds = [1, 8 * KIB, 16 * KIB, 128 * KIB, 512 * KIB];
+    let thresholds = [1, 8 * KIB, 16 * KIB, 64 * KIB, 128 * KIB, 512 * KIB, 1024 * KIB];
     let sizes = thresholds.into_iter().flat_map(|size| size - 1..=size + 1).chain([2 * MIB + 13]);
     sizes.flat_map(|len| [(len, false), (len, true)]).enumerate().map(|(message, (len, shared))| {
         let send = if shared {

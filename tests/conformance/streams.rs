@@ -9,7 +9,9 @@ use futures::{
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{KIB, LARGE, SMALL, Setup, block_until, builder, check, deliver, fails, mentions, pattern, run};
+use crate::harness::{
+    KIB, LARGE, MIB, SMALL, Setup, block_until, builder, check, deliver, fails, mentions, pattern, run,
+};
 
 over_every_setup![
     streams_pair_by_tag_and_call_order_and_never_with_recv,
@@ -175,7 +177,7 @@ fn a_stream_that_a_shrink_has_robbed_of_parts_does_not_end_cleanly() {
         let [near, far] = Setup(builder("tcp")).job().await?;
         let (mut writer, reader) = (near.writer(1, 0), far.reader(0, 0));
         // Four parts have their receives, and two stay with the writer. The end goes at once.
-        writer.write_all(&pattern(0, 0, 6 * 512 * KIB)).await.unwrap();
+        writer.write_all(&pattern(0, 0, 6 * MIB)).await.unwrap();
         assert!(tokio::task::unconstrained(writer.shutdown()).now_or_never().is_none());
         block_until(|| near.links()[0].queued_sends == 2 && far.stats().unmatched_messages == 3);
         let _shrink = near.shrink();
