@@ -175,10 +175,16 @@ struct Holdings {
     threads: usize,
 }
 
-fn holdings(world: &Communicator, when: &str) -> Holdings {
+fn pipes() -> usize {
+    let targets = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    targets.filter(|target| target.to_string_lossy().starts_with("pipe:")).count()
+}
+
+fn holdings(world: &Communicator, when: &str, own_pipes: usize) -> Holdings {
     meet(when);
     let is_idle = |stats: allhands::Stats| stats.operations + stats.unmatched_messages + stats.arena_used == 0;
     assert!(within(DEADLINE, || is_idle(world.stats())), "{:?}", world.stats());
+    assert!(within(DEADLINE, || pipes() == own_pipes), "a TCP link has kept its pipe while it sleeps");
     let [descriptors, threads] = ["fd", "task"].map(|name| fs::read_dir(format!("/proc/self/{name}")).unwrap().count());
     let holdings = Holdings { heap_mib: heap_in_use(), descriptors, threads };
     meet(&format!("counted {when}"));
@@ -192,6 +198,7 @@ fn random_operations_bring_the_right_bytes_and_leave_nothing_behind() {
         let builder = Builder::from_env().unwrap();
         let builder = if ONLY_TCP.contains(&rank()) { builder.transports(["tcp"]) } else { builder };
         let (world, mut steps) = (builder.join().await.unwrap(), 0);
+        let own_pipes = pipes();
         // Links open on first use, which must not look like a leak.
         for stride in 1..RANKS {
             world.sendrecv((rank() + stride) % RANKS, (rank() + RANKS - stride) % RANKS, 0, "").await.unwrap();
@@ -206,9 +213,9 @@ fn random_operations_bring_the_right_bytes_and_leave_nothing_behind() {
             }
         };
         run_for(length / 5).await;
-        let early = holdings(&world, "early");
+        let early = holdings(&world, "early", own_pipes);
         run_for(length * 4 / 5).await;
-        let late = holdings(&world, "late");
+        let late = holdings(&world, "late", own_pipes);
         eprintln!("{steps} steps; after a fifth of the time {early:.1?}; at the end {late:.1?}");
         assert_eq!((late.descriptors, late.threads), (early.descriptors, early.threads));
         assert!(late.heap_mib - early.heap_mib < 4.0);
