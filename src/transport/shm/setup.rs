@@ -20,7 +20,7 @@ use tokio::{
 use super::{
     Resources,
     cma::{Cma, Fingerprint, Guard},
-    lane::Lane,
+    lane::{Lane, Lap},
     link::ShmLink,
     neighbour::{Bond, Neighbour},
 };
@@ -45,7 +45,8 @@ impl Connection for ShmConnection {
         let Self { mut stream, resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
-        let (ours, file) = Lane::create(resources.next_lap())?;
+        // A limit on the size of files may allow only the short one.
+        let (ours, file) = Lane::create(resources.next_lap()).or_else(|_| Lane::create(Lap::Short))?;
         let files: Vec<_> = [file.as_fd()].into_iter().chain(resources.arena.file()).collect();
         let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();
         stream.async_io(Interest::WRITABLE, || send(&stream, fingerprint, &files)).await?;
