@@ -4,7 +4,7 @@ use std::ptr;
 
 /// The C library copies anything shorter with vectors itself.
 const LONG: usize = 2 << 10;
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// The front of a destination this long has left the caches before its end is written, so it is best written past them.
 pub const OUTGROWS_CACHES: usize = 8 << 20;

@@ -40,7 +40,7 @@ pub use self::{
     arena::{Arena, host_memory},
     buffer::Buffer,
     concurrent::Combiner,
-    copy::copy_past_caches,
+    copy::{CACHE_LINE, copy_past_caches},
     data::Data,
     element::{Element, ElementType},
     landing::Landing,

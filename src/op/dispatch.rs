@@ -1,8 +1,8 @@
 //! Compiles a kernel once for each instruction set, and picks one at run time.
 
 use super::kernel::{Kernel, Operands};
+use crate::memory::CACHE_LINE;
 
-const CACHE_LINE: usize = 64;
 /// This many elements are done sooner than a vector loop is entered.
 const FEW: usize = 4;
 /// From this many bytes, stores that keep within cache lines save more than the second call costs.

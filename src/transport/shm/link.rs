@@ -16,11 +16,11 @@ use super::{
     cma::Guard,
     lane::Lane,
     neighbour::Neighbour,
-    ring::{CACHE_LINE, Consumer, Memory, Producer},
+    ring::{Consumer, Memory, Producer},
     scribe::{self, Scribe},
 };
 use crate::{
-    memory::{Span, View},
+    memory::{CACHE_LINE, Span, View},
     transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up},
 };
 

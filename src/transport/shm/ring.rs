@@ -9,12 +9,14 @@
 
 use std::{io, sync::atomic::Ordering};
 
-use crate::transport::{Flow, corrupt};
+use crate::{
+    memory::CACHE_LINE,
+    transport::{Flow, corrupt},
+};
 
 /// Two cache lines, because processors fetch them in pairs. Each control word has that much to itself.
 pub const SLOT: usize = 128;
 const STAMP: usize = 8;
-pub const CACHE_LINE: usize = 64;
 
 /// How much of a payload is prefetched. The processor finds the rest by itself.
 const PREFETCHED: usize = 2 << 10;
