@@ -29,7 +29,7 @@ pub fn frame(bytes: &[u8]) {
     let frame = decoded::<Frame>(header);
     assert!(frame.is_none() || header.len() <= MAX_HEADER);
     assert_eq!(Frame::read_eager(header).is_some(), matches!(frame, Some(Frame::Eager { .. })));
-    if let Some(Frame::PackedEager { len, .. } | Frame::PackedFragment { len, .. }) = frame {
+    if let Some(Frame::CompressedEager { len, .. } | Frame::CompressedFragment { len, .. }) = frame {
         let _ = Codec::default().decompress(payload, &mut vec![0; len.min(1 << 17)]);
     }
 }

@@ -42,6 +42,7 @@ mod protocol;
 #[cfg(test)]
 mod simulator;
 mod sync;
+mod sys;
 #[allow(unsafe_code)]
 mod transport;
 mod wire;

@@ -50,7 +50,7 @@ impl Card {
     }
 
     /// Whether the ranks of `table` that may run on this card's CPUs, itself included, outnumber those.
-    pub fn is_crowded_in(&self, table: &[Self]) -> bool {
+    pub fn is_oversubscribed_in(&self, table: &[Self]) -> bool {
         let overlaps = |other: &Self| self.cpus.iter().zip(&other.cpus).any(|(ours, theirs)| ours & theirs != 0);
         let rivals = table.iter().filter(|other| other.host == self.host && overlaps(other)).count();
         rivals > self.cpus.iter().map(|word| word.count_ones() as usize).sum()
@@ -69,8 +69,8 @@ pub fn hosts_in(table: &[Card]) -> Hosts {
     let of_rank = of_rank.collect();
     // Ranks that run on the same CPUs are alike, and asking of each would take the square of their number.
     let kinds = BTreeMap::from_iter(table.iter().map(|card| ((&card.host, &card.cpus), card)));
-    let are_crowded = kinds.values().all(|card| card.is_crowded_in(table));
-    Hosts { of_rank, share_memory: table.iter().all(prefers_memory), are_crowded }
+    let are_oversubscribed = kinds.values().all(|card| card.is_oversubscribed_in(table));
+    Hosts { of_rank, share_memory: table.iter().all(prefers_memory), are_oversubscribed }
 }
 
 fn cpu_mask() -> Vec<u64> {
@@ -106,7 +106,7 @@ pub fn open_backends(choices: &[Choice], options: &Options) -> Result<Vec<Arc<dy
     Ok(backends)
 }
 
-/// A rank sends pulses as often as its own timeout asks for, which a shorter one would find too seldom.
+/// A rank sends heartbeats as often as its own timeout asks for, which a shorter one would find too seldom.
 pub fn check_common_timeout(table: &[Card]) -> Result<()> {
     let Some(rank) = table.iter().position(|card| card.peer_timeout != table[0].peer_timeout) else { return Ok(()) };
     let [first, other] = [0, rank].map(|rank| humantime::format_duration(table[rank].peer_timeout));

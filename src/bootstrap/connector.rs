@@ -20,7 +20,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     memory::Arena,
-    progress::{Seat, Switchboard},
+    progress::{EngineConfig, LinkEvents},
     transport::Options,
 };
 
@@ -28,19 +28,19 @@ use crate::{
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An executor that its user does not have yet. It is closed if it is dropped on the way there.
-pub struct Unclaimed<S: Switchboard> {
+pub struct Unclaimed<S: LinkEvents> {
     executor: Arc<S>,
     claimed: bool,
 }
 
-impl<S: Switchboard> Unclaimed<S> {
+impl<S: LinkEvents> Unclaimed<S> {
     pub fn claim(mut self) -> Arc<S> {
         self.claimed = true;
         self.executor.clone()
     }
 }
 
-impl<S: Switchboard> Drop for Unclaimed<S> {
+impl<S: LinkEvents> Drop for Unclaimed<S> {
     fn drop(&mut self) {
         if !self.claimed {
             self.executor.close();
@@ -52,7 +52,7 @@ impl<S: Switchboard> Drop for Unclaimed<S> {
 pub type Report<S> = oneshot::Sender<Result<Unclaimed<S>>>;
 
 /// Starts joining. The future needs no particular executor, and dropping it stops the thread.
-pub fn spawn<S: Switchboard>(
+pub fn spawn<S: LinkEvents>(
     settings: Settings,
     venue: Venue,
     start: Start<S>,
@@ -84,7 +84,7 @@ impl Connector {
         Self { arena: Arc::new(Arena::new(settings.arena_size)), join_deadline, settings }
     }
 
-    async fn run<S: Switchboard>(self, venue: Venue, start: Start<S>, mut report: Report<S>) {
+    async fn run<S: LinkEvents>(self, venue: Venue, start: Start<S>, mut report: Report<S>) {
         select! {
             biased;
             () = report.closed() => {}
@@ -118,14 +118,24 @@ impl Connector {
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
-    pub async fn serve<S: Switchboard>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
+    pub async fn serve<S: LinkEvents>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
         let Settings { rank, size, eager_limit, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
-        let crowded = job.table[rank].is_crowded_in(&job.table);
+        let oversubscribed = job.table[rank].is_oversubscribed_in(&job.table);
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
-        let hub = job.backends.iter().find_map(|backend| backend.hub());
+        let shared_queue = job.backends.iter().find_map(|backend| backend.shared_queue());
         let timing = self.settings.timing();
-        let executor = match start(Seat { rank, size, arena, eager_limit, crowded, hosts, timing, hub, dials }) {
+        let executor = match start(EngineConfig {
+            rank,
+            size,
+            arena,
+            eager_limit,
+            oversubscribed,
+            hosts,
+            timing,
+            shared_queue,
+            dials,
+        }) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };

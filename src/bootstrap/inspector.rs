@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Diagnosis, Error, ErrorKind, Result,
     transport::{
-        Connection, Sighting, Tls,
+        Connection, LocalRank, Tls,
         handshake::{HandshakeError, Hello, Identity, Secret},
         record::{receive, send},
         tcp_connection,
@@ -124,7 +124,7 @@ impl Inspector {
             Address::parse(text.trim()).ok_or_else(malformed)
         });
         let address = address.transpose()?;
-        let mut sightings = Sighting::all().map_err(|error| Error::io("list this host's sockets", &error))?;
+        let mut sightings = LocalRank::all().map_err(|error| Error::io("list this host's sockets", &error))?;
         sightings.retain(|sighting| address.as_ref().is_none_or(|address| address.port() == sighting.port));
         if let Some(address) = address.filter(|_| sightings.is_empty()) {
             return self.enter_at(&address).await;
@@ -150,8 +150,8 @@ impl Inspector {
     }
 
     /// The PID of a rank, and how entering went. `None` if the job is not among those meant.
-    async fn enter_job(&self, ranks: &[Sighting]) -> Option<(u32, Result<Entrance>)> {
-        let knock = async |rank: &Sighting| {
+    async fn enter_job(&self, ranks: &[LocalRank]) -> Option<(u32, Result<Entrance>)> {
+        let knock = async |rank: &LocalRank| {
             let stream = rank.connect().await.ok()?;
             let owner = stream.peer_cred().ok()?;
             let pid = owner.pid()? as u32;

@@ -33,7 +33,7 @@ use self::rendezvous::Venue;
 pub use self::{builder::Builder, inspector::Inspector};
 use crate::{
     Error, Result,
-    progress::{Seat, Switchboard},
+    progress::{EngineConfig, LinkEvents},
     transport::{self, handshake::Secret},
 };
 
@@ -41,13 +41,13 @@ use crate::{
 const LEAST_DESCRIPTORS_PER_RANK: usize = 4;
 
 /// Starts a rank's executor.
-type Start<S> = fn(Seat) -> Result<Arc<S>>;
+type Start<S> = fn(EngineConfig) -> Result<Arc<S>>;
 
 impl Builder {
     /// Joins the job, and returns the executor that `start` made once its overlay links are open.
     ///
     /// Works on any executor. Dropping the future stops the connector and closes what `start` made.
-    pub(crate) async fn form<S: Switchboard>(self, start: Start<S>) -> Result<Arc<S>> {
+    pub(crate) async fn form<S: LinkEvents>(self, start: Start<S>) -> Result<Arc<S>> {
         let (settings, venue) = self.for_launched_rank()?;
         let (source, rank, size, began) = (self.source(), settings.rank, settings.size, Instant::now());
         // It may hold a listener, which is to close with the rendezvous.
@@ -59,7 +59,7 @@ impl Builder {
     }
 
     /// As `form`, for every rank of a new job inside this process.
-    pub(crate) async fn form_local<S: Switchboard>(self, ranks: usize, start: Start<S>) -> Result<Vec<Arc<S>>> {
+    pub(crate) async fn form_local<S: LinkEvents>(self, ranks: usize, start: Start<S>) -> Result<Vec<Arc<S>>> {
         let secret: [u8; 32] = transport::random().map_err(|error| Error::io("make a secret", &error))?;
         let settings = self.for_rank(0, ranks, Secret::new(&secret))?;
         let venues = local_venues(ranks)

@@ -62,7 +62,7 @@ impl Settings {
     /// What this rank says of itself in handshakes.
     pub fn identity(&self, job: JobId) -> Identity {
         let Self { rank, size, max_msg_size, compression, .. } = *self;
-        Identity::new(self.secret.clone(), Hello { job, rank, size, max_msg_size, compression: compression.wish() })
+        Identity::new(self.secret.clone(), Hello { job, rank, size, max_msg_size, compression: compression.policy() })
     }
 }
 

@@ -44,7 +44,9 @@ impl Roster {
         let runs = ranks.chunk_by(|&a, &b| host_of(a) == host_of(b)).map(Vec::from).collect();
         Self {
             in_memory: hosts.share_memory && sets.len() == 1,
-            takes_turns: hosts.are_crowded && sets.len() == 1 && (3..=cut_overs.linked_whole).contains(&ranks.len()),
+            takes_turns: hosts.are_oversubscribed
+                && sets.len() == 1
+                && (3..=cut_overs.linked_whole).contains(&ranks.len()),
             by_host: Tiers::new(sets, &group),
             by_run: Tiers::new(runs, &group),
             group: Arc::new(group),

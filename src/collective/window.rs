@@ -5,7 +5,7 @@
 use super::{Call, Team, allgather};
 use crate::{
     Rank, Result,
-    memory::{Pane, Span},
+    memory::{Span, WindowSegment},
     op,
     protocol::{Exposure, WindowId},
     wire::{Location, Wire, wire_struct},
@@ -27,10 +27,10 @@ wire_struct! {
 pub struct WindowPart {
     pub len: usize,
     /// `None` if its owner must be asked.
-    pub pane: Option<Pane>,
+    pub segment: Option<WindowSegment>,
 }
 
-pub async fn open_window(call: &Call, own: Pane) -> Result<(WindowId, Vec<WindowPart>)> {
+pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, Vec<WindowPart>)> {
     let (team, engine) = (call.everyone(), &call.engine);
     let location =
         own.lendable_address().map(|address| Location { address, arena_offset: engine.arena.offset_of(address) });
@@ -43,10 +43,10 @@ pub async fn open_window(call: &Call, own: Pane) -> Result<(WindowId, Vec<Window
     let id = cards[0].fresh_id;
 
     let exposure =
-        Exposure { pane: own.clone(), element: call.signature.element, combiner: op::combiner, holders: None };
+        Exposure { segment: own.clone(), element: call.signature.element, combiner: op::combiner, holders: None };
     engine.intervene(|core| core.protocol.expose(id, exposure));
 
-    let mut parts: Vec<_> = cards.iter().map(|card| WindowPart { len: card.len, pane: None }).collect();
+    let mut parts: Vec<_> = cards.iter().map(|card| WindowPart { len: card.len, segment: None }).collect();
     let agreed = async {
         map_neighbours(team, id, &own, &cards, &mut parts).await?;
         team.synchronise().await
@@ -60,14 +60,14 @@ pub async fn open_window(call: &Call, own: Pane) -> Result<(WindowId, Vec<Window
         }
     });
     outcome?;
-    parts[team.rank()].pane = Some(own);
+    parts[team.rank()].segment = Some(own);
     Ok((id, parts))
 }
 
 async fn map_neighbours(
     team: Team<'_>,
     id: WindowId,
-    own: &Pane,
+    own: &WindowSegment,
     cards: &[Card],
     parts: &mut [WindowPart],
 ) -> Result<()> {
@@ -84,14 +84,14 @@ async fn map_neighbours(
     for &rank in &neighbours {
         team.receive_exactly(rank, 0).await?;
         let Card { len, location, .. } = cards[rank];
-        let borrow = |location| engine.lock().protocol.borrow_pane(members[rank], id, location, len, own);
+        let borrow = |location| engine.lock().protocol.borrow_segment(members[rank], id, location, len, own);
         let lease;
-        (parts[rank].pane, lease) = location.and_then(borrow).unzip();
+        (parts[rank].segment, lease) = location.and_then(borrow).unzip();
         team.send_copy(rank, &lease.to_bytes()).leave();
     }
     for &rank in &neighbours {
         let lease = Option::<u16>::from_bytes(&team.receive(rank).data().await?).map_err(|_| team.garbled(rank))?;
-        if lease.is_some_and(|lease| !engine.lock().protocol.lend_pane(members[rank], id, own, lease)) {
+        if lease.is_some_and(|lease| !engine.lock().protocol.lend_segment(members[rank], id, own, lease)) {
             return Err(engine
                 .lock()
                 .protocol

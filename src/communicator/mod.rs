@@ -36,7 +36,7 @@ use crate::{
     Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats,
     collective::{CutOvers, Roster},
     memory::{ElementType, host_memory},
-    progress::{Engine, Switchboard},
+    progress::{Engine, LinkEvents},
     protocol::{Completion, Content, Group, Protocol, WindowId},
     wire::ScopeId,
 };

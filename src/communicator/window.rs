@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
     collective::{self, WindowPart},
-    memory::{ElementType, Pane, Region, Span},
+    memory::{ElementType, Region, Span, WindowSegment},
     op::{self, Builtin, Operator},
     protocol::{Completion, Content, Sink, update_word},
     wire::{Collective, Envelope, Role, ScopeId, Verb},
@@ -67,9 +67,9 @@ impl Communicator {
     /// Ranks on one host map each other's parts, so an access is a copy or an atomic instruction. Between hosts, the
     /// owner's executor serves it, even while its program is blocked.
     pub fn window<T: Element>(&self, len: usize) -> Operation<Window<T>> {
-        let allocate = |bytes| self.engine().arena.allocate_pane(bytes, align_of::<T>());
+        let allocate = |bytes| self.engine().arena.allocate_segment(bytes, align_of::<T>());
         let region = len.checked_mul(size_of::<T>()).and_then(allocate).ok_or_else(|| super::too_large::<T>(len));
-        let own = region.map(|region| Pane::writable(region, size_of::<T>()));
+        let own = region.map(|region| WindowSegment::writable(region, size_of::<T>()));
         self.open_window::<T, _>(Collective::Window, own, |done| opened(done).map(Window))
     }
 
@@ -78,13 +78,13 @@ impl Communicator {
     /// Owned data is not copied. For a mapped file, pass `Bytes::from_owner(map)`. Ranks on one host map a part that
     /// comes from [`alloc`](Self::alloc). Any other is served by its owner's executor.
     pub fn expose<P: Payload>(&self, data: P) -> Operation<ReadWindow<P::Item>> {
-        self.open_window::<P::Item, _>(Collective::Expose, self.keep(data).map(Pane::read_only), opened)
+        self.open_window::<P::Item, _>(Collective::Expose, self.keep(data).map(WindowSegment::read_only), opened)
     }
 
     fn open_window<T: Element, W: Send>(
         &self,
         collective: Collective,
-        own: Result<Pane>,
+        own: Result<WindowSegment>,
         output: Output<W>,
     ) -> Operation<W> {
         let signature = calls::signature::<T>(collective)
@@ -114,7 +114,7 @@ struct Site<'a> {
     owner: Rank,
     offset: usize,
     len: usize,
-    pane: Option<&'a Pane>,
+    segment: Option<&'a WindowSegment>,
 }
 
 impl<T: Element> ReadWindow<T> {
@@ -131,7 +131,7 @@ impl<T: Element> ReadWindow<T> {
             }
             calls::data(done)
         };
-        let start = |site: Site| match site.pane {
+        let start = |site: Site| match site.segment {
             None => Ok(self.ask(site, Sink::Data, output)),
             Some(_) => {
                 let copy = self.world.engine().arena.allocate(site.len, align_of::<T>());
@@ -145,9 +145,9 @@ impl<T: Element> ReadWindow<T> {
     #[inline(always)]
     pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, mut buffer: B) -> Operation<B> {
         if let Some(bytes) = B::bytes(&mut buffer)
-            && let Some(pane) = self.at_hand(from, offset, bytes.len())
+            && let Some(segment) = self.at_hand(from, offset, bytes.len())
         {
-            pane.read(offset * size_of::<T>(), bytes);
+            segment.read(offset * size_of::<T>(), bytes);
             let len = bytes.len();
             return self.world.ready(buffer, len);
         }
@@ -156,10 +156,12 @@ impl<T: Element> ReadWindow<T> {
 
     /// The part of `rank`, if an access to `bytes` of it is allowed, and is just a copy within the call.
     #[inline(always)]
-    fn at_hand(&self, rank: Rank, offset: usize, bytes: usize) -> Option<&Pane> {
+    fn at_hand(&self, rank: Rank, offset: usize, bytes: usize) -> Option<&WindowSegment> {
         let part = self.parts.get(rank)?;
         let end = offset.checked_mul(size_of::<T>())?.checked_add(bytes)?;
-        part.pane.as_ref().filter(|_| end <= part.len && bytes <= COPIED_AT_ONCE && !self.world.engine().is_troubled())
+        part.segment
+            .as_ref()
+            .filter(|_| end <= part.len && bytes <= COPIED_AT_ONCE && !self.world.engine().is_troubled())
     }
 
     #[inline(never)]
@@ -184,7 +186,7 @@ impl<T: Element> ReadWindow<T> {
             owner,
             offset: offset * size_of::<T>(),
             len: len * size_of::<T>(),
-            pane: self.parts[rank].pane.as_ref(),
+            segment: self.parts[rank].segment.as_ref(),
         })
     }
 
@@ -201,12 +203,12 @@ impl<T: Element> ReadWindow<T> {
     }
 
     fn read<R: Send>(&self, site: Site, mut into: Region, output: Output<R>) -> Operation<R> {
-        match site.pane {
-            Some(pane) if site.len <= COPIED_AT_ONCE => {
-                pane.read_into(site.offset, &mut into);
+        match site.segment {
+            Some(segment) if site.len <= COPIED_AT_ONCE => {
+                segment.read_into(site.offset, &mut into);
                 self.world.ended(Ok(site.len), Content::Target(into), output)
             }
-            Some(pane) => self.copy(site.owner, pane.source(site.offset..site.offset + site.len), into, output),
+            Some(segment) => self.copy(site.owner, segment.source(site.offset..site.offset + site.len), into, output),
             None => self.ask(site, Sink::Target(into), output),
         }
     }
@@ -256,9 +258,9 @@ impl<T: Element> Window<T> {
     #[inline(always)]
     fn put_payload<P: Payload>(&self, to: Rank, offset: usize, data: P) -> Operation<()> {
         if let Ok(view) = P::view(&data)
-            && let Some(pane) = self.at_hand(to, offset, view.len())
+            && let Some(segment) = self.at_hand(to, offset, view.len())
         {
-            pane.write(offset * size_of::<T>(), &view, None);
+            segment.write(offset * size_of::<T>(), &view, None);
             return self.world.ready((), view.len());
         }
         self.write(to, offset, data, Verb::Put).unwrap_or_else(|error| self.refuse(error, operation::unit))
@@ -278,7 +280,7 @@ impl<T: Element> Window<T> {
 
     fn write<P: Payload>(&self, to: Rank, offset: usize, data: P, verb: Verb) -> Result<Operation<()>> {
         let site = self.site(to, offset, P::view(&data)?.len() / size_of::<T>())?;
-        let Some(pane) = site.pane else {
+        let Some(segment) = site.segment else {
             return Ok(self.request(&site, verb, self.world.keep(data)?, Sink::Data, operation::unit));
         };
         let combiner = match verb {
@@ -288,11 +290,11 @@ impl<T: Element> Window<T> {
         // Borrowed data must be copied within the call anyway.
         match if site.len > COPIED_AT_ONCE { P::into_span(data) } else { Err(data) } {
             Ok(data) => {
-                let destination = pane.destination(site.offset..site.offset + site.len, combiner);
+                let destination = segment.destination(site.offset..site.offset + site.len, combiner);
                 Ok(self.copy(site.owner, data, destination, operation::unit))
             }
             Err(data) => {
-                pane.write(site.offset, &P::view(&data)?, combiner);
+                segment.write(site.offset, &P::view(&data)?, combiner);
                 Ok(self.world.ready((), site.len))
             }
         }
@@ -323,7 +325,7 @@ impl Window<u64> {
             Ok(site) => site,
             Err(error) => return self.refuse(error, output),
         };
-        let Some(word) = site.pane.and_then(|pane| pane.word(site.offset)) else {
+        let Some(word) = site.segment.and_then(|segment| segment.word(site.offset)) else {
             let operands: Vec<u8> = operands.iter().flat_map(|operand| operand.to_le_bytes()).collect();
             return self.request(&site, verb, Span::copy_of(&operands), Sink::Data, output);
         };

@@ -148,7 +148,7 @@ impl Arena {
     }
 
     /// Zeros, which peers can map if there is room, however few they are.
-    pub fn allocate_pane(&self, len: usize, align: usize) -> Option<Region> {
+    pub fn allocate_segment(&self, len: usize, align: usize) -> Option<Region> {
         let shared = (len > 0 && align <= SMALLEST_BLOCK).then(|| self.allocate_shared(len.max(SMALLEST_BLOCK)));
         let Some(mut region) = shared.flatten() else {
             return Region::zeroed(Some(len).filter(|&len| len <= self.largest_allocation)?, align.max(ALIGN));

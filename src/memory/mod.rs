@@ -5,11 +5,11 @@
 //! - A [`Region`] is the only way to its bytes. It can be split, and no two regions overlap.
 //! - A [`Span`] is a shared view of bytes that nobody writes.
 //!
-//! The bytes of either may be *scattered*: chosen by a [`Layout`], or a part of a window's [`Pane`], which others touch
+//! The bytes of either may be *scattered*: chosen by a [`Layout`], or a part of a window's [`WindowSegment`], which others touch
 //! meanwhile. Such bytes are split and sliced by their place in the stream like any others, but they are packed and
 //! unpacked, and dereferencing them panics.
 //!
-//! A peer on the same host reaches these bytes without a handle. It writes only to a hole of a [`Landing`], reads only
+//! A peer on the same host reaches these bytes without a handle. It writes only to a hole of a [`ReassemblyBuffer`], reads only
 //! a span that a transfer holds, and keeps reading after that only under a [`Lease`].
 
 mod allocation;
@@ -23,14 +23,14 @@ mod element;
 #[cfg(feature = "serde")]
 mod encoding;
 mod free_list;
-mod landing;
 mod layout;
 mod mapping;
-mod pane;
 mod parcel;
 mod payload;
 mod place;
+mod reassembly;
 mod region;
+mod segment;
 mod span;
 mod strided;
 mod target;
@@ -43,13 +43,13 @@ pub use self::{
     copy::{CACHE_LINE, copy_past_caches},
     data::Data,
     element::{Element, ElementType},
-    landing::Landing,
     layout::Layout,
     mapping::{Mapping, sealed_memfd},
-    pane::Pane,
     parcel::Parcel,
     payload::Payload,
+    reassembly::ReassemblyBuffer,
     region::{Region, Whole},
+    segment::WindowSegment,
     span::{Access, Lease, Span, Surrendered},
     strided::Strided,
     target::Target,

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Core, Engine, Pace, Seat};
+use super::{Core, Engine, EngineConfig, Pace};
 use crate::{Error, Result};
 
 /// A thread that keeps the core for longer than this is computing.
@@ -21,10 +21,10 @@ const LONGEST_RIVAL: Duration = Duration::from_millis(20);
 
 impl Engine {
     /// An executor with a background thread, which ends once the rank has left its job.
-    pub fn start(seat: Seat) -> Result<Arc<Self>> {
+    pub fn start(config: EngineConfig) -> Result<Arc<Self>> {
         let start = || {
-            let pace = if seat.crowded { Pace::CROWDED } else { Pace::OWN_CORE };
-            let engine = Arc::new(Self::new(seat, pace, Instant::now)?);
+            let pace = if config.oversubscribed { Pace::OVERSUBSCRIBED } else { Pace::OWN_CORE };
+            let engine = Arc::new(Self::new(config, pace, Instant::now)?);
             let background = engine.clone();
             thread::Builder::new().name("allhands".into()).spawn(move || background.run())?;
             Ok(engine)
@@ -137,7 +137,7 @@ impl Engine {
         core.push_out();
         let protocol = &core.protocol;
         let has_work = protocol.has_errands() || protocol.has_copies() || !protocol.operations.runnable.is_empty();
-        // The poll may have used up a doorbell, and the pulses may have left a hub with something to do.
+        // The poll may have used up a doorbell, and the heartbeats may have left a shared queue with something to do.
         if core.armed && (has_work || !core.ports.arm()) {
             self.alarm.ring_after(Some(Duration::ZERO));
         }

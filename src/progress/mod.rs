@@ -4,15 +4,15 @@
 //! itself ([`wait`]). A [`background`] thread does whatever no task is doing. One lock guards everything; bulk copies,
 //! collectives and the user's wakers and destructors run outside it.
 
-mod aide;
 mod alarm;
 mod background;
+mod link_events;
 #[cfg(feature = "metrics")]
 mod meters;
 mod ports;
 mod spokes;
 mod start;
-mod switchboard;
+mod task;
 mod turn;
 mod wait;
 
@@ -32,8 +32,8 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::{alarm::Alarm, ports::Ports, turn::Task};
 pub use self::{
+    link_events::{ConnectorCommand, EngineConfig, Hosts, LinkEvents, NewLink},
     start::Begun,
-    switchboard::{Hosts, NewLink, Outreach, Seat, Switchboard},
     wait::{Pace, Wait},
 };
 use crate::{
@@ -69,7 +69,7 @@ pub struct Core {
     ports: Ports,
     tasks: FxHashMap<OpId, Task>,
     deadlines: BTreeSet<(Instant, OpId)>,
-    dials: Option<UnboundedSender<Outreach>>,
+    dials: Option<UnboundedSender<ConnectorCommand>>,
     /// Peers ring the doorbell, and the background thread waits for it. Otherwise that thread naps.
     armed: bool,
     /// Waiting tasks that have woken themselves to drive again. Counted afresh in each epoch, as some never return.
@@ -84,9 +84,9 @@ pub struct Core {
 
 impl Engine {
     /// An executor without a background thread.
-    pub fn new(seat: Seat, pace: Pace, clock: fn() -> Instant) -> io::Result<Self> {
-        let Seat { rank, size, arena, eager_limit, hosts, timing, hub, dials, .. } = seat;
-        let ports = Ports::new(size, hub)?;
+    pub fn new(config: EngineConfig, pace: Pace, clock: fn() -> Instant) -> io::Result<Self> {
+        let EngineConfig { rank, size, arena, eager_limit, hosts, timing, shared_queue, dials, .. } = config;
+        let ports = Ports::new(size, shared_queue)?;
         let alarm = Alarm::new(ports.descriptor())?;
         let protocol = Protocol::new(rank, size, arena.clone(), eager_limit, !pace.shares_core, timing, clock);
         let core = Core {

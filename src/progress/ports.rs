@@ -17,7 +17,7 @@ use super::spokes::Spokes;
 use crate::{
     Rank,
     protocol::{Links, Protocol},
-    transport::{Hub, Inbox, Link, Polling, Sleep},
+    transport::{Inbox, Link, Polling, SharedQueue, Sleep},
 };
 
 /// Reading this many sockets blindly costs no more than asking which are ready and then reading one.
@@ -41,9 +41,9 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(size: usize, hub: Option<Arc<dyn Hub>>) -> io::Result<Self> {
+    pub fn new(size: usize, shared_queue: Option<Arc<dyn SharedQueue>>) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        let spokes = hub.map(Spokes::new);
+        let spokes = shared_queue.map(Spokes::new);
         let by_rank = (0..size).map(|_| None).collect();
         Ok(Self { by_rank, in_memory: Vec::new(), on_sockets: Vec::new(), spokes, epoll })
     }
@@ -60,7 +60,9 @@ impl Ports {
         match link.polling() {
             Polling::Memory => self.in_memory.push(rank),
             Polling::Descriptor => self.on_sockets.push(rank),
-            Polling::Hub => self.spokes.as_mut().expect("its backend has given its hub").ranks.push(rank),
+            Polling::SharedQueue => {
+                self.spokes.as_mut().expect("its backend has given its shared queue").ranks.push(rank)
+            }
         }
         self.by_rank[rank] = Some(Port { link, interest: EventFlags::IN, is_heard: false });
         Ok(())
@@ -81,7 +83,7 @@ impl Ports {
     pub fn close_hub(&mut self) {
         if let Some(mut spokes) = self.spokes.take() {
             spokes.watch(&self.epoll, false);
-            spokes.hub.close();
+            spokes.shared_queue.close();
         }
     }
 
@@ -123,9 +125,10 @@ impl Ports {
         }
         let blind = if asks { &[] } else { &self.on_sockets[..] };
         let mut named = &[][..];
-        if let Some(Spokes { hub, ready, .. }) = self.spokes.as_mut().filter(|spokes| !spokes.ranks.is_empty()) {
+        if let Some(Spokes { shared_queue, ready, .. }) = self.spokes.as_mut().filter(|spokes| !spokes.ranks.is_empty())
+        {
             ready.clear();
-            moved += usize::from(hub.advance(ready));
+            moved += usize::from(shared_queue.advance(ready));
             named = ready;
         }
         for &rank in self.in_memory.iter().chain(blind).chain(named) {
@@ -150,7 +153,7 @@ impl Ports {
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else { return 0 };
         let mut moved = 0;
         for rank in ready.iter().map(|event| event.data.u64() as Rank) {
-            // An event of the hub has no rank.
+            // An event of the shared queue has no rank.
             if let Some(Some(port)) = self.by_rank.get_mut(rank) {
                 port.link.signalled();
                 moved += port.poll(rank, protocol);

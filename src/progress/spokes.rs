@@ -1,4 +1,4 @@
-//! The links that share a hub, and sleeping on that.
+//! The links that share a shared queue, and sleeping on that.
 
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
@@ -6,15 +6,15 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use crate::{
     Rank,
-    transport::{Hub, Rest},
+    transport::{Rest, SharedQueue},
 };
 
-/// For a hub whose descriptors the kernel has no room to watch.
+/// For a shared queue whose descriptors the kernel has no room to watch.
 const NAP_UNWATCHED: Duration = Duration::from_millis(1);
 
 pub struct Spokes {
-    pub hub: Arc<dyn Hub>,
-    /// Those whose links are open, and those that the hub has just named.
+    pub shared_queue: Arc<dyn SharedQueue>,
+    /// Those whose links are open, and those that the shared queue has just named.
     pub ranks: Vec<Rank>,
     pub ready: Vec<Rank>,
     /// Its descriptors are in the epoll set only while it is armed, since they cost each arrival some time there.
@@ -23,8 +23,8 @@ pub struct Spokes {
 }
 
 impl Spokes {
-    pub fn new(hub: Arc<dyn Hub>) -> Self {
-        Self { hub, ranks: Vec::new(), ready: Vec::new(), is_watched: false, nap: None }
+    pub fn new(shared_queue: Arc<dyn SharedQueue>) -> Self {
+        Self { shared_queue, ranks: Vec::new(), ready: Vec::new(), is_watched: false, nap: None }
     }
 
     /// Says whether that worked.
@@ -36,16 +36,16 @@ impl Spokes {
             true => epoll::add(epoll, descriptor, EventData::new_u64(u64::MAX), EventFlags::IN),
             false => epoll::delete(epoll, descriptor),
         };
-        let has_worked = self.hub.descriptors().into_iter().map(change).filter(Result::is_err).count() == 0;
+        let has_worked = self.shared_queue.descriptors().into_iter().map(change).filter(Result::is_err).count() == 0;
         if watched && !has_worked {
             self.watch(epoll, false);
         }
         has_worked
     }
 
-    /// Returns false if the hub has work already.
+    /// Returns false if the shared queue has work already.
     pub fn arm(&mut self, epoll: &OwnedFd) -> bool {
-        self.nap = match self.hub.arm() {
+        self.nap = match self.shared_queue.arm() {
             Rest::Never => return false,
             Rest::AtMost(nap) => Some(nap),
             Rest::UntilReadable => None,

@@ -7,7 +7,7 @@ use std::{
 
 use futures::future::BoxFuture;
 
-use super::{Core, Engine, Locked, Outreach, Task};
+use super::{ConnectorCommand, Core, Engine, Locked, Task};
 use crate::{
     Rank, Result,
     memory::{Region, Span},
@@ -109,7 +109,7 @@ impl Engine {
         let mut core = self.lock();
         let op = core.protocol.begin_survey()?;
         // The connector runs until this rank has left, which ends the operation too.
-        let _ = core.dials.as_ref().map(|dials| dials.send(Outreach::Survey(op)));
+        let _ = core.dials.as_ref().map(|dials| dials.send(ConnectorCommand::Survey(op)));
         Ok(op)
     }
 

@@ -7,10 +7,10 @@ use std::{
 
 use futures::future::BoxFuture;
 
-use super::{Core, Engine, Locked, Outreach, ports::dismiss};
+use super::{ConnectorCommand, Core, Engine, Locked, ports::dismiss};
 use crate::protocol::{Completion, Links, OpId, Unreachable};
 
-/// A collective or an aide. It needs no waker: the protocol makes it runnable when the step that it awaits has completed.
+/// A collective or an background task. It needs no waker: the protocol makes it runnable when the step that it awaits has completed.
 #[derive(Default)]
 pub struct Task {
     /// Absent while some thread polls it.
@@ -107,7 +107,7 @@ impl Core {
             }
             let Some((to_dial, to_close)) = self.protocol.take_link_changes() else { return happened };
             for rank in to_dial {
-                if self.dials.as_ref().is_none_or(|dials| dials.send(Outreach::Dial(rank)).is_err()) {
+                if self.dials.as_ref().is_none_or(|dials| dials.send(ConnectorCommand::Dial(rank)).is_err()) {
                     self.protocol.dial_failed(rank, Unreachable::Local(self.protocol.closed()));
                 }
             }
@@ -119,7 +119,7 @@ impl Core {
                 self.protocol.link_closed(rank);
             }
             for rank in self.protocol.take_probes() {
-                let _ = self.dials.as_ref().map(|dials| dials.send(Outreach::Probe(rank)));
+                let _ = self.dials.as_ref().map(|dials| dials.send(ConnectorCommand::Probe(rank)));
             }
             happened = true;
         }

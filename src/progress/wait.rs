@@ -40,7 +40,7 @@ impl Pace {
     };
     /// The time passes mostly in other ranks, to which the core is offered after every idle turn. The spin outlasts a few
     /// turns of each, and the patience a long one of each of a dozen. The end of a nap upsets the order of their turns.
-    pub(super) const CROWDED: Self = Self {
+    pub(super) const OVERSUBSCRIBED: Self = Self {
         sprint: 0,
         spin: Duration::from_micros(50),
         patience: Duration::from_millis(2),

@@ -257,7 +257,7 @@ impl Protocol {
             // The path is lost. Unclaimed chunks are left to the receiver, and the rest goes as fragments.
             let rest = matches!(chunk.direct.portion, Portion::Range(_)).then(|| chunk.take_rest()).flatten();
             for range in [Some(missed), rest].into_iter().flatten() {
-                self.stream(rank, Stream { id, range, berth: None });
+                self.stream(rank, Stream { id, range, buffer: None });
             }
         }
         self.release_outgoing(rank, id, moved);

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Rank,
-    memory::{Access, Landing, Region},
+    memory::{Access, ReassemblyBuffer, Region},
     transport::Direction,
     wire::{Extent, Frame, Location, Refusal, TransferId},
 };
@@ -25,21 +25,21 @@ const SMALLEST_DIRECT: usize = 8 << 10;
 pub struct Incoming {
     pub receive: OpId,
     pub len: usize,
-    pub landing: Landing,
+    pub landing: ReassemblyBuffer,
     missing: usize,
-    /// The mean length of the runs that the landing lies in.
+    /// The mean length of the runs that the reassembly buffer lies in.
     run_len: usize,
     /// Fragments begin and end at multiples of this.
     grain: usize,
-    /// The landing is the receive's own target.
+    /// The reassembly buffer is the receive's own target.
     in_target: bool,
-    /// Where the landing is, for a sender that could write there.
+    /// Where the reassembly buffer is, for a sender that could write there.
     destination: Option<Location>,
     /// The sender has been told that.
     exposed: bool,
     pub division: Division,
     trust: Trust,
-    /// How many pieces of the landing are out with the executor.
+    /// How many pieces of the reassembly buffer are out with the executor.
     pub pieces_out: usize,
 }
 
@@ -55,11 +55,11 @@ enum Trust {
 
 impl Protocol {
     /// Moves an offered message that `receive` has matched, by the cheapest path there is.
-    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, access, by_reference }: Offer) {
+    pub(super) fn accept(&mut self, receive: OpId, label: Label, Offer { id, source, access, zero_copy }: Offer) {
         let Label { source: rank, len, .. } = label;
         let target = self.operations[receive].take_target();
         let peer = self.peers.at(rank);
-        let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT && !by_reference);
+        let memory = peer.memory.clone().filter(|_| len >= SMALLEST_DIRECT && !zero_copy);
         if let (None, Access::Read | Access::Write, Some(memory), Some(source)) = (&target, access, &memory, source)
             && let Some((data, lease)) = memory.clone().borrow(source, len, id, access)
         {
@@ -82,7 +82,7 @@ impl Protocol {
             (Some((_, source)), Some(destination)) => self.divide(rank, len, *source, destination),
             _ => Division::default(),
         };
-        let landing = Landing::new(region, len);
+        let landing = ReassemblyBuffer::new(region, len);
         let (missing, exposed, pieces_out) = (len, division.slot.is_some(), 0);
         let incoming = Incoming {
             receive,
@@ -93,7 +93,7 @@ impl Protocol {
             destination,
             exposed,
             division,
-            trust: if by_reference { Trust::Unasked } else { Trust::OnArrival },
+            trust: if zero_copy { Trust::Unasked } else { Trust::OnArrival },
             pieces_out,
             run_len,
             grain,
@@ -103,7 +103,7 @@ impl Protocol {
         match (readable, division.slot.zip(destination)) {
             (Some((memory, source)), Some((slot, destination))) => {
                 claims::open(&memory.claims(Direction::In)[usize::from(slot)], id, len);
-                self.peers.tell(rank, Frame::Share { id, slot, destination, relay: division.is_relayed });
+                self.peers.tell(rank, Frame::Share { id, slot, destination, push: division.is_relayed });
                 self.copies.add(Direct::new(rank, id, Direction::In, source, Portion::Claims { slot }));
             }
             (Some((_, source)), None) => {

@@ -2,7 +2,7 @@
 
 use super::{
     Label, Protocol, RequestId,
-    agreement::Accord,
+    agreement::AgreeStep,
     leaving::Phase,
     mailbox::{Body, Offer},
     peer::{Connection, cost},
@@ -63,25 +63,27 @@ impl Protocol {
             _ if self.phase >= Phase::Parting => {}
             Frame::Eager { .. } => unreachable!("taken as a message"),
             Frame::Fragment { id, offset } => self.on_fragment(rank, id, offset, payload)?,
-            Frame::PackedEager { envelope, len } => self.on_packed_message(rank, envelope, len, payload)?,
-            Frame::PackedFragment { id, offset, len } => self.on_packed_fragment(rank, (id, offset, len), payload)?,
+            Frame::CompressedEager { envelope, len } => self.on_packed_message(rank, envelope, len, payload)?,
+            Frame::CompressedFragment { id, offset, len } => {
+                self.on_packed_fragment(rank, (id, offset, len), payload)?
+            }
             _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
-            Frame::Offer { envelope, id, len, source, access, by_reference } => {
+            Frame::Offer { envelope, id, len, source, access, zero_copy } => {
                 if id.checked_sub(1) != Some(peer.last_offer) {
                     return Err("it numbered a transfer out of turn");
                 }
                 peer.last_offer = id;
                 let label = Label { source: rank, envelope, len, order: self.mailbox.tick() };
-                self.arrive(label, Body::Offered(Offer { id, source, access, by_reference }));
+                self.arrive(label, Body::Offered(Offer { id, source, access, zero_copy }));
             }
             Frame::Request { id, extent, destination } => self.on_request(rank, id, extent, destination)?,
-            Frame::Ready { id, extent, berth } => self.on_ready(rank, id, extent, berth)?,
-            Frame::Mark => self.peers.tell(rank, Frame::Echo),
-            Frame::Echo => self.on_echo(rank)?,
-            Frame::Share { id, slot, destination, relay } => self.on_share(rank, id, slot, destination, relay)?,
+            Frame::Ready { id, extent, buffer } => self.on_ready(rank, id, extent, buffer)?,
+            Frame::RttProbe => self.peers.tell(rank, Frame::RttReply),
+            Frame::RttReply => self.on_echo(rank)?,
+            Frame::Share { id, slot, destination, push: relay } => self.on_share(rank, id, slot, destination, relay)?,
             Frame::Placed { id, extent, mapped } => self.on_placed(rank, id, extent, mapped)?,
             Frame::Done { id, lease } => self.on_done(rank, id, lease)?,
-            Frame::Vouch { id } => self.on_vouch(rank, id)?,
+            Frame::ZeroCopyAck { id } => self.on_vouch(rank, id)?,
             Frame::Refuse { id, why } => self.on_refuse(rank, id, why)?,
             Frame::Credit { bytes } if bytes > window - peer.credit => {
                 return Err("it gave back credit that was not spent");
@@ -98,14 +100,14 @@ impl Protocol {
             }
             Frame::RollCall { call, is_repeat, round } => self.on_roll_call(call, is_repeat, round),
             Frame::Missing { call, round, rank } => self.on_missing(call, round, rank),
-            Frame::Pulse { asks, stamp, echo } => self.on_pulse(rank, asks, stamp, echo),
-            Frame::Accord { call, view, step, ballot } => {
-                self.on_accord(call, Accord { from: rank, view, step, ballot })
+            Frame::Heartbeat { asks, stamp, echo } => self.on_pulse(rank, asks, stamp, echo),
+            Frame::AgreeStep { call, view, step, ballot } => {
+                self.on_accord(call, AgreeStep { from: rank, view, step, ballot })
             }
             Frame::Await { call } => self.on_await(rank, call),
-            Frame::Adjourned { call, outcome } => self.on_adjourned(call, outcome),
+            Frame::AgreeDone { call, outcome } => self.on_adjourned(call, outcome),
             Frame::Revoke { group, by } => self.revoke(group, by),
-            Frame::Hangup { scope, id } => self.on_hangup(RequestId { scope, caller: rank, id }),
+            Frame::CancelRequest { scope, id } => self.on_hangup(RequestId { scope, caller: rank, id }),
             Frame::Note { scope, tag, number } => self.on_note(rank, scope, tag, number),
             Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }

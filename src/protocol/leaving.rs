@@ -119,7 +119,7 @@ impl Protocol {
 
     pub(super) fn turn_away(&mut self, label: Label, body: Body, why: Refusal) {
         match body {
-            Body::Here { data, debt: Debt::Send(op) } if why != Refusal::Rebuffed => {
+            Body::Here { data, debt: Debt::Send(op) } if why != Refusal::Rejected => {
                 let error = self.revocation(label.envelope.scope.group()).unwrap_or_else(|| self.closed());
                 self.fail(op, error, Content::Data(data));
             }

@@ -1,10 +1,10 @@
 //! Telling a rank that has fallen silent from one that is merely busy.
 //!
-//! Any byte from a peer is a sign of life, so a link that is full of data needs no pulse to get through it. Time counts
+//! Any byte from a peer is a sign of life, so a link that is full of data needs no heartbeat to get through it. Time counts
 //! only while this rank runs: a job that is suspended as a whole resumes with nobody overdue.
 //!
 //! A link ends alike when its peer exits and when that cuts this rank off, yet only an exit may shrink the majority.
-//! So pulses echo each other, and show until when the peer could still hear this rank.
+//! So heartbeats echo each other, and show until when the peer could still hear this rank.
 
 use std::{mem, time::Duration};
 
@@ -61,13 +61,13 @@ pub struct Liveness {
     drowsy_until: Duration,
     /// A link did end so.
     pub overslept: bool,
-    pub pulses: usize,
+    pub heartbeats: usize,
 }
 
 impl Liveness {
     pub fn new(timing: Timing) -> Self {
-        let (next_pulse, doubts_network, drowsy_until, overslept, pulses) = Default::default();
-        Self { timing, last_tick: (timing.clock)(), next_pulse, doubts_network, drowsy_until, overslept, pulses }
+        let (next_pulse, doubts_network, drowsy_until, overslept, heartbeats) = Default::default();
+        Self { timing, last_tick: (timing.clock)(), next_pulse, doubts_network, drowsy_until, overslept, heartbeats }
     }
 }
 
@@ -80,7 +80,7 @@ pub struct Vitals {
     /// Only a peer that is watched is sure to send something.
     is_watched: bool,
     doubted_until: Duration,
-    /// Its payload bytes up to the last pulse.
+    /// Its payload bytes up to the last heartbeat.
     bytes_seen: u64,
 }
 
@@ -129,7 +129,7 @@ impl Protocol {
             Vitals { heard_at, confirmed, is_watched: are_neighbours(self.rank, rank, self.size), ..Vitals::default() };
     }
 
-    /// Neighbours pulse each other unasked. Any other link is watched only while something waits on it.
+    /// Neighbours heartbeat each other unasked. Any other link is watched only while something waits on it.
     fn send_pulses(&mut self) {
         let mut needed: FxHashSet<Rank> = self.mailbox.posted().filter_map(|(pattern, _)| pattern.source()).collect();
         needed.extend(self.agreements.partners().chain([self.sentinel]));
@@ -159,10 +159,10 @@ impl Protocol {
     /// At most one waits for a link that is full.
     fn pulse(&mut self, rank: Rank, asks: bool) {
         let peer = self.peers.at(rank);
-        if !peer.control.iter().any(|frame| matches!(frame, Frame::Pulse { .. })) {
+        if !peer.control.iter().any(|frame| matches!(frame, Frame::Heartbeat { .. })) {
             let (stamp, echo) = (self.liveness.last_tick, peer.vitals.stamp);
-            self.liveness.pulses += 1;
-            self.peers.tell(rank, Frame::Pulse { asks, stamp, echo });
+            self.liveness.heartbeats += 1;
+            self.peers.tell(rank, Frame::Heartbeat { asks, stamp, echo });
         }
     }
 

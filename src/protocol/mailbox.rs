@@ -93,7 +93,7 @@ impl Pattern {
             Role::Message | Role::Answer { .. } => Class::Message,
             Role::Step { .. } => Class::Step,
             Role::Request { .. } => Class::Request,
-            Role::Reply | Role::Rebuff { .. } => Class::Reply,
+            Role::Reply | Role::Reject { .. } => Class::Reply,
         };
         Self { class, ..Self::new(envelope.scope, source, tag) }
     }
@@ -144,7 +144,7 @@ pub struct Offer {
     pub id: TransferId,
     pub source: Option<Location>,
     pub access: Access,
-    pub by_reference: bool,
+    pub zero_copy: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

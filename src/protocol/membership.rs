@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, Rank,
     transport::Link,
-    wire::{Compression, Departure, Frame, GroupId, Role, Wish},
+    wire::{Compression, CompressionPolicy, Departure, Frame, GroupId, Role},
 };
 
 /// How many ranks are dialled, at once and at most, in search of where a partition ends.
@@ -54,7 +54,7 @@ pub struct Terms {
     pub max_msg_size: usize,
     /// This rank's setting, and what the other has said of its own.
     pub compression: Compression,
-    pub peer_wish: Wish,
+    pub peer_policy: CompressionPolicy,
 }
 
 impl Peer {

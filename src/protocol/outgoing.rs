@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Rank, Result,
     memory::Span,
-    transport::{Berth, CLAIM_SLOTS, Direction, Link, Submitted, Ticket},
+    transport::{BufferTag, CLAIM_SLOTS, Direction, Link, Submitted, Ticket},
     wire::{Envelope, Extent, Frame, Location, Refusal, TransferId},
 };
 
@@ -27,16 +27,16 @@ pub struct Outgoing {
     pub outcome: Option<Result<()>>,
     /// The kernel may read its data until the receiver is done, or after a failure, for longer. So the receiver trusts
     /// the bytes only once this rank has vouched for them.
-    pub by_reference: bool,
+    pub zero_copy: bool,
     /// The link has taken some of it that way.
-    pub is_referenced: bool,
+    pub is_zero_copy: bool,
     /// The claim word, if the receiver has asked for a [relay](super::relay).
     pub relay_slot: Option<u8>,
 }
 
 impl Outgoing {
-    pub fn new(op: OpId, envelope: Envelope, data: Span, by_reference: bool) -> Self {
-        Self { op, envelope, data, in_use: 0, outcome: None, by_reference, is_referenced: false, relay_slot: None }
+    pub fn new(op: OpId, envelope: Envelope, data: Span, zero_copy: bool) -> Self {
+        Self { op, envelope, data, in_use: 0, outcome: None, zero_copy, is_zero_copy: false, relay_slot: None }
     }
 }
 
@@ -57,7 +57,7 @@ impl Protocol {
         let range = self.asked_for(rank, id, extent)?;
         match destination.filter(|&destination| self.can_write(rank, id, destination)) {
             Some(remote) => self.copies.add(Direct::new(rank, id, Direction::Out, remote, Portion::Range(range))),
-            None => self.stream(rank, Stream { id, range, berth: None }),
+            None => self.stream(rank, Stream { id, range, buffer: None }),
         }
         Ok(())
     }
@@ -67,13 +67,13 @@ impl Protocol {
         rank: Rank,
         id: TransferId,
         extent: Extent,
-        berth: Berth,
+        buffer: BufferTag,
     ) -> Result<(), Violation> {
         let range = self.asked_for(rank, id, extent)?;
         if self.peers.at(rank).berth_size.is_none_or(|size| range.len() > size) {
-            return Err("it opened a berth that the link cannot fill");
+            return Err("it opened a posted buffer that the link cannot fill");
         }
-        self.stream(rank, Stream { id, range, berth: Some(berth) });
+        self.stream(rank, Stream { id, range, buffer: Some(buffer) });
         Ok(())
     }
 
@@ -119,8 +119,8 @@ impl Protocol {
             Some(_) => return Err("it borrowed memory that was not on offer"),
             None => {}
         }
-        match outgoing.by_reference {
-            true => self.peers.tell(rank, Frame::Vouch { id }),
+        match outgoing.zero_copy {
+            true => self.peers.tell(rank, Frame::ZeroCopyAck { id }),
             false => self.delivered(rank, id),
         }
         Ok(())
@@ -135,10 +135,10 @@ impl Protocol {
         }
     }
 
-    /// Sends the `Vouch` that is first among the control frames. Its send resolves once it is out of this rank's hands.
+    /// Sends the `ZeroCopyAck` that is first among the control frames. Its send resolves once it is out of this rank's hands.
     pub(super) fn transmit_vouch(&mut self, rank: Rank, id: TransferId, link: &mut dyn Link) -> Option<usize> {
         let peer = self.peers.at(rank);
-        match link.inject(&Frame::Vouch { id }.header(), &[], Some(Ticket(peer.awaited.vacant_key() as u64))) {
+        match link.inject(&Frame::ZeroCopyAck { id }.header(), &[], Some(Ticket(peer.awaited.vacant_key() as u64))) {
             Submitted::Busy => return None,
             Submitted::Done => {}
             Submitted::Later => {
@@ -154,7 +154,7 @@ impl Protocol {
     pub(super) fn on_refuse(&mut self, rank: Rank, id: TransferId, why: Refusal) -> Result<(), Violation> {
         let len = self.outgoing(rank, id)?.data.len();
         let error = match why {
-            Refusal::Rebuffed => None,
+            Refusal::Rejected => None,
             Refusal::Leaving => Some(self.left(rank)),
             Refusal::Broken { group } => {
                 Some(self.calls.error(group).ok_or("it refused a collective for no cause")?.clone())

@@ -69,10 +69,10 @@ pub struct Peer {
     pub eager_size: Option<usize>,
     pub heap_eager_size: Option<usize>,
     pub fragment_size: usize,
-    /// The largest fragment for a berth, if the link has those, and whether this rank asks for fragments that way.
+    /// The largest fragment for a posted buffer, if the link has those, and whether this rank asks for fragments that way.
     pub berth_size: Option<usize>,
     pub opens_berths: bool,
-    pub shortest_by_reference: Option<usize>,
+    pub shortest_zero_copy: Option<usize>,
     /// Whether the peer may send compressed bytes, and what compresses those that go to it.
     pub may_compress: bool,
     pub packer: Option<Box<Packer>>,
@@ -84,7 +84,7 @@ pub struct Peer {
 
     /// These four queues are served in this order.
     pub control: VecDeque<Frame>,
-    /// Bytes from the peer that have no berth yet.
+    /// Bytes from the peer that have no posted buffer yet.
     pub wanted: VecDeque<(TransferId, Range<usize>)>,
     pub sends: VecDeque<Queued>,
     pub streams: VecDeque<Stream>,
@@ -118,7 +118,7 @@ impl Peer {
     }
 
     pub fn sends_by_reference(&self) -> bool {
-        self.outgoing.values().any(|outgoing| outgoing.is_referenced)
+        self.outgoing.values().any(|outgoing| outgoing.is_zero_copy)
     }
 
     /// Whether nothing that has begun involves this peer.

@@ -355,7 +355,7 @@ impl Protocol {
         }
     }
 
-    /// The sender of a matched message departed before it was whole. If it was landing in the receive's own target,
+    /// The sender of a matched message departed before it was whole. If it was reassembly buffer in the receive's own target,
     /// `target` holds that, or `None` where it cannot be had back.
     pub(super) fn lose(&mut self, op: OpId, target: Option<Option<Region>>) {
         let target_is_gone = matches!(target, Some(None));
@@ -427,7 +427,7 @@ impl Protocol {
     /// The receive that matched this message has been dropped.
     fn arrive_again(&mut self, expects: Expects, label: Label, body: Body) {
         match expects {
-            Expects::Request(_) if !self.is_awaited(&label) => self.turn_away(label, body, Refusal::Rebuffed),
+            Expects::Request(_) if !self.is_awaited(&label) => self.turn_away(label, body, Refusal::Rejected),
             _ => self.arrive(label, body),
         }
     }

@@ -96,7 +96,7 @@ impl Protocol {
             && let Some(range) =
                 (Portion::Claims { slot }).take(&**memory, Direction::Out, id, outgoing.data.len(), false)
         {
-            self.stream(rank, Stream { id, range, berth: None });
+            self.stream(rank, Stream { id, range, buffer: None });
         }
     }
 

@@ -16,17 +16,17 @@ use super::{
 use crate::{
     Rank,
     memory::{Access, Span},
-    transport::{Berth, Bottleneck, Capabilities, Link, Submitted, Ticket},
-    wire::{Compression, Frame, MAX_HEADER, Role, TransferId, Wish},
+    transport::{Bottleneck, BufferTag, Capabilities, Link, Submitted, Ticket},
+    wire::{Compression, CompressionPolicy, Frame, MAX_HEADER, Role, TransferId},
 };
 
 /// How many bytes of messages, and again of fragments, one visit gives a link: some tens of µs of copying.
 const BUDGET: usize = 128 << 10;
 /// What a frame counts for beyond its payload, so that a visit's frames are bounded too.
 const FRAME_COST: usize = 128;
-/// Copying a shorter fragment costs less than the frame that names its berth.
+/// Copying a shorter fragment costs less than the frame that names its posted buffer.
 const SMALLEST_BERTH: usize = 2 << 10;
-/// Shorter blocks of a layout are better unpacked from one long fragment than given a berth each.
+/// Shorter blocks of a layout are better unpacked from one long fragment than given a posted buffer each.
 const SHORTEST_BERTHED_RUN: usize = 64 << 10;
 /// Fragments are multiples of this, so that each can be combined into a window by itself.
 const ALIGNMENT: usize = 8;
@@ -37,12 +37,12 @@ pub enum Awaited {
     Fragment { id: TransferId, len: usize },
 }
 
-/// Bytes of a transfer that are to go as fragments, or as the one fragment of a berth.
+/// Bytes of a transfer that are to go as fragments, or as the one fragment of a posted buffer.
 #[derive(Clone)]
 pub struct Stream {
     pub id: TransferId,
     pub range: Range<usize>,
-    pub berth: Option<Berth>,
+    pub buffer: Option<BufferTag>,
 }
 
 /// The length of the first fragment of `range`. It is short if that aligns the others as the link likes them.
@@ -58,7 +58,7 @@ fn fragment_len(data: &Span, range: &Range<usize>, longest: usize, link: &dyn Li
 impl Protocol {
     /// Chooses the sizes of frames to `rank`, none of which is ever longer than `max_msg_size`.
     pub(super) fn fit_frames(&mut self, rank: Rank, capabilities: Capabilities, terms: Terms) {
-        let Capabilities { inline_size, heap_inline_size, fragment_size, framing, berths, bottleneck, .. } =
+        let Capabilities { inline_size, heap_inline_size, fragment_size, framing, posted_buffers, bottleneck, .. } =
             capabilities;
         let max_msg_size = terms.max_msg_size.min(capabilities.max_msg_size);
         let room = |header| max_msg_size - framing - header;
@@ -66,21 +66,22 @@ impl Protocol {
         peer.stats.max_msg_size = max_msg_size;
         [peer.eager_size, peer.heap_eager_size] = [inline_size, heap_inline_size]
             .map(|size| self.eager_limit.map(|limit| size.min(limit).min(room(MAX_HEADER))));
-        let longest_in_frame = if berths { inline_size.min(fragment_size) } else { fragment_size };
+        let longest_in_frame = if posted_buffers { inline_size.min(fragment_size) } else { fragment_size };
         peer.fragment_size =
             longest_in_frame.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len())) / ALIGNMENT * ALIGNMENT;
-        peer.berth_size = berths.then_some(fragment_size.min(max_msg_size));
-        peer.shortest_by_reference = capabilities.shortest_by_reference;
+        peer.berth_size = posted_buffers.then_some(fragment_size.min(max_msg_size));
+        peer.shortest_zero_copy = capabilities.shortest_zero_copy;
 
-        let is_agreed = terms.compression.wish() != Wish::Never && terms.peer_wish != Wish::Never;
+        let is_agreed =
+            terms.compression.policy() != CompressionPolicy::Never && terms.peer_policy != CompressionPolicy::Never;
         peer.may_compress = is_agreed && bottleneck != Bottleneck::Memory;
         peer.packer = Packer::new(if is_agreed { terms.compression } else { Compression::Off }, bottleneck);
-        // What lands in a berth cannot be compressed.
-        let is_plain = !(is_agreed && terms.peer_wish == Wish::Always);
+        // What lands in a posted buffer cannot be compressed.
+        let is_plain = !(is_agreed && terms.peer_policy == CompressionPolicy::Always);
         peer.opens_berths = is_plain && peer.berth_size.is_some_and(|size| size >= SMALLEST_BERTH);
     }
 
-    /// Has the sender move `range` of a transfer through berths, if that is the way on its link.
+    /// Has the sender move `range` of a transfer through posted buffers, if that is the way on its link.
     pub(super) fn want_in_berths(&mut self, rank: Rank, id: TransferId, range: Range<usize>, run_len: usize) -> bool {
         let peer = self.peers.at(rank);
         let is_wanted = peer.opens_berths && range.len() >= SMALLEST_BERTH && run_len >= SHORTEST_BERTHED_RUN;
@@ -108,7 +109,7 @@ impl Protocol {
         if self.peers.at(rank).connection != Connection::Open {
             return moved;
         }
-        for next in [Self::transmit_control, Self::open_berth, Self::transmit_message, Self::transmit_fragment] {
+        for next in [Self::transmit_control, Self::post_buffer, Self::transmit_message, Self::transmit_fragment] {
             let limit = moved + BUDGET;
             while moved < limit
                 && let Some(payload) = next(self, rank, link)
@@ -138,13 +139,13 @@ impl Protocol {
             peer.announce_leaving = false;
             peer.control.push_back(Frame::Leaving);
         }
-        if let Some(&Frame::Vouch { id }) = peer.control.front() {
+        if let Some(&Frame::ZeroCopyAck { id }) = peer.control.front() {
             return self.transmit_vouch(rank, id, link);
         }
         peer.control.pop_front_if(|frame| link.inject(&frame.header(), &[], None) != Submitted::Busy).map(|_| 0)
     }
 
-    fn open_berth(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
+    fn post_buffer(&mut self, rank: Rank, link: &mut dyn Link) -> Option<usize> {
         let peer = self.peers.at(rank);
         let (id, range) = peer.wanted.front()?.clone();
         let piece = range.start..range.end.min(range.start.saturating_add(peer.berth_size?));
@@ -154,8 +155,8 @@ impl Protocol {
             return None;
         };
         let piece = piece.start..piece.start + place.len();
-        match link.open_berth(&Frame::Fragment { id, offset: piece.start }.header(), place) {
-            Ok(berth) => peer.control.push_back(Frame::Ready { id, extent: piece.clone().into(), berth }),
+        match link.post_buffer(&Frame::Fragment { id, offset: piece.start }.header(), place) {
+            Ok(buffer) => peer.control.push_back(Frame::Ready { id, extent: piece.clone().into(), buffer }),
             Err(place) => {
                 peer.incoming.get_mut(&id)?.landing.give_back(piece.start, place);
                 return None;
@@ -186,16 +187,16 @@ impl Protocol {
         }
         let access = if is_mapped { data.offer_in_place() } else { Access::Copy };
         // What lands in a window takes effect at once, before its sender could vouch for it.
-        let by_reference = peer.shortest_by_reference.is_some_and(|shortest| len >= shortest)
+        let zero_copy = peer.shortest_zero_copy.is_some_and(|shortest| len >= shortest)
             && !matches!(envelope.role, Role::Request { .. })
             && data.is_contiguous();
-        let offer = Frame::Offer { envelope, id, len, source, access, by_reference };
+        let offer = Frame::Offer { envelope, id, len, source, access, zero_copy };
         if link.inject(&offer.header(), &[], None) == Submitted::Busy {
             peer.sends.push_front(queued);
             return None;
         }
         peer.last_transfer = id;
-        peer.outgoing.insert(id, Outgoing::new(op, envelope, queued.data, by_reference));
+        peer.outgoing.insert(id, Outgoing::new(op, envelope, queued.data, zero_copy));
         Some(0)
     }
 
@@ -207,7 +208,7 @@ impl Protocol {
         let submitted =
             match (packed, peer.packer.as_mut().filter(|packer| is_long && (packer.is_busy || packer.wants_next()))) {
                 (Some(packed), _) => {
-                    peer.inject_frame(link, &Frame::PackedEager { envelope, len }.header(), packed, len)
+                    peer.inject_frame(link, &Frame::CompressedEager { envelope, len }.header(), packed, len)
                 }
                 (None, Some(packer)) => {
                     if !packer.is_busy {
@@ -243,13 +244,13 @@ impl Protocol {
                 }
             };
         }
-        let Stream { id, range, berth } = peer.streams.front()?.clone();
+        let Stream { id, range, buffer } = peer.streams.front()?.clone();
         let Some(outgoing) = peer.outgoing.get_mut(&id).filter(|outgoing| outgoing.outcome.is_none()) else {
             return peer.streams.pop_front().map(|_| 0);
         };
-        let may_pack = berth.is_none() && outgoing.data.len() >= SHORTEST_PACKED;
+        let may_pack = buffer.is_none() && outgoing.data.len() >= SHORTEST_PACKED;
         let packer = peer.packer.as_mut().filter(|packer| may_pack && (packer.is_busy || packer.wants_next()));
-        let len = match (berth, &packer) {
+        let len = match (buffer, &packer) {
             (Some(_), _) => range.len(),
             (None, None) => fragment_len(&outgoing.data, &range, peer.fragment_size, link),
             (None, Some(packer)) if packer.is_busy => return None,
@@ -259,14 +260,14 @@ impl Protocol {
         outgoing.in_use += 1;
         if let Some(packer) = packer {
             self.copies.add_pack(packer.begin(rank, Some((id, offset)), plain, (self.clock)()));
-        } else if self.submit_piece(rank, link, Piece { id, offset, plain, packed: None }, berth).is_err() {
+        } else if self.submit_piece(rank, link, Piece { id, offset, plain, packed: None }, buffer).is_err() {
             self.release_outgoing(rank, id, 0);
             return None;
         }
         let streams = &mut self.peers.at(rank).streams;
         streams.pop_front();
         if len < range.len() {
-            streams.push_back(Stream { id, range: offset + len..range.end, berth: None });
+            streams.push_back(Stream { id, range: offset + len..range.end, buffer: None });
         } else {
             self.relay_next(rank, id);
         }
@@ -279,23 +280,23 @@ impl Protocol {
         rank: Rank,
         link: &mut dyn Link,
         piece: Piece,
-        berth: Option<Berth>,
+        buffer: Option<BufferTag>,
     ) -> Result<usize, Piece> {
         let peer = self.peers.at(rank);
         let Piece { id, offset, ref plain, ref packed } = piece;
         let (len, ticket) = (plain.len(), Ticket(peer.awaited.vacant_key() as u64));
-        let (whole, by_reference) = peer.outgoing.get_mut(&id).map_or((0, false), |outgoing| {
-            outgoing.is_referenced = outgoing.by_reference;
-            (outgoing.data.len(), outgoing.by_reference)
+        let (whole, zero_copy) = peer.outgoing.get_mut(&id).map_or((0, false), |outgoing| {
+            outgoing.is_zero_copy = outgoing.zero_copy;
+            (outgoing.data.len(), outgoing.zero_copy)
         });
-        let submitted = match (berth, packed) {
-            (Some(berth), _) => link.submit_to(berth, plain.clone(), ticket),
-            (None, None) if by_reference => {
-                link.submit_by_reference(&Frame::Fragment { id, offset }.header(), plain.clone(), ticket)
+        let submitted = match (buffer, packed) {
+            (Some(buffer), _) => link.submit_to(buffer, plain.clone(), ticket),
+            (None, None) if zero_copy => {
+                link.submit_zero_copy(&Frame::Fragment { id, offset }.header(), plain.clone(), ticket)
             }
             (None, None) => link.submit(&Frame::Fragment { id, offset }.header(), plain.clone(), ticket),
             (None, Some(packed)) => {
-                link.submit(&Frame::PackedFragment { id, offset, len }.header(), packed.clone(), ticket)
+                link.submit(&Frame::CompressedFragment { id, offset, len }.header(), packed.clone(), ticket)
             }
         };
         if submitted == Submitted::Busy {
@@ -307,7 +308,7 @@ impl Protocol {
         } else {
             self.release_outgoing(rank, id, len);
         }
-        if whole >= SHORTEST_PACKED && berth.is_none() {
+        if whole >= SHORTEST_PACKED && buffer.is_none() {
             self.note_long_payload(rank, link, len, offset + len == whole);
         }
         Ok(len)

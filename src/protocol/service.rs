@@ -58,7 +58,7 @@ impl Protocol {
         match place.and_then(|place| peer.sends.remove(place)) {
             Some(queued) => self.fail_unsent(to, queued, Error::new(ErrorKind::Closed, "the request was given up")),
             None if to == self.rank => self.on_hangup(RequestId { scope, caller: to, id }),
-            None => self.peers.tell(to, Frame::Hangup { scope, id }),
+            None => self.peers.tell(to, Frame::CancelRequest { scope, id }),
         }
     }
 
@@ -73,7 +73,7 @@ impl Protocol {
             return false;
         };
         let (label, body) = self.mailbox.take(message);
-        self.turn_away(label, body, Refusal::Rebuffed);
+        self.turn_away(label, body, Refusal::Rejected);
         true
     }
 

@@ -82,7 +82,7 @@ fn random_hosts(ranks: usize, random: &mut Rng) -> Hosts {
     if random.bool() {
         of_rank.sort_unstable();
     }
-    Hosts { of_rank, share_memory: random.bool(), are_crowded: random.bool() }
+    Hosts { of_rank, share_memory: random.bool(), are_oversubscribed: random.bool() }
 }
 
 struct Woken(AtomicBool);

@@ -14,7 +14,7 @@ use super::faults::{Fault, TIMEOUT};
 use crate::{
     Rank,
     memory::Arena,
-    progress::{Engine, Hosts, NewLink, Outreach, Pace, Seat, Switchboard},
+    progress::{ConnectorCommand, Engine, EngineConfig, Hosts, LinkEvents, NewLink, Pace},
     protocol::{Denial, Terms, Timing, Unreachable},
     sync::lock,
     transport::{Link, simulated::Cable},
@@ -61,7 +61,7 @@ pub struct Network {
     corruption: Option<usize>,
     compression: Vec<Compression>,
     pub engines: Vec<Arc<Engine>>,
-    dials: Vec<UnboundedReceiver<Outreach>>,
+    dials: Vec<UnboundedReceiver<ConnectorCommand>>,
     events: Vec<Event>,
     /// Dials that have failed. The connector gives notices a moment to arrive before it reports one.
     failed_dials: Vec<(Rank, Rank, Unreachable)>,
@@ -88,18 +88,18 @@ impl Network {
         let arena = Arc::new(Arena::new(0));
         let start = |rank| {
             let (dials, requests) = unbounded_channel();
-            let seat = Seat {
+            let config = EngineConfig {
                 rank,
                 size,
                 arena: arena.clone(),
                 eager_limit,
-                crowded: false,
+                oversubscribed: false,
                 hosts: hosts.clone(),
                 timing: TIMING,
-                hub: None,
+                shared_queue: None,
                 dials,
             };
-            (Arc::new(Engine::new(seat, pace, clock).unwrap()), requests)
+            (Arc::new(Engine::new(config, pace, clock).unwrap()), requests)
         };
         let (engines, dials) = (0..size).map(start).unzip();
         let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
@@ -225,9 +225,9 @@ impl Network {
     pub fn is_connecting(&mut self) -> bool {
         for (from, dials) in self.dials.iter_mut().enumerate() {
             self.events.extend(std::iter::from_fn(|| dials.try_recv().ok()).map(|request| match request {
-                Outreach::Dial(to) => Event::Dial { from, to },
-                Outreach::Probe(to) => Event::Probe { from, to },
-                Outreach::Survey(_) => unimplemented!("surveys are tested over real sockets"),
+                ConnectorCommand::Dial(to) => Event::Dial { from, to },
+                ConnectorCommand::Probe(to) => Event::Probe { from, to },
+                ConnectorCommand::Survey(_) => unimplemented!("surveys are tested over real sockets"),
             }));
         }
         !self.events.is_empty()
@@ -244,8 +244,8 @@ impl Network {
             Event::Probe { from, to } => self.engines[from].exited(to),
             Event::Open { at, to, link } => {
                 self.open[at].push(to);
-                let (compression, peer_wish) = (self.compression[at], self.compression[to].wish());
-                let terms = Terms { max_msg_size: usize::MAX, compression, peer_wish };
+                let (compression, peer_policy) = (self.compression[at], self.compression[to].policy());
+                let terms = Terms { max_msg_size: usize::MAX, compression, peer_policy };
                 self.engines[at].opened(to, NewLink { link, backend: "simulated", terms });
             }
             Event::Dial { from, to } => match self.listens(to).then(|| self.engines[to].admit(from)) {

@@ -13,7 +13,7 @@ use tokio::io::AsyncReadExt;
 use super::{Connection, random, record::send_bytes};
 use crate::{
     Rank,
-    wire::{self, Wire, Wish, wire_struct},
+    wire::{self, CompressionPolicy, Wire, wire_struct},
 };
 
 const MAGIC: [u8; 8] = *b"allhands";
@@ -65,7 +65,7 @@ wire_struct! {
         pub size: usize,
         /// This end's own limit on frames.
         pub max_msg_size: usize,
-        pub compression: Wish,
+        pub compression: CompressionPolicy,
     }
 }
 

@@ -26,10 +26,10 @@ pub struct Capabilities {
     pub(crate) heap_inline_size: usize,
     /// The bytes that the link adds to each frame, and that count against `max_msg_size`.
     pub(crate) framing: usize,
-    /// Whether a fragment lands in place only in a [`Berth`]. Any other is copied, and is at most `inline_size`.
-    pub(crate) berths: bool,
+    /// Whether a fragment lands in place only in a [`BufferTag`]. Any other is copied, and is at most `inline_size`.
+    pub(crate) posted_buffers: bool,
     /// The shortest transfer whose fragments are better [submitted by reference](Link::submit_by_reference), if any is.
-    pub(crate) shortest_by_reference: Option<usize>,
+    pub(crate) shortest_zero_copy: Option<usize>,
     pub(crate) bottleneck: Bottleneck,
 }
 
@@ -44,8 +44,8 @@ impl Capabilities {
             copies_memory: false,
             heap_inline_size: 0,
             framing: 0,
-            berths: false,
-            shortest_by_reference: None,
+            posted_buffers: false,
+            shortest_zero_copy: None,
             bottleneck: Bottleneck::Unknown,
         }
     }
@@ -63,7 +63,7 @@ pub enum Bottleneck {
 }
 
 /// A receiver's name for a place that awaits one fragment. Means nothing above the link.
-pub type Berth = u64;
+pub type BufferTag = u64;
 
 /// How to find out that a link has something to deliver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,9 +72,9 @@ pub enum Polling {
     Memory,
     /// It is worth polling only when its descriptor is ready.
     Descriptor,
-    /// Its backend's [`Hub`](super::Hub) names it, or else its descriptor is ready.
+    /// Its backend's [`SharedQueue`](super::SharedQueue) names it, or else its descriptor is ready.
     #[cfg_attr(not(feature = "ofi"), expect(dead_code))]
-    Hub,
+    SharedQueue,
 }
 
 /// Names a frame to [`Inbox::completed`]. Means nothing to the link.
@@ -148,21 +148,21 @@ pub trait Link: Send {
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 
     /// As `submit`, but the bytes that arrive may be those that the payload's memory holds at any later time.
-    fn submit_by_reference(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+    fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
         self.submit(header, payload, ticket)
     }
 
     /// It is about to close, and memory that was submitted by reference to be reused. No more of that may leave the host.
     fn retract(&mut self) {}
 
-    /// Opens a contiguous berth for one fragment, which is `landed` with `header`. A busy link hands the destination back.
-    fn open_berth(&mut self, _header: &[u8], destination: Region) -> Result<Berth, Region> {
+    /// Opens a contiguous posted buffer for one fragment, which is `landed` with `header`. A busy link hands the destination back.
+    fn post_buffer(&mut self, _header: &[u8], destination: Region) -> Result<BufferTag, Region> {
         Err(destination)
     }
 
-    /// As `submit`, for a fragment that fills one of the peer's berths.
-    fn submit_to(&mut self, _berth: Berth, _payload: Span, _ticket: Ticket) -> Submitted {
-        unreachable!("only a link with berths is asked")
+    /// As `submit`, for a fragment that fills one of the peer's posted buffers.
+    fn submit_to(&mut self, _berth: BufferTag, _payload: Span, _ticket: Ticket) -> Submitted {
+        unreachable!("only a link with posted buffers is asked")
     }
 
     /// Pushes on what was taken for later. Returns the bytes that moved.

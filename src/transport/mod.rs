@@ -4,39 +4,39 @@
 //! alone decides from them how a transfer travels.
 
 mod bell;
+mod control;
 pub mod custom;
 pub mod handshake;
-mod hub;
 mod inherited;
+mod inspect_socket;
 mod link;
 #[cfg(feature = "ofi")]
 mod ofi;
-mod peephole;
 mod peer_memory;
 pub mod record;
+mod shared_queue;
 mod shm;
 #[cfg(test)]
 pub mod simulated;
 mod tcp;
-mod tether;
 
 use std::{fmt, io, net::IpAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use self::{
-    handshake::{HandshakeError, Role, SessionKey},
-    tether::{Linker, Tethered},
-};
 pub use self::{
-    hub::{Hub, Rest},
+    control::Meeting,
     inherited::inherited_socket,
-    link::{Berth, Bottleneck, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
-    peephole::{Peephole, Sighting},
+    inspect_socket::{InspectSocket, LocalRank},
+    link::{Bottleneck, BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
+    shared_queue::{Rest, SharedQueue},
     tcp::{Tls, connect as tcp_connect, connection as tcp_connection, listen as tcp_listen},
-    tether::Meeting,
+};
+use self::{
+    control::{Brokered, Linker},
+    handshake::{HandshakeError, Role, SessionKey},
 };
 use crate::{Error, Rank, Result, memory::Arena};
 
@@ -89,9 +89,9 @@ impl Choice {
         Ok(match self {
             Self::Shm => Arc::new(shm::Shm::open(options)?),
             #[cfg(feature = "ofi")]
-            Self::Ofi => Arc::new(Tethered::open(Arc::new(ofi::Ofi::open(options)?), options)?),
+            Self::Ofi => Arc::new(Brokered::open(Arc::new(ofi::Ofi::open(options)?), options)?),
             Self::Tcp => Arc::new(tcp::Tcp::open(options)?),
-            Self::Custom(linker) => Arc::new(Tethered::open(linker.clone(), options)?),
+            Self::Custom(linker) => Arc::new(Brokered::open(linker.clone(), options)?),
         })
     }
 }
@@ -110,7 +110,7 @@ pub trait Transport: Send + Sync {
     /// What another rank's backend of the same name needs to dial this one.
     fn address(&self) -> Vec<u8>;
 
-    fn hub(&self) -> Option<Arc<dyn Hub>> {
+    fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
         None
     }
 

@@ -24,11 +24,11 @@ impl Compression {
     /// The level of `Auto`. On text it keeps a core ahead of 1 Gbit/s threefold.
     pub(crate) const QUICK: i32 = 1;
 
-    pub(crate) fn wish(self) -> Wish {
+    pub(crate) fn policy(self) -> CompressionPolicy {
         match self {
-            Self::Auto if Codec::IS_BUILT => Wish::WhenFaster,
-            Self::Level(_) => Wish::Always,
-            Self::Auto | Self::Off => Wish::Never,
+            Self::Auto if Codec::IS_BUILT => CompressionPolicy::WhenFaster,
+            Self::Level(_) => CompressionPolicy::Always,
+            Self::Auto | Self::Off => CompressionPolicy::Never,
         }
     }
 }
@@ -36,7 +36,7 @@ impl Compression {
 wire_enum! {
     /// What a rank says of compression in its handshakes. Only one that says `Never` is sent none.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub enum Wish {
+    pub enum CompressionPolicy {
         #[default]
         0 => Never,
         1 => WhenFaster,

@@ -1,6 +1,6 @@
 //! What a message says about itself, for a receive to match.
 
-use super::{Collective, Rebuff, Signature, Verb, wire_enum, wire_struct};
+use super::{Collective, Rejection, Signature, Verb, wire_enum, wire_struct};
 use crate::{Tag, memory::ElementType};
 
 /// Names a group of ranks, in 48 bits. The whole job is 0.
@@ -73,7 +73,7 @@ wire_enum! {
         2 => Request { verb: Verb, offset: usize },
         /// These two answer the request with the same tag.
         3 => Reply,
-        4 => Rebuff { why: Rebuff },
+        4 => Reject { why: Rejection },
         /// It ends the program's request whose id is its tag.
         5 => Answer { verdict: Answer },
     }

@@ -65,7 +65,7 @@ wire_enum! {
         /// That group's collectives have ended. Its `Broken` frame came first, and says why.
         2 => Broken { group: GroupId },
         /// It is a request that will not be served. Its reply says why.
-        3 => Rebuffed,
+        3 => Rejected,
         /// That group has been revoked. Its `Revoke` frame came first.
         4 => Revoked { group: GroupId },
     }
@@ -111,12 +111,12 @@ wire_enum! {
     pub enum Frame {
         /// A whole small message, paid for with credit.
         0 => Eager { envelope: Envelope },
-        /// A message that will move once it is matched. One that goes by reference is received only after its `Vouch`.
-        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, access: Access, by_reference: bool },
+        /// A message that will move once it is matched. A zero-copy one is received only after its `ZeroCopyAck`.
+        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, access: Access, zero_copy: bool },
         /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
         2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
-        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to relay them.
-        3 => Share { id: TransferId, slot: u8, destination: Location, relay: bool },
+        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to push them all.
+        3 => Share { id: TransferId, slot: u8, destination: Location, push: bool },
         4 => Fragment { id: TransferId, offset: usize },
         /// The sender has written these bytes straight to the destination.
         5 => Placed { id: TransferId, extent: Extent, mapped: bool },
@@ -135,32 +135,32 @@ wire_enum! {
         13 => Ask { call: CallId, is_repeat: bool },
         14 => Answer { call: CallId, called: bool },
         /// The sender is to move these bytes as one fragment, to a place that the receiver's link has opened.
-        15 => Ready { id: TransferId, extent: Extent, berth: u64 },
+        15 => Ready { id: TransferId, extent: Extent, buffer: u64 },
         /// As `Eager` and `Fragment`, with a payload that decompresses to `len` bytes.
-        16 => PackedEager { envelope: Envelope, len: usize },
-        17 => PackedFragment { id: TransferId, offset: usize, len: usize },
-        /// Asks for an `Echo`, by which the sender times its link.
-        18 => Mark,
-        19 => Echo,
+        16 => CompressedEager { envelope: Envelope, len: usize },
+        17 => CompressedFragment { id: TransferId, offset: usize, len: usize },
+        /// Asks for an `RttReply`, by which the sender times its link.
+        18 => RttProbe,
+        19 => RttReply,
         /// A sign of life, which may ask for one in return. It bears its sender's clock, and the last such stamp that
         /// its sender has had from the receiver.
-        20 => Pulse { asks: bool, stamp: Duration, echo: Duration },
+        20 => Heartbeat { asks: bool, stamp: Duration, echo: Duration },
         /// One step of an agreement among the ranks of `view`.
-        21 => Accord { call: CallId, view: View, step: u8, ballot: Ballot },
-        /// The sender waits for an `Accord`, and is to be told if the agreement has ended instead.
+        21 => AgreeStep { call: CallId, view: View, step: u8, ballot: Ballot },
+        /// The sender waits for an `AgreeStep`, and is to be told if the agreement has ended instead.
         22 => Await { call: CallId },
-        23 => Adjourned { call: CallId, outcome: Outcome },
+        23 => AgreeDone { call: CallId, outcome: Outcome },
         /// That rank has called `shrink` on the group.
         24 => Revoke { group: GroupId, by: Rank },
         /// As `Ask`, passed on to every rank. Those that have not made the call answer, to every rank too.
         25 => RollCall { call: CallId, is_repeat: bool, round: u64 },
         26 => Missing { call: CallId, round: u64, rank: Rank },
         /// The sender no longer waits for the answer to its request with this id.
-        27 => Hangup { scope: ScopeId, id: u64 },
+        27 => CancelRequest { scope: ScopeId, id: u64 },
         /// A message of one number, outside the link's credit.
         28 => Note { scope: ScopeId, tag: u64, number: u64 },
-        /// The reply to `Done` for a transfer by reference: its memory did not change before that.
-        29 => Vouch { id: TransferId },
+        /// The reply to `Done` for a zero-copy transfer: its memory did not change before that.
+        29 => ZeroCopyAck { id: TransferId },
     }
 }
 

@@ -18,11 +18,11 @@ pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
     agreement::{Ballot, Outcome, View},
     codec::{Malformed, Output, Wire},
-    compression::{Codec, Compression, Wish},
+    compression::{Codec, Compression, CompressionPolicy},
     envelope::{Answer, CallId, Envelope, GroupId, Role, ScopeId},
     frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Party, Refusal, TransferId},
     operator::OperatorName,
-    request::{Rebuff, Verb},
+    request::{Rejection, Verb},
     signature::{Collective, Signature},
 };
 

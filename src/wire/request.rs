@@ -19,7 +19,7 @@ wire_enum! {
 wire_enum! {
     /// Why a request was not served.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub enum Rebuff {
+    pub enum Rejection {
         /// The rank's part of the window has only this many bytes.
         0 => OutOfBounds { len: usize },
         1 => NoWindow,

@@ -55,12 +55,12 @@ fn role() -> impl Strategy<Value = Role> {
             Role::Reply,
             Role::Answer { verdict: super::Answer::Given },
             Role::Answer { verdict: super::Answer::WrongElements },
-            Role::Rebuff { why: Rebuff::NoWindow },
-            Role::Rebuff { why: Rebuff::Unsuitable }
+            Role::Reject { why: Rejection::NoWindow },
+            Role::Reject { why: Rejection::Unsuitable }
         ]),
         collective().prop_map(|collective| Role::Step { collective }),
         (verb, any::<usize>()).prop_map(|(verb, offset)| Role::Request { verb, offset }),
-        any::<usize>().prop_map(|len| Role::Rebuff { why: Rebuff::OutOfBounds { len } }),
+        any::<usize>().prop_map(|len| Role::Reject { why: Rejection::OutOfBounds { len } }),
     ]
 }
 
@@ -85,7 +85,7 @@ fn refusal() -> impl Strategy<Value = Refusal> {
     prop_oneof![
         Just(Refusal::Leaving),
         Just(Refusal::TooLarge),
-        Just(Refusal::Rebuffed),
+        Just(Refusal::Rejected),
         any::<GroupId>().prop_map(|group| Refusal::Revoked { group }),
         any::<GroupId>().prop_map(|group| Refusal::Broken { group })
     ]
@@ -141,36 +141,36 @@ fn frame() -> impl Strategy<Value = Frame> {
             select(&[Access::Copy, Access::Read, Access::Write]),
             any::<bool>()
         )
-            .prop_map(|(envelope, id, len, source, access, by_reference)| Frame::Offer {
+            .prop_map(|(envelope, id, len, source, access, zero_copy)| Frame::Offer {
                 envelope,
                 id,
                 len,
                 source,
                 access,
-                by_reference
+                zero_copy
             }),
         (id(), extent(), option::of(location())).prop_map(|(id, extent, destination)| Frame::Request {
             id,
             extent,
             destination
         }),
-        (id(), any::<u8>(), location(), any::<bool>()).prop_map(|(id, slot, destination, relay)| Frame::Share {
+        (id(), any::<u8>(), location(), any::<bool>()).prop_map(|(id, slot, destination, push)| Frame::Share {
             id,
             slot,
             destination,
-            relay
+            push
         }),
         (id(), any::<usize>()).prop_map(|(id, offset)| Frame::Fragment { id, offset }),
         (id(), extent(), any::<bool>()).prop_map(|(id, extent, mapped)| Frame::Placed { id, extent, mapped }),
         (id(), any::<Option<u16>>()).prop_map(|(id, lease)| Frame::Done { id, lease }),
         (id(), refusal()).prop_map(|(id, why)| Frame::Refuse { id, why }),
         any::<usize>().prop_map(|bytes| Frame::Credit { bytes }),
-        (id(), extent(), any::<u64>()).prop_map(|(id, extent, berth)| Frame::Ready { id, extent, berth }),
-        (envelope(), any::<usize>()).prop_map(|(envelope, len)| Frame::PackedEager { envelope, len }),
-        (id(), any::<(usize, usize)>()).prop_map(|(id, (offset, len))| Frame::PackedFragment { id, offset, len }),
-        id().prop_map(|id| Frame::Vouch { id }),
-        Just(Frame::Mark),
-        Just(Frame::Echo),
+        (id(), extent(), any::<u64>()).prop_map(|(id, extent, buffer)| Frame::Ready { id, extent, buffer }),
+        (envelope(), any::<usize>()).prop_map(|(envelope, len)| Frame::CompressedEager { envelope, len }),
+        (id(), any::<(usize, usize)>()).prop_map(|(id, (offset, len))| Frame::CompressedFragment { id, offset, len }),
+        id().prop_map(|id| Frame::ZeroCopyAck { id }),
+        Just(Frame::RttProbe),
+        Just(Frame::RttReply),
         Just(Frame::Leaving),
         Just(Frame::Goodbye),
         (any::<usize>(), departure()).prop_map(|(rank, how)| Frame::Departed { rank, how }),
@@ -178,15 +178,15 @@ fn frame() -> impl Strategy<Value = Frame> {
         (call(), any::<bool>()).prop_map(|(call, is_repeat)| Frame::Ask { call, is_repeat }),
         any::<(bool, [u64; 2])>().prop_map(|(asks, times)| {
             let [stamp, echo] = times.map(std::time::Duration::from_nanos);
-            Frame::Pulse { asks, stamp, echo }
+            Frame::Heartbeat { asks, stamp, echo }
         }),
         (call(), any::<(u32, [u8; 8], u8)>(), ballot()).prop_map(|(call, (departed, hash, step), ballot)| {
-            Frame::Accord { call, view: View { departed, hash }, step, ballot }
+            Frame::AgreeStep { call, view: View { departed, hash }, step, ballot }
         }),
         call().prop_map(|call| Frame::Await { call }),
-        (call(), outcome()).prop_map(|(call, outcome)| Frame::Adjourned { call, outcome }),
+        (call(), outcome()).prop_map(|(call, outcome)| Frame::AgreeDone { call, outcome }),
         any::<(GroupId, usize)>().prop_map(|(group, by)| Frame::Revoke { group, by }),
-        call().prop_map(|call| Frame::Hangup { scope: call.scope, id: call.order }),
+        call().prop_map(|call| Frame::CancelRequest { scope: call.scope, id: call.order }),
         (call(), any::<u64>()).prop_map(|(call, number)| Frame::Note { scope: call.scope, tag: call.order, number }),
         (call(), any::<(bool, u64)>()).prop_map(|(call, (is_repeat, round))| Frame::RollCall {
             call,
@@ -318,7 +318,7 @@ fn frames_are_their_number_and_then_their_fields_in_order() {
     let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), role };
     let source = Some(Location { address: 8, arena_offset: Some(9) });
     assert_encodes(
-        Frame::Offer { envelope, id: 6, len: 7, source, access: Access::Read, by_reference: false },
+        Frame::Offer { envelope, id: 6, len: 7, source, access: Access::Read, zero_copy: false },
         "01 0100000000000000 0200000000000000 0300000000000000 04000000 01 02 0500000000000000 \
          0600000000000000 0700000000000000 01 0800000000000000 01 0900000000000000 01 00",
     );

@@ -21,7 +21,6 @@ mod programs;
 mod recovery;
 #[path = "../reference/mod.rs"]
 mod reference;
-mod references;
 mod scale;
 mod service;
 mod silence;
@@ -32,6 +31,7 @@ mod strict_fabric;
 mod stuck;
 mod system_calls;
 mod windows;
+mod zero_copy;
 
 use std::{
     env,

@@ -17,7 +17,7 @@ use crate::{
         door::{Caller, Door, Knock},
     },
     error::{explain, is_out_of_descriptors},
-    progress::Switchboard,
+    progress::LinkEvents,
     protocol::Denial,
     transport::{Transport, record::send_bytes},
     wire::Wire,
@@ -25,7 +25,7 @@ use crate::{
 
 /// Follows a successful `admit` with `abandoned`, however accepting ends, unless the link opened.
 struct Admission<'a> {
-    board: &'a dyn Switchboard,
+    board: &'a dyn LinkEvents,
     rank: Rank,
     peer: &'a Peer,
 }
@@ -42,7 +42,7 @@ fn spare_descriptor() -> io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
 }
 
-/// Setting up shared memory takes the most: two lanes, an arena, and a handle on the peer's process.
+/// Setting up shared memory takes the most: two segments, an arena, and a handle on the peer's process.
 fn has_room_for_a_link() -> bool {
     !Vec::from_iter((0..4).map(|_| spare_descriptor()))
         .iter()
@@ -59,7 +59,7 @@ impl Links<'_> {
             stream::unfold(backend, accept_one).boxed()
         });
         let mut door =
-            Door::new(stream::select_all(listeners.chain(self.open_peephole())).boxed(), self.identity.clone());
+            Door::new(stream::select_all(listeners.chain(self.open_inspect_socket())).boxed(), self.identity.clone());
         let mut accepts = FuturesUnordered::new();
         let (mut spare, mut warned) = (spare_descriptor().ok(), false);
         loop {

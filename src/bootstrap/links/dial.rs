@@ -14,7 +14,7 @@ use super::{Links, Peer, Verdict, overlay};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::clock::{Backoff, before},
-    progress::Outreach,
+    progress::ConnectorCommand,
     protocol::Unreachable,
     transport::{
         Connection, Transport,
@@ -78,15 +78,15 @@ impl Drop for Request<'_> {
 
 impl Links<'_> {
     /// Does what the executor asks for, until it drops its sender.
-    pub async fn serve_requests(&self, requests: &mut UnboundedReceiver<Outreach>) {
+    pub async fn serve_requests(&self, requests: &mut UnboundedReceiver<ConnectorCommand>) {
         let (mut dials, mut probes, mut surveys) =
             (FuturesUnordered::new(), FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             select! {
                 request = requests.recv() => match request {
-                    Some(Outreach::Dial(rank)) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
-                    Some(Outreach::Probe(rank)) => probes.push(self.probe(rank)),
-                    Some(Outreach::Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
+                    Some(ConnectorCommand::Dial(rank)) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
+                    Some(ConnectorCommand::Probe(rank)) => probes.push(self.probe(rank)),
+                    Some(ConnectorCommand::Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
                     None => return,
                 },
                 Some(()) = dials.next() => {}
@@ -97,10 +97,10 @@ impl Links<'_> {
     }
 
     /// Answers the requests that were never taken up, and takes no more.
-    pub fn decline(&self, mut requests: UnboundedReceiver<Outreach>) {
+    pub fn decline(&self, mut requests: UnboundedReceiver<ConnectorCommand>) {
         requests.close();
         while let Ok(request) = requests.try_recv() {
-            if let Outreach::Dial(rank) = request {
+            if let ConnectorCommand::Dial(rank) = request {
                 drop(Request { links: self, rank, failure: None });
             }
         }

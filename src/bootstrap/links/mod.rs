@@ -21,7 +21,7 @@ use tokio::{
 use super::{clock::sleep_awake, herald::Herald, rendezvous::Job, settings::Settings};
 use crate::{
     Rank,
-    progress::{NewLink, Switchboard},
+    progress::{LinkEvents, NewLink},
     protocol::{Terms, are_neighbours},
     transport::{
         Link, MIN_MSG_SIZE,
@@ -56,7 +56,7 @@ struct Peer {
 /// One rank's dials and accepts. They all run on its connector thread.
 pub struct Links<'a> {
     job: &'a Job,
-    board: &'a dyn Switchboard,
+    board: &'a dyn LinkEvents,
     identity: Identity,
     peers: Vec<Peer>,
     peer_timeout: Duration,
@@ -68,7 +68,7 @@ pub struct Links<'a> {
 }
 
 impl<'a> Links<'a> {
-    pub fn new(settings: &Settings, job: &'a Job, board: &'a dyn Switchboard, join_deadline: Instant) -> Self {
+    pub fn new(settings: &Settings, job: &'a Job, board: &'a dyn LinkEvents, join_deadline: Instant) -> Self {
         Self {
             job,
             board,
@@ -122,7 +122,7 @@ impl<'a> Links<'a> {
     /// Hands a link to the executor. The caller holds the peer's turn.
     fn open(&self, peer: &Peer, theirs: &Hello, backend: &'static str, link: Box<dyn Link>) {
         let max_msg_size = theirs.max_msg_size.min(self.identity.hello.max_msg_size);
-        let terms = Terms { max_msg_size, compression: self.compression, peer_wish: theirs.compression };
+        let terms = Terms { max_msg_size, compression: self.compression, peer_policy: theirs.compression };
         if tracing::enabled!(tracing::Level::DEBUG) {
             let (rank, peer) = (self.identity.hello.rank, theirs.rank);
             self.herald.log(move || tracing::debug!(rank, peer, backend, "linked"));

@@ -18,7 +18,7 @@ use crate::{
     },
     protocol::Unreachable,
     transport::{
-        Connection, Peephole,
+        Connection, InspectSocket,
         handshake::{Hello, Identity},
         record::{receive, send},
     },
@@ -51,11 +51,17 @@ wire_enum! {
 
 impl Links<'_> {
     /// Where visitors from this host come in. A job runs as well without.
-    pub(super) fn open_peephole(&self) -> Option<Arrivals> {
-        let peephole = Peephole::open(self.job.id, self.inspected_as?, self.identity.hello.rank);
-        let peephole =
-            peephole.inspect_err(|error| tracing::warn!(%error, "`allhands inspect` will not find this rank"));
-        Some(peephole.ok()?.arrivals().map(|arrival| arrival.map(|connection| ("peephole", connection))).boxed())
+    pub(super) fn open_inspect_socket(&self) -> Option<Arrivals> {
+        let inspect_socket = InspectSocket::open(self.job.id, self.inspected_as?, self.identity.hello.rank);
+        let inspect_socket =
+            inspect_socket.inspect_err(|error| tracing::warn!(%error, "`allhands inspect` will not find this rank"));
+        Some(
+            inspect_socket
+                .ok()?
+                .arrivals()
+                .map(|arrival| arrival.map(|connection| ("inspect socket", connection)))
+                .boxed(),
+        )
     }
 
     pub(super) async fn receive_visitor(&self, mut visitor: Box<dyn Connection>) -> io::Result<()> {

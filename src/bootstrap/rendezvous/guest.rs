@@ -167,7 +167,7 @@ impl Guest<'_> {
                 let message = format!("rank 0 sent a table of {} ranks for a job of {size}", table.len());
                 Error::blaming(ErrorKind::Protocol, [0], message)
             }
-            Reply::Packed { .. } => Error::blaming(ErrorKind::Protocol, [0], "rank 0 compressed its reply twice"),
+            Reply::Compressed { .. } => Error::blaming(ErrorKind::Protocol, [0], "rank 0 compressed its reply twice"),
             Reply::Refused { reason } => return Err(self.refused(reason)),
             Reply::TimedOut { missing, message } => Error::blaming(ErrorKind::Timeout, missing, message),
             Reply::Failed { reason } => Error::blaming(ErrorKind::PeerFailed, [0], format!("rank 0 failed: {reason}")),

@@ -31,7 +31,7 @@ use crate::{
         record::{framed, receive, send, send_bytes},
         tcp_connection,
     },
-    wire::Wish,
+    wire::CompressionPolicy,
 };
 
 /// A guest that waits for the table.
@@ -70,7 +70,7 @@ pub async fn convene(settings: &Settings, listener: TcpListener, deadline: Insta
     });
     let mut lobby = Lobby {
         size: settings.size,
-        compresses: settings.compression.wish() != Wish::Never,
+        compresses: settings.compression.policy() != CompressionPolicy::Never,
         opened: Instant::now(),
         own_deadline: deadline,
         claimants: BTreeMap::new(),
@@ -199,7 +199,7 @@ impl Lobby {
 async fn read_claim(Caller { hello, mut connection, .. }: Caller) -> Option<(Hello, Claimant)> {
     let Claim { card, patience_ms } = receive(&mut connection, MAX_CLAIM).await.ok()?;
     let deadline = deadline_after(Duration::from_millis(patience_ms));
-    Some((hello, Claimant { card, deadline, decompresses: hello.compression != Wish::Never, connection }))
+    Some((hello, Claimant { card, deadline, decompresses: hello.compression != CompressionPolicy::Never, connection }))
 }
 
 async fn refuse(mut connection: Box<dyn Connection>, reason: String) {

@@ -112,7 +112,7 @@ wire_enum! {
         /// Rank 0 cannot go on.
         3 => Failed { reason: String },
         /// Another reply, which decompresses to `len` bytes.
-        4 => Packed { len: usize, bytes: Vec<u8> },
+        4 => Compressed { len: usize, bytes: Vec<u8> },
     }
 }
 
@@ -120,11 +120,11 @@ impl Reply {
     /// The same in fewer bytes, if it is long and shrinks.
     fn packed(&self) -> Option<Self> {
         let plain = Some(self.to_bytes()).filter(|plain| plain.len() >= SHORTEST_PACKED_REPLY)?;
-        Some(Self::Packed { len: plain.len(), bytes: Codec::default().compress(&plain, Compression::QUICK)? })
+        Some(Self::Compressed { len: plain.len(), bytes: Codec::default().compress(&plain, Compression::QUICK)? })
     }
 
     pub fn unpacked(self, limit: usize) -> Result<Self, Malformed> {
-        let Self::Packed { len, bytes } = self else { return Ok(self) };
+        let Self::Compressed { len, bytes } = self else { return Ok(self) };
         let mut plain = (len <= limit).then(|| Region::zeroed(len, 1)).flatten().ok_or(Malformed)?;
         Codec::default().decompress(&bytes, &mut plain)?;
         Self::from_bytes(&plain)

@@ -14,7 +14,7 @@ use crate::{
         links::overlay,
         rendezvous::{self, NO_JOB},
     },
-    progress::Seat,
+    progress::EngineConfig,
     transport::handshake::Identity,
     wire::{self, Compression, Wire},
 };
@@ -210,15 +210,15 @@ async fn assert_closed_once(started: Vec<Arc<Recorder>>) {
 #[tokio::test]
 async fn a_local_job_fails_with_its_root_cause_and_closes_the_other_ranks() {
     static STARTED: Mutex<Vec<Arc<Recorder>>> = Mutex::new(Vec::new());
-    fn start(seat: Seat) -> Result<Arc<Recorder>> {
-        if seat.rank == 3 {
+    fn start(config: EngineConfig) -> Result<Arc<Recorder>> {
+        if config.rank == 3 {
             let began = Instant::now();
             while STARTED.lock().unwrap().len() < 5 && began.elapsed() < DEADLINE {
                 thread::sleep(Duration::from_millis(1));
             }
             return Err(Error::new(ErrorKind::Io, "the root cause"));
         }
-        Recorder::start(seat).inspect(|recorder| STARTED.lock().unwrap().push(recorder.clone()))
+        Recorder::start(config).inspect(|recorder| STARTED.lock().unwrap().push(recorder.clone()))
     }
     let error = within(Builder::new().join_timeout(Duration::MAX).form_local(6, start)).await.err().unwrap();
     assert_error(&error, ErrorKind::Io, &["the root cause"]);
@@ -239,7 +239,7 @@ async fn giving_up_at_the_rendezvous_stops_the_connector() {
 #[tokio::test]
 async fn giving_up_while_linking_closes_the_executor() {
     static STARTED: Mutex<Vec<Arc<Recorder>>> = Mutex::new(Vec::new());
-    let start = |seat| Recorder::start(seat).inspect(|recorder| STARTED.lock().unwrap().push(recorder.clone()));
+    let start = |config| Recorder::start(config).inspect(|recorder| STARTED.lock().unwrap().push(recorder.clone()));
     let site = Site::new(2);
     let host = tokio::spawn(site.builder(0).join_timeout(Duration::MAX).form(start));
     let _stalled = meet(site.builder(1)).await;

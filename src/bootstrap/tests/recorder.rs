@@ -11,7 +11,7 @@ use super::until;
 use crate::{
     Rank, Result,
     memory::Region,
-    progress::{NewLink, Outreach, Seat, Switchboard},
+    progress::{ConnectorCommand, EngineConfig, LinkEvents, NewLink},
     protocol::{Denial, OpId, Unreachable},
     transport::{Flow, Inbox, Submitted, Ticket},
     wire::{
@@ -30,7 +30,7 @@ pub struct Recorder {
 
 #[derive(Default)]
 pub struct Record {
-    pub dials: Option<UnboundedSender<Outreach>>,
+    pub dials: Option<UnboundedSender<ConnectorCommand>>,
     pub denial: Option<Denial>,
     pub links: BTreeMap<Rank, NewLink>,
     /// Those not yet opened or abandoned.
@@ -41,7 +41,7 @@ pub struct Record {
 }
 
 impl Recorder {
-    pub fn start(Seat { rank, size, arena, eager_limit, dials, .. }: Seat) -> Result<Arc<Self>> {
+    pub fn start(EngineConfig { rank, size, arena, eager_limit, dials, .. }: EngineConfig) -> Result<Arc<Self>> {
         let record = Mutex::new(Record { dials: Some(dials), ..Record::default() });
         Ok(Arc::new(Self { rank, size, eager_limit, has_arena: arena.file().is_some(), record }))
     }
@@ -56,7 +56,7 @@ impl Recorder {
     }
 
     pub fn dial(&self, rank: Rank) {
-        self.record().dials.as_ref().unwrap().send(Outreach::Dial(rank)).unwrap();
+        self.record().dials.as_ref().unwrap().send(ConnectorCommand::Dial(rank)).unwrap();
     }
 
     /// Waits for the link to `rank`, and names its backend.
@@ -100,7 +100,7 @@ pub async fn stop_all(ranks: Vec<Arc<Recorder>>) {
     futures::future::join_all(ranks.iter().map(Recorder::stop)).await;
 }
 
-impl Switchboard for Recorder {
+impl LinkEvents for Recorder {
     fn admit(&self, rank: Rank) -> Result<(), Denial> {
         let mut record = self.record();
         record.denial.map_or(Ok(()), Err)?;

@@ -140,16 +140,16 @@ fn a_rank_takes_links_where_the_others_can_reach_it() {
 }
 
 #[test]
-fn a_rank_is_crowded_when_those_on_its_cpus_outnumber_them() {
-    let is_crowded = |ranks: &[(&str, u64)]| {
+fn a_rank_is_oversubscribed_when_those_on_its_cpus_outnumber_them() {
+    let is_oversubscribed = |ranks: &[(&str, u64)]| {
         let card = |&(host, cpus): &(&str, u64)| Card { host: host.into(), cpus: vec![cpus], ..Card::default() };
         let table: Vec<_> = ranks.iter().map(card).collect();
-        table[0].is_crowded_in(&table)
+        table[0].is_oversubscribed_in(&table)
     };
-    assert!(!is_crowded(&[("a", 0b11), ("a", 0b11), ("b", 0b11)]));
-    assert!(!is_crowded(&[("a", 0b01), ("a", 0b10), ("a", 0b10)]));
-    assert!(is_crowded(&[("a", 0b11), ("a", 0b01), ("a", 0b10)]));
-    assert!(is_crowded(&[("a", 0b01), ("a", 0b11)]));
+    assert!(!is_oversubscribed(&[("a", 0b11), ("a", 0b11), ("b", 0b11)]));
+    assert!(!is_oversubscribed(&[("a", 0b01), ("a", 0b10), ("a", 0b10)]));
+    assert!(is_oversubscribed(&[("a", 0b11), ("a", 0b01), ("a", 0b10)]));
+    assert!(is_oversubscribed(&[("a", 0b01), ("a", 0b11)]));
     let ours = Card::new(&[], BRIEF);
     assert!(!ours.host.is_empty() && !ours.cpus.is_empty());
 }

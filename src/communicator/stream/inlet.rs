@@ -34,7 +34,7 @@ enum State {
     Ended,
 }
 
-/// A pipe whose name has come. It is made by an aide, so dropping it does the right thing whoever does that.
+/// A pipe whose name has come. It is made by a background task, so dropping it does the right thing whoever does that.
 struct Intake {
     way: Way,
     _name: Option<Arc<str>>,
@@ -79,9 +79,9 @@ impl Inlet {
     /// Up to `ahead` parts arrive before they are asked for.
     pub fn open(meeting: &Communicator, from: Rank, tag: Tag, ahead: usize) -> Result<Self> {
         let (scope, peer, name) = (meeting.scope, meeting.in_job(from)?, meeting.usage.name.clone());
-        let op = meeting.engine().delegate(|aide| async move {
-            let opening = message::<u8>(aide.receive(Pattern::new(scope, Some(peer), Some(tag))).await)?;
-            let (engine, scope) = (aide.engine, Way::scope_of(scope, peer, number_in(&opening.data, peer)?));
+        let op = meeting.engine().spawn(|task| async move {
+            let opening = message::<u8>(task.receive(Pattern::new(scope, Some(peer), Some(tag))).await)?;
+            let (engine, scope) = (task.engine, Way::scope_of(scope, peer, number_in(&opening.data, peer)?));
             let _name = name.map(|name| engine.lock().protocol.name_scope(scope, &name));
             let way = Way { engine, scope, peer };
             let mut intake = Intake { way, _name, ahead: VecDeque::new(), parts: 0, refund: 0, has_ended: false };

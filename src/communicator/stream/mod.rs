@@ -3,7 +3,7 @@
 //!
 //! A pipe begins with a message that names it, and that pairs its ends in call order as any message does. All else goes
 //! in a scope made from that name: parts one way, and credit for them in its reverse. Each direction ends with exactly one
-//! last message. An end that stops early leaves an aide to discard what comes before that, so nothing of a pipe remains.
+//! last message. An end that stops early leaves a background task to discard what comes before that, so nothing of a pipe remains.
 
 mod inlet;
 mod outlet;
@@ -81,15 +81,15 @@ impl Way {
     /// Discards what the peer sends, up to its last message. A rank that is leaving does that anyway.
     fn drain(&self) {
         let pattern = self.pattern();
-        let aide = self.engine.delegate(|aide| async move {
+        let task = self.engine.spawn(|task| async move {
             loop {
-                let done = aide.receive(pattern).await;
+                let done = task.receive(pattern).await;
                 if done.tag % KINDS != MORE || done.error.is_some_and(|error| error.kind() != ErrorKind::TooLarge) {
                     return Ok(Content::Nothing);
                 }
             }
         });
-        if let Ok(op) = aide {
+        if let Ok(op) = task {
             self.engine.lock().protocol.give_up(op);
         }
     }

@@ -11,7 +11,7 @@ use tokio::io::AsyncWrite;
 use super::{Meeting, outlet::Outlet, patience::Patience};
 use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, wire::Collective};
 
-/// The most that one write takes. It takes some tens of µs to copy, and is long enough to go by reference over TCP.
+/// The most that one write takes. It takes some tens of µs to copy, and is long enough for a zero-copy send over TCP.
 const LONGEST_PART: usize = 1 << 20;
 
 impl Communicator {

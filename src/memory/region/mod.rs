@@ -54,7 +54,7 @@ enum Backing {
         copy: Region,
         home: Region,
     },
-    Pane(Span),
+    WindowSegment(Span),
 }
 
 impl Region {
@@ -213,7 +213,7 @@ impl Region {
                 Backing::Arena(block) => Some(block),
                 Backing::Heap(_kept) => None,
                 Backing::Divided { whole, lendable: true } => whole.block(),
-                Backing::Pane(_kept) => None,
+                Backing::WindowSegment(_kept) => None,
                 _ => None,
             },
             Keeper::Sole(_) => None,

@@ -45,7 +45,7 @@ impl Region {
     /// # Safety
     /// The span's bytes are contiguous, may be written, and are touched only as concurrent ones.
     pub(in crate::memory) unsafe fn concurrent(span: Span, touch: Touch) -> Self {
-        Self::shared(span.place().concurrent(touch), Backing::Pane(span))
+        Self::shared(span.place().concurrent(touch), Backing::WindowSegment(span))
     }
 
     /// A contiguous copy on the heap.

@@ -11,7 +11,7 @@ use std::{any::Any, collections::BTreeMap, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 
 use self::sitting::Sitting;
-pub use self::{sitting::Accord, verdict::Survivors};
+pub use self::{sitting::AgreeStep, verdict::Survivors};
 use super::{
     Content, Group, OpId, Protocol, Waiter, WindowId, leaving::Phase, liveness::SETTLING_TIME, operations::State,
 };
@@ -40,7 +40,7 @@ struct Motion {
 struct Agreement {
     /// Others may call first.
     motion: Option<Motion>,
-    heard: Vec<Accord>,
+    heard: Vec<AgreeStep>,
     /// Those that have waited for this rank.
     askers: Vec<Rank>,
     /// Since when this rank has been unable to take part.
@@ -179,7 +179,7 @@ impl Protocol {
         Ok(self.agreements.open.entry(call).or_default())
     }
 
-    pub(super) fn on_accord(&mut self, call: CallId, accord: Accord) {
+    pub(super) fn on_accord(&mut self, call: CallId, accord: AgreeStep) {
         if let Ok(agreement) = self.agreement(call) {
             agreement.heard.push(accord);
         }
@@ -189,7 +189,7 @@ impl Protocol {
         match self.agreement(call) {
             Ok(agreement) if agreement.askers.contains(&rank) => {}
             Ok(agreement) => agreement.askers.push(rank),
-            Err(Some(outcome)) => self.peers.tell(rank, Frame::Adjourned { call, outcome }),
+            Err(Some(outcome)) => self.peers.tell(rank, Frame::AgreeDone { call, outcome }),
             Err(None) => {}
         }
     }
@@ -261,7 +261,7 @@ impl Protocol {
             }
             if !std::mem::replace(&mut sitting.has_sent, true) {
                 for (partner, frame) in
-                    [(to, Frame::Accord { call, view, step, ballot }), (from, Frame::Await { call })]
+                    [(to, Frame::AgreeStep { call, view, step, ballot }), (from, Frame::Await { call })]
                 {
                     self.peers.connect(partner);
                     self.peers.tell(partner, frame);
@@ -274,7 +274,7 @@ impl Protocol {
     }
 
     fn adjourn(&mut self, call: CallId, agreement: Agreement, outcome: Outcome) {
-        agreement.askers.into_iter().for_each(|rank| self.peers.tell(rank, Frame::Adjourned { call, outcome }));
+        agreement.askers.into_iter().for_each(|rank| self.peers.tell(rank, Frame::AgreeDone { call, outcome }));
         if call.order == CallId::RELEASE {
             self.close_window(call.scope.group());
         } else {

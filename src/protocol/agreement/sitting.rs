@@ -8,9 +8,9 @@ use crate::{
     wire::{Ballot, View, Wire},
 };
 
-/// An `Accord` frame that has come.
+/// An `AgreeStep` frame that has come.
 #[derive(Clone, Copy)]
-pub struct Accord {
+pub struct AgreeStep {
     pub from: Rank,
     pub view: View,
     pub step: u8,
@@ -60,7 +60,7 @@ impl Sitting {
         Some([distance, size - distance].map(|ahead| self.members[(self.place + ahead) % size]))
     }
 
-    pub fn awaits(&self, accord: &Accord) -> bool {
+    pub fn awaits(&self, accord: &AgreeStep) -> bool {
         (accord.view, accord.step) == (self.view, self.step)
             && self.partners().is_some_and(|[_, from]| from == accord.from)
     }

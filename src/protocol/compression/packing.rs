@@ -136,8 +136,8 @@ impl Protocol {
         let began = if packer.is_busy { None } else { packer.began.take() };
         let needs_mark =
             packer.gauge.as_mut().is_some_and(|gauge| gauge.sent(bytes, began.unwrap_or_else(self.clock), is_last));
-        if needs_mark && link.inject(&Frame::Mark.header(), &[], None) == Submitted::Busy {
-            peer.control.push_back(Frame::Mark);
+        if needs_mark && link.inject(&Frame::RttProbe.header(), &[], None) == Submitted::Busy {
+            peer.control.push_back(Frame::RttProbe);
         }
     }
 

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
-    memory::{Access, Combiner, ElementType, Pane, Region, Span},
-    wire::{Envelope, GroupId, Location, OperatorName, Rebuff, Role},
+    memory::{Access, Combiner, ElementType, Region, Span, WindowSegment},
+    wire::{Envelope, GroupId, Location, OperatorName, Rejection, Role},
 };
 
 /// Made as a group's id is, so that no communicator has the window's scope.
@@ -28,7 +28,7 @@ pub type WindowId = GroupId;
 const LEASE_OF_WINDOW: u64 = 1 << 63;
 
 pub struct Exposure {
-    pub pane: Pane,
+    pub segment: WindowSegment,
     pub element: ElementType,
     pub combiner: fn(ElementType, OperatorName) -> Option<Combiner>,
     /// The ranks that share it, from when it has opened here until this rank lets go.
@@ -66,23 +66,30 @@ impl Protocol {
 
     /// Neighbours that map the memory keep it from reuse by their leases.
     pub(super) fn close_window(&mut self, id: WindowId) {
-        if let Some(Exposure { pane, .. }) = self.windows.remove(&id) {
-            self.operations.discard(Content::Value(Box::new(pane)));
+        if let Some(Exposure { segment, .. }) = self.windows.remove(&id) {
+            self.operations.discard(Content::Value(Box::new(segment)));
         }
     }
 
-    /// Maps a neighbour's part under a lease. Returns it with the number that the neighbour passes to `lend_pane`.
-    pub fn borrow_pane(&self, rank: Rank, id: WindowId, at: Location, len: usize, own: &Pane) -> Option<(Pane, u16)> {
+    /// Maps a neighbour's part under a lease. Returns it with the number that the neighbour passes to `lend_segment`.
+    pub fn borrow_segment(
+        &self,
+        rank: Rank,
+        id: WindowId,
+        at: Location,
+        len: usize,
+        own: &WindowSegment,
+    ) -> Option<(WindowSegment, u16)> {
         let access = if own.is_writable() { Access::Write } else { Access::Read };
         let (bytes, lease) = self.peers.get(rank)?.memory.clone()?.borrow(at, len, LEASE_OF_WINDOW | id, access)?;
         Some((own.sibling(bytes)?, lease))
     }
 
     /// Keeps this rank's part from reuse until a neighbour has let go. Says whether that is a lease it can have.
-    pub fn lend_pane(&self, rank: Rank, id: WindowId, pane: &Pane, lease: u16) -> bool {
+    pub fn lend_segment(&self, rank: Rank, id: WindowId, segment: &WindowSegment, lease: u16) -> bool {
         let memory =
-            self.peers.get(rank).and_then(|peer| peer.memory.as_ref()).filter(|_| pane.lendable_address().is_some());
-        memory.and_then(|memory| memory.lease(lease, LEASE_OF_WINDOW | id)).map(|lease| pane.lend(lease)).is_some()
+            self.peers.get(rank).and_then(|peer| peer.memory.as_ref()).filter(|_| segment.lendable_address().is_some());
+        memory.and_then(|memory| memory.lease(lease, LEASE_OF_WINDOW | id)).map(|lease| segment.lend(lease)).is_some()
     }
 
     /// Why this rank cannot reach the windows of `rank`, if so. One that is leaving still serves them.
@@ -105,7 +112,7 @@ impl Protocol {
         op
     }
 
-    /// Copies between a pane that this rank maps and its own memory, a chunk at a time. It ends as a reply does.
+    /// Copies between a window segment that this rank maps and its own memory, a chunk at a time. It ends as a reply does.
     pub fn copy_for_window(&mut self, data: Span, target: Region) -> OpId {
         let receive = self.operations.begin(State::Moving, None, data.len(), 0);
         let envelope = Envelope { role: Role::Reply, ..Envelope::default() };
@@ -117,11 +124,11 @@ impl Protocol {
     /// The error for a reply that is not the one awaited.
     pub(super) fn unwelcome_reply(&self, &Label { source, envelope, len, .. }: &Label) -> Error {
         let (kind, why) = match envelope.role {
-            Role::Rebuff { why: Rebuff::OutOfBounds { len } } => {
+            Role::Reject { why: Rejection::OutOfBounds { len } } => {
                 (ErrorKind::OutOfBounds, format!("finds it outside its part of the window, which has {len} bytes"))
             }
-            Role::Rebuff { why: Rebuff::NoWindow } => (ErrorKind::Refused, "does not have that window".into()),
-            Role::Rebuff { why: Rebuff::Unsuitable } => {
+            Role::Reject { why: Rejection::NoWindow } => (ErrorKind::Refused, "does not have that window".into()),
+            Role::Reject { why: Rejection::Unsuitable } => {
                 (ErrorKind::Refused, "has a window that does not allow it".into())
             }
             _ => (ErrorKind::Protocol, format!("has answered with {len} bytes, which were not asked for")),

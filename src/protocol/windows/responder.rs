@@ -11,7 +11,7 @@ use crate::{
     Rank,
     memory::{Region, Span},
     protocol::{Completion, Content, Label, OpId, Protocol, mailbox::Body},
-    wire::{Envelope, Rebuff, Refusal, Role, Verb},
+    wire::{Envelope, Refusal, Rejection, Role, Verb},
 };
 
 /// How many requests of one peer are served at once. The rest wait as unmatched messages do, against its credit.
@@ -36,13 +36,13 @@ pub fn update_word(word: &AtomicU64, verb: Verb, [first, second]: [u64; 2]) -> u
 }
 
 impl Exposure {
-    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, Rebuff> {
-        let end = offset.checked_add(len).filter(|&end| end <= self.pane.len());
-        end.map(|end| offset..end).ok_or(Rebuff::OutOfBounds { len: self.pane.len() })
+    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, Rejection> {
+        let end = offset.checked_add(len).filter(|&end| end <= self.segment.len());
+        end.map(|end| offset..end).ok_or(Rejection::OutOfBounds { len: self.segment.len() })
     }
 
     /// Where `len` bytes of operands go, if into the window.
-    fn destination(&self, verb: Verb, offset: usize, len: usize) -> Result<Option<Region>, Rebuff> {
+    fn destination(&self, verb: Verb, offset: usize, len: usize) -> Result<Option<Region>, Rejection> {
         let combiner = match (verb, len) {
             (Verb::Get | Verb::FetchAdd, WORD) | (Verb::CompareAndSwap, 16) => return Ok(None),
             (Verb::Put, _) => Some(None),
@@ -51,19 +51,19 @@ impl Exposure {
                 .map(Some),
             _ => None,
         };
-        let combiner = combiner.filter(|_| self.pane.is_writable()).ok_or(Rebuff::Unsuitable)?;
-        Ok(Some(self.pane.destination(self.range(offset, len)?, combiner)))
+        let combiner = combiner.filter(|_| self.segment.is_writable()).ok_or(Rejection::Unsuitable)?;
+        Ok(Some(self.segment.destination(self.range(offset, len)?, combiner)))
     }
 
     /// The payload of the reply, once the operands are in.
-    fn answer(&self, verb: Verb, offset: usize, operands: &[u8]) -> Result<Span, Rebuff> {
+    fn answer(&self, verb: Verb, offset: usize, operands: &[u8]) -> Result<Span, Rejection> {
         let mut words = operands.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
         let words = [(); 2].map(|()| words.next().unwrap_or(0));
         match verb {
             Verb::Put | Verb::Accumulate { .. } => Ok(Span::default()),
-            Verb::Get => Ok(self.pane.source(self.range(offset, words[0] as usize)?)),
+            Verb::Get => Ok(self.segment.source(self.range(offset, words[0] as usize)?)),
             Verb::FetchAdd | Verb::CompareAndSwap => {
-                let word = self.pane.word(self.range(offset, WORD)?.start).ok_or(Rebuff::Unsuitable)?;
+                let word = self.segment.word(self.range(offset, WORD)?.start).ok_or(Rejection::Unsuitable)?;
                 Ok(Span::copy_of(&update_word(word, verb, words).to_le_bytes()))
             }
         }
@@ -77,11 +77,11 @@ impl Protocol {
     }
 
     /// The window that a request is for, with its verb and offset.
-    fn addressee(&self, request: &Envelope) -> Result<(&Exposure, Verb, usize), Rebuff> {
-        let exposure = self.windows.get(&request.scope.group()).ok_or(Rebuff::NoWindow)?;
+    fn addressee(&self, request: &Envelope) -> Result<(&Exposure, Verb, usize), Rejection> {
+        let exposure = self.windows.get(&request.scope.group()).ok_or(Rejection::NoWindow)?;
         match request.role {
             Role::Request { verb, offset } if request.element == exposure.element => Ok((exposure, verb, offset)),
-            _ => Err(Rebuff::Unsuitable),
+            _ => Err(Rejection::Unsuitable),
         }
     }
 
@@ -99,19 +99,19 @@ impl Protocol {
                     self.pair(op, body);
                 }
                 Err(why) => {
-                    self.turn_away(label, body, Refusal::Rebuffed);
+                    self.turn_away(label, body, Refusal::Rejected);
                     self.reply(label, Err(why));
                 }
             }
         }
     }
 
-    fn reply(&mut self, mut label: Label, answer: Result<Span, Rebuff>) {
+    fn reply(&mut self, mut label: Label, answer: Result<Span, Rejection>) {
         if self.peers.at(label.source).departure.is_some() {
             self.peers.at(label.source).requests.serving -= 1;
             return;
         }
-        label.envelope.role = answer.as_ref().map_or_else(|&why| Role::Rebuff { why }, |_| Role::Reply);
+        label.envelope.role = answer.as_ref().map_or_else(|&why| Role::Reject { why }, |_| Role::Reply);
         let op = self.send_on_windows_behalf(label.source, label.envelope, answer.unwrap_or_default());
         self.operations[op].label = label;
         self.leave_to_responder(op);

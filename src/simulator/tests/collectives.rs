@@ -17,7 +17,7 @@ fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
     let hosts = |host: fn(Rank) -> usize, share_memory| Hosts {
         of_rank: (0..size).map(host).collect(),
         share_memory,
-        are_crowded: false,
+        are_oversubscribed: false,
     };
     let sparse = CutOvers { few_ranks: 1, linked_whole: 1, ..LOW };
     vec![

@@ -9,7 +9,7 @@ const HOSTS: [usize; 7] = [0, 1, 0, 2, 0, 1, 0];
 
 fn simulation(seed: u64) -> Simulation {
     Simulation {
-        hosts: Some(Hosts { of_rank: HOSTS.into(), share_memory: true, are_crowded: false }),
+        hosts: Some(Hosts { of_rank: HOSTS.into(), share_memory: true, are_oversubscribed: false }),
         ..Simulation::new(seed, HOSTS.len())
     }
 }
@@ -47,8 +47,8 @@ fn data_crosses_the_network_once_a_host() {
 #[test]
 fn a_sum_of_floats_has_the_same_bits_whether_or_not_the_ranks_share_cores() {
     for size in 3..=16 {
-        let [apart, crowded] = [false, true].map(|are_crowded| {
-            let hosts = Some(Hosts { of_rank: vec![0; size], share_memory: true, are_crowded });
+        let [apart, oversubscribed] = [false, true].map(|are_oversubscribed| {
+            let hosts = Some(Hosts { of_rank: vec![0; size], share_memory: true, are_oversubscribed });
             let result = Cell::new([0; 32]);
             Simulation { hosts, cut_overs: Some(CutOvers::default()), ..Simulation::new(1, size) }.run(
                 &async |world| {
@@ -59,6 +59,6 @@ fn a_sum_of_floats_has_the_same_bits_whether_or_not_the_ranks_share_cores() {
             );
             result.get()
         });
-        assert_eq!(apart, crowded, "{size} ranks");
+        assert_eq!(apart, oversubscribed, "{size} ranks");
     }
 }

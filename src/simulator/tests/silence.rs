@@ -1,4 +1,4 @@
-//! Ranks that stop or are cut off, and the pulses by which others find out.
+//! Ranks that stop or are cut off, and the heartbeats by which others find out.
 
 use std::cell::Cell;
 
@@ -54,9 +54,9 @@ fn a_rank_that_is_alone_beyond_a_partition_soon_knows_that_it_has_no_majority() 
     });
 }
 
-/// The most links, and the most pulses in a peer timeout, of any rank of an idle job.
+/// The most links, and the most heartbeats in a peer timeout, of any rank of an idle job.
 fn upkeep(size: usize) -> (usize, usize) {
-    let hosts = Hosts { of_rank: (0..size).collect(), share_memory: false, are_crowded: false };
+    let hosts = Hosts { of_rank: (0..size).collect(), share_memory: false, are_oversubscribed: false };
     let mut network = Network::new(&hosts, Rng::with_seed(1), None);
     for _ in 0..TIMEOUT {
         network.tick();
@@ -73,19 +73,19 @@ fn upkeep(size: usize) -> (usize, usize) {
     assert!(!network.is_connecting() && !network.engines.iter().any(|engine| engine.is_troubled()));
     let of_each = network.engines.iter().map(|engine| {
         let protocol = &engine.lock().protocol;
-        (protocol.links().len(), protocol.liveness.pulses)
+        (protocol.links().len(), protocol.liveness.heartbeats)
     });
     of_each.max().unwrap()
 }
 
 #[test]
 #[ignore = "needs 13,000 descriptors"]
-fn links_and_pulses_of_a_rank_grow_with_the_logarithm_of_the_job() {
+fn links_and_heartbeats_of_a_rank_grow_with_the_logarithm_of_the_job() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     for power in [4, 8, 12] {
-        let (links, pulses) = upkeep(1 << power);
-        eprintln!("{} ranks: {links} links each, and {pulses} pulses in a peer timeout", 1 << power);
-        assert_eq!((links, pulses), (2 * power - 1, 10 * (2 * power - 1)));
+        let (links, heartbeats) = upkeep(1 << power);
+        eprintln!("{} ranks: {links} links each, and {heartbeats} heartbeats in a peer timeout", 1 << power);
+        assert_eq!((links, heartbeats), (2 * power - 1, 10 * (2 * power - 1)));
     }
 }

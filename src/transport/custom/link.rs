@@ -22,8 +22,8 @@ use crate::{
     memory::{Span, View},
     sync::contain,
     transport::{
-        Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, bell::Bell, corrupt,
-        hung_up, split_frame, tether::Tether,
+        Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, bell::Bell,
+        control::ControlConnection, corrupt, hung_up, split_frame,
     },
     wire::Wire,
 };
@@ -55,8 +55,8 @@ pub struct ChannelLink {
     runtime: Handle,
     signal: Arc<Signal>,
     waker: Waker,
-    tether: Tether,
-    /// Ready when the bell or the tether is.
+    control: ControlConnection,
+    /// Ready when the bell or the control connection is.
     epoll: OwnedFd,
     frames: BytesMut,
     /// What the next flush completes. `None` if the sink holds nothing.
@@ -79,8 +79,8 @@ impl ChannelLink {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let signal = Arc::new(Signal { is_raised: false.into(), bell: Bell::new()? });
-        let (tether, epoll) = (meeting.tether()?, epoll::create(CreateFlags::CLOEXEC)?);
-        for descriptor in [signal.bell.as_fd(), tether.descriptor()] {
+        let (control, epoll) = (meeting.control()?, epoll::create(CreateFlags::CLOEXEC)?);
+        for descriptor in [signal.bell.as_fd(), control.descriptor()] {
             epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
         }
         let waker = Waker::from(signal.clone());
@@ -92,7 +92,7 @@ impl ChannelLink {
             runtime: Handle::current(),
             signal,
             waker,
-            tether,
+            control,
             epoll,
             frames: BytesMut::new(),
             unflushed: None,
@@ -180,7 +180,7 @@ impl Link for ChannelLink {
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         // Acquire "raised".
-        if !self.signal.is_raised.swap(false, Ordering::Acquire) && !self.tether.is_cut() {
+        if !self.signal.is_raised.swap(false, Ordering::Acquire) && !self.control.is_cut() {
             return Ok(0);
         }
         let mut moved = 0;
@@ -188,7 +188,7 @@ impl Link for ChannelLink {
             let next =
                 self.drive(|channel, cx| channel.source.poll_next_unpin(cx).map(|next| next.ok_or_else(hung_up)?));
             let Poll::Ready(frame) = next? else {
-                let failure = self.sink_failure.take().or_else(|| self.tether.is_cut().then(hung_up));
+                let failure = self.sink_failure.take().or_else(|| self.control.is_cut().then(hung_up));
                 return failure.map_or(Ok(moved), Err);
             };
             let (header, payload) = split_frame(&frame).ok_or_else(|| corrupt("its channel cut a frame short"))?;
@@ -209,7 +209,7 @@ impl Link for ChannelLink {
 
     fn signalled(&mut self) {
         if !self.signal.bell.silence() {
-            self.tether.check();
+            self.control.check();
         }
     }
 

@@ -46,7 +46,7 @@ use futures::{FutureExt, Sink, Stream, stream::BoxStream};
 
 use self::link::{ChannelLink, panicked};
 pub use super::Meeting;
-use super::{Link, tether::Linker};
+use super::{Link, control::Linker};
 
 /// A way to move frames between two ranks. Add it with [`Builder::backend`](crate::Builder::backend).
 pub trait Backend: Send + Sync + 'static {

@@ -15,8 +15,8 @@ use super::{Fabric, route::Token, router::Router};
 use crate::{
     memory::{Region, Span, View},
     transport::{
-        Berth, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, corrupt, hung_up,
-        tcp::is_within_host, tether::Tether,
+        BufferTag, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket,
+        control::ControlConnection, corrupt, hung_up, tcp::is_within_host,
     },
     wire::{Wire, wire_struct},
 };
@@ -40,7 +40,7 @@ pub struct OfiLink {
     fabric: Arc<Fabric>,
     token: Token,
     capabilities: Capabilities,
-    tether: Tether,
+    control: ControlConnection,
     /// When the link was found to have ended, and why.
     end: Option<(Instant, io::Error)>,
 }
@@ -51,12 +51,12 @@ impl OfiLink {
         if !fabric.facts.reaches_other_hosts && !is_within_host(&meeting.stream)? {
             return Err(io::Error::other(format!("the provider `{provider}` reaches no other host")));
         }
-        let tether = meeting.tether()?;
+        let control = meeting.control()?;
         let (token, name) = fabric.with_open(|router| router.add_route(meeting.peer()))?;
-        let mut link = Self { capabilities: super::capabilities(max_msg_size), fabric, token, tether, end: None };
+        let mut link = Self { capabilities: super::capabilities(max_msg_size), fabric, token, control, end: None };
 
         if !link.fabric.facts.reaches_other_hosts {
-            link.fabric.housemates.enrol(&name);
+            link.fabric.in_process.enrol(&name);
         }
         let ours = Introduction { provider, name, token, max_msg_size };
         let theirs = Introduction::from_bytes(&meeting.exchange(&ours.to_bytes()).await?);
@@ -72,7 +72,7 @@ impl OfiLink {
             )));
         }
         link.capabilities = super::capabilities(max_msg_size.min(theirs.max_msg_size));
-        link.fabric.housemates.hold(&theirs.name);
+        link.fabric.in_process.hold(&theirs.name);
         link.fabric.with_open(|router| router.aim_route(token, &theirs.name, theirs.token))?;
         // Neither sends before the other has its address, which some providers need to take a message.
         meeting.exchange(&[]).await?;
@@ -139,16 +139,16 @@ impl Link for OfiLink {
         self.send_frame(header, &payload.view())
     }
 
-    fn open_berth(&mut self, header: &[u8], destination: Region) -> Result<Berth, Region> {
+    fn post_buffer(&mut self, header: &[u8], destination: Region) -> Result<BufferTag, Region> {
         match self.fabric.lock().as_mut().filter(|_| self.end.is_none()) {
-            Some(router) => router.open_berth(self.token, header, destination),
+            Some(router) => router.post_buffer(self.token, header, destination),
             None => Err(destination),
         }
     }
 
-    fn submit_to(&mut self, berth: Berth, payload: Span, ticket: Ticket) -> Submitted {
+    fn submit_to(&mut self, buffer: BufferTag, payload: Span, ticket: Ticket) -> Submitted {
         let is_taken =
-            self.end.is_none() && self.with(false, |router| router.send_fragment(self.token, berth, payload, ticket));
+            self.end.is_none() && self.with(false, |router| router.send_fragment(self.token, buffer, payload, ticket));
         if is_taken { Submitted::Later } else { Submitted::Busy }
     }
 
@@ -164,11 +164,11 @@ impl Link for OfiLink {
         let (mut router, token) = (self.fabric.lock(), self.token);
         let router = router.as_mut().ok_or_else(hung_up)?;
         if self.end.is_none()
-            && let Some(cause) = router.route(token).failure.take().or_else(|| self.tether.is_cut().then(hung_up))
+            && let Some(cause) = router.route(token).failure.take().or_else(|| self.control.is_cut().then(hung_up))
         {
             self.end = Some((Instant::now(), cause));
             router.drain();
-            router.cancel_berths(token);
+            router.cancel_buffers(token);
         }
         let moved = router.deliver(token, inbox);
         let has_lent_memory = router.route(token).has_lent_memory();
@@ -185,15 +185,15 @@ impl Link for OfiLink {
     }
 
     fn polling(&self) -> Polling {
-        Polling::Hub
+        Polling::SharedQueue
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.tether.descriptor())
+        Some(self.control.descriptor())
     }
 
     fn signalled(&mut self) {
-        self.tether.check();
+        self.control.check();
     }
 
     fn arm(&mut self) -> Sleep {

@@ -1,11 +1,11 @@
 //! The libfabric backend: one reliable-datagram endpoint a rank, which all its links share.
 //!
 //! Frames are copied into packets, which arrive in buffers that are always posted. Bulk data is not copied: its
-//! receiver posts each fragment's destination as a tagged receive, a berth, and only then asks for it. Addresses and
-//! tokens are exchanged over a link's [tether](super::tether), which also tells of death.
+//! receiver posts each fragment's destination as a tagged receive, a posted buffer, and only then asks for it. Addresses and
+//! tokens are exchanged over a link's [control connection](super::control), which also tells of death.
 
 mod endpoint;
-mod housemates;
+mod in_process;
 mod link;
 mod object;
 mod provider;
@@ -24,14 +24,14 @@ use std::{
 use async_trait::async_trait;
 
 use self::{
-    housemates::Housemates,
+    in_process::InProcessEndpoints,
     link::OfiLink,
     provider::{Facts, Info},
     route::STAMP,
     router::Router,
 };
 use super::{
-    Bottleneck, Capabilities, Hub, Link, MIN_MSG_SIZE, Meeting, OFI, Options, Rest, bell::Bell, tether::Linker,
+    Bottleneck, Capabilities, Link, MIN_MSG_SIZE, Meeting, OFI, Options, Rest, SharedQueue, bell::Bell, control::Linker,
 };
 use crate::{Rank, sync::lock, wire::MAX_HEADER};
 
@@ -51,7 +51,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(10);
 fn capabilities(max_msg_size: usize) -> Capabilities {
     let inline_size = INLINE_SIZE.min(max_msg_size - FRAMING);
     let frames = Capabilities::new(max_msg_size, inline_size, FRAGMENT_SIZE.min(max_msg_size));
-    Capabilities { framing: FRAMING, berths: true, bottleneck: Bottleneck::Processor, ..frames }
+    Capabilities { framing: FRAMING, posted_buffers: true, bottleneck: Bottleneck::Processor, ..frames }
 }
 
 pub fn probe() -> io::Result<Capabilities> {
@@ -68,9 +68,9 @@ struct Limits {
     tag_mask: u64,
     /// Buffers for incoming packets.
     posted: usize,
-    /// Unfinished sends and open berths, of all links together.
+    /// Unfinished sends and open posted buffers, of all links together.
     sends: usize,
-    berths: usize,
+    posted_buffers: usize,
     /// One link's share is small, since what is sent to a dead peer may stay unfinished for good.
     packets_per_link: usize,
     fragments_per_link: usize,
@@ -84,7 +84,7 @@ impl Limits {
         let max_msg_size = max_msg_size.min(facts.max_msg_size);
         let packet_size = max_msg_size.min(FRAMING + MAX_HEADER + INLINE_SIZE);
         let posted = (facts.receive_depth / 2).min(16);
-        let (sends, berths) = (facts.send_depth.min(1024), (facts.receive_depth - posted).min(1024));
+        let (sends, posted_buffers) = (facts.send_depth.min(1024), (facts.receive_depth - posted).min(1024));
         Ok(Self {
             max_msg_size,
             packet_size,
@@ -92,10 +92,10 @@ impl Limits {
             tag_mask: facts.tag_mask,
             posted,
             sends,
-            berths,
+            posted_buffers,
             packets_per_link: (sends / 8).clamp(1, 16),
             // Enough to hide a round trip at 400 Gbit/s, and little for a small message to wait behind.
-            fragments_per_link: (sends.min(berths) / 8).clamp(1, 4),
+            fragments_per_link: (sends.min(posted_buffers) / 8).clamp(1, 4),
         })
     }
 }
@@ -104,7 +104,7 @@ impl Limits {
 struct Fabric {
     /// `None` once the rank has left.
     router: Mutex<Option<Router>>,
-    housemates: Housemates,
+    in_process: InProcessEndpoints,
     facts: Facts,
     limits: Limits,
     /// Wakes the executor when another thread has read completions.
@@ -125,7 +125,7 @@ impl Fabric {
     }
 }
 
-impl Hub for Fabric {
+impl SharedQueue for Fabric {
     fn advance(&self, ready: &mut Vec<Rank>) -> bool {
         self.lock().as_mut().is_some_and(|router| {
             let has_advanced = router.advance();
@@ -162,7 +162,7 @@ impl Hub for Fabric {
 
     fn close(&self) {
         if let Some(router) = self.lock().take() {
-            self.housemates.leave(router);
+            self.in_process.leave(router);
         }
     }
 }
@@ -186,7 +186,7 @@ impl Ofi {
         let (bell, patience) = (Bell::new()?, options.peer_timeout / 2);
         Ok(Self(Arc::new(Fabric {
             router,
-            housemates: Housemates::default(),
+            in_process: InProcessEndpoints::default(),
             facts,
             limits,
             bell,
@@ -203,7 +203,7 @@ impl Linker for Ofi {
         OFI
     }
 
-    fn hub(&self) -> Option<Arc<dyn Hub>> {
+    fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
         Some(self.0.clone())
     }
 

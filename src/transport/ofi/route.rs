@@ -47,10 +47,10 @@ pub struct Route {
     /// Copies, so that the buffers are posted again for the packets that these overtook.
     early: FxHashMap<u32, Vec<u8>>,
     pub events: VecDeque<Event>,
-    /// Unfinished sends of packets and of fragments, and open berths.
+    /// Unfinished sends of packets and of fragments, and open posted buffers.
     pub packets_out: usize,
     pub fragments_out: usize,
-    pub berths: Vec<Key>,
+    pub posted_buffers: Vec<Key>,
     pub failure: Option<io::Error>,
     /// The executor is to poll its link.
     pub is_listed: bool,
@@ -67,7 +67,7 @@ impl Route {
             events: VecDeque::new(),
             packets_out: 0,
             fragments_out: 0,
-            berths: Vec::new(),
+            posted_buffers: Vec::new(),
             failure: None,
             is_listed: false,
         }
@@ -101,7 +101,7 @@ impl Route {
 
     /// Whether the provider holds memory that belongs to the user.
     pub fn has_lent_memory(&self) -> bool {
-        self.fragments_out > 0 || !self.berths.is_empty()
+        self.fragments_out > 0 || !self.posted_buffers.is_empty()
     }
 
     pub fn is_sending(&self) -> bool {

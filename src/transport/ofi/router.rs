@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Rank,
     memory::{Region, Span, View},
-    transport::{Berth, Inbox, Ticket, corrupt, random, split_frame},
+    transport::{BufferTag, Inbox, Ticket, corrupt, random, split_frame},
 };
 
 /// What a completion is for. The link may be gone by then.
@@ -21,7 +21,7 @@ enum Note {
     AnyPacket,
     Packet(Token),
     Fragment(Token, Ticket),
-    Berth { token: Token, header: Vec<u8> },
+    BufferTag { token: Token, header: Vec<u8> },
 }
 
 pub struct Router {
@@ -38,7 +38,7 @@ pub struct Router {
     completions: Vec<Completion<Note>>,
     /// Unfinished operations, those of closed links included.
     sends: usize,
-    berths: usize,
+    posted_buffers: usize,
     last_tag: u64,
     /// Since the executor last took note: whether anything has moved, and whether the provider has said `FI_EAGAIN`.
     pub was_active: bool,
@@ -47,7 +47,8 @@ pub struct Router {
 
 impl Router {
     pub fn open(info: Info, facts: &Facts, limits: Limits) -> io::Result<(Self, Option<OwnedFd>)> {
-        let (mut endpoint, descriptor) = Endpoint::open(info, facts, limits.sends + limits.posted + limits.berths)?;
+        let (mut endpoint, descriptor) =
+            Endpoint::open(info, facts, limits.sends + limits.posted + limits.posted_buffers)?;
         let unposted =
             (0..limits.posted).map(|_| endpoint.new_packet(limits.packet_size)).collect::<io::Result<_>>()?;
         let mut router = Self {
@@ -60,7 +61,7 @@ impl Router {
             injected: vec![0; limits.inject_size],
             completions: Vec::new(),
             sends: 0,
-            berths: 0,
+            posted_buffers: 0,
             // A stranger must not guess where a fragment is awaited.
             last_tag: u64::from_le_bytes(random()?),
             was_active: false,
@@ -87,15 +88,15 @@ impl Router {
         self.routes.get_mut(&token).expect("a route lasts as long as its link")
     }
 
-    /// Asks for the destinations of the route's berths back. Those that have begun to fill may never come.
-    pub fn cancel_berths(&mut self, token: Token) {
-        self.route(token).berths.clone().into_iter().for_each(|key| self.endpoint.cancel(key));
+    /// Asks for the destinations of the route's posted buffers back. Those that have begun to fill may never come.
+    pub fn cancel_buffers(&mut self, token: Token) {
+        self.route(token).posted_buffers.clone().into_iter().for_each(|key| self.endpoint.cancel(key));
     }
 
     pub fn remove_route(&mut self, token: Token) {
-        let had_berths = !self.route(token).berths.is_empty();
-        self.cancel_berths(token);
-        if had_berths {
+        let had_buffers = !self.route(token).posted_buffers.is_empty();
+        self.cancel_buffers(token);
+        if had_buffers {
             self.drain();
         }
         for event in self.routes.remove(&token).into_iter().flat_map(|route| route.events) {
@@ -186,7 +187,7 @@ impl Router {
     }
 
     /// Says whether the fragment was taken.
-    pub fn send_fragment(&mut self, token: Token, tag: Berth, payload: Span, ticket: Ticket) -> bool {
+    pub fn send_fragment(&mut self, token: Token, tag: BufferTag, payload: Span, ticket: Ticket) -> bool {
         if self.sends >= self.limits.sends {
             self.fail_if_clogged(token, Route::is_sending);
             return false;
@@ -203,22 +204,26 @@ impl Router {
         is_taken
     }
 
-    pub fn open_berth(&mut self, token: Token, header: &[u8], destination: Region) -> Result<Berth, Region> {
-        if self.berths >= self.limits.berths {
-            self.fail_if_clogged(token, |route| !route.berths.is_empty());
+    pub fn post_buffer(&mut self, token: Token, header: &[u8], destination: Region) -> Result<BufferTag, Region> {
+        if self.posted_buffers >= self.limits.posted_buffers {
+            self.fail_if_clogged(token, |route| !route.posted_buffers.is_empty());
             return Err(destination);
         }
         let per_link = self.limits.fragments_per_link;
         let route = self.route(token);
-        if route.berths.len() >= per_link || route.failure.is_some() {
+        if route.posted_buffers.len() >= per_link || route.failure.is_some() {
             return Err(destination);
         }
         self.last_tag = self.last_tag.wrapping_add(1);
         let tag = self.last_tag & self.limits.tag_mask;
-        match self.post(token, Work::ReceiveTagged { destination, tag }, Note::Berth { token, header: header.into() }) {
+        match self.post(
+            token,
+            Work::ReceiveTagged { destination, tag },
+            Note::BufferTag { token, header: header.into() },
+        ) {
             Ok(key) => {
-                self.route(token).berths.push(key);
-                self.berths += 1;
+                self.route(token).posted_buffers.push(key);
+                self.posted_buffers += 1;
                 Ok(tag)
             }
             Err(Work::ReceiveTagged { destination, .. }) => Err(destination),
@@ -255,12 +260,12 @@ impl Router {
 
     /// Sorts all that has completed, as far as one pass over the queue goes.
     pub fn drain(&mut self) {
-        (0..self.limits.sends + self.limits.posted + self.limits.berths).all(|_| self.advance());
+        (0..self.limits.sends + self.limits.posted + self.limits.posted_buffers).all(|_| self.advance());
     }
 
     fn sort(&mut self, Completion { key, work, note, outcome }: Completion<Note>) {
         let token = match (&note, &work, &outcome) {
-            (Note::Packet(token) | Note::Fragment(token, _) | Note::Berth { token, .. }, ..) => Some(*token),
+            (Note::Packet(token) | Note::Fragment(token, _) | Note::BufferTag { token, .. }, ..) => Some(*token),
             (Note::AnyPacket, Work::Receive(packet), &Ok(len)) => {
                 packet.bytes.get(..len).and_then(read_stamp).map(|(token, _)| token)
             }
@@ -288,9 +293,9 @@ impl Router {
                 }
             }
             (Work::ReceiveTagged { destination, .. }, note, route) => {
-                self.berths -= 1;
-                if let (Some(route), Note::Berth { header, .. }) = (route, note) {
-                    route.berths.retain(|&open| open != key);
+                self.posted_buffers -= 1;
+                if let (Some(route), Note::BufferTag { header, .. }) = (route, note) {
+                    route.posted_buffers.retain(|&open| open != key);
                     match outcome {
                         Ok(len) if len == destination.len() => {
                             route.events.push_back(Event::Landed { header, destination })
@@ -350,7 +355,7 @@ impl Router {
 
     /// Whether a fragment of an open link is on its way.
     pub fn is_moving_bulk(&self) -> bool {
-        self.sends + self.berths > 0 && self.routes.values().any(Route::has_lent_memory)
+        self.sends + self.posted_buffers > 0 && self.routes.values().any(Route::has_lent_memory)
     }
 
     pub fn log_fault(&mut self) {

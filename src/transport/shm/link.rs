@@ -14,10 +14,10 @@ use rustix::{
 use super::{
     capabilities,
     cma::Guard,
-    lane::Lane,
     neighbour::Neighbour,
     ring::{Consumer, Memory, Producer},
-    scribe::{self, Scribe},
+    segment::Segment,
+    writer::{self, RingWriter},
 };
 use crate::{
     memory::{CACHE_LINE, Span, View},
@@ -32,11 +32,11 @@ const DOORBELL: u8 = 0;
 const CLOSED: u8 = 1;
 
 pub struct ShmLink {
-    producer: Producer<Lane>,
-    consumer: Consumer<Lane>,
+    producer: Producer<Segment>,
+    consumer: Consumer<Segment>,
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
-    scribe: Scribe,
+    writer: RingWriter,
     closed_by_peer: bool,
 }
 
@@ -47,16 +47,16 @@ impl ShmLink {
             consumer: Consumer::new(neighbour.bond.theirs.clone()),
             neighbour: Arc::new(neighbour),
             _guard: guard,
-            scribe: Scribe::default(),
+            writer: RingWriter::default(),
             closed_by_peer: false,
         }
     }
 
     #[inline(always)]
     fn push(&mut self, header: &[u8], payload: &View) -> Submitted {
-        let is_long = payload.len() >= scribe::LONG;
+        let is_long = payload.len() >= writer::LONG;
         let fill =
-            |place: &mut [u8]| if is_long { self.scribe.write(payload, place) } else { payload.pack_into(place) };
+            |place: &mut [u8]| if is_long { self.writer.write(payload, place) } else { payload.pack_into(place) };
         if !self.producer.push(header, payload.len(), fill) {
             return Submitted::Busy;
         }
@@ -65,7 +65,7 @@ impl ShmLink {
         }
         // In an exchange, the peer has just done the same.
         self.consumer.expect_more();
-        if !(is_long && self.scribe.is_far()) {
+        if !(is_long && self.writer.is_far()) {
             self.producer.expect_more(header.len(), payload.len());
         }
         Submitted::Done
@@ -112,7 +112,7 @@ impl Link for ShmLink {
     }
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
-        let moved = self.consumer.drain(Lane::WINDOW, |header, payload| inbox.frame(header, payload))?;
+        let moved = self.consumer.drain(Segment::WINDOW, |header, payload| inbox.frame(header, payload))?;
         if moved > 0 && self.consumer.must_wake() {
             self.signal(DOORBELL);
         }

@@ -4,14 +4,14 @@
 //! exchange, not a host name, proves that they share memory.
 
 mod cma;
-mod lane;
 mod link;
 mod neighbour;
 mod ring;
 #[cfg(test)]
 mod ring_model;
-mod scribe;
+mod segment;
 mod setup;
+mod writer;
 
 use std::{
     ffi::OsStr,
@@ -27,8 +27,8 @@ use async_trait::async_trait;
 use tokio::net::{UnixListener, UnixStream};
 
 use self::{
-    lane::{Lane, Lap},
     ring::Memory,
+    segment::{Lap, Segment},
     setup::ShmConnection,
 };
 use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, random};
@@ -46,7 +46,7 @@ const FRAGMENT_SIZE: usize = 64 << 10;
 const LONG_LAPS: usize = 8;
 
 fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
-    let frames = Capabilities::new(Lane::MAX_PAYLOAD, INLINE_SIZE, FRAGMENT_SIZE);
+    let frames = Capabilities::new(Segment::MAX_PAYLOAD, INLINE_SIZE, FRAGMENT_SIZE);
     Capabilities {
         maps_memory,
         copies_memory,
@@ -57,7 +57,7 @@ fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
 }
 
 pub fn probe() -> io::Result<Capabilities> {
-    Lane::create(Lap::Short)?;
+    Segment::create(Lap::Short)?;
     let cma = cma::attach_to_self(&cma::Guard::new()?);
     Ok(capabilities(true, cma.allows(Direction::In)))
 }
@@ -68,12 +68,12 @@ struct Resources {
     arena: Arc<Arena>,
     cma: bool,
     cma_failure_reported: Arc<AtomicBool>,
-    lanes_made: Arc<AtomicUsize>,
+    segments_made: Arc<AtomicUsize>,
 }
 
 impl Resources {
     fn next_lap(&self) -> Lap {
-        if self.lanes_made.fetch_add(1, Ordering::Relaxed) < LONG_LAPS { Lap::Long } else { Lap::Short }
+        if self.segments_made.fetch_add(1, Ordering::Relaxed) < LONG_LAPS { Lap::Long } else { Lap::Short }
     }
 }
 
@@ -87,13 +87,13 @@ pub struct Shm {
 impl Shm {
     pub fn open(options: &Options) -> io::Result<Self> {
         // Better to know now than at each link that this host allows no rings.
-        Lane::create(Lap::Short)?;
+        Segment::create(Lap::Short)?;
         let address = format!("\0allhands-{:032x}", u128::from_le_bytes(random()?)).into_bytes();
         let resources = Resources {
             arena: options.arena.clone(),
             cma: options.cma,
             cma_failure_reported: Arc::default(),
-            lanes_made: Arc::default(),
+            segments_made: Arc::default(),
         };
         Ok(Self { listener: UnixListener::bind(OsStr::from_bytes(&address))?, address, resources })
     }

@@ -17,7 +17,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::{cma::Cma, lane::Lane};
+use super::{cma::Cma, segment::Segment};
 use crate::{
     memory::{Access, Lease, Mapping, Region, Span, View},
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
@@ -27,8 +27,8 @@ use crate::{
 /// What a link and the leases granted over it have in common. It outlives the link while any lease does.
 pub struct Bond {
     pub socket: UnixStream,
-    pub ours: Lane,
-    pub theirs: Lane,
+    pub ours: Segment,
+    pub theirs: Segment,
     /// The link has seen the end of the peer's stream.
     pub ended: AtomicBool,
     /// The link is gone, and nobody watches the socket.

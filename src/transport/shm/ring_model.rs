@@ -1,4 +1,4 @@
-//! Tests of the ring: its real two ends over a model of their memory under loom, and over a real [`Lane`].
+//! Tests of the ring: its real two ends over a model of their memory under loom, and over a real [`Segment`].
 //!
 //! Loom runs one thread at a time, and panics before any access that is not ordered after a conflicting one.
 
@@ -10,8 +10,8 @@ use loom::{
 };
 
 use super::{
-    lane::{Lane, Lap},
     ring::{Consumer, Memory, Producer, SLOT},
+    segment::{Lap, Segment},
 };
 use crate::transport::Flow;
 
@@ -271,13 +271,13 @@ fn ends_that_sleep_whenever_they_can_still_pass_every_frame() {
     });
 }
 
-fn lane(lap: Lap) -> Lane {
-    Lane::create(lap).unwrap().0
+fn segment(lap: Lap) -> Segment {
+    Segment::create(lap).unwrap().0
 }
 
 #[test]
 fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
-    let (mut sender, mut receiver) = ends(lane(Lap::Long), &[(9, Lane::MAX_PAYLOAD); 3]);
+    let (mut sender, mut receiver) = ends(segment(Lap::Long), &[(9, Segment::MAX_PAYLOAD); 3]);
     sender.fill();
     assert!(!sender.is_finished() && sender.end.push(&[0], 0, |_| ()));
     assert!(sender.end.try_sleep());
@@ -287,11 +287,11 @@ fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
 
 #[test]
 fn a_stamp_with_impossible_lengths_is_an_error() {
-    let first_slot = Lane::SPILL_AT - Lane::SLOTS * SLOT;
-    for (header, payload) in [(121, 0), (0xff, 0), (1, Lane::MAX_PAYLOAD as u64 + 1), (1, 0xff_ffff)] {
-        let lane = lane(Lap::Short);
-        lane.store(first_slot, 1 << 32 | header << 24 | payload, Ordering::Release);
-        let outcome = Consumer::new(lane).drain(usize::MAX, |_, _| panic!("a corrupt frame was delivered"));
+    let first_slot = Segment::SPILL_AT - Segment::SLOTS * SLOT;
+    for (header, payload) in [(121, 0), (0xff, 0), (1, Segment::MAX_PAYLOAD as u64 + 1), (1, 0xff_ffff)] {
+        let segment = segment(Lap::Short);
+        segment.store(first_slot, 1 << 32 | header << 24 | payload, Ordering::Release);
+        let outcome = Consumer::new(segment).drain(usize::MAX, |_, _| panic!("a corrupt frame was delivered"));
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::InvalidData);
     }
 }
@@ -300,11 +300,11 @@ fn a_stamp_with_impossible_lengths_is_an_error() {
 fn frames_of_random_sizes_arrive_whole_and_in_order_over_many_laps() {
     let mut random = fastrand::Rng::with_seed(1);
     // From runs that fill the slots first to runs that fill the spill area first.
-    let longests = [SLOT, 4 << 10, Lane::MAX_PAYLOAD];
+    let longests = [SLOT, 4 << 10, Segment::MAX_PAYLOAD];
     for (lap, longest) in [Lap::Short, Lap::Long].into_iter().flat_map(|lap| longests.map(|longest| (lap, longest))) {
         let mut shape = || (random.usize(0..=120), random.usize(0..=longest + longest / 8).min(longest));
-        let shapes = Vec::from_iter((0..10 * Lane::SLOTS).map(|_| shape()));
-        let (mut sender, mut receiver) = ends(lane(lap), &shapes);
+        let shapes = Vec::from_iter((0..10 * Segment::SLOTS).map(|_| shape()));
+        let (mut sender, mut receiver) = ends(segment(lap), &shapes);
         while !receiver.is_finished() {
             sender.fill();
             assert!(receiver.drain(random.usize(1..=64 * longest)), "an empty ring refused frame {}", sender.done);

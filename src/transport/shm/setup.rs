@@ -20,9 +20,9 @@ use tokio::{
 use super::{
     Resources,
     cma::{Cma, Fingerprint, Guard},
-    lane::{Lane, Lap},
     link::ShmLink,
     neighbour::{Bond, Neighbour},
+    segment::{Lap, Segment},
 };
 use crate::{
     Rank,
@@ -31,7 +31,7 @@ use crate::{
     wire::Wire,
 };
 
-/// Room for a lane's descriptor and an arena's.
+/// Room for a segment's descriptor and an arena's.
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
 
 pub struct ShmConnection {
@@ -46,7 +46,7 @@ impl Connection for ShmConnection {
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
         // A limit on the size of files may allow only the short one.
-        let (ours, file) = Lane::create(resources.next_lap()).or_else(|_| Lane::create(Lap::Short))?;
+        let (ours, file) = Segment::create(resources.next_lap()).or_else(|_| Segment::create(Lap::Short))?;
         let files: Vec<_> = [file.as_fd()].into_iter().chain(resources.arena.file()).collect();
         let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();
         stream.async_io(Interest::WRITABLE, || send(&stream, fingerprint, &files)).await?;
@@ -54,7 +54,7 @@ impl Connection for ShmConnection {
 
         let (fingerprint, files) = stream.async_io(Interest::READABLE, || receive(&stream)).await?;
         let mut files = files.into_iter();
-        let theirs = Lane::map(files.next().ok_or_else(|| corrupt("it sent no ring"))?)?;
+        let theirs = Segment::map(files.next().ok_or_else(|| corrupt("it sent no ring"))?)?;
         // Without the peer's arena, as under a limit on address space, its data is copied by other paths.
         let arena = files.next().and_then(|file| Mapping::new(file).ok());
         // The kernel gives the PID as this namespace knows it, or zero.

@@ -79,6 +79,6 @@ impl PeerMemory for Copier {
     }
 
     fn has_let_go(&self) -> bool {
-        lock(&self.cable).lanes[1 - self.end].closed
+        lock(&self.cable).pipes[1 - self.end].closed
     }
 }

@@ -14,7 +14,7 @@ use slab::Slab;
 
 use self::memory::{Copier, Words};
 use super::{
-    Berth, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Polling, Sleep, Submitted, Ticket, corrupt,
+    BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Polling, Sleep, Submitted, Ticket, corrupt,
     hung_up,
 };
 use crate::{
@@ -22,26 +22,26 @@ use crate::{
     sync::lock,
 };
 
-/// Begins the header of a fragment for a berth, whose number follows.
-const TO_BERTH: u8 = 0xff;
+/// Begins the header of a fragment for a posted buffer, whose number follows.
+const TO_BUFFER: u8 = 0xff;
 
-/// The two directions of one link. End `i` writes to `lanes[i]`.
+/// The two directions of one link. End `i` writes to `pipes[i]`.
 pub struct Cable {
     random: Rng,
     capabilities: Capabilities,
-    /// How many frames a lane holds.
+    /// How many frames a pipe holds.
     depth: usize,
     /// One frame in this many has a byte of its header changed.
     corrupts: Option<usize>,
-    lanes: [Lane; 2],
-    /// Nothing crosses meanwhile, not even the end of a lane.
+    pipes: [Pipe; 2],
+    /// Nothing crosses meanwhile, not even the end of a pipe.
     pub is_severed: bool,
     /// Changes with every frame delivered, so that two runs can be compared.
     pub trace: u64,
 }
 
 #[derive(Default)]
-struct Lane {
+struct Pipe {
     /// Taken, and not yet wholly written. A submitted payload is read only when it is.
     unwritten: VecDeque<Unwritten>,
     uncompleted: Vec<(Ticket, Span)>,
@@ -67,16 +67,16 @@ impl Cable {
             pick(&[500, 1 << 16]),
         );
         let (copies_memory, framing) = (pick(&[0, 1]) == 1, pick(&[0, 13]));
-        let berths = frames.inline_size > 0 && pick(&[0, 1]) == 1;
-        let shortest_by_reference = (!copies_memory && pick(&[0, 1]) == 1).then(|| pick(&[1, 5000]));
-        let capabilities = Capabilities { copies_memory, framing, berths, shortest_by_reference, ..frames };
+        let posted_buffers = frames.inline_size > 0 && pick(&[0, 1]) == 1;
+        let shortest_zero_copy = (!copies_memory && pick(&[0, 1]) == 1).then(|| pick(&[1, 5000]));
+        let capabilities = Capabilities { copies_memory, framing, posted_buffers, shortest_zero_copy, ..frames };
         let depth = pick(&[1, 4, 1000]);
-        Self { random, capabilities, depth, corrupts: None, lanes: Default::default(), is_severed: false, trace: 0 }
+        Self { random, capabilities, depth, corrupts: None, pipes: Default::default(), is_severed: false, trace: 0 }
     }
 
     /// Whether the descriptor of `end` would be ready.
     pub fn is_ready(&self, end: usize) -> bool {
-        let (ours, theirs) = (&self.lanes[end], &self.lanes[1 - end]);
+        let (ours, theirs) = (&self.pipes[end], &self.pipes[1 - end]);
         let can_write = (ours.was_busy || !ours.unwritten.is_empty()) && ours.written.len() < self.depth;
         let can_read = !self.is_severed && (theirs.closed || !theirs.written.is_empty());
         !ours.closed && (can_read || can_write || !ours.uncompleted.is_empty())
@@ -84,10 +84,10 @@ impl Cable {
 
     /// What `end` has not wholly written is lost.
     pub fn close(&mut self, end: usize) {
-        let lane = &mut self.lanes[end];
-        lane.closed = true;
-        lane.unwritten.clear();
-        lane.uncompleted.clear();
+        let pipe = &mut self.pipes[end];
+        pipe.closed = true;
+        pipe.unwritten.clear();
+        pipe.uncompleted.clear();
     }
 
     pub fn ends(cable: &Arc<Mutex<Self>>) -> [Box<dyn Link>; 2] {
@@ -100,41 +100,41 @@ impl Cable {
                 end,
                 memory: memory.map(Arc::new),
                 landing: None,
-                berths: Slab::new(),
+                posted_buffers: Slab::new(),
             }) as Box<dyn Link>
         })
     }
 
     fn take(&mut self, end: usize, header: &[u8], payload: Span, ticket: Option<Ticket>, ordered: bool) -> Submitted {
-        let len = if header[0] == TO_BERTH { 0 } else { self.capabilities.framing + header.len() } + payload.len();
+        let len = if header[0] == TO_BUFFER { 0 } else { self.capabilities.framing + header.len() } + payload.len();
         assert!(len <= self.capabilities.max_msg_size, "a frame of {len} bytes is over max_msg_size");
-        let lane = &mut self.lanes[end];
-        if lane.written.len() + lane.unwritten.len() >= self.depth || self.random.u8(..8) == 0 {
-            lane.was_busy = true;
+        let pipe = &mut self.pipes[end];
+        if pipe.written.len() + pipe.unwritten.len() >= self.depth || self.random.u8(..8) == 0 {
+            pipe.was_busy = true;
             return Submitted::Busy;
         }
-        if self.random.bool() && !(ordered && lane.unwritten.iter().any(|frame| frame.ordered)) {
-            lane.written.push_back((header.to_vec(), payload.view().to_vec()));
+        if self.random.bool() && !(ordered && pipe.unwritten.iter().any(|frame| frame.ordered)) {
+            pipe.written.push_back((header.to_vec(), payload.view().to_vec()));
             return Submitted::Done;
         }
-        lane.unwritten.push_back(Unwritten { header: header.to_vec(), payload, ticket, ordered, bytes_left: len });
+        pipe.unwritten.push_back(Unwritten { header: header.to_vec(), payload, ticket, ordered, bytes_left: len });
         Submitted::Later
     }
 
     /// Writes a part of one frame: the oldest, or any that may overtake it.
     fn write(&mut self, end: usize) -> usize {
-        let lane = &mut self.lanes[end];
-        if lane.unwritten.is_empty() {
+        let pipe = &mut self.pipes[end];
+        if pipe.unwritten.is_empty() {
             return 0;
         }
-        let index = Some(self.random.usize(..lane.unwritten.len())).filter(|&index| !lane.unwritten[index].ordered);
-        let frame = &mut lane.unwritten[index.unwrap_or(0)];
+        let index = Some(self.random.usize(..pipe.unwritten.len())).filter(|&index| !pipe.unwritten[index].ordered);
+        let frame = &mut pipe.unwritten[index.unwrap_or(0)];
         let bytes = if self.random.bool() { frame.bytes_left } else { self.random.usize(1..=frame.bytes_left) };
         frame.bytes_left -= bytes;
         if frame.bytes_left == 0 {
-            let Unwritten { header, payload, ticket, .. } = lane.unwritten.remove(index.unwrap_or(0)).unwrap();
-            lane.written.push_back((header, payload.view().to_vec()));
-            lane.uncompleted.extend(ticket.map(|ticket| (ticket, payload)));
+            let Unwritten { header, payload, ticket, .. } = pipe.unwritten.remove(index.unwrap_or(0)).unwrap();
+            pipe.written.push_back((header, payload.view().to_vec()));
+            pipe.uncompleted.extend(ticket.map(|ticket| (ticket, payload)));
         }
         bytes
     }
@@ -146,7 +146,7 @@ struct End {
     memory: Option<Arc<Copier>>,
     /// A fragment that has its destination, and lands in the next poll.
     landing: Option<(Vec<u8>, Vec<u8>, Region)>,
-    berths: Slab<(Vec<u8>, Region)>,
+    posted_buffers: Slab<(Vec<u8>, Region)>,
 }
 
 impl Link for End {
@@ -164,33 +164,36 @@ impl Link for End {
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
-        let Capabilities { berths, inline_size, .. } = self.capabilities();
-        assert!(!berths || payload.len() <= inline_size, "a fragment without a berth is over inline_size");
+        let Capabilities { posted_buffers, inline_size, .. } = self.capabilities();
+        assert!(
+            !posted_buffers || payload.len() <= inline_size,
+            "a fragment without a posted buffer is over inline_size"
+        );
         lock(&self.cable).take(self.end, header, payload, Some(ticket), false)
     }
 
-    fn open_berth(&mut self, header: &[u8], destination: Region) -> Result<Berth, Region> {
+    fn post_buffer(&mut self, header: &[u8], destination: Region) -> Result<BufferTag, Region> {
         assert!(
-            self.capabilities().berths
+            self.capabilities().posted_buffers
                 && destination.is_contiguous()
                 && destination.len() <= self.capabilities().max_msg_size
         );
-        if self.berths.len() >= lock(&self.cable).depth {
+        if self.posted_buffers.len() >= lock(&self.cable).depth {
             return Err(destination);
         }
-        Ok(self.berths.insert((header.into(), destination)) as Berth)
+        Ok(self.posted_buffers.insert((header.into(), destination)) as BufferTag)
     }
 
-    fn submit_to(&mut self, berth: Berth, payload: Span, ticket: Ticket) -> Submitted {
-        let header = [&[TO_BERTH][..], &berth.to_le_bytes()].concat();
+    fn submit_to(&mut self, buffer: BufferTag, payload: Span, ticket: Ticket) -> Submitted {
+        let header = [&[TO_BUFFER][..], &buffer.to_le_bytes()].concat();
         lock(&self.cable).take(self.end, &header, payload, Some(ticket), false)
     }
 
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
         let mut cable = lock(&self.cable);
         let mut moved = (0..cable.random.u8(..4)).map(|_| cable.write(self.end)).sum();
-        let Cable { random, lanes, .. } = &mut *cable;
-        let uncompleted = &mut lanes[self.end].uncompleted;
+        let Cable { random, pipes, .. } = &mut *cable;
+        let uncompleted = &mut pipes[self.end].uncompleted;
         while !uncompleted.is_empty() && random.u8(..3) > 0 {
             let (ticket, _) = uncompleted.swap_remove(random.usize(..uncompleted.len()));
             inbox.completed(ticket);
@@ -200,8 +203,8 @@ impl Link for End {
     }
 
     fn is_flushed(&self) -> bool {
-        let lane = &lock(&self.cable).lanes[self.end];
-        lane.unwritten.is_empty() && lane.uncompleted.is_empty()
+        let pipe = &lock(&self.cable).pipes[self.end];
+        pipe.unwritten.is_empty() && pipe.uncompleted.is_empty()
     }
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
@@ -210,26 +213,27 @@ impl Link for End {
             inbox.landed(&header, destination);
             return Ok(1);
         }
-        let Cable { random, lanes, trace, corrupts, is_severed, .. } = &mut *lock(&self.cable);
+        let Cable { random, pipes, trace, corrupts, is_severed, .. } = &mut *lock(&self.cable);
         // The scheduler tries again in every turn.
-        lanes[self.end].was_busy = false;
+        pipes[self.end].was_busy = false;
         if *is_severed {
             return Ok(0);
         }
-        let lane = &mut lanes[1 - self.end];
-        if lane.closed && lane.written.is_empty() {
+        let pipe = &mut pipes[1 - self.end];
+        if pipe.closed && pipe.written.is_empty() {
             return Err(hung_up());
         }
         let mut moved = 0;
         while random.u8(..6) > 0
-            && let Some((mut header, payload)) = lane.written.pop_front()
+            && let Some((mut header, payload)) = pipe.written.pop_front()
         {
             moved += 1;
             *trace = trace.rotate_left(5) ^ random.u64(..) ^ u64::from(header[0]);
-            if let [TO_BERTH, berth @ ..] = &header[..] {
-                let berth = self.berths.try_remove(Berth::from_le_bytes(berth.try_into().unwrap()) as usize);
-                let (header, destination) = (berth.filter(|(_, destination)| destination.len() == payload.len()))
-                    .ok_or_else(|| corrupt("it missed its berth"))?;
+            if let [TO_BUFFER, buffer @ ..] = &header[..] {
+                let buffer =
+                    self.posted_buffers.try_remove(BufferTag::from_le_bytes(buffer.try_into().unwrap()) as usize);
+                let (header, destination) = (buffer.filter(|(_, destination)| destination.len() == payload.len()))
+                    .ok_or_else(|| corrupt("it missed its posted buffer"))?;
                 self.landing = Some((header, payload, destination));
                 break;
             }

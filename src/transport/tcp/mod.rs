@@ -47,8 +47,8 @@ const MOST_UNREAD_WITHIN_HOST: usize = 512 << 10;
 const INLINE_SIZE: usize = 128 << 10;
 /// One write of this takes about 100 µs, which is how long a small message may have to wait.
 const FRAGMENT_SIZE: usize = 512 << 10;
-/// Sending by reference saves a copy, and costs a round trip: within a host, and across a network.
-const SHORTEST_BY_REFERENCE: [usize; 2] = [1 << 20, 4 << 20];
+/// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
+const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
 const CAPABILITIES: Capabilities = Capabilities::new(u32::MAX as usize, INLINE_SIZE, FRAGMENT_SIZE);
 
 pub fn probe() -> io::Result<Capabilities> {
@@ -183,7 +183,7 @@ fn link_over<P: Pipe>(stream: TcpStream, pipe: impl FnOnce(Socket) -> P) -> io::
 
 /// The way of a link's bytes to and from its socket.
 trait Pipe: writer::Sink + Send + 'static {
-    const TAKES_REFERENCES: bool = false;
+    const HAS_ZERO_COPY: bool = false;
 
     fn socket(&self) -> &Socket;
 
@@ -211,9 +211,9 @@ struct TcpLink<P> {
 
 impl<P: Pipe> Link for TcpLink<P> {
     fn capabilities(&self) -> Capabilities {
-        let shortest = SHORTEST_BY_REFERENCE[usize::from(self.bottleneck != Bottleneck::Processor)];
-        let shortest_by_reference = P::TAKES_REFERENCES.then_some(shortest);
-        Capabilities { bottleneck: self.bottleneck, shortest_by_reference, ..CAPABILITIES }
+        let shortest = SHORTEST_ZERO_COPY[usize::from(self.bottleneck != Bottleneck::Processor)];
+        let shortest_zero_copy = P::HAS_ZERO_COPY.then_some(shortest);
+        Capabilities { bottleneck: self.bottleneck, shortest_zero_copy, ..CAPABILITIES }
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
@@ -224,7 +224,7 @@ impl<P: Pipe> Link for TcpLink<P> {
         self.writer.submit(header, payload, ticket, false)
     }
 
-    fn submit_by_reference(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+    fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
         self.writer.submit(header, payload, ticket, true)
     }
 

@@ -19,7 +19,7 @@ impl Plain {
 }
 
 impl Pipe for Plain {
-    const TAKES_REFERENCES: bool = true;
+    const HAS_ZERO_COPY: bool = true;
 
     fn socket(&self) -> &Socket {
         &self.socket
@@ -43,7 +43,7 @@ impl Sink for Plain {
         self.socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL | libc::MSG_MORE)
     }
 
-    fn write_by_reference(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    fn write_zero_copy(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.splicer.write(&self.socket, bytes).unwrap_or_else(|| self.write(&[IoSlice::new(bytes)]))
     }
 }

@@ -1,4 +1,4 @@
-//! Writing to a socket by reference: the kernel takes the pages through a pipe, and reads them only when it must.
+//! Zero-copy sends: the kernel takes the pages through a pipe, and reads them only when it must.
 
 use std::{io, mem::MaybeUninit, os::fd::OwnedFd, ptr};
 
@@ -114,7 +114,7 @@ mod tests {
         (near.into(), far, Conduit::open(OWN_PIPES.try_acquire().unwrap()).unwrap())
     }
 
-    /// This is why a sender must vouch.
+    /// This is why a receiver waits for a `ZeroCopyAck`.
     #[test]
     fn the_receiver_reads_the_senders_own_pages() {
         let ((near, mut far, mut conduit), mut bytes, mut found) = (connected(), vec![1u8; 9000], [0; 9000]);

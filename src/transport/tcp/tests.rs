@@ -235,7 +235,7 @@ fn more_chunks_than_one_write_has_vectors_go_out_in_order() {
 }
 
 #[test]
-fn a_payload_by_reference_keeps_its_place_among_copied_frames() {
+fn a_zero_copy_payload_keeps_its_place_among_copied_frames() {
     let frames =
         [frame(PLACED, 17, 70_000), frame(UNPLACED, 9, 20), frame(PLACED, 17, 80_000), frame(PLACED, 17, 5000)];
     [7, 22, 70_022, 70_023, usize::MAX].into_iter().for_each(|step| write_in_steps(&frames, step));

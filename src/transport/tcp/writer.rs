@@ -23,7 +23,7 @@ const CHUNK: usize = 64 << 10;
 /// Frames that follow a write this closely, with no poll between, are a burst: they go together at the next flush.
 const BURST: Duration = Duration::from_micros(20);
 /// A shorter run costs less to copy than the system calls that pass its pages on.
-const SHORTEST_REFERENCE: usize = 64 << 10;
+const SHORTEST_ZERO_COPY_RUN: usize = 64 << 10;
 const VECTORS_PER_WRITE: usize = 64;
 
 pub trait Sink {
@@ -36,7 +36,7 @@ pub trait Sink {
     }
 
     /// Likewise, for bytes that the kernel may read at any later time.
-    fn write_by_reference(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    fn write_zero_copy(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write(&[IoSlice::new(bytes)])
     }
 }
@@ -44,14 +44,14 @@ pub trait Sink {
 enum Chunk {
     Copied(Vec<u8>),
     Shared(Span),
-    Referenced(Span),
+    ZeroCopy(Span),
 }
 
 impl Chunk {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Copied(bytes) => bytes,
-            Self::Shared(span) | Self::Referenced(span) => span,
+            Self::Shared(span) | Self::ZeroCopy(span) => span,
         }
     }
 }
@@ -100,7 +100,7 @@ impl Writer {
         Submitted::Later
     }
 
-    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket, by_reference: bool) -> Submitted {
+    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket, zero_copy: bool) -> Submitted {
         if self.backlog() > FRAGMENT_BACKLOG {
             return Submitted::Busy;
         }
@@ -111,7 +111,7 @@ impl Writer {
         } else {
             let mut at = 0;
             for run in payload.view().runs(0, usize::MAX) {
-                self.share(payload.slice(at..at + run.len()), by_reference);
+                self.share(payload.slice(at..at + run.len()), zero_copy);
                 at += run.len();
             }
         }
@@ -125,7 +125,7 @@ impl Writer {
         }
         let mut written = self.write_front(sink);
         // The header of a frame goes before its payload, in a call of its own.
-        if self.cursor == 0 && matches!(self.chunks.front(), Some(Chunk::Referenced(_))) {
+        if self.cursor == 0 && matches!(self.chunks.front(), Some(Chunk::ZeroCopy(_))) {
             written += self.write_front(sink);
         }
         while let Some((_, ticket)) = self.tickets.pop_front_if(|(end, _)| *end <= self.written) {
@@ -151,16 +151,16 @@ impl Writer {
         (self.queued - self.written) as usize
     }
 
-    /// Writes the first chunk by reference, or else the chunks before the next such.
+    /// Writes the first chunk if it is zero-copy, or else the chunks before the next such.
     fn write_front(&mut self, sink: &mut impl Sink) -> usize {
         let chunks = std::mem::take(&mut self.chunks);
-        let reference = chunks.iter().take(VECTORS_PER_WRITE).position(|chunk| matches!(chunk, Chunk::Referenced(_)));
+        let reference = chunks.iter().take(VECTORS_PER_WRITE).position(|chunk| matches!(chunk, Chunk::ZeroCopy(_)));
         let mut slices = [IoSlice::new(&[]); VECTORS_PER_WRITE];
         for (index, (slice, chunk)) in slices.iter_mut().zip(&chunks).enumerate() {
             *slice = IoSlice::new(&chunk.bytes()[if index == 0 { self.cursor } else { 0 }..]);
         }
         let written = self.write(|| match reference {
-            Some(0) => sink.write_by_reference(&slices[0]),
+            Some(0) => sink.write_zero_copy(&slices[0]),
             Some(count) => sink.write_before_more(&slices[..count]),
             None => sink.write(&slices[..chunks.len().min(VECTORS_PER_WRITE)]),
         });
@@ -181,13 +181,13 @@ impl Writer {
         })
     }
 
-    fn share(&mut self, run: Span, by_reference: bool) {
+    fn share(&mut self, run: Span, zero_copy: bool) {
         if run.len() < SHORTEST_VECTOR {
             return self.copy(&run);
         }
         self.queued += run.len() as u64;
-        let is_referenced = by_reference && run.len() >= SHORTEST_REFERENCE;
-        self.chunks.push_back(if is_referenced { Chunk::Referenced(run) } else { Chunk::Shared(run) });
+        let is_zero_copy = zero_copy && run.len() >= SHORTEST_ZERO_COPY_RUN;
+        self.chunks.push_back(if is_zero_copy { Chunk::ZeroCopy(run) } else { Chunk::Shared(run) });
     }
 
     fn copy(&mut self, bytes: &[u8]) {

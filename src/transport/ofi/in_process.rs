@@ -16,9 +16,9 @@ static STORES: Mutex<Vec<(Vec<u8>, Weak<Store>)>> = Mutex::new(Vec::new());
 
 /// This rank's store, and then those of its peers in the process.
 #[derive(Default)]
-pub struct Housemates(Mutex<Vec<Arc<Store>>>);
+pub struct InProcessEndpoints(Mutex<Vec<Arc<Store>>>);
 
-impl Housemates {
+impl InProcessEndpoints {
     /// To be called before a peer learns this rank's `name`.
     pub fn enrol(&self, name: &[u8]) {
         let mut held = lock(&self.0);

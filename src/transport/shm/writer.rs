@@ -19,12 +19,12 @@ const SAMPLE: usize = 4 << 10;
 const SAMPLED_ONE_IN: u8 = 32;
 
 #[derive(Default)]
-pub struct Scribe {
+pub struct RingWriter {
     slow: u8,
     unsampled: u8,
 }
 
-impl Scribe {
+impl RingWriter {
     pub fn is_far(&self) -> bool {
         self.slow == SLOW_IN_A_ROW
     }
@@ -77,11 +77,11 @@ mod tests {
 
     #[test]
     fn only_samples_go_through_the_cache_while_that_is_slow() {
-        let mut scribe = Scribe::default();
+        let mut writer = RingWriter::default();
         let mut cached_of_64 = |microseconds| -> usize {
             let write = |_| {
-                let cached = scribe.next_cached(LONG);
-                (cached > 0).then(|| scribe.record(cached, Duration::from_micros(microseconds)));
+                let cached = writer.next_cached(LONG);
+                (cached > 0).then(|| writer.record(cached, Duration::from_micros(microseconds)));
                 cached
             };
             (0..64).map(write).sum()
@@ -99,7 +99,7 @@ mod tests {
         for payload in [View::from(&bytes[3..]), view(&strided)] {
             for (slow, unsampled) in [(0, 0), (SLOW_IN_A_ROW, 0), (SLOW_IN_A_ROW, SAMPLED_ONE_IN - 1)] {
                 let mut place = vec![0; payload.len()];
-                Scribe { slow, unsampled }.write(&payload, &mut place);
+                RingWriter { slow, unsampled }.write(&payload, &mut place);
                 assert!(place == payload.to_vec());
             }
         }

@@ -9,7 +9,7 @@ use crate::{
     Rank,
     memory::Arena,
     protocol::{Denial, OpId, Terms, Timing, Unreachable},
-    transport::{Hub, Link},
+    transport::{Link, SharedQueue},
     wire::{
         Departure,
         report::{Report, Survey},
@@ -17,29 +17,29 @@ use crate::{
 };
 
 /// One rank's place in a job that has formed: all that its executor starts from.
-pub struct Seat {
+pub struct EngineConfig {
     pub rank: Rank,
     pub size: usize,
     pub arena: Arc<Arena>,
     /// The largest message to send before it is matched, if lower than a link's own. Zero sends none.
     pub eager_limit: Option<usize>,
     /// Whether this rank has to share its cores with other ranks, so that spinning would hold them up.
-    pub crowded: bool,
+    pub oversubscribed: bool,
     pub hosts: Hosts,
     pub timing: Timing,
     /// Of the one backend that has such a thing.
-    pub hub: Option<Arc<dyn Hub>>,
+    pub shared_queue: Option<Arc<dyn SharedQueue>>,
     /// Dropping it ends the setting up of links.
-    pub dials: UnboundedSender<Outreach>,
+    pub dials: UnboundedSender<ConnectorCommand>,
 }
 
 /// What an executor asks of whoever sets up its links.
 #[derive(Clone, Copy, Debug)]
-pub enum Outreach {
+pub enum ConnectorCommand {
     Dial(Rank),
-    /// Whether that rank still listens. If its host says not, [`Switchboard::exited`] follows.
+    /// Whether that rank still listens. If its host says not, [`LinkEvents::exited`] follows.
     Probe(Rank),
-    /// Every rank's report, for [`Switchboard::surveyed`].
+    /// Every rank's report, for [`LinkEvents::surveyed`].
     Survey(OpId),
 }
 
@@ -51,7 +51,7 @@ pub struct Hosts {
     /// Whether ranks on one host are linked by their memory.
     pub share_memory: bool,
     /// Whether every rank has to share its cores.
-    pub are_crowded: bool,
+    pub are_oversubscribed: bool,
 }
 
 /// A link whose far end has proved who it is.
@@ -63,9 +63,9 @@ pub struct NewLink {
 
 /// The executor, as seen from where links are set up. No method blocks for long.
 ///
-/// Each dial on [`Seat::dials`] is answered by `opened` or `unreachable`, unless the rank has been `opened` already.
+/// Each dial on [`EngineConfig::dials`] is answered by `opened` or `unreachable`, unless the rank has been `opened` already.
 /// Each successful `admit` is followed by `opened` or `abandoned`. A rank is `opened` at most once.
-pub trait Switchboard: Send + Sync + 'static {
+pub trait LinkEvents: Send + Sync + 'static {
     /// Whether `rank`, which has dialled and proved the secret, may have a link.
     fn admit(&self, rank: Rank) -> Result<(), Denial>;
 
@@ -82,11 +82,11 @@ pub trait Switchboard: Send + Sync + 'static {
     /// How `rank` has departed, if that makes it pointless to ask for its report.
     fn departure(&self, rank: Rank) -> Option<Departure>;
     fn surveyed(&self, op: OpId, survey: Survey);
-    /// Joining failed or was given up, so nobody will use this executor. It should drop [`Seat::dials`] and end.
+    /// Joining failed or was given up, so nobody will use this executor. It should drop [`EngineConfig::dials`] and end.
     fn close(&self);
 }
 
-impl Switchboard for Engine {
+impl LinkEvents for Engine {
     fn admit(&self, rank: Rank) -> Result<(), Denial> {
         self.lock().protocol.admit(rank)
     }

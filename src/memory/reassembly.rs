@@ -5,14 +5,14 @@ use std::{collections::BTreeMap, ops::Range};
 use super::{Region, Whole};
 
 /// Hands out each byte of a destination once, so that no fragment can overlap another or fall outside.
-pub struct Landing {
+pub struct ReassemblyBuffer {
     whole: Whole,
     /// The bytes not yet handed out, by offset.
     holes: BTreeMap<usize, Region>,
 }
 
-impl Landing {
-    /// A landing for `len` bytes at the front of `destination`.
+impl ReassemblyBuffer {
+    /// A reassembly buffer for `len` bytes at the front of `destination`.
     pub fn new(destination: Region, len: usize) -> Self {
         let (whole, mut hole) = destination.divide(false);
         hole.truncate(len);
@@ -63,39 +63,39 @@ mod tests {
 
     #[test]
     fn each_byte_is_handed_out_once() {
-        let mut landing = Landing::new(Region::from_vec(vec![9u8; 12]), 10);
-        landing.take(4..6).unwrap().fill(2);
+        let mut buffer = ReassemblyBuffer::new(Region::from_vec(vec![9u8; 12]), 10);
+        buffer.take(4..6).unwrap().fill(2);
         for refused in [3..5, 5..7, 4..6, 0..10, 8..11, 10..11, 2..2, usize::MAX - 1..usize::MAX] {
-            assert!(landing.take(refused.clone()).is_none(), "{refused:?}");
+            assert!(buffer.take(refused.clone()).is_none(), "{refused:?}");
         }
-        landing.take(6..10).unwrap().fill(3);
-        landing.take(0..4).unwrap().fill(1);
-        assert_eq!(*landing.finish().unwrap(), [1, 1, 1, 1, 2, 2, 3, 3, 3, 3, 9, 9]);
+        buffer.take(6..10).unwrap().fill(3);
+        buffer.take(0..4).unwrap().fill(1);
+        assert_eq!(*buffer.finish().unwrap(), [1, 1, 1, 1, 2, 2, 3, 3, 3, 3, 9, 9]);
     }
 
     #[test]
     fn a_run_that_was_given_back_is_taken_again_whatever_is_asked_for_after_it() {
-        let mut landing = Landing::new(Region::from_vec(vec![0u8; 8]), 8);
-        let refused = landing.take_run(0..3).unwrap();
-        landing.give_back(0, refused);
+        let mut buffer = ReassemblyBuffer::new(Region::from_vec(vec![0u8; 8]), 8);
+        let refused = buffer.take_run(0..3).unwrap();
+        buffer.give_back(0, refused);
         assert_eq!(
-            [0..6, 3..6, 3..6].map(|range| landing.take_run(range).map(|run| run.len())),
+            [0..6, 3..6, 3..6].map(|range| buffer.take_run(range).map(|run| run.len())),
             [Some(3), Some(3), None]
         );
     }
 
     #[test]
     fn giving_back_nothing_leaves_the_next_hole_open() {
-        let mut landing = Landing::new(Region::from_vec(vec![0u8; 8]), 8);
-        let unfilled = landing.take(0..4).unwrap().split_off(4);
-        landing.give_back(4, unfilled);
-        assert!(landing.take(4..8).is_some());
+        let mut buffer = ReassemblyBuffer::new(Region::from_vec(vec![0u8; 8]), 8);
+        let unfilled = buffer.take(0..4).unwrap().split_off(4);
+        buffer.give_back(4, unfilled);
+        assert!(buffer.take(4..8).is_some());
     }
 
     #[test]
     fn a_destination_is_not_given_back_while_a_piece_is_out() {
-        let mut landing = Landing::new(Region::from_vec(vec![0u8; 4]), 4);
-        let _piece = landing.take(0..1);
-        assert!(landing.finish().is_none());
+        let mut buffer = ReassemblyBuffer::new(Region::from_vec(vec![0u8; 4]), 4);
+        let _piece = buffer.take(0..1);
+        assert!(buffer.finish().is_none());
     }
 }

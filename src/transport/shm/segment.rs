@@ -23,11 +23,11 @@ use crate::{
 /// How many messages a rank can be reading in one peer's memory. Further ones are copied.
 const LEASES: usize = 1024;
 
-/// The words end the lane.
+/// The words end the segment.
 const LEASES_LEN: usize = LEASES * size_of::<u64>();
 const WORDS_LEN: usize = CLAIM_SLOTS * size_of::<u64>() + LEASES_LEN;
 
-/// The length of a lane's spill area.
+/// The length of a segment's spill area.
 #[derive(Clone, Copy)]
 pub enum Lap {
     Short,
@@ -37,17 +37,17 @@ pub enum Lap {
 }
 
 impl Lap {
-    fn lane_len(self) -> usize {
+    fn segment_len(self) -> usize {
         let spill_len = match self {
-            Self::Short => Lane::WINDOW,
+            Self::Short => Segment::WINDOW,
             Self::Long => 2 << 20,
         };
-        Lane::SPILL_AT + spill_len + WORDS_LEN
+        Segment::SPILL_AT + spill_len + WORDS_LEN
     }
 }
 
 #[derive(Clone)]
-pub struct Lane {
+pub struct Segment {
     /// Of the mapping. Knowing both spares every access a look at it.
     start: NonNull<u8>,
     len: usize,
@@ -55,19 +55,19 @@ pub struct Lane {
 }
 
 // SAFETY: the pointer is the mapping's, which is both.
-unsafe impl Send for Lane {}
+unsafe impl Send for Segment {}
 // SAFETY: as above.
-unsafe impl Sync for Lane {}
+unsafe impl Sync for Segment {}
 
-impl Lane {
+impl Segment {
     pub fn create(lap: Lap) -> io::Result<(Self, OwnedFd)> {
-        let file = sealed_memfd("allhands link", lap.lane_len())?;
+        let file = sealed_memfd("allhands link", lap.segment_len())?;
         Ok((Self::map(&file)?, file))
     }
 
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let mapping = Mapping::new(file)?;
-        if [Lap::Short, Lap::Long].map(Lap::lane_len).contains(&mapping.len()) {
+        if [Lap::Short, Lap::Long].map(Lap::segment_len).contains(&mapping.len()) {
             Ok(Self { start: mapping.start(), len: mapping.len(), _mapping: Arc::new(mapping) })
         } else {
             Err(corrupt("its ring has the wrong size"))
@@ -98,7 +98,7 @@ impl Lane {
     }
 }
 
-impl Memory for Lane {
+impl Memory for Segment {
     // Enough that a sender seldom waits.
     const SLOTS: usize = 256;
     const WINDOW: usize = 256 << 10;

@@ -1,7 +1,7 @@
 //! Backends that have no connection of their own to authenticate.
 //!
 //! Each of their links is set up over a TCP connection that has proved the job's secret. That connection then stays
-//! open and silent, as a tether: its end tells that the peer has closed the link, or died.
+//! open and silent, as a control connection: its end tells that the peer has closed the link, or died.
 
 use std::{
     future::ready,
@@ -14,7 +14,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::{net::TcpStream, try_join};
 
-use super::{Connection, Hub, Link, Options, Transport, record, tcp::Tcp};
+use super::{Connection, Link, Options, SharedQueue, Transport, record, tcp::Tcp};
 use crate::{Rank, wire::wire_enum};
 
 /// Far above any address, key or certificate chain.
@@ -25,7 +25,7 @@ const LONGEST_NOTE: usize = 1 << 20;
 pub trait Linker: Send + Sync {
     fn name(&self) -> &'static str;
 
-    fn hub(&self) -> Option<Arc<dyn Hub>> {
+    fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
         None
     }
 
@@ -101,8 +101,8 @@ impl Meeting {
         Ok(try_join!(biased; hear, async { record::send(&mut to, &ours.await?).await })?.0)
     }
 
-    pub(super) fn tether(&self) -> io::Result<Tether> {
-        Ok(Tether { stream: self.stream.as_fd().try_clone_to_owned()?.into(), is_cut: false })
+    pub(super) fn control(&self) -> io::Result<ControlConnection> {
+        Ok(ControlConnection { stream: self.stream.as_fd().try_clone_to_owned()?.into(), is_cut: false })
     }
 }
 
@@ -111,12 +111,12 @@ fn out_of_step() -> io::Error {
 }
 
 /// What is left of a meeting.
-pub struct Tether {
+pub struct ControlConnection {
     stream: std::net::TcpStream,
     is_cut: bool,
 }
 
-impl Tether {
+impl ControlConnection {
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
@@ -132,24 +132,24 @@ impl Tether {
     }
 }
 
-pub struct Tethered {
+pub struct Brokered {
     tcp: Tcp,
     linker: Arc<dyn Linker>,
     rank: Rank,
 }
 
-impl Tethered {
+impl Brokered {
     pub fn open(linker: Arc<dyn Linker>, options: &Options) -> io::Result<Self> {
         Ok(Self { tcp: Tcp::open(options)?, linker, rank: options.rank })
     }
 
     fn connection(&self, stream: TcpStream) -> Box<dyn Connection> {
-        Box::new(TetherConnection { stream, linker: self.linker.clone(), rank: self.rank })
+        Box::new(BrokeredConnection { stream, linker: self.linker.clone(), rank: self.rank })
     }
 }
 
 #[async_trait]
-impl Transport for Tethered {
+impl Transport for Brokered {
     fn name(&self) -> &'static str {
         self.linker.name()
     }
@@ -158,8 +158,8 @@ impl Transport for Tethered {
         self.tcp.address()
     }
 
-    fn hub(&self) -> Option<Arc<dyn Hub>> {
-        self.linker.hub()
+    fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
+        self.linker.shared_queue()
     }
 
     async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
@@ -171,14 +171,14 @@ impl Transport for Tethered {
     }
 }
 
-struct TetherConnection {
+struct BrokeredConnection {
     stream: TcpStream,
     linker: Arc<dyn Linker>,
     rank: Rank,
 }
 
 #[async_trait]
-impl Connection for TetherConnection {
+impl Connection for BrokeredConnection {
     async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>> {
         let Self { stream, linker, rank } = *self;
         let mut meeting = Meeting { local_ip: stream.local_addr()?.ip().to_canonical(), stream, rank, peer };
@@ -193,4 +193,4 @@ impl Connection for TetherConnection {
     }
 }
 
-super::read_and_write_through_stream!(TetherConnection);
+super::read_and_write_through_stream!(BrokeredConnection);

@@ -11,9 +11,9 @@ use crate::Rank;
 
 const PREFIX: &str = "allhands-inspect-";
 
-pub struct Peephole(UnixListener);
+pub struct InspectSocket(UnixListener);
 
-impl Peephole {
+impl InspectSocket {
     /// `port` is that of the job's rendezvous.
     pub fn open(job: JobId, port: u16, rank: Rank) -> io::Result<Self> {
         // Nobody can take a name beforehand that ends at random. Jobs of one rank have no id, and differ only by that.
@@ -27,16 +27,16 @@ impl Peephole {
     }
 }
 
-/// A peephole that the kernel lists. Anyone may have made it.
+/// An inspect socket that the kernel lists. Anyone may have made it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Sighting {
+pub struct LocalRank {
     pub job: u128,
     pub port: u16,
     pub rank: Rank,
     name: String,
 }
 
-impl Sighting {
+impl LocalRank {
     /// Those in this network namespace, by job and then by rank.
     pub fn all() -> io::Result<Vec<Self>> {
         let table = fs::read("/proc/thread-self/net/unix")?;
@@ -62,6 +62,6 @@ impl Sighting {
 #[async_trait]
 impl Connection for UnixStream {
     async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
-        Err(io::Error::other("a peephole carries no link"))
+        Err(io::Error::other("an inspect socket carries no link"))
     }
 }

@@ -9,12 +9,12 @@ use crate::{
 };
 
 /// What such a future receives with. Unlike an [`Operation`](crate::Operation), it does not keep its rank in the job.
-pub struct Aide {
+pub struct BackgroundTask {
     pub engine: Arc<Engine>,
     op: OpId,
 }
 
-impl Aide {
+impl BackgroundTask {
     /// To be awaited to its end. It fails when this rank begins to leave.
     pub async fn receive(&self, pattern: Pattern) -> Completion {
         let step =
@@ -25,15 +25,15 @@ impl Aide {
 
 impl Engine {
     /// Runs `work` up to its first wait, and the rest whenever the executor is driven.
-    pub fn delegate<F: Future<Output = Result<Content>> + Send + 'static>(
+    pub fn spawn<F: Future<Output = Result<Content>> + Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(Aide) -> F,
+        work: impl FnOnce(BackgroundTask) -> F,
     ) -> Result<OpId> {
         let mut core = self.lock();
         let op = core.protocol.begin_aide()?;
         core.tasks.insert(op, Task::default());
         drop(core);
-        let work = work(Aide { engine: self.clone(), op });
+        let work = work(BackgroundTask { engine: self.clone(), op });
         let future =
             async { work.await.map_or_else(|error| Completion::failed(error, Content::Nothing), Completion::of) };
         self.disarm(&mut self.run_task(op, Box::pin(future)));

@@ -1,4 +1,4 @@
-//! Over TCP, the kernel takes a long message by reference, and reads its pages only when the receiver does.
+//! Over TCP, the kernel takes a long message without a copy, and reads its pages only when the receiver does.
 
 use allhands::{Data, ErrorKind::PeerFailed};
 use libc::{EPERM, SYS_pipe2, SYS_splice, SYS_vmsplice};

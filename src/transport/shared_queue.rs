@@ -4,7 +4,7 @@ use std::{os::fd::BorrowedFd, time::Duration};
 
 use crate::Rank;
 
-/// How long a hub can be left alone.
+/// How long a shared queue can be left alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(feature = "ofi"), expect(dead_code))]
 pub enum Rest {
@@ -16,7 +16,7 @@ pub enum Rest {
 }
 
 /// Lets the executor read the shared queue once a turn, and poll only the links that it concerns.
-pub trait Hub: Send + Sync {
+pub trait SharedQueue: Send + Sync {
     /// Takes in what has completed, and appends the ranks whose links are worth polling.
     /// Says whether anything had completed.
     fn advance(&self, ready: &mut Vec<Rank>) -> bool;
