@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, fmt::Write};
 
 use super::{
-    fold::{Item, Phrase, fold, some},
+    fold::{Fold, Item, Phrase, fold, some},
     graph::Graph,
-    scene::{Scene, a_tag},
+    job_state::{JobState, a_tag},
 };
 use crate::{
     Rank,
@@ -28,18 +28,18 @@ pub struct Conclusion {
     pub text: String,
 }
 
-pub fn of(scene: &Scene) -> Vec<Conclusion> {
-    let graph = Graph::new(scene);
-    let mut conclusions = Vec::from_iter(unanswered(scene, &graph));
-    conclusions.extend(near_matches(scene, false));
-    conclusions.extend(cycle(scene, &graph));
-    conclusions.extend(holdouts(scene, &graph));
+pub fn of(job: &JobState) -> Vec<Conclusion> {
+    let graph = Graph::new(job);
+    let mut conclusions = Vec::from_iter(unanswered(job, &graph));
+    conclusions.extend(near_matches(job, false));
+    conclusions.extend(cycle(job, &graph));
+    conclusions.extend(blockers(job, &graph));
     // Receiving from each rank in turn looks like this too, so it comes last.
-    conclusions.extend(near_matches(scene, true));
+    conclusions.extend(near_matches(job, true));
     if conclusions.is_empty() {
-        conclusions.push(no_cause(scene));
+        conclusions.push(no_cause(job));
     }
-    conclusions.extend(failed(scene));
+    conclusions.extend(failed(job));
     conclusions
 }
 
@@ -48,8 +48,8 @@ fn subject(ranks: &[Rank], one: &str, many: &str) -> String {
     format!("R{} {}", &some(ranks)[1..], if ranks.len() == 1 { one } else { many })
 }
 
-fn unanswered(scene: &Scene, graph: &Graph) -> Option<Conclusion> {
-    let silent = scene.answers.iter().enumerate().filter_map(|(rank, answer)| match answer {
+fn unanswered(job: &JobState, graph: &Graph) -> Option<Conclusion> {
+    let silent = job.answers.iter().enumerate().filter_map(|(rank, answer)| match answer {
         Answer::Silent { why } => Some((rank, why)),
         _ => None,
     });
@@ -57,20 +57,16 @@ fn unanswered(scene: &Scene, graph: &Graph) -> Option<Conclusion> {
     let why = reasons.first()?;
     let mut text = format!("{} not answer ({why}): stopped, or out of reach.", subject(&ranks, "does", "do"));
     if let waiters @ [_, ..] = &graph.waiting_for(&ranks)[..] {
-        let _ = write!(
-            text,
-            " {} for {}.",
-            subject(waiters, "waits", "wait"),
-            if ranks.len() == 1 { "it" } else { "them" }
-        );
+        let whom = if ranks.len() == 1 { "it" } else { "them" };
+        let _ = write!(text, " {} for {whom}.", subject(waiters, "waits", "wait"));
     }
     Some(Conclusion { kind: "no_answer", ranks, text })
 }
 
 /// Receives that a message would fit but for its source, or else but for its tag or its scope.
-fn near_matches(scene: &Scene, by_source: bool) -> Vec<Conclusion> {
+fn near_matches(job: &JobState, by_source: bool) -> Vec<Conclusion> {
     let mut items = Vec::new();
-    for (rank, report) in scene.reports() {
+    for (rank, report) in job.reports() {
         let near = |pending: &Pending, message: &Unmatched| {
             let (Work::Receive { from, tag } | Work::Probe { from, tag }) = pending.work else { return None };
             let differs = [
@@ -81,34 +77,34 @@ fn near_matches(scene: &Scene, by_source: bool) -> Vec<Conclusion> {
             let (aspect, found) = match (by_source, differs) {
                 (true, [true, false, false]) => ("source", format!("is from rank {}", message.source)),
                 (false, [false, true, false]) => ("tag", format!("has {}", a_tag(Some(message.tag)))),
-                (false, [false, false, true]) => ("scope", format!("is in {}", scene.scope(message.scope))),
+                (false, [false, false, true]) => ("scope", format!("is in {}", job.scope(message.scope))),
                 _ => return None,
             };
-            let phrase = scene.describe(pending);
+            let phrase = job.describe(pending);
             let after = format!("{}. A message that nearly matches has come, but it {found}.", phrase.after);
-            let gist = format!(". A message that nearly matches has come, but its {aspect} differs.");
-            Some(Item { rank, phrase: Phrase { after, gist, ..phrase }, age: pending.age })
+            let summary = format!(". A message that nearly matches has come, but its {aspect} differs.");
+            Some(Item { rank, phrase: Phrase { after, summary, ..phrase }, age: pending.age })
         };
         items.extend(
-            scene.stuck(rank).find_map(|pending| report.unmatched.iter().find_map(|message| near(pending, message))),
+            job.stuck(rank).find_map(|pending| report.unmatched.iter().find_map(|message| near(pending, message))),
         );
     }
-    let folds = fold(&items, scene.size(), MOST_OF_A_KIND).into_iter().take(MOST_OF_A_KIND);
-    let conclude = |fold: super::fold::Fold| {
+    let folds = fold(&items, job.size(), MOST_OF_A_KIND).into_iter().take(MOST_OF_A_KIND);
+    let conclude = |fold: Fold| {
         let text = format!("{} in {}", subject(&fold.ranks, "waits", "wait"), fold.text);
         Conclusion { kind: "near_match", ranks: fold.ranks, text }
     };
     folds.map(conclude).collect()
 }
 
-fn cycle(scene: &Scene, graph: &Graph) -> Option<Conclusion> {
+fn cycle(job: &JobState, graph: &Graph) -> Option<Conclusion> {
     let hops = graph.cycle()?;
     let ranks = Vec::from_iter(hops.iter().map(|&(rank, _)| rank));
     let mut path = Vec::from_iter(ranks.iter().take(MOST_HOPS).map(|rank| format!("rank {rank}")));
     path.extend((ranks.len() > MOST_HOPS).then(|| format!("{} more", ranks.len() - MOST_HOPS)));
     let mut text = format!("There is a wait cycle: {} -> rank {}.", path.join(" -> "), ranks[0]);
     for (&(rank, pending), next) in hops.iter().zip(ranks.iter().cycle().skip(1)).take(MOST_HOPS) {
-        let _ = write!(text, "\n  Rank {rank} waits in {}", scene.describe(pending));
+        let _ = write!(text, "\n  Rank {rank} waits in {}", job.describe(pending));
         let _ = match pending.work {
             Work::Collective { .. } => write!(text, ", which rank {next} has not called."),
             Work::Release => write!(text, ", which rank {next} still holds."),
@@ -122,17 +118,17 @@ fn cycle(scene: &Scene, graph: &Graph) -> Option<Conclusion> {
 }
 
 /// The ranks that others wait for, with what they are doing instead.
-fn holdouts(scene: &Scene, graph: &Graph) -> Vec<Conclusion> {
+fn blockers(job: &JobState, graph: &Graph) -> Vec<Conclusion> {
     let mut alike = BTreeMap::<Option<String>, Vec<Rank>>::new();
-    for rank in graph.roots().filter(|&rank| matches!(scene.answers[rank], Answer::Reported { .. })) {
-        let doing = scene.pending(rank).find(|(pending, _)| pending.work != Work::Release);
-        alike.entry(doing.map(|(pending, _)| scene.describe(pending).to_string())).or_default().push(rank);
+    for rank in graph.roots().filter(|&rank| matches!(job.answers[rank], Answer::Reported { .. })) {
+        let doing = job.pending(rank).find(|(pending, _)| pending.work != Work::Release);
+        alike.entry(doing.map(|(pending, _)| job.describe(pending).to_string())).or_default().push(rank);
     }
     let mut found = Vec::from_iter(alike.into_iter().map(|(doing, ranks)| (graph.waiting_for(&ranks), doing, ranks)));
     found.sort_by_key(|(waiters, ..)| std::cmp::Reverse(waiters.len()));
     let conclude = |(waiters, doing, ranks): (Vec<Rank>, Option<String>, Vec<Rank>)| {
         let (waiter, wait) = graph.a_wait_for(ranks[0])?;
-        let (first, what) = (ranks[0], scene.describe(wait));
+        let (first, what) = (ranks[0], job.describe(wait));
         let lacking = match wait.work {
             Work::Collective { .. } => format!("Rank {first} has not called {what}"),
             Work::Release => format!("Rank {first} still holds a window that the others have let go of"),
@@ -151,8 +147,8 @@ fn holdouts(scene: &Scene, graph: &Graph) -> Vec<Conclusion> {
     found.into_iter().take(MOST_OF_A_KIND).filter_map(conclude).collect()
 }
 
-fn no_cause(scene: &Scene) -> Conclusion {
-    let ranks = Vec::from_iter((0..scene.size()).filter(|&rank| scene.stuck(rank).next().is_some()));
+fn no_cause(job: &JobState) -> Conclusion {
+    let ranks = Vec::from_iter((0..job.size()).filter(|&rank| job.stuck(rank).next().is_some()));
     let text = match &ranks[..] {
         [] => "No operation is stuck.".into(),
         _ => format!("No rank waits for a particular other, but {} had an operation that did not move.", some(&ranks)),
@@ -160,8 +156,8 @@ fn no_cause(scene: &Scene) -> Conclusion {
     Conclusion { kind: "no_cause", ranks, text }
 }
 
-fn failed(scene: &Scene) -> Option<Conclusion> {
-    let has_failed = |&rank: &Rank| matches!(scene.answers[rank], Answer::Departed { how } if how != Departure::Left);
-    let ranks = Some(Vec::from_iter((0..scene.size()).filter(has_failed))).filter(|ranks| !ranks.is_empty())?;
+fn failed(job: &JobState) -> Option<Conclusion> {
+    let has_failed = |&rank: &Rank| matches!(job.answers[rank], Answer::Departed { how } if how != Departure::Left);
+    let ranks = Some(Vec::from_iter((0..job.size()).filter(has_failed))).filter(|ranks| !ranks.is_empty())?;
     Some(Conclusion { kind: "failed", text: format!("{} failed.", subject(&ranks, "has", "have")), ranks })
 }

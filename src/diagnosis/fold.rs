@@ -14,12 +14,12 @@ pub struct Phrase {
     pub peer: Option<Rank>,
     pub after: String,
     /// Stands in for `after` where that would make too many lines.
-    pub gist: String,
+    pub summary: String,
 }
 
 impl Phrase {
     pub fn around(before: String, peer: Option<Rank>, after: String) -> Self {
-        Self { before, peer, after, gist: String::new() }
+        Self { before, peer, after, summary: String::new() }
     }
 }
 
@@ -61,10 +61,10 @@ pub fn fold(items: &[Item], size: usize, most: usize) -> Vec<Fold> {
         names.map(|name| format!("{before}{name}{after}"))
     };
     let exact = |item: &Item| texts(item, &item.phrase.after);
-    let rough = |item: &Item| texts(item, &item.phrase.gist);
+    let rough = |item: &Item| texts(item, &item.phrase.summary);
     let roughest = |item: &Item| {
-        let Phrase { before, peer, gist, .. } = &item.phrase;
-        [(); 2].map(|()| format!("{before}{}{gist}", peer.map_or("", |_| "various ranks")))
+        let Phrase { before, peer, summary, .. } = &item.phrase;
+        [(); 2].map(|()| format!("{before}{}{summary}", peer.map_or("", |_| "various ranks")))
     };
     let mut folds = Vec::new();
     for texts in [&exact as &dyn Fn(&Item) -> [String; 2], &rough, &roughest] {

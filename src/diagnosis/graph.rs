@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::scene::Scene;
+use super::job_state::JobState;
 use crate::{Rank, wire::report::Pending};
 
-/// The shortest cycle is sought through this many nodes. In a larger tangle, a longer one may be shown.
+/// The shortest cycle is sought through this many nodes. Where more lie on cycles, a longer one may be shown.
 const MOST_STARTS: usize = 512;
 
 pub struct Graph<'a> {
@@ -17,14 +17,14 @@ pub struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(scene: &Scene<'a>) -> Self {
-        let size = scene.size();
-        let node_of: BTreeMap<_, _> = scene.absent.keys().zip(size..).collect();
+    pub fn new(job: &JobState<'a>) -> Self {
+        let size = job.size();
+        let node_of: BTreeMap<_, _> = job.absent.keys().zip(size..).collect();
         let mut edges = vec![BTreeMap::new(); size];
-        edges.extend(scene.absent.values().map(|absent| absent.iter().map(|&rank| (rank, None)).collect()));
+        edges.extend(job.absent.values().map(|absent| absent.iter().map(|&rank| (rank, None)).collect()));
         for (rank, edges) in edges.iter_mut().enumerate().take(size) {
-            for pending in scene.stuck(rank) {
-                if let Some(node) = pending.call().map(|call| node_of[&call]).or(scene.peer(pending)) {
+            for pending in job.stuck(rank) {
+                if let Some(node) = pending.call().map(|call| node_of[&call]).or(job.peer(pending)) {
                     edges.entry(node).or_insert(Some(pending));
                 }
             }
@@ -62,14 +62,14 @@ impl<'a> Graph<'a> {
 
     /// Each rank of a short cycle, with the operation in which it waits for the next.
     pub fn cycle(&self) -> Option<Vec<(Rank, &'a Pending)>> {
-        let starts = self.tangle().into_iter().take(MOST_STARTS);
+        let starts = self.cyclic_part().into_iter().take(MOST_STARTS);
         let nodes = starts.filter_map(|start| self.cycle_through(start)).min_by_key(Vec::len)?;
         let hops = nodes.iter().zip(nodes.iter().cycle().skip(1));
         Some(hops.filter_map(|(&node, next)| Some((node, self.edges[node][next]?))).collect())
     }
 
     /// The ranks that are left when nodes that nobody waits for are taken away, again and again.
-    fn tangle(&self) -> Vec<Rank> {
+    fn cyclic_part(&self) -> Vec<Rank> {
         let mut waiters = Vec::from_iter(self.waiters.iter().map(Vec::len));
         let mut free = Vec::from_iter((0..waiters.len()).filter(|&node| waiters[node] == 0));
         while let Some(node) = free.pop() {

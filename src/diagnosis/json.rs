@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{conclusions, scene::Scene};
+use super::{conclusions, job_state::JobState};
 use crate::{
     Rank,
     wire::{
@@ -11,23 +11,23 @@ use crate::{
     },
 };
 
-pub fn of(scene: &Scene) -> Value {
-    let conclusions = conclusions::of(scene).into_iter();
+pub fn of(job: &JobState) -> Value {
+    let conclusions = conclusions::of(job).into_iter();
     let conclusions = conclusions.map(|found| json!({ "kind": found.kind, "ranks": found.ranks, "text": found.text }));
-    let ranks = scene.answers.iter().enumerate().map(|(rank, answer)| match answer {
-        Answer::Reported { report, .. } => of_report(scene, rank, report),
+    let ranks = job.answers.iter().enumerate().map(|(rank, answer)| match answer {
+        Answer::Reported { report, .. } => of_report(job, rank, report),
         Answer::Departed { how: Departure::Left } => json!({ "rank": rank, "state": "left" }),
         Answer::Departed { how: Departure::Failed } => json!({ "rank": rank, "state": "failed" }),
         Answer::Departed { how: Departure::CutOff } => json!({ "rank": rank, "state": "cut_off" }),
         Answer::Silent { why } => json!({ "rank": rank, "state": "no_answer", "why": why }),
     });
-    json!({ "conclusions": Value::from_iter(conclusions), "size": scene.size(), "ranks": Value::from_iter(ranks) })
+    json!({ "conclusions": Value::from_iter(conclusions), "size": job.size(), "ranks": Value::from_iter(ranks) })
 }
 
-fn of_report(scene: &Scene, rank: Rank, report: &Report) -> Value {
-    let pending = scene.pending(rank).map(|(pending, is_stuck)| of_operation(scene, pending, is_stuck));
+fn of_report(job: &JobState, rank: Rank, report: &Report) -> Value {
+    let pending = job.pending(rank).map(|(pending, is_stuck)| of_operation(job, pending, is_stuck));
     let unmatched = report.unmatched.iter().map(|message| {
-        let (scope, group) = (scene.scope_name(message.scope), message.scope.group());
+        let (scope, group) = (job.scope_name(message.scope), message.scope.group());
         json!({ "source": message.source, "tag": message.tag, "scope": scope, "group": group, "bytes": message.len })
     });
     let links = report.links.iter().map(|link| {
@@ -54,7 +54,7 @@ fn of_report(scene: &Scene, rank: Rank, report: &Report) -> Value {
     })
 }
 
-fn of_operation(scene: &Scene, pending: &Pending, is_stuck: bool) -> Value {
+fn of_operation(job: &JobState, pending: &Pending, is_stuck: bool) -> Value {
     let (kind, tag) = match pending.work {
         Work::Send { tag, .. } => ("send", Some(tag)),
         Work::Receive { tag, .. } => ("recv", tag),
@@ -65,13 +65,13 @@ fn of_operation(scene: &Scene, pending: &Pending, is_stuck: bool) -> Value {
         Work::Release => ("window_release", None),
         Work::Shutdown => ("shutdown", None),
     };
-    let absent = pending.call().and_then(|call| scene.absent.get(&call));
+    let absent = pending.call().and_then(|call| job.absent.get(&call));
     json!({
         "kind": kind,
-        "text": scene.describe(pending).to_string(),
-        "peer": scene.peer(pending),
+        "text": job.describe(pending).to_string(),
+        "peer": job.peer(pending),
         "tag": tag,
-        "scope": scene.scope_name(pending.scope),
+        "scope": job.scope_name(pending.scope),
         "group": pending.scope.group(),
         "absent": absent,
         "bytes_done": pending.done,

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::{
     fold::{Item, Phrase, fold, some},
-    scene::Scene,
+    job_state::JobState,
 };
 use crate::{
     Rank,
@@ -22,12 +22,12 @@ const MOST_LINES: usize = 12;
 /// In a job up to this size, each rank's process is named.
 const FEW_RANKS: usize = 8;
 
-pub fn of(scene: &Scene) -> Vec<String> {
+pub fn of(job: &JobState) -> Vec<String> {
     let sections = [
-        ("Pending operations", operations(scene)),
-        ("Unmatched messages", messages(scene)),
-        ("Links", links(scene)),
-        ("Ranks", ranks(scene)),
+        ("Pending operations", operations(job)),
+        ("Unmatched messages", messages(job)),
+        ("Links", links(job)),
+        ("Ranks", ranks(job)),
     ];
     let mut lines = Vec::new();
     for (title, section) in sections.into_iter().filter(|(_, section)| !section.is_empty()) {
@@ -51,59 +51,59 @@ fn span<T: Ord + Copy + Display>(values: impl Iterator<Item = T> + Clone) -> Str
     }
 }
 
-fn folded(scene: &Scene, items: &[Item], unlisted: impl Fn(&Report) -> usize) -> Vec<String> {
-    let (crowded, counts): (Vec<_>, Vec<_>) =
-        scene.reports().map(|(rank, report)| (rank, unlisted(report) as u128)).filter(|&(_, count)| count > 0).unzip();
-    let lines = fold(items, scene.size(), MOST_LINES - 1).into_iter().map(|fold| {
+fn folded(job: &JobState, items: &[Item], unlisted: impl Fn(&Report) -> usize) -> Vec<String> {
+    let (truncated, counts): (Vec<_>, Vec<_>) =
+        job.reports().map(|(rank, report)| (rank, unlisted(report) as u128)).filter(|&(_, count)| count > 0).unzip();
+    let lines = fold(items, job.size(), MOST_LINES - 1).into_iter().map(|fold| {
         let count = if fold.items > fold.ranks.len() { format!(", {} in all", fold.items) } else { String::new() };
         let age = if fold.oldest.is_zero() { String::new() } else { format!(", for {}", Seconds(fold.oldest)) };
         format!("{}: {}{count}{age}", some(&fold.ranks), fold.text)
     });
-    let rest = (!crowded.is_empty())
-        .then(|| format!("{}: {} newer ones as well", some(&crowded), counts.iter().sum::<u128>()));
+    let rest = (!truncated.is_empty())
+        .then(|| format!("{}: {} newer ones as well", some(&truncated), counts.iter().sum::<u128>()));
     lines.chain(rest).collect()
 }
 
-fn operations(scene: &Scene) -> Vec<String> {
+fn operations(job: &JobState) -> Vec<String> {
     let item = |rank| {
-        scene.pending(rank).map(move |(pending, is_stuck)| {
-            let mut phrase = scene.describe(pending);
+        job.pending(rank).map(move |(pending, is_stuck)| {
+            let mut phrase = job.describe(pending);
             if let Some(total) = pending.total.filter(|&total| total > 0) {
                 phrase.after += &format!(", {} of {} done", bytes(pending.done), bytes(total));
             }
             if !is_stuck {
-                [&mut phrase.after, &mut phrase.gist].into_iter().for_each(|text| text.push_str(", under way"));
+                [&mut phrase.after, &mut phrase.summary].into_iter().for_each(|text| text.push_str(", under way"));
             }
             Item { rank, phrase, age: pending.age }
         })
     };
-    let items = Vec::from_iter((0..scene.size()).flat_map(item));
-    let mut lines = folded(scene, &items, |report| report.pending_count.saturating_sub(report.pending.len()));
-    let idle = Vec::from_iter(scene.reports().filter(|(_, report)| report.pending.is_empty()).map(|(rank, _)| rank));
+    let items = Vec::from_iter((0..job.size()).flat_map(item));
+    let mut lines = folded(job, &items, |report| report.pending_count.saturating_sub(report.pending.len()));
+    let idle = Vec::from_iter(job.reports().filter(|(_, report)| report.pending.is_empty()).map(|(rank, _)| rank));
     lines.splice(..0, (!idle.is_empty()).then(|| format!("{}: none", some(&idle))));
     lines
 }
 
-fn messages(scene: &Scene) -> Vec<String> {
-    let items = Vec::from_iter(scene.reports().flat_map(|(rank, report)| {
+fn messages(job: &JobState) -> Vec<String> {
+    let items = Vec::from_iter(job.reports().flat_map(|(rank, report)| {
         report.unmatched.iter().map(move |message| {
-            let after = format!(" with tag {}{}, {}", message.tag, scene.within(message.scope), bytes(message.len));
-            let source = Some(message.source).filter(|&source| source < scene.size());
+            let after = format!(" with tag {}{}, {}", message.tag, job.within(message.scope), bytes(message.len));
+            let source = Some(message.source).filter(|&source| source < job.size());
             Item { rank, phrase: Phrase::around("from ".into(), source, after), age: Duration::ZERO }
         })
     }));
-    folded(scene, &items, |report| report.unmatched_count.saturating_sub(report.unmatched.len()))
+    folded(job, &items, |report| report.unmatched_count.saturating_sub(report.unmatched.len()))
 }
 
-fn links(scene: &Scene) -> Vec<String> {
+fn links(job: &JobState) -> Vec<String> {
     let (mut alike, mut drained) = (BTreeMap::<_, Vec<(Rank, usize)>>::new(), Vec::new());
-    for (rank, report) in scene.reports() {
+    for (rank, report) in job.reports() {
         for link in &report.links {
             let limits = (&link.backend, link.max_msg_size, link.eager_size, link.fragment_size, report.window);
             alike.entry(limits).or_default().push((rank, link.credit));
             // Its sends now wait for their receives, which is how a program that counts on buffering hangs.
             if link.credit < link.eager_size.unwrap_or(0).min(report.window / 4) {
-                let peer = Some(link.peer).filter(|&peer| peer < scene.size());
+                let peer = Some(link.peer).filter(|&peer| peer < job.size());
                 let phrase = Phrase::around("little or no credit left with ".into(), peer, String::new());
                 drained.push(Item { rank, phrase, age: Duration::ZERO });
             }
@@ -119,12 +119,12 @@ fn links(scene: &Scene) -> Vec<String> {
             some(&ranks)
         )
     });
-    lines.chain(folded(scene, &drained, |_| 0)).collect()
+    lines.chain(folded(job, &drained, |_| 0)).collect()
 }
 
-fn ranks(scene: &Scene) -> Vec<String> {
-    let standing = |answer: &Answer| match answer {
-        Answer::Reported { report, .. } if scene.size() <= FEW_RANKS => {
+fn ranks(job: &JobState) -> Vec<String> {
+    let status = |answer: &Answer| match answer {
+        Answer::Reported { report, .. } if job.size() <= FEW_RANKS => {
             format!("process {} on {}", report.pid, report.host)
         }
         Answer::Reported { report, .. } => format!("on {}", report.host),
@@ -134,8 +134,8 @@ fn ranks(scene: &Scene) -> Vec<String> {
         Answer::Silent { .. } => "no answer".into(),
     };
     let mut alike = BTreeMap::<String, Vec<Rank>>::new();
-    scene.answers.iter().enumerate().for_each(|(rank, answer)| alike.entry(standing(answer)).or_default().push(rank));
+    job.answers.iter().enumerate().for_each(|(rank, answer)| alike.entry(status(answer)).or_default().push(rank));
     let mut alike = Vec::from_iter(alike);
     alike.sort_by_key(|(_, ranks)| ranks[0]);
-    alike.into_iter().map(|(standing, ranks)| format!("{}: {standing}", some(&ranks))).collect()
+    alike.into_iter().map(|(status, ranks)| format!("{}: {status}", some(&ranks))).collect()
 }

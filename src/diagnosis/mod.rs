@@ -4,16 +4,16 @@ mod conclusions;
 mod dot;
 mod fold;
 mod graph;
+mod job_state;
 #[cfg(feature = "cli")]
 mod json;
 mod listing;
-mod scene;
 #[cfg(test)]
 mod tests;
 
 use std::{fmt, sync::Arc};
 
-use self::scene::Scene;
+use self::job_state::JobState;
 use crate::wire::report::Survey;
 
 /// What every rank of a job is waiting for. From [`Communicator::diagnose`](crate::Communicator::diagnose) or an
@@ -31,21 +31,21 @@ impl Diagnosis {
 
     /// Who waits for whom, as a graph in Graphviz's DOT language.
     pub fn to_dot(&self) -> String {
-        printable(&dot::Dot(&Scene::new(&self.0)).to_string())
+        printable(&fmt::from_fn(|f| dot::write(&JobState::new(&self.0), f)).to_string())
     }
 
     /// All of it, unfolded, as one JSON object. It needs the feature `cli`.
     #[cfg(feature = "cli")]
     pub fn to_json(&self) -> String {
-        json::of(&Scene::new(&self.0)).to_string()
+        json::of(&JobState::new(&self.0)).to_string()
     }
 }
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let scene = Scene::new(&self.0);
-        let mut lines = Vec::from_iter(conclusions::of(&scene).into_iter().map(|conclusion| conclusion.text));
-        lines.extend(listing::of(&scene));
+        let job = JobState::new(&self.0);
+        let mut lines = Vec::from_iter(conclusions::of(&job).into_iter().map(|conclusion| conclusion.text));
+        lines.extend(listing::of(&job));
         f.write_str(&printable(&lines.join("\n")))
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-pub struct Scene<'a> {
+pub struct JobState<'a> {
     pub answers: &'a [Answer],
     names: BTreeMap<ScopeId, &'a str>,
     /// The members of each subgroup, in ascending order.
@@ -21,34 +21,34 @@ pub struct Scene<'a> {
     pub absent: BTreeMap<CallId, Vec<Rank>>,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> JobState<'a> {
     pub fn new(answers: &'a [Answer]) -> Self {
-        let mut scene = Self { answers, names: BTreeMap::new(), groups: BTreeMap::new(), absent: BTreeMap::new() };
+        let mut job = Self { answers, names: BTreeMap::new(), groups: BTreeMap::new(), absent: BTreeMap::new() };
         let (mut live, mut ended) = (BTreeSet::new(), BTreeSet::new());
-        for (rank, report) in scene.reports() {
-            scene.names.extend(report.scopes.iter().map(|scope| (scope.scope, &*scope.name)));
+        for (rank, report) in job.reports() {
+            job.names.extend(report.scopes.iter().map(|scope| (scope.scope, &*scope.name)));
             for members in &report.groups {
                 let in_job = members.ranks.iter().copied().filter(|&rank| rank < answers.len());
-                scene.groups.entry(members.group).or_insert_with(|| Vec::from_iter(BTreeSet::from_iter(in_job)));
+                job.groups.entry(members.group).or_insert_with(|| Vec::from_iter(BTreeSet::from_iter(in_job)));
             }
             live.extend(report.pending.iter().filter_map(Pending::call).map(|call| (call, rank)));
             ended.extend(report.ended.iter().map(|&call| (call, rank)));
         }
         for rank in 0..answers.len() {
-            for call in scene.stuck(rank).filter_map(Pending::call) {
+            for call in job.stuck(rank).filter_map(Pending::call) {
                 // Then a call that has ended may belong to the earlier use of the key.
                 let is_repeat = ended.contains(&(call, rank));
                 let is_absent = |&other: &Rank| {
                     let has_made = live.contains(&(call, other)) || !is_repeat && ended.contains(&(call, other));
                     !has_made && !matches!(answers[other], Answer::Departed { .. })
                 };
-                if !scene.absent.contains_key(&call) {
-                    let absent = scene.members(call.scope.group()).into_iter().filter(is_absent).collect();
-                    scene.absent.insert(call, absent);
+                if !job.absent.contains_key(&call) {
+                    let absent = job.members(call.scope.group()).into_iter().filter(is_absent).collect();
+                    job.absent.insert(call, absent);
                 }
             }
         }
-        scene
+        job
     }
 
     pub fn size(&self) -> usize {
@@ -120,7 +120,7 @@ impl<'a> Scene<'a> {
             let verb = if peer.is_some() { format!("{verb} ") } else { format!("{verb} any rank") };
             Phrase::around(verb, peer, format!(" with {}{scope}", a_tag(tag)))
         };
-        let plain = |text: String| Phrase { gist: text.clone(), ..Phrase::around(String::new(), None, text) };
+        let plain = |text: String| Phrase { summary: text.clone(), ..Phrase::around(String::new(), None, text) };
         match pending.work {
             Work::Send { tag, .. } => message("send to", Some(tag)),
             Work::Receive { tag, .. } => message("recv from", tag),
