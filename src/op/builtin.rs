@@ -4,17 +4,14 @@ use bytemuck::Pod;
 
 use super::{
     Reduce,
-    dispatch::{self, Level},
-    kernel::{Kernel, Operands},
+    dispatch::{self, Kernel, Level},
+    operands::Operands,
 };
-use crate::wire::OperatorName;
 
 /// One of this module's named operators, which every rank can apply given only its name. Sealed.
-pub trait Builtin<T>: Reduce<T> + sealed::Builtin<T> {}
+pub trait Builtin<T>: Reduce<T> + Sealed<T> {}
 
-pub(super) mod sealed {
-    pub trait Builtin<T> {}
-}
+pub trait Sealed<T> {}
 
 /// Adds. Integers wrap.
 #[derive(Clone, Copy, Debug)]
@@ -44,19 +41,12 @@ pub struct BitOr;
 #[derive(Clone, Copy, Debug)]
 pub struct BitXor;
 
-/// A built-in operator on one element type, with both types forgotten.
-#[derive(Clone, Copy, Debug)]
-pub struct Erased {
-    pub(super) name: OperatorName,
-    pub(super) run: fn(Level, Operands),
-}
-
 /// Implements each operator for `$type`, given its kernel. All is inline, so a program compiles only those it uses.
 macro_rules! builtins {
     ($type:ty: $($operator:ident => |$operands:ident $(, $level:ident)?| $kernel:expr;)*) => { $(
-        impl $crate::op::kernel::Kernel<$type> for $operator {
+        impl $crate::op::dispatch::Kernel<$type> for $operator {
             #[inline(always)]
-            fn run(_level: $crate::op::dispatch::Level, $operands: $crate::op::kernel::Operands) {
+            fn run(_level: $crate::op::dispatch::Level, $operands: $crate::op::operands::Operands) {
                 $(let $level = _level;)?
                 $kernel;
             }
@@ -69,13 +59,13 @@ macro_rules! builtins {
             }
 
             #[inline]
-            fn as_builtin(&self) -> Option<$crate::op::builtin::Erased> {
+            fn as_builtin(&self) -> Option<$crate::op::reduce::Erased> {
                 let run = $crate::op::dispatch::run::<Self, $type>;
-                Some($crate::op::builtin::Erased { name: $crate::wire::OperatorName::$operator, run })
+                Some($crate::op::reduce::Erased { name: $crate::wire::OperatorName::$operator, run })
             }
         }
 
-        impl $crate::op::builtin::sealed::Builtin<$type> for $operator {}
+        impl $crate::op::builtin::Sealed<$type> for $operator {}
         impl $crate::op::Builtin<$type> for $operator {}
     )* };
 }

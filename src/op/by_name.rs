@@ -2,8 +2,8 @@
 
 use super::{
     BitAnd, BitOr, BitXor, Max, Min, Product, Sum,
-    dispatch::Level,
-    kernel::{Kernel, Operands},
+    dispatch::{Kernel, Level},
+    operands::Operands,
 };
 use crate::{
     memory::{Combiner, ElementType},

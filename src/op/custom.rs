@@ -2,13 +2,12 @@
 
 use std::{
     any::Any,
-    marker::PhantomData,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
 use bytemuck::{cast_slice, cast_slice_mut, try_cast_slice, try_cast_slice_mut, zeroed_vec};
 
-use super::Reduce;
+use super::{Reduce, operands::Operands};
 use crate::{
     Element, Error, ErrorKind, Result,
     sync::{Contained, drop_panic},
@@ -17,62 +16,42 @@ use crate::{
 /// Bytes copied at a time. A piece of each operand and of two scratches fit a level 1 cache of 32 KiB together.
 const PIECE: usize = 4096;
 
-/// The slices are equally long, and hold a whole number of elements, at least one.
-pub trait Custom: Send + Sync {
-    fn combine(&self, left: &mut [u8], right: &[u8]);
-    fn combine_into_right(&self, left: &[u8], right: &mut [u8]);
-    fn combine_to(&self, out: &mut [u8], left: &[u8], right: &[u8]);
+/// In which order an operator that need not commute takes its operands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    AsGiven,
+    /// `out = right ∘ out`
+    Swapped,
 }
 
-pub fn erase<T: Element, O: Reduce<T>>(operator: O) -> Box<dyn Custom> {
-    Box::new(Typed(Contained::new(operator), PhantomData::<T>))
+/// The operands hold at least one element.
+pub type Custom = Box<dyn Fn(Operands, Order) + Send + Sync>;
+
+pub fn erase<T: Element, O: Reduce<T>>(operator: O) -> Custom {
+    let operator = Contained::new(operator);
+    Box::new(move |operands, order| run(&*operator, operands, order))
 }
 
-struct Typed<O, T>(Contained<O>, PhantomData<T>);
-
-impl<T: Element, O: Reduce<T>> Typed<O, T> {
-    /// A whole number of elements, even if one is larger than `PIECE`.
-    fn piece() -> usize {
-        (PIECE / size_of::<T>()).max(1) * size_of::<T>()
+fn run<T: Element>(operator: &impl Reduce<T>, mut operands: Operands, order: Order) {
+    if (operands.left, order) == (None, Order::AsGiven)
+        && let (Ok(out), Ok(right)) = (try_cast_slice_mut(operands.out), try_cast_slice(operands.right))
+    {
+        return operator.combine(out, right);
     }
-
-    fn combine_piece(&self, left: &mut [u8], right: &[u8], scratch: &mut [Scratch<T>; 2]) {
-        let [for_left, for_right] = scratch;
-        let right = for_right.view(right);
-        if let Ok(left) = try_cast_slice_mut(left) {
-            return self.0.combine(left, right);
-        }
-        let copy = for_left.copy(left);
-        self.0.combine(copy, right);
-        left.copy_from_slice(cast_slice(copy));
-    }
-}
-
-impl<T: Element, O: Reduce<T>> Custom for Typed<O, T> {
-    fn combine(&self, left: &mut [u8], right: &[u8]) {
-        if let (Ok(left), Ok(right)) = (try_cast_slice_mut(left), try_cast_slice(right)) {
-            return self.0.combine(left, right);
-        }
-        let mut scratch = Scratch::pair();
-        for (left, right) in left.chunks_mut(Self::piece()).zip(right.chunks(Self::piece())) {
-            self.combine_piece(left, right, &mut scratch);
-        }
-    }
-
-    fn combine_into_right(&self, left: &[u8], right: &mut [u8]) {
-        let [mut for_left, mut for_right] = Scratch::pair();
-        for (left, right) in left.chunks(Self::piece()).zip(right.chunks_mut(Self::piece())) {
-            let copy = for_left.copy(left);
-            self.0.combine(copy, for_right.view(right));
-            right.copy_from_slice(cast_slice(copy));
-        }
-    }
-
-    fn combine_to(&self, out: &mut [u8], left: &[u8], right: &[u8]) {
-        let (piece, mut scratch) = (Self::piece(), Scratch::pair());
-        for ((out, left), right) in out.chunks_mut(piece).zip(left.chunks(piece)).zip(right.chunks(piece)) {
-            out.copy_from_slice(left);
-            self.combine_piece(out, right, &mut scratch);
+    let (mut for_left, mut for_right) = (Scratch(Vec::new()), Scratch(Vec::new()));
+    while !operands.out.is_empty() {
+        // A whole number of elements, even if one is larger than `PIECE`.
+        let len = operands.out.len().min((PIECE / size_of::<T>()).max(1) * size_of::<T>());
+        let (Operands { out, left, right }, rest) = operands.split_at(len);
+        operands = rest;
+        left.inspect(|left| out.copy_from_slice(left));
+        if let (Order::AsGiven, Ok(out)) = (order, try_cast_slice_mut(out)) {
+            operator.combine(out, for_right.view(right));
+        } else {
+            let (left, right) = if order == Order::Swapped { (right, &*out) } else { (&*out, right) };
+            let result = for_left.copy(left);
+            operator.combine(result, for_right.view(right));
+            out.copy_from_slice(cast_slice(result));
         }
     }
 }
@@ -81,10 +60,6 @@ impl<T: Element, O: Reduce<T>> Custom for Typed<O, T> {
 struct Scratch<T>(Vec<T>);
 
 impl<T: Element> Scratch<T> {
-    fn pair() -> [Self; 2] {
-        [Self(Vec::new()), Self(Vec::new())]
-    }
-
     fn copy(&mut self, bytes: &[u8]) -> &mut [T] {
         let len = bytes.len() / size_of::<T>();
         if self.0.len() < len {

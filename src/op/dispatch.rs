@@ -1,12 +1,17 @@
 //! Compiles a kernel once for each instruction set, and picks one at run time.
 
-use super::kernel::{Kernel, Operands};
+use super::operands::Operands;
 use crate::memory::CACHE_LINE;
 
 /// This many elements are done sooner than a vector loop is entered.
 const FEW: usize = 4;
 /// From this many bytes, stores that keep within cache lines save more than the second call costs.
 const ALIGN_FROM: usize = 2048;
+
+/// The arithmetic of an operator on `T`. It must commute bit for bit.
+pub trait Kernel<T> {
+    fn run(level: Level, operands: Operands);
+}
 
 // pulp's own levels leave out F16C.
 #[cfg(target_arch = "x86_64")]

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use super::{Max, Min, Product, Sum, builtin::builtins, dispatch::Level, kernel::Operands};
+use super::{Max, Min, Product, Sum, builtin::builtins, dispatch::Level, operands::Operands};
 
 const F16_NAN: u16 = 0x7e00;
 const BF16_NAN: u16 = 0x7fc0;

@@ -2,10 +2,10 @@
 
 use super::{
     Reduce,
-    builtin::Erased,
-    custom::{self, Custom, catch_panic},
+    custom::{self, Custom, Order, catch_panic},
     dispatch::Level,
-    kernel::Operands,
+    operands::Operands,
+    reduce::Erased,
 };
 use crate::{Element, Error, ErrorKind, Result, wire::OperatorName};
 
@@ -20,7 +20,7 @@ pub struct Operator {
 
 enum Kind {
     Builtin(Erased),
-    Custom(Box<dyn Custom>),
+    Custom(Custom),
 }
 
 impl Operator {
@@ -52,23 +52,22 @@ impl Operator {
 
     /// `left = left ∘ right`
     pub fn combine(&self, left: &mut [u8], right: &[u8]) -> Result<()> {
-        self.apply(Operands { out: left, left: None, right }, |custom, left| custom.combine(left, right))
+        self.apply(Operands { out: left, left: None, right }, Order::AsGiven)
     }
 
     /// `right = left ∘ right`
     pub fn combine_into_right(&self, left: &[u8], right: &mut [u8]) -> Result<()> {
-        let swapped = Operands { out: right, left: None, right: left };
-        self.apply(swapped, |custom, right| custom.combine_into_right(left, right))
+        self.apply(Operands { out: right, left: None, right: left }, Order::Swapped)
     }
 
     /// `out = left ∘ right`
     pub fn combine_to(&self, out: &mut [u8], left: &[u8], right: &[u8]) -> Result<()> {
-        self.apply(Operands { out, left: Some(left), right }, |custom, out| custom.combine_to(out, left, right))
+        self.apply(Operands { out, left: Some(left), right }, Order::AsGiven)
     }
 
-    /// Runs a built-in operator on `operands`, or gives a custom one and the output to `run_custom`.
+    /// A built-in operator commutes, so only a custom one is told the `order`.
     #[inline]
-    fn apply(&self, operands: Operands, run_custom: impl FnOnce(&dyn Custom, &mut [u8])) -> Result<()> {
+    fn apply(&self, operands: Operands, order: Order) -> Result<()> {
         let len = operands.out.len();
         let equal = operands.right.len() == len && operands.left.is_none_or(|left| left.len() == len);
         // The size of a built-in's element is a power of two, and a division would cost more than a short kernel.
@@ -81,7 +80,7 @@ impl Operator {
         match &self.kind {
             _ if len == 0 => {}
             Kind::Builtin(builtin) => (builtin.run)(Level::best(), operands),
-            Kind::Custom(custom) => catch_panic(|| run_custom(&**custom, operands.out))?,
+            Kind::Custom(custom) => catch_panic(|| custom(operands, order))?,
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::{
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, pod_collect_to_vec, zeroed_vec};
 use fastrand::Rng;
 
-use super::{dispatch::Level, kernel::Operands, *};
+use super::{dispatch::Level, operands::Operands, *};
 use crate::{
     Element, ErrorKind,
     wire::{OperatorName, Wire},
@@ -73,7 +73,7 @@ fn check_erased(operator: &Operator, left: &[u8], right: &[u8], expected: &[u8])
 }
 
 /// Checks both kernels on every instruction set, with the operands both ways round.
-fn check_levels(builtin: builtin::Erased, left: &[u8], right: &[u8], expected: &[u8], case: &str) {
+fn check_levels(builtin: reduce::Erased, left: &[u8], right: &[u8], expected: &[u8], case: &str) {
     for level in Level::available() {
         for (left, right) in [(left, right), (right, left)] {
             for (mut out, left) in [(left.to_vec(), None), (vec![FILLER; left.len()], Some(left))] {

@@ -4,13 +4,6 @@
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
-use super::dispatch::Level;
-
-/// The arithmetic of an operator on `T`. It must commute bit for bit.
-pub trait Kernel<T> {
-    fn run(level: Level, operands: Operands);
-}
-
 /// The bytes of `out = left ∘ right`: equally long, whole elements, at any alignment.
 #[derive(Debug)]
 pub struct Operands<'a> {
