@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Rank, memory::Target, sync::lock};
+use crate::{Rank, sync::lock, sys::host};
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -70,6 +70,10 @@ impl Error {
         Self(Arc::new(Details { kind, message: message.into(), ranks: ranks.into(), buffer: Mutex::new(None) }))
     }
 
+    pub(crate) fn config(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
     /// An error of the operating system, met while `doing` something.
     #[cold]
     pub(crate) fn io(doing: impl fmt::Display, error: &io::Error) -> Self {
@@ -84,7 +88,7 @@ impl Error {
 
     /// A copy of this error that hands `buffer` back. Other clones of the error do not see it.
     #[cold]
-    pub(crate) fn returning(&self, buffer: impl Target) -> Self {
+    pub(crate) fn returning(&self, buffer: impl Any + Send) -> Self {
         let error = Self::blaming(self.kind(), self.ranks(), &self.0.message);
         *lock(&error.0.buffer) = Some(Box::new(buffer));
         error
@@ -100,11 +104,8 @@ impl Error {
         &self.0.ranks
     }
 
-    /// The failed operation's [`Target`], once, unless a peer may still write to it.
-    ///
-    /// Elements that the operation was to write are unspecified; the rest are as they were.
-    /// Asking for the wrong type gives `None` and leaves the buffer in the error.
-    pub fn take_buffer<B: Target>(&self) -> Option<B> {
+    /// What [`Self::returning`] put in, if it is a `B`.
+    pub(crate) fn take_returned<B: Any>(&self) -> Option<B> {
         let buffer = lock(&self.0.buffer).take_if(|buffer| buffer.is::<B>())?;
         buffer.downcast().ok().map(|buffer| *buffer)
     }
@@ -152,7 +153,7 @@ pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
 
 /// An error of the operating system, with the limit behind it where there is one.
 pub(crate) fn explain(error: &io::Error) -> String {
-    match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+    match host::descriptor_limit() {
         Some(limit) if is_out_of_descriptors(error) => {
             format!("this process may have only {limit} descriptors open; raise the limit with `ulimit -n`")
         }

@@ -8,8 +8,7 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, lookup_host};
 
-use super::settings::config;
-use crate::{Error, Result, transport::tcp_listen};
+use crate::{Error, Result, sys::host, transport::tcp_listen};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -38,6 +37,12 @@ impl Address {
         }
         let is_name = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         is_name.then(|| Self::Named { host: host.to_owned(), port })
+    }
+
+    /// Parses the value of a setting, which an error calls `name`.
+    pub fn given_as(name: &str, text: &str) -> Result<Self> {
+        let malformed = || Error::config(format!("{name} is `{text}`, but must be {}", Self::EXPECTED));
+        Self::parse(text.trim()).ok_or_else(malformed)
     }
 
     /// `host` is a name or an IP address, without a port.
@@ -74,7 +79,7 @@ impl Address {
             Self::Localhost { port } => vec![(Ipv4Addr::LOCALHOST, *port).into(), (Ipv6Addr::LOCALHOST, *port).into()],
             Self::Named { host, port } => match lookup_host((host.as_str(), *port)).await {
                 Ok(addresses) => addresses.collect(),
-                Err(_) if host.eq_ignore_ascii_case(&host_name()) => vec![(Ipv4Addr::LOCALHOST, *port).into()],
+                Err(_) if host.eq_ignore_ascii_case(&host::name()) => vec![(Ipv4Addr::LOCALHOST, *port).into()],
                 Err(error) => return Err(error),
             },
         })
@@ -90,10 +95,6 @@ impl Address {
         // This rank shares rank 0's host, and those on other hosts must reach it the way they reach rank 0.
         if open_to_other_hosts && local.is_loopback() { wildcard() } else { local }
     }
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// With or without the brackets that IPv6 has before a port.
@@ -112,7 +113,7 @@ pub fn address_of_interface(interface: &str) -> Result<IpAddr> {
     let named = all.iter().filter(|found| found.name.eq_ignore_ascii_case(interface));
     named.min_by_key(|found| (found.name != interface, found.ip().is_ipv6())).map(|found| found.ip()).ok_or_else(|| {
         let known = Vec::from_iter(all.iter().map(|found| format!("{} ({})", found.name, found.ip()))).join(", ");
-        config(format!("interface (ALLHANDS_INTERFACE) is `{interface}`, but this host has only {known}"))
+        Error::config(format!("interface (ALLHANDS_INTERFACE) is `{interface}`, but this host has only {known}"))
     })
 }
 
@@ -121,12 +122,6 @@ pub fn wildcard() -> IpAddr {
     match Socket::new(Domain::IPV6, Type::STREAM, None).and_then(|socket| socket.only_v6()) {
         Ok(false) => Ipv6Addr::UNSPECIFIED.into(),
         Ok(true) | Err(_) => Ipv4Addr::UNSPECIFIED.into(),
-    }
-}
-
-impl From<SocketAddr> for Address {
-    fn from(address: SocketAddr) -> Self {
-        Self::Literal(address)
     }
 }
 

@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use super::{launch::Launchers, private_file::PrivateFile, tls::TlsSettings};
+use super::{address::Address, launch::Launchers, private_file::PrivateFile, rendezvous::Location, tls::TlsSettings};
 use crate::{
-    Rank,
+    Rank, Result,
     transport::{Choice, custom::Backend, handshake::Secret},
     wire::Compression,
 };
@@ -29,7 +29,8 @@ use crate::{
 pub struct Builder {
     pub(super) rank: Option<Rank>,
     pub(super) size: Option<usize>,
-    pub(super) rendezvous: Option<Rendezvous>,
+    /// A malformed address is reported on joining.
+    pub(super) rendezvous: Option<Result<Location>>,
     pub(super) listener: Option<Arc<TcpListener>>,
     pub(super) launchers: Launchers,
     pub(super) interface: Option<String>,
@@ -49,12 +50,6 @@ pub struct Builder {
     pub(super) cma: Option<bool>,
     pub(super) arena_size: Option<usize>,
     pub(super) socket_buffer: Option<usize>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Rendezvous {
-    Address(String),
-    Directory(PathBuf),
 }
 
 impl Builder {
@@ -77,14 +72,15 @@ impl Builder {
     ///
     /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens everywhere.
     pub fn rendezvous(self, address: impl Into<String>) -> Self {
-        Self { rendezvous: Some(Rendezvous::Address(address.into())), ..self }
+        let address = Address::given_as("the rendezvous (ALLHANDS_RENDEZVOUS)", &address.into());
+        Self { rendezvous: Some(address.map(Location::Address)), ..self }
     }
 
     /// In place of an address: a directory that all ranks see, and that no other job uses at the same time.
     ///
     /// Rank 0 takes any free port, and keeps its address in a file there until the job has formed.
     pub fn rendezvous_dir(self, directory: impl Into<PathBuf>) -> Self {
-        Self { rendezvous: Some(Rendezvous::Directory(directory.into())), ..self }
+        Self { rendezvous: Some(Ok(Location::in_directory(directory.into()))), ..self }
     }
 
     /// For rank 0: hosts the rendezvous on this listener, which is closed once the job has formed. It has no variable.
@@ -191,5 +187,41 @@ impl Builder {
     /// Fixes the kernel's send and receive buffers of each TCP socket. By default the kernel tunes them.
     pub fn socket_buffer(self, bytes: usize) -> Self {
         Self { socket_buffer: Some(bytes), ..self }
+    }
+}
+
+/// With the feature `tls`. Once any of these is set, every TCP connection of the rank is mutual TLS or is refused.
+#[cfg(feature = "tls")]
+impl Builder {
+    /// A PEM file of the authorities whose certificates this rank accepts.
+    pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        (self.tls.ca, self.tls.configs) = (Some(PrivateFile(path.into())), None);
+        self
+    }
+
+    /// A PEM file of this rank's certificate, followed by any intermediates. It serves as client and as server.
+    pub fn tls_cert(mut self, path: impl Into<PathBuf>) -> Self {
+        (self.tls.cert, self.tls.configs) = (Some(PrivateFile(path.into())), None);
+        self
+    }
+
+    /// A PEM file of that certificate's private key.
+    pub fn tls_key(mut self, path: impl Into<PathBuf>) -> Self {
+        (self.tls.key, self.tls.configs) = (Some(PrivateFile(path.into())), None);
+        self
+    }
+
+    /// The DNS name for which every rank's certificate is valid. It is never looked up. The default is `allhands`.
+    pub fn tls_name(mut self, name: impl Into<String>) -> Self {
+        self.tls.name = Some(name.into());
+        self
+    }
+
+    /// Your own rustls 0.23 configs, in place of the three files, as for another provider. It has no variable.
+    ///
+    /// `server` must ask for a certificate and `client` must offer one, or the connection is refused.
+    pub fn tls_configs(mut self, client: Arc<rustls::ClientConfig>, server: Arc<rustls::ServerConfig>) -> Self {
+        self.tls.configs = Some(crate::transport::Tls::new(client, server));
+        self
     }
 }

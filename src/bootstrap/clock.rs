@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{Instant, sleep};
 
 /// Thirty years: never in practice, yet far from the end of the clock.
@@ -14,11 +13,6 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub fn deadline_after(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(NEVER)
-}
-
-/// Unlike an `Instant`, this goes on while the host sleeps.
-pub fn since_boot() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }
 
 /// Sleeps for `time` of this process's running. A suspension, however long, uses up only one slice of that.

@@ -10,11 +10,10 @@ use tokio::{
 };
 
 use super::{
-    Start,
-    card::{Card, hosts_in, open_backends},
+    address_record::{AddressRecord, hosts_in, open_backends},
     clock::deadline_after,
     links::Links,
-    rendezvous::{self, Job, Route, Venue},
+    rendezvous::{Job, Rendezvous, Route},
     settings::Settings,
 };
 use crate::{
@@ -28,25 +27,22 @@ use crate::{
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An executor that its user does not have yet. It is closed if it is dropped on the way there.
-pub struct Unclaimed<S: LinkEvents> {
-    executor: Arc<S>,
-    claimed: bool,
-}
+pub struct Unclaimed<S: LinkEvents>(Option<Arc<S>>);
 
 impl<S: LinkEvents> Unclaimed<S> {
     pub fn claim(mut self) -> Arc<S> {
-        self.claimed = true;
-        self.executor.clone()
+        self.0.take().expect("held until claimed")
     }
 }
 
 impl<S: LinkEvents> Drop for Unclaimed<S> {
     fn drop(&mut self) {
-        if !self.claimed {
-            self.executor.close();
-        }
+        self.0.iter().for_each(|executor| executor.close());
     }
 }
+
+/// Starts a rank's executor.
+pub type Start<S> = fn(EngineConfig) -> Result<Arc<S>>;
 
 /// Where the outcome of joining goes. It closes if whoever joins gives up.
 pub type Report<S> = oneshot::Sender<Result<Unclaimed<S>>>;
@@ -54,14 +50,14 @@ pub type Report<S> = oneshot::Sender<Result<Unclaimed<S>>>;
 /// Starts joining. The future needs no particular executor, and dropping it stops the thread.
 pub fn spawn<S: LinkEvents>(
     settings: Settings,
-    venue: Venue,
+    rendezvous: Rendezvous,
     start: Start<S>,
 ) -> Result<impl Future<Output = Result<Unclaimed<S>>>> {
     let (report, outcome) = oneshot::channel();
     let thread = thread::Builder::new().name(format!("allhands-c{}", settings.rank));
     let body = move || match runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
-            runtime.block_on(Connector::new(settings).run(venue, start, report));
+            runtime.block_on(Connector::new(settings).run(rendezvous, start, report));
             // A name lookup cannot be interrupted, and is not worth waiting for.
             runtime.shutdown_background();
         }
@@ -84,20 +80,20 @@ impl Connector {
         Self { arena: Arc::new(Arena::new(settings.arena_size)), join_deadline, settings }
     }
 
-    async fn run<S: LinkEvents>(self, venue: Venue, start: Start<S>, mut report: Report<S>) {
+    async fn run<S: LinkEvents>(self, rendezvous: Rendezvous, start: Start<S>, mut report: Report<S>) {
         select! {
             biased;
             () = report.closed() => {}
-            met = self.meet(venue) => match met {
+            met = self.meet(rendezvous) => match met {
                 Ok(job) => self.serve(&job, start, report).await,
                 Err(error) => drop(report.send(Err(error))),
             },
         }
     }
 
-    pub async fn meet(&self, venue: Venue) -> Result<Job> {
+    pub async fn meet(&self, rendezvous: Rendezvous) -> Result<Job> {
         let Settings { rank, cma, socket_buffer, max_msg_size, peer_timeout, ref transports, .. } = self.settings;
-        let equip = |Route { interface, rendezvous }| {
+        let open = |Route { interface, rendezvous }| {
             let options = Options {
                 rank,
                 arena: self.arena.clone(),
@@ -111,10 +107,10 @@ impl Connector {
                 tls: self.settings.tls.clone(),
             };
             let backends = open_backends(transports, &options)?;
-            let card = Card::new(&backends, peer_timeout);
-            Ok((backends, card))
+            let record = AddressRecord::new(&backends, peer_timeout);
+            Ok((backends, record))
         };
-        rendezvous::meet(&self.settings, venue, self.join_deadline, &equip).await
+        rendezvous.meet(&self.settings, self.join_deadline, &open).await
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
@@ -125,21 +121,12 @@ impl Connector {
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
         let shared_queue = job.backends.iter().find_map(|backend| backend.shared_queue());
         let timing = self.settings.timing();
-        let executor = match start(EngineConfig {
-            rank,
-            size,
-            arena,
-            eager_limit,
-            oversubscribed,
-            hosts,
-            timing,
-            shared_queue,
-            dials,
-        }) {
+        let setup = EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, timing, shared_queue, dials };
+        let executor = match start(setup) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };
-        let unclaimed = Unclaimed { executor: executor.clone(), claimed: false };
+        let unclaimed = Unclaimed(Some(executor.clone()));
         let links = Links::new(&self.settings, job, &*executor, self.join_deadline);
         {
             let mut serving = pin!(async {
@@ -163,6 +150,7 @@ impl Connector {
                 serving.await;
             }
         }
+        // Only now that `serving` is dropped: a dial that was under way has been answered, and none can start.
         links.decline(requests);
     }
 

@@ -2,17 +2,20 @@
 
 use super::{
     address::Address,
-    card::{check_common_backends, check_common_timeout, hosts_in},
+    address_record::{check_common_backends, check_common_timeout, hosts_in},
     launch::host_list,
-    rendezvous::{Claim, Reply, whereabouts::Whereabouts},
+    rendezvous::{
+        exchange::{Claim, Reply},
+        published::PublishedAddress,
+    },
 };
 use crate::fuzzing::decoded;
 
 /// Any record is refused, or can be used.
 pub fn rendezvous(bytes: &[u8]) {
     decoded::<Claim>(bytes);
-    let reply = decoded::<Reply>(bytes).and_then(|reply| reply.unpacked(1 << 16).ok());
-    // A guest takes only a table of its job's size.
+    let reply = decoded::<Reply>(bytes).and_then(|reply| reply.decompressed(1 << 16).ok());
+    // A client takes only a table of its job's size.
     if let Some(Reply::Formed { table, .. }) = reply
         && !table.is_empty()
     {
@@ -30,7 +33,7 @@ pub fn host_list(bytes: &[u8]) {
             assert_eq!(Address::parse(&address.to_string()), Some(address));
         }
     }
-    if let Some(whereabouts) = Whereabouts::parse(&text) {
-        assert_eq!(Whereabouts::parse(&whereabouts.to_string()), Some(whereabouts));
+    if let Some(published) = PublishedAddress::parse(&text) {
+        assert_eq!(PublishedAddress::parse(&published.to_string()), Some(published));
     }
 }

@@ -1,6 +1,6 @@
 //! Looks into a running job from outside.
 
-use std::{ffi::OsStr, fs, io, iter, os::unix::ffi::OsStrExt, path::Path, pin::pin, thread, time::Duration};
+use std::{ffi::OsStr, io, iter, os::unix::ffi::OsStrExt, pin::pin, thread, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use rustix::process::geteuid;
@@ -9,26 +9,26 @@ use tokio::{net::TcpStream, runtime, time::timeout};
 use super::{
     Builder,
     address::Address,
-    links::visit::{Question, VISITOR},
+    links::query::{QUERY_RANK, Query},
     private_file::PrivateFile,
     rendezvous::NO_JOB,
 };
 use crate::{
     Diagnosis, Error, ErrorKind, Result,
+    sys::host,
     transport::{
         Connection, LocalRank, Tls,
         handshake::{HandshakeError, Hello, Identity, Secret},
-        record::{receive, send},
         tcp_connection,
     },
 };
 
-/// Any rank will do as the way in, and some may be stopped.
-const KNOCKS_AT_ONCE: usize = 64;
+/// Any rank can be asked, and some may be stopped.
+const DIALS_AT_ONCE: usize = 64;
 const LONGEST_SURVEY: usize = 2 << 30;
-const KNOCK_PATIENCE: Duration = Duration::from_secs(3);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// The time allowed for a survey: this much, and as much again for each hundred ranks, which may all be silent.
-const SURVEY_PATIENCE: Duration = Duration::from_secs(15);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Gets the [`Diagnosis`] of a job that runs in other processes, as `allhands inspect` does.
 ///
@@ -48,8 +48,8 @@ pub struct Inspector {
     pid: Option<u32>,
 }
 
-/// A rank that has let a visitor in.
-struct Entrance {
+/// A connection to a rank that is ready for a query.
+struct Session {
     connection: Box<dyn Connection>,
     size: usize,
 }
@@ -106,65 +106,61 @@ impl Inspector {
     }
 
     async fn ask(&self) -> Result<Diagnosis> {
-        let Entrance { mut connection, size } = self.find().await?;
-        let exchange = async {
-            send(&mut connection, &Question::Survey).await?;
-            receive(&mut connection, LONGEST_SURVEY).await
-        };
-        match timeout(SURVEY_PATIENCE.mul_f64(1.0 + size as f64 / 100.0), exchange).await {
+        let Session { mut connection, size } = self.find().await?;
+        let exchange = Query::Survey.ask(&mut connection, LONGEST_SURVEY);
+        match timeout(SURVEY_TIMEOUT.mul_f64(1.0 + size as f64 / 100.0), exchange).await {
             Ok(Ok(survey)) => Ok(Diagnosis::new(survey)),
             Ok(Err(error)) => Err(Error::io("hear from the job, which may have just ended", &error)),
             Err(_) => Err(Error::new(ErrorKind::Timeout, "the rank that was asked has stopped answering; try again")),
         }
     }
 
-    async fn find(&self) -> Result<Entrance> {
-        let address = self.address.as_ref().map(|text| {
-            let malformed = || config(format!("the address is `{text}`, but must be {}", Address::EXPECTED));
-            Address::parse(text.trim()).ok_or_else(malformed)
-        });
-        let address = address.transpose()?;
-        let mut sightings = LocalRank::all().map_err(|error| Error::io("list this host's sockets", &error))?;
-        sightings.retain(|sighting| address.as_ref().is_none_or(|address| address.port() == sighting.port));
-        if let Some(address) = address.filter(|_| sightings.is_empty()) {
-            return self.enter_at(&address).await;
+    async fn find(&self) -> Result<Session> {
+        let address = self.address.as_ref().map(|text| Address::given_as("the address", text)).transpose()?;
+        let mut ranks = LocalRank::all().map_err(|error| Error::io("list this host's sockets", &error))?;
+        ranks.retain(|rank| address.as_ref().is_none_or(|address| address.port() == rank.port));
+        if let Some(address) = address.filter(|_| ranks.is_empty()) {
+            return self.dial_address(&address).await;
         }
 
-        let jobs =
-            join_all(sightings.chunk_by(|one, next| one.job == next.job).map(|ranks| self.enter_job(ranks))).await;
+        let jobs = join_all(ranks.chunk_by(|one, next| one.job == next.job).map(|ranks| self.dial_job(ranks))).await;
         let is_refusal =
             |outcome: &Result<_>| outcome.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::Refused);
         let (refusals, mut jobs): (Vec<_>, Vec<_>) =
             jobs.into_iter().flatten().partition(|(_, outcome)| is_refusal(outcome));
         if jobs.len() > 1 {
             let pids = Vec::from_iter(jobs.iter().map(|(pid, _)| pid.to_string())).join(", ");
-            return Err(config(format!("{} jobs run on this host; choose one with `--pid`: {pids}", jobs.len())));
+            return Err(Error::config(format!(
+                "{} jobs run on this host; choose one with `--pid`: {pids}",
+                jobs.len()
+            )));
         }
         let none = || {
             let whose = self.pid.map_or("of this user's".into(), |pid| format!("with process {pid}"));
-            Err(config(format!(
+            Err(Error::config(format!(
                 "no job {whose} has a rank on this host; one is found only once all its ranks have joined"
             )))
         };
         jobs.pop().or(refusals.into_iter().next()).map_or_else(none, |(_, outcome)| outcome)
     }
 
-    /// The PID of a rank, and how entering went. `None` if the job is not among those meant.
-    async fn enter_job(&self, ranks: &[LocalRank]) -> Option<(u32, Result<Entrance>)> {
-        let knock = async |rank: &LocalRank| {
+    /// The PID of a rank, and how connecting went. `None` if the job is not among those meant.
+    async fn dial_job(&self, ranks: &[LocalRank]) -> Option<(u32, Result<Session>)> {
+        let dial = async |rank: &LocalRank| {
             let stream = rank.connect().await.ok()?;
             let owner = stream.peer_cred().ok()?;
             let pid = owner.pid()? as u32;
             // Anyone can listen under such a name, so the caller's secret is proved to another user only on request.
             let is_ours = owner.uid() == geteuid().as_raw() || geteuid().is_root() && self.secret.is_none();
-            let is_meant = self.pid.map_or(is_ours, |chosen| lineage(pid).any(|pid| pid == chosen));
+            let mut ancestors = iter::successors(Some(pid), |&pid| host::parent_of(pid));
+            let is_meant = self.pid.map_or(is_ours, |chosen| ancestors.any(|pid| pid == chosen));
             let secret = self.secret.clone().unwrap_or_else(|| secret_of(pid, owner.uid()));
-            Some((pid, enter(is_meant.then_some(Box::new(stream))?, secret).await))
+            Some((pid, authenticate(is_meant.then_some(Box::new(stream))?, secret).await))
         };
-        let mut knocks =
-            pin!(stream::iter(ranks).map(knock).buffer_unordered(KNOCKS_AT_ONCE).filter_map(async |found| found));
+        let mut dials =
+            pin!(stream::iter(ranks).map(dial).buffer_unordered(DIALS_AT_ONCE).filter_map(async |found| found));
         let mut first_fault = None;
-        while let Some((pid, outcome)) = knocks.next().await {
+        while let Some((pid, outcome)) = dials.next().await {
             match outcome {
                 Err(ref error) if error.kind() != ErrorKind::Refused => _ = first_fault.get_or_insert((pid, outcome)),
                 _ => return Some((pid, outcome)),
@@ -173,25 +169,26 @@ impl Inspector {
         first_fault
     }
 
-    async fn enter_at(&self, address: &Address) -> Result<Entrance> {
+    async fn dial_address(&self, address: &Address) -> Result<Session> {
         let connect = async { TcpStream::connect(&*address.resolve().await?).await };
-        let stream = timeout(KNOCK_PATIENCE, connect).await.map_err(io::Error::from).flatten().map_err(|error| {
-            config(format!(
+        let stream = timeout(DIAL_TIMEOUT, connect).await.map_err(io::Error::from).flatten().map_err(|error| {
+            Error::config(format!(
                 "no job on this host had its rendezvous at {address}, and no rank answers there ({error}); \
                  inspect a job on one of its hosts"
             ))
         })?;
-        enter(tcp_connection(stream, self.tls.as_ref()), self.secret.clone().unwrap_or_else(|| Secret::new(&[]))).await
+        authenticate(tcp_connection(stream, self.tls.as_ref()), self.secret.clone().unwrap_or_else(|| Secret::new(&[])))
+            .await
     }
 }
 
-async fn enter(mut connection: Box<dyn Connection>, secret: Secret) -> Result<Entrance> {
-    let visitor = Identity::new(secret, Hello { rank: VISITOR, ..Hello::default() });
-    let (kind, message) = match timeout(KNOCK_PATIENCE, visitor.dial(&mut *connection)).await {
+async fn authenticate(mut connection: Box<dyn Connection>, secret: Secret) -> Result<Session> {
+    let identity = Identity::new(secret, Hello { rank: QUERY_RANK, ..Hello::default() });
+    let (kind, message) = match timeout(DIAL_TIMEOUT, identity.dial(&mut *connection)).await {
         Ok(Ok(Hello { job: NO_JOB, size: 2.., .. })) => {
             (ErrorKind::Config, "the job still waits for ranks to join".into())
         }
-        Ok(Ok(hello)) => return Ok(Entrance { connection, size: hello.size }),
+        Ok(Ok(hello)) => return Ok(Session { connection, size: hello.size }),
         Ok(Err(HandshakeError::Io(error))) => return Err(Error::io("reach the job", &error)),
         Ok(Err(HandshakeError::WrongSecret)) => (
             ErrorKind::Refused,
@@ -205,29 +202,15 @@ async fn enter(mut connection: Box<dyn Connection>, secret: Secret) -> Result<En
 
 /// What the process was started with. Only its own user can read that, and a job may have no secret.
 fn secret_of(pid: u32, owner: u32) -> Secret {
-    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let environment = host::environment_of(pid);
     let value = |prefix: &[u8]| {
         let value = environment.split(|&byte| byte == 0).find_map(|variable| variable.strip_prefix(prefix));
         value.map(<[u8]>::trim_ascii).filter(|value| !value.is_empty())
     };
     let in_file = || {
         // Another user could name any file, and have root prove its contents to them.
-        let path =
-            Path::new(OsStr::from_bytes(value(b"ALLHANDS_SECRET_FILE=").filter(|_| owner == geteuid().as_raw())?));
-        let (base, path) = path.strip_prefix("/").map_or(("cwd", path), |path| ("root", path));
-        PrivateFile(Path::new(&format!("/proc/{pid}/{base}")).join(path)).read_secret().ok()
+        let path = value(b"ALLHANDS_SECRET_FILE=").filter(|_| owner == geteuid().as_raw())?;
+        PrivateFile(host::path_seen_by(pid, OsStr::from_bytes(path).as_ref())).read_secret().ok()
     };
     value(b"ALLHANDS_SECRET=").map(Secret::new).or_else(in_file).unwrap_or_else(|| Secret::new(&[]))
-}
-
-/// A process, its parent, and so on.
-fn lineage(pid: u32) -> impl Iterator<Item = u32> {
-    iter::successors(Some(pid), |pid| {
-        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    })
-}
-
-fn config(message: String) -> Error {
-    Error::new(ErrorKind::Config, message)
 }

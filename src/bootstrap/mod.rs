@@ -4,17 +4,18 @@
 //! sets up the [`links`] that the executor asks for.
 
 mod address;
+mod address_record;
 mod builder;
-mod card;
 mod clock;
 mod connector;
-mod door;
+mod environment;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
-mod herald;
 mod inspector;
 mod launch;
 mod links;
+mod listener;
+mod log_thread;
 mod placement;
 mod private_file;
 mod rendezvous;
@@ -22,38 +23,40 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod validation;
 mod variables;
 
 use std::{io, net::Ipv4Addr, sync::Arc, time::Instant};
 
 use futures::{TryFutureExt, TryStreamExt, stream::FuturesUnordered};
-use rustix::process::{Resource, getrlimit};
 
-use self::rendezvous::Venue;
+use self::{
+    address::Address,
+    connector::Start,
+    rendezvous::{Location, Rendezvous},
+};
 pub use self::{builder::Builder, inspector::Inspector};
 use crate::{
     Error, Result,
-    progress::{EngineConfig, LinkEvents},
+    progress::LinkEvents,
+    sys::host,
     transport::{self, handshake::Secret},
 };
 
 /// What a connector's runtime and one listener take, before any link.
 const LEAST_DESCRIPTORS_PER_RANK: usize = 4;
 
-/// Starts a rank's executor.
-type Start<S> = fn(EngineConfig) -> Result<Arc<S>>;
-
 impl Builder {
     /// Joins the job, and returns the executor that `start` made once its overlay links are open.
     ///
     /// Works on any executor. Dropping the future stops the connector and closes what `start` made.
     pub(crate) async fn form<S: LinkEvents>(self, start: Start<S>) -> Result<Arc<S>> {
-        let (settings, venue) = self.for_launched_rank()?;
+        let (settings, rendezvous) = self.for_launched_rank()?;
         let (source, rank, size, began) = (self.source(), settings.rank, settings.size, Instant::now());
         // It may hold a listener, which is to close with the rendezvous.
         drop(self);
-        tracing::info!(source, rank, size, rendezvous = %venue, tls = settings.tls.is_some(), "joining");
-        let executor = connector::spawn(settings, venue, start)?.await?.claim();
+        tracing::info!(source, rank, size, rendezvous = %rendezvous, tls = settings.tls.is_some(), "joining");
+        let executor = connector::spawn(settings, rendezvous, start)?.await?.claim();
         tracing::info!(rank, size, took = ?began.elapsed(), "joined");
         Ok(executor)
     }
@@ -62,13 +65,13 @@ impl Builder {
     pub(crate) async fn form_local<S: LinkEvents>(self, ranks: usize, start: Start<S>) -> Result<Vec<Arc<S>>> {
         let secret: [u8; 32] = transport::random().map_err(|error| Error::io("make a secret", &error))?;
         let settings = self.for_rank(0, ranks, Secret::new(&secret))?;
-        let venues = local_venues(ranks)
+        let per_rank = local_rendezvous(ranks)
             .map_err(|error| Error::io(format_args!("run {ranks} ranks in this process"), &error))?;
 
         let joining = FuturesUnordered::new();
-        for (rank, venue) in venues.into_iter().enumerate() {
+        for (rank, rendezvous) in per_rank.into_iter().enumerate() {
             let settings = settings::Settings { rank, ..settings.clone() };
-            joining.push(connector::spawn(settings, venue, start)?.map_ok(move |executor| (rank, executor)));
+            joining.push(connector::spawn(settings, rendezvous, start)?.map_ok(move |executor| (rank, executor)));
         }
         // Unordered, so that the first rank to fail is heard before those that fail because of it.
         let mut joined: Vec<_> = joining.try_collect().await?;
@@ -78,18 +81,20 @@ impl Builder {
 }
 
 /// Where each rank of a job inside this process meets the others.
-fn local_venues(ranks: usize) -> io::Result<Vec<Venue>> {
+fn local_rendezvous(ranks: usize) -> io::Result<Vec<Rendezvous>> {
     if ranks == 1 {
-        return Ok(vec![Venue::Alone]);
+        return Ok(vec![Rendezvous::default()]);
     }
     // Better to say so now than after starting thousands of threads.
-    if getrlimit(Resource::Nofile).current.is_some_and(|limit| (ranks * LEAST_DESCRIPTORS_PER_RANK) as u64 > limit) {
+    if host::descriptor_limit().is_some_and(|limit| (ranks * LEAST_DESCRIPTORS_PER_RANK) as u64 > limit) {
         return Err(io::Error::from_raw_os_error(libc::EMFILE));
     }
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     // The other ranks may call before rank 0 has taken it over.
     socket2::SockRef::from(&listener).listen(i32::MAX)?;
-    let address = listener.local_addr()?;
-    let guests = (1..ranks).map(|_| Venue::At(address.into()));
-    Ok([Venue::Bound(listener)].into_iter().chain(guests).collect())
+    let location = Some(Location::Address(Address::Literal(listener.local_addr()?)));
+    let mut listener = Some(listener);
+    Ok((0..ranks)
+        .map(|_| Rendezvous { location: location.clone(), listener: listener.take(), is_on_one_host: true })
+        .collect())
 }

@@ -1,15 +1,8 @@
 //! Which rank of which job a process is: from the user's settings first, and then from its launcher's.
 
-use std::{net::TcpListener, sync::Arc};
-
 use super::{
-    Builder,
-    address::{Address, address_of_interface},
-    builder::Rendezvous,
-    launch::{Launch, Site},
-    private_file::PrivateFile,
-    rendezvous::{Board, Venue},
-    settings::{Settings, config},
+    Builder, address::address_of_interface, launch::Launch, private_file::PrivateFile, rendezvous::Rendezvous,
+    settings::Settings,
 };
 use crate::{Error, Rank, Result, transport::handshake::Secret};
 
@@ -36,12 +29,12 @@ impl Builder {
     }
 
     /// The settings of the rank that this builder names, and where it meets the others.
-    pub(super) fn for_launched_rank(&self) -> Result<(Settings, Venue)> {
+    pub(super) fn for_launched_rank(&self) -> Result<(Settings, Rendezvous)> {
         let (rank, size) = match self.launch() {
             Some(launch) => (Some(launch.rank.clone()?), launch.size.clone().transpose()?.or(self.size)),
             None if self.is_launched() => (self.rank, self.size),
             None => {
-                return Err(config(
+                return Err(Error::config(
                     "this process was not launched into a job; start it with `allhands run -n N -- PROGRAM`, \
                      or call `join_or_spawn`",
                 ));
@@ -50,55 +43,46 @@ impl Builder {
         let secret = self.given_secret()?.or(self.no_secret.then(|| Secret::new(&[])));
         if let Some(size @ 0..=1) = size {
             // Without a secret, anyone on the host could look in.
-            let inspected_as = secret.is_some().then(|| self.venue(0).ok().flatten().map_or(0, |venue| venue.port()));
+            let inspected_as =
+                secret.is_some().then(|| self.rendezvous_of(0).ok().flatten().unwrap_or_default().port());
             let settings = self.for_rank(rank.unwrap_or(0), size, secret.unwrap_or_else(|| Secret::new(&[])))?;
-            return Ok((Settings { inspected_as, ..settings }, Venue::Alone));
+            return Ok((Settings { inspected_as, ..settings }, Rendezvous::default()));
         }
         // A pod's missing size is named together with its missing rendezvous.
-        let venue = self.venue(rank.unwrap_or(0)).or_else(|error| size.map_or(Ok(None), |_| Err(error)))?;
-        let (rank, size, venue, secret) = match (rank, size, venue, secret) {
-            (Some(rank), Some(size), Some(venue), Some(secret)) => (rank, size, venue, secret),
-            (rank, size, venue, secret) => {
-                return Err(incomplete([rank.is_none(), size.is_none(), venue.is_none(), secret.is_none()]));
-            }
+        let rendezvous =
+            self.rendezvous_of(rank.unwrap_or(0)).or_else(|error| size.map_or(Ok(None), |_| Err(error)))?;
+        let lacks = [rank.is_none(), size.is_none(), rendezvous.is_none(), secret.is_none()];
+        let (Some(rank), Some(size), Some(rendezvous), Some(secret)) = (rank, size, rendezvous, secret) else {
+            return Err(incomplete(lacks));
         };
         let settings = Settings {
-            inspected_as: Some(venue.port()),
+            inspected_as: Some(rendezvous.port()),
             interface: self.interface.as_deref().map(address_of_interface).transpose()?,
             advertise: self.advertise,
             ..self.for_rank(rank, size, secret)?
         };
         if let Some(address) = self.advertise.filter(|address| address.is_unspecified() || address.is_multicast()) {
-            return Err(config(format!("advertise (ALLHANDS_ADVERTISE) is {address}, which no rank can call")));
+            return Err(Error::config(format!("advertise (ALLHANDS_ADVERTISE) is {address}, which no rank can call")));
         }
-        Ok((settings, venue))
+        Ok((settings, rendezvous))
     }
 
-    fn venue(&self, rank: Rank) -> Result<Option<Venue>> {
-        let listener = self.listener.as_ref().map(|listener| own_copy(listener, rank)).transpose()?;
-        let site = match &self.rendezvous {
-            Some(Rendezvous::Address(text)) => Some(Site::At(Address::parse(text.trim()).ok_or_else(|| {
-                config(format!("the rendezvous (ALLHANDS_RENDEZVOUS) is `{text}`, but must be {}", Address::EXPECTED))
-            })?)),
-            Some(Rendezvous::Directory(path)) => Some(Site::Posted(Board::in_directory(path))),
-            None if listener.is_some() => self.launch().and_then(|launch| launch.site.clone().ok()),
-            None => self.launch().map(|launch| launch.site.clone()).transpose()?,
+    fn rendezvous_of(&self, rank: Rank) -> Result<Option<Rendezvous>> {
+        if self.listener.is_some() && rank != 0 {
+            return Err(Error::config(format!(
+                "rank {rank} was given a `listener`, but only rank 0 hosts the rendezvous"
+            )));
+        }
+        let listener = self.listener.as_ref().map(|listener| listener.try_clone()).transpose();
+        let listener = listener.map_err(|error| Error::io("take over the listener", &error))?;
+        let location = match &self.rendezvous {
+            Some(given) => Some(given.clone()?),
+            None if listener.is_some() => self.launch().and_then(|launch| launch.location.clone().ok()),
+            None => self.launch().map(|launch| launch.location.clone()).transpose()?,
         };
         let is_on_one_host = self.launch().is_some_and(|launch| launch.is_on_one_host);
-        Ok(match (site, listener) {
-            (Some(Site::Posted(board)), listener) => Some(Venue::Posted { board, listener, is_on_one_host }),
-            (_, Some(listener)) => Some(Venue::Bound(listener)),
-            (Some(Site::At(address)), None) => Some(Venue::At(address)),
-            (None, None) => None,
-        })
+        Ok((location.is_some() || listener.is_some()).then_some(Rendezvous { location, listener, is_on_one_host }))
     }
-}
-
-fn own_copy(listener: &Arc<TcpListener>, rank: Rank) -> Result<TcpListener> {
-    if rank != 0 {
-        return Err(config(format!("rank {rank} was given a `listener`, but only rank 0 hosts the rendezvous")));
-    }
-    listener.try_clone().map_err(|error| Error::io("take over the listener", &error))
 }
 
 fn incomplete(lacks @ [.., needs_secret]: [bool; 4]) -> Error {
@@ -108,5 +92,5 @@ fn incomplete(lacks @ [.., needs_secret]: [bool; 4]) -> Error {
     if needs_secret {
         message += ". `allhands secret` prints a new secret, and ALLHANDS_NO_SECRET=on opens the job to anyone";
     }
-    config(message)
+    Error::config(message)
 }

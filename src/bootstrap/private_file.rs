@@ -2,7 +2,7 @@
 
 use std::{fmt, fs::File, io::Read, path::PathBuf};
 
-use crate::{Error, ErrorKind, Result, error::explain, transport::handshake::Secret};
+use crate::{Error, Result, error::explain, transport::handshake::Secret};
 
 /// The most that a Kubernetes secret holds, and several times a system's whole bundle of authorities.
 const LONGEST: u64 = 1 << 20;
@@ -31,7 +31,7 @@ impl PrivateFile {
 }
 
 pub fn unfit(variable: &str, fault: &str) -> Error {
-    Error::new(ErrorKind::Config, format!("the file that {variable} names {fault}"))
+    Error::config(format!("the file that {variable} names {fault}"))
 }
 
 impl fmt::Debug for PrivateFile {

@@ -1,7 +1,7 @@
 //! The settings of mutual TLS.
 
 use super::private_file::PrivateFile;
-use crate::{Error, ErrorKind, Result, transport::Tls};
+use crate::{Error, Result, transport::Tls};
 
 /// As the user gives them. A build without the feature has them too, in order to refuse them.
 #[derive(Clone, Debug, Default)]
@@ -24,17 +24,15 @@ impl TlsSettings {
 
     #[cfg(not(feature = "tls"))]
     fn build(&self) -> Result<Tls> {
-        Err(config("an ALLHANDS_TLS_* variable is set, but this build lacks TLS; build allhands with `--features tls`"))
+        Err(Error::config(
+            "an ALLHANDS_TLS_* variable is set, but this build lacks TLS; build allhands with `--features tls`",
+        ))
     }
-}
-
-fn config(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Config, message)
 }
 
 #[cfg(feature = "tls")]
 mod with_rustls {
-    use std::{path::PathBuf, sync::Arc};
+    use std::sync::Arc;
 
     use rustls::{
         ClientConfig, RootCertStore, ServerConfig,
@@ -45,53 +43,18 @@ mod with_rustls {
         version::TLS13,
     };
 
-    use super::{PrivateFile, Result, Tls, TlsSettings, config};
-    use crate::{Builder, bootstrap::private_file::unfit};
+    use super::{Error, PrivateFile, Result, Tls, TlsSettings};
+    use crate::bootstrap::private_file::unfit;
 
     const CA: &str = "ALLHANDS_TLS_CA";
     const CERT: &str = "ALLHANDS_TLS_CERT";
     const KEY: &str = "ALLHANDS_TLS_KEY";
 
-    /// With the feature `tls`. Once any of these is set, every TCP connection of the rank is mutual TLS or is refused.
-    impl Builder {
-        /// A PEM file of the authorities whose certificates this rank accepts.
-        pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
-            (self.tls.ca, self.tls.configs) = (Some(PrivateFile(path.into())), None);
-            self
-        }
-
-        /// A PEM file of this rank's certificate, followed by any intermediates. It serves as client and as server.
-        pub fn tls_cert(mut self, path: impl Into<PathBuf>) -> Self {
-            (self.tls.cert, self.tls.configs) = (Some(PrivateFile(path.into())), None);
-            self
-        }
-
-        /// A PEM file of that certificate's private key.
-        pub fn tls_key(mut self, path: impl Into<PathBuf>) -> Self {
-            (self.tls.key, self.tls.configs) = (Some(PrivateFile(path.into())), None);
-            self
-        }
-
-        /// The DNS name for which every rank's certificate is valid. It is never looked up. The default is `allhands`.
-        pub fn tls_name(mut self, name: impl Into<String>) -> Self {
-            self.tls.name = Some(name.into());
-            self
-        }
-
-        /// Your own rustls 0.23 configs, in place of the three files, as for another provider. It has no variable.
-        ///
-        /// `server` must ask for a certificate and `client` must offer one, or the connection is refused.
-        pub fn tls_configs(mut self, client: Arc<ClientConfig>, server: Arc<ServerConfig>) -> Self {
-            self.tls.configs = Some(Tls::new(client, server));
-            self
-        }
-    }
-
     impl TlsSettings {
         pub(super) fn build(&self) -> Result<Tls> {
             let tls = self.configs.clone().map_or_else(|| self.read_files(), Ok)?;
             let Some(name) = &self.name else { return Ok(tls) };
-            let malformed = |_| config(format!("ALLHANDS_TLS_NAME is `{name}`, but must be a DNS name"));
+            let malformed = |_| Error::config(format!("ALLHANDS_TLS_NAME is `{name}`, but must be a DNS name"));
             Ok(tls.expecting(ServerName::try_from(name.trim().to_owned()).map_err(malformed)?))
         }
 
@@ -99,7 +62,7 @@ mod with_rustls {
             let (Some(ca), Some(cert), Some(key)) = (&self.ca, &self.cert, &self.key) else {
                 let files = [(&self.ca, CA), (&self.cert, CERT), (&self.key, KEY)];
                 let missing = Vec::from_iter(files.iter().filter(|(file, _)| file.is_none()).map(|(_, name)| *name));
-                return Err(config(format!("TLS is partly set up; set {} too", missing.join(", "))));
+                return Err(Error::config(format!("TLS is partly set up; set {} too", missing.join(", "))));
             };
             let mut roots = RootCertStore::empty();
             for authority in certificates(ca, CA)? {
@@ -110,7 +73,7 @@ mod with_rustls {
             let key = PrivateKeyDer::from_pem_slice(&key.read(KEY)?)
                 .map_err(|_| unfit(KEY, "holds no unencrypted private key in PEM"))?;
             mutual(Arc::new(roots), chain, key)
-                .map_err(|error| config(format!("{CERT} and {KEY} are not a certificate and its key: {error}")))
+                .map_err(|error| Error::config(format!("{CERT} and {KEY} are not a certificate and its key: {error}")))
         }
     }
 

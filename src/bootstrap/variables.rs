@@ -1,39 +1,24 @@
 //! Reads settings from `ALLHANDS_*` variables.
 
-use std::{
-    cell::RefCell,
-    env,
-    ffi::OsString,
-    net::IpAddr,
-    os::unix::ffi::{OsStrExt, OsStringExt},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{cell::RefCell, env, ffi::OsString, net::IpAddr, time::Duration};
 
 use bytesize::ByteSize;
 
 use super::{
     Builder,
     address::{Address, parse_ip},
-    builder::Rendezvous,
+    environment::{NUMBER, Syntax, Variables},
     launch::Launchers,
     private_file::PrivateFile,
+    rendezvous::Location,
     tls::TlsSettings,
 };
-use crate::{Error, ErrorKind, Result, wire::Compression};
+use crate::{Result, wire::Compression};
 
 const PREFIX: &str = "ALLHANDS_";
 /// What `allhands run` tells `allhands bench`.
 const TERMINAL: &str = "ALLHANDS_TERMINAL";
 const PREFIX_OF_TESTS: &str = "ALLHANDS_TEST_";
-
-/// One way to write a value.
-pub struct Syntax<T> {
-    pub parse: fn(&str) -> Option<T>,
-    pub expected: &'static str,
-}
-
-pub const NUMBER: Syntax<usize> = Syntax { parse: |text| text.parse().ok(), expected: "a whole number, such as `4`" };
 
 const BYTES: Syntax<usize> = Syntax {
     parse: |text| text.parse::<ByteSize>().ok()?.as_u64().try_into().ok(),
@@ -55,8 +40,7 @@ const SWITCH: Syntax<bool> = Syntax {
     expected: "`on` or `off`",
 };
 
-const ADDRESS: Syntax<String> =
-    Syntax { parse: |text| Address::parse(text).map(|_| text.to_owned()), expected: Address::EXPECTED };
+const ADDRESS: Syntax<Address> = Syntax { parse: Address::parse, expected: Address::EXPECTED };
 
 const IP_ADDRESS: Syntax<IpAddr> = Syntax { parse: parse_ip, expected: "an IP address, such as `10.0.0.1`" };
 
@@ -88,8 +72,8 @@ impl Builder {
     /// setting is logged as a warning.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`] if a value is malformed. What is missing is reported on joining, since setters may
-    /// still supply it.
+    /// [`Config`](crate::ErrorKind::Config) if a value is malformed. What is missing is reported on joining, since
+    /// setters may still supply it.
     pub fn from_env() -> Result<Self> {
         let settings = RefCell::new(Vec::new());
         let builder = Self::from_variables(|name| {
@@ -106,11 +90,11 @@ impl Builder {
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variables = Variables(&lookup);
         let file = |name| variables.path(name).map(PrivateFile);
-        let directory = variables.path("ALLHANDS_RENDEZVOUS_DIR").map(Rendezvous::Directory);
+        let directory = variables.path("ALLHANDS_RENDEZVOUS_DIR").map(Location::in_directory);
         let builder = Self {
             rank: variables.parse("ALLHANDS_RANK", NUMBER)?,
             size: variables.parse("ALLHANDS_SIZE", NUMBER)?,
-            rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?.map(Rendezvous::Address).or(directory),
+            rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?.map(Location::Address).or(directory).map(Ok),
             listener: None,
             launchers: Launchers::read(&variables),
             interface: variables.parse("ALLHANDS_INTERFACE", TEXT)?,
@@ -150,28 +134,5 @@ fn warn_if_mistyped(name: &str, settings: &[String]) {
         && let Some(nearest) = settings.iter().min_by_key(|known| strsim::osa_distance(known, &upper))
     {
         tracing::warn!("{name} is no setting, and is ignored; the nearest is {nearest}");
-    }
-}
-
-pub struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
-
-impl Variables<'_> {
-    pub fn has(&self, name: &str) -> bool {
-        self.bytes(name).is_some()
-    }
-
-    pub fn path(&self, name: &str) -> Option<PathBuf> {
-        self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
-    }
-
-    fn bytes(&self, name: &str) -> Option<Vec<u8>> {
-        Some(self.0(name)?.as_bytes().trim_ascii().to_vec()).filter(|value| !value.is_empty())
-    }
-
-    pub fn parse<T>(&self, name: &str, Syntax { parse, expected }: Syntax<T>) -> Result<Option<T>> {
-        let Some(value) = self.bytes(name) else { return Ok(None) };
-        let text = String::from_utf8_lossy(&value);
-        let malformed = || Error::new(ErrorKind::Config, format!("{name} is `{text}`, but must be {expected}"));
-        parse(&text).map(Some).ok_or_else(malformed)
     }
 }

@@ -35,7 +35,7 @@ pub use self::{
 use crate::{
     Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats,
     collective::{CutOvers, Roster},
-    memory::{ElementType, host_memory},
+    memory::ElementType,
     progress::{Engine, LinkEvents},
     protocol::{Completion, Content, Group, Protocol, WindowId},
     wire::ScopeId,
@@ -250,7 +250,7 @@ impl Communicator {
 
 #[cold]
 fn too_large<T>(len: usize) -> Error {
-    let (name, memory) = (type_name::<T>(), bytesize::ByteSize(host_memory() as u64));
+    let (name, memory) = (type_name::<T>(), bytesize::ByteSize(crate::sys::host::memory_size() as u64));
     Error::new(ErrorKind::TooLarge, format!("cannot allocate {len} of {name} on a host with {memory} of memory"))
 }
 

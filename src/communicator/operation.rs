@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Progress, Result,
-    memory::Parcel,
+    memory::SendCell,
     progress::Wait,
     protocol::{Completion, Content, Findings, OpId},
 };
@@ -39,7 +39,7 @@ enum State<T> {
     /// It ended within its call.
     Ended {
         /// Taken by the poll that resolves it.
-        result: Option<Parcel<Result<T>>>,
+        result: Option<SendCell<Result<T>>>,
         /// The bytes that it moved, if it succeeded.
         total: Option<usize>,
         /// Its first poll is to yield, unless another has by then.
@@ -92,7 +92,7 @@ impl Communicator {
     #[inline(always)]
     pub(super) fn ready<T: Send>(&self, value: T, moved: usize) -> Operation<T> {
         let tired = self.engine().is_time_to_yield(moved).then(|| self.member.clone());
-        Operation { state: State::Ended { result: Some(Parcel::new(Ok(value))), total: Some(moved), tired } }
+        Operation { state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), tired } }
     }
 
     #[inline(always)]
@@ -103,7 +103,7 @@ impl Communicator {
         match output(Completion { error, len, ..Completion::of(content) }) {
             Ok(value) => self.ready(value, len),
             failure => {
-                Operation { state: State::Ended { result: Some(Parcel::new(failure)), total: None, tired: None } }
+                Operation { state: State::Ended { result: Some(SendCell::new(failure)), total: None, tired: None } }
             }
         }
     }

@@ -1,37 +1,28 @@
 //! Shares the CPUs out among the ranks.
 
-use std::{collections::BTreeMap, fs};
+use std::collections::BTreeMap;
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
-use crate::Rank;
+use crate::{Rank, sys::host};
 
 type Cpu = usize;
 
 /// Moves this thread from share to share, for each rank to inherit its own. Dropping it moves the thread back.
 pub struct Binding {
-    allowed: CpuSet,
+    allowed: Vec<Cpu>,
     shares: Vec<Vec<Cpu>>,
 }
 
 impl Binding {
     /// `None` if the ranks do not fit, or the CPUs are unknown.
     pub fn plan(ranks: usize) -> Option<Self> {
-        let allowed = sched_getaffinity(None).ok()?;
-        let mut cores = BTreeMap::<_, Vec<Cpu>>::new();
-        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
-            let package = topology(cpu, "physical_package_id");
-            let core = topology(cpu, "thread_siblings_list").unwrap_or(cpu);
-            cores.entry((package, core)).or_default().push(cpu);
-        }
+        let (allowed, mut cores) = (host::allowed_cpus(), BTreeMap::<_, Vec<Cpu>>::new());
+        allowed.iter().for_each(|&cpu| cores.entry(host::core_of(cpu)).or_default().push(cpu));
         Some(Self { allowed, shares: share_out(&Vec::from_iter(cores.into_values()), ranks)? })
     }
 
     pub fn enter(&self, rank: Rank) {
-        let mut share = CpuSet::new();
-        self.shares[rank].iter().for_each(|&cpu| share.set(cpu));
         // Binding only buys speed, so a sandbox that forbids it should not fail the job.
-        if let Err(error) = sched_setaffinity(None, &share) {
+        if let Err(error) = host::set_allowed_cpus(&self.shares[rank]) {
             tracing::warn!("cannot bind rank {rank} to CPUs {:?}: {error}", self.shares[rank]);
         }
     }
@@ -39,14 +30,8 @@ impl Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        _ = sched_setaffinity(None, &self.allowed);
+        _ = host::set_allowed_cpus(&self.allowed);
     }
-}
-
-/// The first number in one of the kernel's topology files.
-fn topology(cpu: Cpu, name: &str) -> Option<usize> {
-    let text = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}")).ok()?;
-    text.split([',', '-', '\n']).next()?.parse().ok()
 }
 
 /// Whole cores if they go round, else hardware threads. The remainder stays idle: a collective runs at the pace of

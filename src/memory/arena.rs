@@ -1,31 +1,17 @@
-//! The pool of memory that ranks on one host map from each other.
-//!
-//! A range of the pool is free, or belongs to one [`Block`]. A block that a peer may still read waits in `lent` until
-//! its leases end, and then in `cooling` until it is quick to write again. Once the [`Arena`] is dropped nothing is
-//! allocated again, and such a block is left as it is.
+//! Allocation from the memory that ranks on one host map from each other.
 
 use std::{
-    collections::VecDeque,
-    mem,
-    ops::Range,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    ptr::NonNull,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering, fence},
-    },
-    time::{Duration, Instant},
+    sync::Arc,
 };
 
 use super::{
     Mapping, Region, Span, View,
-    cooling::{self, Cooling},
-    free_list::FreeList,
-    mapping::file_size_limit,
+    lease::{all_released, all_released_after_refresh},
+    pool::Pool,
     sealed_memfd,
-    span::{Leases, all_released},
 };
-use crate::sync::lock;
+use crate::sys::host;
 
 /// A cache line: the alignment of everything allocated here.
 const ALIGN: usize = 64;
@@ -33,14 +19,6 @@ const ALIGN: usize = 64;
 const SMALLEST_BLOCK: usize = 4096;
 /// How many lent blocks one allocation looks at, so that its cost does not grow with their number.
 const SWEPT_PER_ALLOCATION: usize = 16;
-/// How many calls of `tidy` without an allocation count as idle.
-const IDLE_TICKS: u32 = 3;
-
-/// The host's memory and swap, in bytes.
-pub fn host_memory() -> usize {
-    let host = rustix::system::sysinfo();
-    (host.totalram as usize + host.totalswap as usize) * host.mem_unit as usize
-}
 
 /// Allocates from shared memory while there is room, and from the heap after that.
 pub struct Arena {
@@ -49,53 +27,19 @@ pub struct Arena {
     largest_allocation: usize,
 }
 
-pub(super) struct Pool {
-    mapping: Mapping,
-    page: usize,
-    space: Mutex<Space>,
-    /// `None` once the arena is dropped.
-    lent: Mutex<Option<VecDeque<(Region, Leases)>>>,
-}
-
-#[derive(Default)]
-struct Space {
-    free: FreeList,
-    cooling: Cooling,
-    /// No page above this has been handed out.
-    high_water: usize,
-    /// The bytes of all blocks.
-    used: usize,
-    quiet_ticks: u32,
-    freed_since_trim: bool,
-    closed: bool,
-}
-
-impl Space {
-    fn end_cooling(&mut self) {
-        while let Some(range) = self.cooling.take_oldest() {
-            self.free.put(range);
-        }
-    }
-}
-
 impl Arena {
     /// An arena of at most `capacity` bytes. Where the host allows none, everything comes from the heap.
     pub fn new(capacity: usize) -> Self {
-        let page = rustix::param::page_size();
-        let capacity = capacity.min(file_size_limit()) / page * page;
+        let capacity = capacity.min(host::file_size_limit()) / host::page_size() * host::page_size();
         let share = || {
             let file = sealed_memfd("allhands arena", capacity)?;
-            let mut space = Space::default();
-            space.free.put(0..capacity);
-            let lent = Mutex::new(Some(VecDeque::new()));
-            let pool = Pool { mapping: Mapping::new(&file)?, page, space: Mutex::new(space), lent };
-            std::io::Result::Ok((Arc::new(pool), file))
+            Mapping::new(&file).map(|mapping| (Arc::new(Pool::new(mapping)), file))
         };
         let shared = (capacity > 0).then(share).transpose().unwrap_or_else(|error| {
             tracing::warn!(%error, "no shared arena: large messages on this host will be copied");
             None
         });
-        Self { shared, largest_allocation: host_memory() }
+        Self { shared, largest_allocation: host::memory_size() }
     }
 
     /// The file that peers map.
@@ -105,7 +49,7 @@ impl Arena {
 
     /// How many bytes are in use, and how many there are.
     pub fn usage(&self) -> (usize, usize) {
-        self.shared.as_ref().map_or((0, 0), |(pool, _)| (lock(&pool.space).used, pool.mapping.len()))
+        self.shared.as_ref().map_or((0, 0), |(pool, _)| (pool.used(), pool.mapping.len()))
     }
 
     /// Where `address` lies in that file, if it does.
@@ -117,10 +61,10 @@ impl Arena {
     /// Initialised bytes of unspecified value that peers can map, if there is room.
     pub fn allocate_shared(&self, len: usize) -> Option<Region> {
         let (pool, _) = self.shared.as_ref().filter(|_| (SMALLEST_BLOCK..=self.largest_allocation).contains(&len))?;
-        pool.sweep(SWEPT_PER_ALLOCATION);
+        pool.sweep(SWEPT_PER_ALLOCATION, all_released);
         let block = pool.take(len).or_else(|| {
-            pool.sweep(usize::MAX);
-            lock(&pool.space).end_cooling();
+            pool.sweep(usize::MAX, all_released);
+            pool.end_reuse_delay();
             pool.take(len)
         })?;
         Some(Region::from_block(block, len))
@@ -158,171 +102,30 @@ impl Arena {
         Some(region)
     }
 
-    /// Lets go of all lent memory that its borrowers have released.
+    /// Lets go of all lent memory that its borrowers have released. It refreshes leases, which allocating does not.
     pub fn sweep(&self) {
-        self.shared.iter().for_each(|(pool, _)| pool.sweep(usize::MAX));
+        self.shared.iter().for_each(|(pool, _)| pool.sweep(usize::MAX, all_released_after_refresh));
     }
 
-    /// To be called about once a second: gives free pages back to the host once the arena has been idle a while.
+    /// To be called about once a second: sweeps, and gives free pages back to the host once it has been idle a while.
     pub fn tidy(&self) {
-        let Some((pool, _)) = &self.shared else { return };
-        pool.sweep(usize::MAX);
-        let mut space = lock(&pool.space);
-        space.quiet_ticks = space.quiet_ticks.saturating_add(1);
-        let idle = space.quiet_ticks >= IDLE_TICKS;
-        drop(space);
-        if idle {
-            pool.trim();
-        }
+        self.sweep();
+        self.shared.iter().for_each(|(pool, _)| pool.trim_if_idle());
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        let Some((pool, _)) = self.shared.take() else { return };
-        let lent = lock(&pool.lent).take();
-        for (region, leases) in lent.into_iter().flatten() {
-            pool.keep_for_borrowers(region, leases);
-        }
-        // Data that outlives the job keeps the file alive, here or in a peer. It should keep no more than itself.
-        lock(&pool.space).closed = true;
-        pool.trim();
-    }
-}
-
-impl Pool {
-    fn take(self: &Arc<Self>, len: usize) -> Option<Block> {
-        let mut space = lock(&self.space);
-        let range = space.free.take(len.checked_next_multiple_of(self.page)?)?;
-        space.high_water = space.high_water.max(range.end);
-        space.quiet_ticks = 0;
-        space.used += range.len();
-        Some(Block { pool: self.clone(), range, abandoned: false.into(), offered: false.into() })
-    }
-
-    /// Holds `region` until `leases` have ended.
-    pub(super) fn keep_for_borrowers(&self, region: Region, mut leases: Leases) {
-        if let Some(lent) = &mut *lock(&self.lent) {
-            return lent.push_back((region, leases));
-        }
-        if let Some(block) = region.block().filter(|_| !all_released(&mut leases)) {
-            // Relaxed: the block's `Arc` orders this before its drop.
-            block.abandoned.store(true, Ordering::Relaxed);
-        }
-    }
-
-    /// Frees those of the `limit` longest unchecked lent blocks that their borrowers have released.
-    fn sweep(&self, limit: usize) {
-        let Some(lent) = &mut *lock(&self.lent) else { return };
-        for _ in 0..lent.len().min(limit) {
-            if let Some((region, mut leases)) = lent.pop_front()
-                && !all_released(&mut leases)
-            {
-                lent.push_back((region, leases));
-            }
-        }
-    }
-
-    fn trim(&self) {
-        let mut space = lock(&self.space);
-        if !mem::take(&mut space.freed_since_trim) {
-            return;
-        }
-        space.end_cooling();
-        let high_water = space.high_water;
-        let unused = space.free.take_below(high_water);
-        // Discarding gibibytes takes a while, and allocations should not wait for it.
-        drop(space);
-        for range in unused {
-            // SAFETY: the range was free, and is out of the free list.
-            unsafe { self.discard(&range) };
-            lock(&self.space).free.put(range);
-        }
-    }
-
-    /// # Safety
-    /// Nobody, in any process, is using the [`cooling::SAMPLE`] bytes at `offset`.
-    unsafe fn time_write(&self, offset: usize) -> Duration {
-        let start = self.mapping.at(offset, cooling::SAMPLE).expect("ranges come from the pool");
-        let began = Instant::now();
-        // SAFETY: the bytes are mapped, and nobody is looking.
-        unsafe { start.write_bytes(0, cooling::SAMPLE) };
-        // Waits for the stores to reach the cache.
-        fence(Ordering::SeqCst);
-        began.elapsed()
-    }
-
-    /// Through libc, where libfabric watches for pages that a network card must no longer use.
-    ///
-    /// # Safety
-    /// Nobody, in any process, is using `range`.
-    unsafe fn discard(&self, range: &Range<usize>) {
-        let start = self.mapping.at(range.start, range.len()).expect("ranges come from the pool");
-        // SAFETY: the pages read as zeros from now on, and nobody is looking. A failure only leaves them resident.
-        unsafe { libc::madvise(start.as_ptr().cast(), range.len(), libc::MADV_REMOVE) };
-    }
-}
-
-/// Whole pages of a pool, returned to it on drop.
-pub(super) struct Block {
-    pool: Arc<Pool>,
-    range: Range<usize>,
-    /// A peer may read it for as long as it likes.
-    abandoned: AtomicBool,
-    offered: AtomicBool,
-}
-
-impl Block {
-    pub fn start(&self) -> NonNull<u8> {
-        self.pool.mapping.at(self.range.start, self.len()).expect("blocks come from the pool")
-    }
-
-    pub fn len(&self) -> usize {
-        self.range.len()
-    }
-
-    /// A neighbour is about to read it.
-    pub fn note_offer(&self) {
-        // Relaxed: the block's `Arc` orders this before its drop.
-        self.offered.store(true, Ordering::Relaxed);
-    }
-
-    pub fn pool(&self) -> Arc<Pool> {
-        self.pool.clone()
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if *self.abandoned.get_mut() {
-            return;
-        }
-        let mut space = lock(&self.pool.space);
-        space.used -= self.len();
-        if space.closed {
-            drop(space);
-            // SAFETY: this was the last handle, and a block with a live lease is kept or abandoned.
-            unsafe { self.pool.discard(&self.range) };
-            return;
-        }
-        space.freed_since_trim = true;
-        // A larger block pushes its own beginning out of the cache.
-        if *self.offered.get_mut() && self.len() < cooling::FAR {
-            // SAFETY: this was the last handle, and every lease on it has ended.
-            space.cooling.add(self.range.clone(), || unsafe { self.pool.time_write(self.range.end - cooling::SAMPLE) });
-            while let Some(cooled) = space.cooling.take_cooled() {
-                space.free.put(cooled);
-            }
-        } else {
-            space.free.put(self.range.clone());
-        }
+        self.shared.iter().for_each(|(pool, _)| pool.close());
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
     use super::*;
-    use crate::memory::{Access, Lease};
+    use crate::memory::{Access, Lease, pool::IDLE_TICKS, reuse_delay::FAR};
 
     const MIB: usize = 1 << 20;
 
@@ -367,8 +170,38 @@ mod tests {
     }
 
     #[test]
+    fn sweeping_thawing_and_closing_ask_whether_a_borrower_is_dead_and_allocating_does_not() {
+        #[derive(Default)]
+        struct OfDeadPeer(AtomicBool);
+
+        impl Lease for OfDeadPeer {
+            fn is_released(&self) -> bool {
+                self.0.load(Ordering::Relaxed)
+            }
+
+            fn refresh(&self) {
+                self.0.store(true, Ordering::Relaxed);
+            }
+        }
+
+        let arena = Arena::new(2 * MIB);
+        let file = arena.file().unwrap().try_clone_to_owned().unwrap();
+        let leased = || Some(filled(&arena, 7, MIB)).inspect(|span| span.lend(Box::<OfDeadPeer>::default())).unwrap();
+        for refresh in [Arena::sweep, Arena::tidy] {
+            drop(leased());
+            assert!(arena.allocate_shared(2 * MIB).is_none());
+            refresh(&arena);
+            assert!(arena.allocate_shared(2 * MIB).is_some());
+        }
+        assert!(leased().thaw().is_ok());
+        let (before, after) = (leased(), leased());
+        drop((before, arena, after));
+        assert_eq!(resident(&file), 0);
+    }
+
+    #[test]
     fn memory_that_a_neighbour_has_read_is_reused_last_and_within_bounds() {
-        for (capacity, most_blocks) in [(4 * cooling::FAR, cooling::FAR / MIB + 1), (3 * MIB, 3)] {
+        for (capacity, most_blocks) in [(4 * FAR, FAR / MIB + 1), (3 * MIB, 3)] {
             let arena = Arena::new(capacity);
             let offer = |_| {
                 let span = Span::from(arena.allocate_shared(MIB).unwrap());

@@ -7,14 +7,15 @@ use std::{
 };
 
 use super::{
-    Data, Element, Region,
+    Element, Region,
     element::{elements, elements_mut, preview},
 };
 use crate::{Error, ErrorKind, Result};
 
-/// Mutable elements in memory that ranks on this host can map. From [`Communicator::alloc`](crate::Communicator::alloc).
+/// Mutable elements in memory that ranks on this host can map. From
+/// [`Communicator::alloc`](crate::Communicator::alloc).
 ///
-/// Sending one to a rank on the same host copies nothing if that rank receives it as [`Data`].
+/// Sending one to a rank on the same host copies nothing if that rank receives it as [`Data`](crate::Data).
 pub struct Buffer<T: Element = u8> {
     /// Aligned for `T`, and a whole number of them.
     region: Region,
@@ -24,11 +25,6 @@ pub struct Buffer<T: Element = u8> {
 impl<T: Element> Buffer<T> {
     pub(crate) fn new(region: Region) -> Self {
         Self { region, element: PhantomData }
-    }
-
-    /// A copy of `bytes` that is fit to be a buffer.
-    pub(super) fn region_of(bytes: &[u8]) -> Region {
-        Region::copy_of(bytes, align_of::<T>().max(64))
     }
 
     pub(crate) fn into_region(self) -> Region {
@@ -62,11 +58,6 @@ impl<T: Element> Buffer<T> {
         {
             self.region = Region::from_vec([&**self, elements(&tail)].concat());
         }
-    }
-
-    /// Makes the elements immutable, so that they can be cloned and sent many times. Copies nothing.
-    pub fn freeze(self) -> Data<T> {
-        self.into()
     }
 }
 

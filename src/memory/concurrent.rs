@@ -61,7 +61,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 /// Both have `len` bytes. Each is the caller's own to read or write, or is as for [`read`].
 pub unsafe fn stream(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
-    static STREAM: unsafe fn(*const u8, *mut u8, usize) = super::copy::stream;
+    static STREAM: unsafe fn(*const u8, *mut u8, usize) = super::copy::by_lines::<true>;
     // SAFETY: as for `copy`.
     unsafe { ptr::read_volatile(&raw const STREAM)(from.as_ptr(), to.as_ptr(), len) };
 }

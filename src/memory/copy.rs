@@ -16,8 +16,8 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe { if len < LONG { ptr::copy_nonoverlapping(from, to, len) } else { copy_long(from, to, len) } }
 }
 
-/// The C library uses `rep movsb`, which on AMD is three times as slow if its ends are aligned differently. A large `Vec`
-/// and a page always are.
+/// The C library uses `rep movsb`, which on AMD is three times as slow if its ends are aligned differently. A large
+/// `Vec` and a page always are.
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe {
@@ -37,27 +37,22 @@ fn minds_alignment() -> bool {
     false
 }
 
-/// As `ptr::copy_nonoverlapping`, and as [`copy_past_caches`].
-pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise is the same.
-    unsafe { by_lines::<true>(from, to, len) };
-}
-
 /// Copies straight to memory, without first taking each line of `to` from the cache that has it. They are equally long.
 pub fn copy_past_caches(from: &[u8], to: &mut [u8]) {
     assert_eq!(from.len(), to.len());
     // SAFETY: they are slices, and one is exclusive.
-    unsafe { stream(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+    unsafe { by_lines::<true>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe { ptr::copy_nonoverlapping(from, to, len) };
 }
 
+/// As `ptr::copy_nonoverlapping`. With `STREAMS` it writes past the caches.
 #[cfg(target_arch = "x86_64")]
-unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
     use std::arch::{asm, x86_64::_mm_sfence};
 
     // In assembly, because the compiler turns such a loop back into a call of the C library.

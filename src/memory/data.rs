@@ -78,7 +78,14 @@ impl<T: Element> Data<T> {
     /// Makes the elements writable. Copies only if another handle or rank still sees the memory, or if it belongs to
     /// a shared container such as [`Bytes`].
     pub fn into_buffer(self) -> Buffer<T> {
-        Buffer::new(self.span.thaw().unwrap_or_else(|shared| Buffer::<T>::region_of(&shared)))
+        Buffer::new(self.span.thaw().unwrap_or_else(|shared| Region::copy_of(&shared, align_of::<T>().max(64))))
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    /// Makes the elements immutable, so that they can be cloned and sent many times. Copies nothing.
+    pub fn freeze(self) -> Data<T> {
+        self.into()
     }
 }
 

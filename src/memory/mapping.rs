@@ -2,19 +2,20 @@
 
 use std::{
     io,
-    os::fd::{AsFd, OwnedFd},
+    mem::ManuallyDrop,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
     ptr::{self, NonNull},
 };
 
-use rustix::{
-    fs::{MemfdFlags, SealFlags},
-    mm::{Advice, MapFlags, MprotectFlags, ProtFlags},
-    process::{Resource, getrlimit},
-};
+use memfd::{FileSeal, Memfd, MemfdOptions};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 
-/// The largest file that this process may make. Asking for more is answered with SIGXFSZ.
-pub(super) fn file_size_limit() -> usize {
-    getrlimit(Resource::Fsize).current.map_or(usize::MAX, |limit| limit as usize)
+use crate::sys::host::file_size_limit;
+
+/// Callers tell a lack of descriptors from other faults by the error's number.
+fn os_error(error: memfd::Error) -> io::Error {
+    let (memfd::Error::Create(error) | memfd::Error::AddSeals(error) | memfd::Error::GetSeals(error)) = error;
+    error
 }
 
 /// A file of `len` zeros in memory. It has no name to leave behind, and takes memory only where it is touched.
@@ -23,10 +24,10 @@ pub fn sealed_memfd(purpose: &str, len: usize) -> io::Result<OwnedFd> {
         let limit = file_size_limit();
         return Err(io::Error::other(format!("{purpose} needs {len} bytes, and the file size limit is {limit}")));
     }
-    let file = rustix::fs::memfd_create(purpose, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    rustix::fs::ftruncate(&file, len as u64)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
+    let memfd = MemfdOptions::new().allow_sealing(true).create(purpose).map_err(os_error)?;
+    memfd.as_file().set_len(len as u64)?;
+    memfd.add_seals(&[FileSeal::SealShrink, FileSeal::SealGrow, FileSeal::SealSeal]).map_err(os_error)?;
+    Ok(memfd.into_file().into())
 }
 
 /// A whole sealed file, mapped shared. It gives out a pointer: who may touch which bytes is its user's business.
@@ -42,8 +43,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(file: impl AsFd) -> io::Result<Self> {
+        // SAFETY: `file` stays open meanwhile, and this never closes it. A duplicate would take one more descriptor.
+        let memfd = ManuallyDrop::new(unsafe { Memfd::from_raw_fd(file.as_fd().as_raw_fd()) });
         // Touching a page that was cut from the file would raise SIGBUS.
-        if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+        if !memfd.seals().map_err(os_error)?.contains(&FileSeal::SealShrink) {
             return Err(io::Error::other("shared memory is not sealed against shrinking"));
         }
         let len = rustix::fs::fstat(&file)?.st_size as usize;

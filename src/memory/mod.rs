@@ -5,18 +5,17 @@
 //! - A [`Region`] is the only way to its bytes. It can be split, and no two regions overlap.
 //! - A [`Span`] is a shared view of bytes that nobody writes.
 //!
-//! The bytes of either may be *scattered*: chosen by a [`Layout`], or a part of a window's [`WindowSegment`], which others touch
+//! The bytes of either may be *scattered*: chosen by a [`Layout`], or a part of a [`WindowSegment`], which others touch
 //! meanwhile. Such bytes are split and sliced by their place in the stream like any others, but they are packed and
 //! unpacked, and dereferencing them panics.
 //!
-//! A peer on the same host reaches these bytes without a handle. It writes only to a hole of a [`ReassemblyBuffer`], reads only
-//! a span that a transfer holds, and keeps reading after that only under a [`Lease`].
+//! A peer on the same host reaches these bytes without a handle. It writes only to a hole of a [`ReassemblyBuffer`],
+//! reads only a span that a transfer holds, and keeps reading after that only under a [`Lease`].
 
 mod allocation;
 mod arena;
 mod buffer;
 mod concurrent;
-mod cooling;
 mod copy;
 mod data;
 mod element;
@@ -24,33 +23,37 @@ mod element;
 mod encoding;
 mod free_list;
 mod layout;
+mod lease;
 mod mapping;
-mod parcel;
 mod payload;
 mod place;
+mod pool;
 mod reassembly;
 mod region;
+mod reuse_delay;
 mod segment;
+mod send_cell;
 mod span;
 mod strided;
 mod target;
 mod view;
 
 pub use self::{
-    arena::{Arena, host_memory},
+    arena::Arena,
     buffer::Buffer,
     concurrent::Combiner,
     copy::{CACHE_LINE, copy_past_caches},
     data::Data,
     element::{Element, ElementType},
     layout::Layout,
+    lease::Lease,
     mapping::{Mapping, sealed_memfd},
-    parcel::Parcel,
     payload::Payload,
     reassembly::ReassemblyBuffer,
     region::{Region, Whole},
     segment::WindowSegment,
-    span::{Access, Lease, Span, Surrendered},
+    send_cell::SendCell,
+    span::{Access, Span, Surrendered},
     strided::Strided,
     target::Target,
     view::View,

@@ -12,31 +12,24 @@ use crate::Result;
 ///
 /// An owned value is not copied; a borrowed one is, during the call. `&Data` and `&Bytes` are shared, not copied.
 #[expect(private_bounds, reason = "it is sealed")]
-pub trait Payload: sealed::Payload {
+pub trait Payload: SealedPayload {
     /// The type of its elements.
     type Item: Element;
 }
 
-pub(super) mod sealed {
-    use crate::{
-        Result,
-        memory::{Span, View},
-    };
+pub(crate) trait SealedPayload: Sized {
+    fn view(payload: &Self) -> Result<View<'_>>;
 
-    pub(crate) trait Payload: Sized {
-        fn view(payload: &Self) -> Result<View<'_>>;
-
-        /// The bytes in a form that can be kept, or the payload back if that would take a copy. `view` has succeeded.
-        fn into_span(payload: Self) -> Result<Span, Self> {
-            Err(payload)
-        }
+    /// The bytes in a form that can be kept, or the payload back if that would take a copy. `view` has succeeded.
+    fn into_span(payload: Self) -> Result<Span, Self> {
+        Err(payload)
     }
 }
 
 /// Elements behind a shared pointer, seen as bytes.
 struct Shared<P>(P);
 
-impl<P: sealed::Payload> AsRef<[u8]> for Shared<P> {
+impl<P: SealedPayload> AsRef<[u8]> for Shared<P> {
     fn as_ref(&self) -> &[u8] {
         P::view(&self.0).ok().and_then(|view| view.as_bytes()).expect("a slice has no layout")
     }
@@ -44,7 +37,7 @@ impl<P: sealed::Payload> AsRef<[u8]> for Shared<P> {
 
 macro_rules! payloads {
     ($([$($generics:tt)*] $type:ty => $item:ty $(, |$owned:ident| $span:expr)?;)*) => { $(
-        impl<$($generics)*> sealed::Payload for $type {
+        impl<$($generics)*> SealedPayload for $type {
             #[inline]
             fn view(payload: &Self) -> Result<View<'_>> {
                 let elements: &[$item] = payload[..].as_ref();
@@ -87,7 +80,7 @@ payloads! {
 
 macro_rules! scalars {
     ($($type:ty)*) => { $(
-        impl sealed::Payload for $type {
+        impl SealedPayload for $type {
             #[inline]
             fn view(payload: &Self) -> Result<View<'_>> {
                 Ok(bytemuck::bytes_of(payload).into())

@@ -10,8 +10,8 @@ use std::{
 };
 
 use super::{
-    Layout, View,
-    concurrent::{self, Touch},
+    Layout,
+    concurrent::{self, Combiner, Touch},
     copy::copy,
     layout::{Runs, Visit},
 };
@@ -39,6 +39,48 @@ enum Scattering {
     /// In one piece, which others read and write meanwhile.
     Concurrent(Touch),
 }
+
+/// What regions and spans both say of their `place`. None makes a reference to the bytes, which a peer may be writing.
+macro_rules! accessors {
+    () => {
+        #[inline]
+        pub(in crate::memory) fn place(&self) -> &Place {
+            &self.place
+        }
+
+        #[inline]
+        pub fn len(&self) -> usize {
+            self.place.len()
+        }
+
+        #[inline]
+        pub fn is_empty(&self) -> bool {
+            self.len() == 0
+        }
+
+        #[inline]
+        pub fn address(&self) -> usize {
+            self.place.bytes().as_ptr().expose_provenance()
+        }
+
+        #[inline]
+        pub fn is_contiguous(&self) -> bool {
+            self.place.is_contiguous()
+        }
+
+        /// The mean length of the runs that it lies in, or zero if it is a window's.
+        pub fn run_len(&self) -> usize {
+            self.place.run_len()
+        }
+
+        #[inline]
+        pub fn view(&self) -> View<'_> {
+            // SAFETY: `self` keeps the bytes. While it is borrowed nobody writes them, unless they are concurrent.
+            unsafe { View::new(self.place.clone()) }
+        }
+    };
+}
+pub(super) use accessors;
 
 impl Place {
     pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0, scattering: None };
@@ -115,12 +157,9 @@ impl Place {
         }
     }
 
-    /// It may be written only in multiples of this.
-    pub fn grain(&self) -> usize {
-        match self.scattering.as_deref() {
-            Some(Scattering::Concurrent(Touch { combiner: Some(combiner), .. })) => combiner.size,
-            _ => 1,
-        }
+    /// What writes to it go through.
+    pub fn combiner(&self) -> Option<Combiner> {
+        if let Some(Scattering::Concurrent(touch)) = self.scattering.as_deref() { touch.combiner } else { None }
     }
 
     /// Where the offsets that `walk` gives count from.
@@ -203,15 +242,15 @@ impl Place {
     }
 
     /// # Safety
-    /// As for [`Self::unpack`].
+    /// As for [`Self::unpack`], and `source` is as for [`Self::pack_into`].
     #[inline]
-    pub unsafe fn copy_from(&self, source: &View) {
+    pub unsafe fn copy_from(&self, source: &Self) {
         // SAFETY: as the caller says.
         unsafe {
-            match source.as_bytes() {
-                Some(packed) => self.unpack(packed),
-                None if self.is_contiguous() => source.pack_into(self.bytes().as_mut()),
-                None => self.copy_by_bounces(source),
+            match (source.is_contiguous(), self.is_contiguous()) {
+                (true, _) => self.unpack(source.bytes().as_ref()),
+                (false, true) => source.pack_into(self.bytes().as_mut()),
+                (false, false) => self.copy_by_bounces(source),
             }
         }
     }
@@ -219,17 +258,16 @@ impl Place {
     /// As `copy_from`, but past the caches if both lie in one piece.
     ///
     /// # Safety
-    /// As for [`Self::unpack`].
-    pub unsafe fn stream_from(&self, source: &View) {
+    /// As for [`Self::copy_from`].
+    pub unsafe fn stream_from(&self, source: &Self) {
         assert_eq!(source.len(), self.len);
         let is_plain = |place: &Self| {
             matches!(place.scattering.as_deref(), None | Some(Scattering::Concurrent(Touch { combiner: None, .. })))
         };
-        let from = source.place();
         // SAFETY: as the caller says. Only two parts of a window could overlap, and one of these is contiguous.
         unsafe {
-            if is_plain(self) && is_plain(from) && (self.is_contiguous() || from.is_contiguous()) {
-                concurrent::stream(from.start, self.start, self.len);
+            if is_plain(self) && is_plain(source) && (self.is_contiguous() || source.is_contiguous()) {
+                concurrent::stream(source.start, self.start, self.len);
             } else {
                 self.copy_from(source);
             }
@@ -237,13 +275,15 @@ impl Place {
     }
 
     #[inline(never)]
-    unsafe fn copy_by_bounces(&self, source: &View) {
+    unsafe fn copy_by_bounces(&self, source: &Self) {
         assert_eq!(source.len(), self.len);
         let mut bounce = [0; BOUNCE];
         for range in (0..self.len).step_by(BOUNCE).map(|at| at..self.len.min(at + BOUNCE)) {
-            source.slice(range.clone()).pack_into(&mut bounce[..range.len()]);
             // SAFETY: as for `copy_from`.
-            unsafe { self.slice(range.clone()).unpack(&bounce[..range.len()]) };
+            unsafe {
+                source.slice(range.clone()).pack_into(&mut bounce[..range.len()]);
+                self.slice(range.clone()).unpack(&bounce[..range.len()]);
+            }
         }
     }
 

@@ -14,15 +14,15 @@ use super::{
 /// Cheap to clone. Every range that it is given lies within it, or it panics.
 #[derive(Clone, Default)]
 pub struct WindowSegment {
-    /// Keeps the memory. It is never read as a slice if the window segment is writable.
+    /// Keeps the memory. It is never read as a slice if the segment is writable.
     memory: Span,
     is_writable: bool,
-    /// The size of a writable window segment's elements.
+    /// The size of a writable segment's elements.
     element: usize,
 }
 
 impl WindowSegment {
-    /// Over contiguous bytes, which everyone touches through a window segment from now on.
+    /// Over contiguous bytes, which everyone touches through a segment from now on.
     pub fn writable(region: Region, element: usize) -> Self {
         assert!(region.is_contiguous());
         Self { memory: region.into(), is_writable: true, element }
@@ -71,11 +71,11 @@ impl WindowSegment {
         if self.is_writable { span.concurrent(self.touch(None)) } else { span }
     }
 
-    /// What is unpacked to the region is stored in `range`, or combined into it. The window segment is writable.
+    /// What is unpacked to the region is stored in `range`, or combined into it. The segment is writable.
     pub fn destination(&self, range: Range<usize>, combiner: Option<Combiner>) -> Region {
         assert!(self.is_writable);
-        // SAFETY: the memory came from a region, and is touched only through window segments.
-        unsafe { Region::concurrent(self.memory.slice(range), self.touch(combiner)) }
+        // SAFETY: the memory came from a region, and is touched only through segments.
+        unsafe { self.memory.slice(range).into_concurrent_region(self.touch(combiner)) }
     }
 
     /// As copying from [`Self::source`], with no allocation.
@@ -83,7 +83,7 @@ impl WindowSegment {
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let range = offset..offset + into.len();
         if self.is_writable {
-            // SAFETY: the bytes are kept, and touched only through window segments.
+            // SAFETY: the bytes are kept, and touched only through segments.
             unsafe { concurrent::read(self.start_of(range), into, self.element) };
         } else {
             self.memory.view().slice(range).pack_into(into);
@@ -100,7 +100,7 @@ impl WindowSegment {
         fence(Ordering::Acquire);
     }
 
-    /// The window segment is writable.
+    /// The segment is writable.
     #[inline(always)]
     fn start_of(&self, range: Range<usize>) -> NonNull<u8> {
         assert!(range.start <= range.end && range.end <= self.len());
@@ -119,7 +119,7 @@ impl WindowSegment {
         fence(Ordering::SeqCst);
     }
 
-    /// `None` unless the window segment is writable, and has an element there that is an aligned word.
+    /// `None` unless the segment is writable, and has an element there that is an aligned word.
     #[inline]
     pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
         let end = offset

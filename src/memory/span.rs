@@ -10,22 +10,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{Layout, Region, View, concurrent::Touch, place::Place};
+use super::{
+    Layout, Region, View,
+    concurrent::Touch,
+    lease::{Lease, Leases, all_released, all_released_after_refresh},
+    place::{Place, accessors},
+    pool::keep_for_borrowers,
+};
 use crate::{Result, sync::lock};
-
-/// A peer's right to read memory of the arena in place.
-pub trait Lease: Send + Sync {
-    /// True once the peer has let go or is dead, and from then on.
-    fn is_released(&self) -> bool;
-}
-
-pub(super) type Leases = Vec<Box<dyn Lease>>;
-
-/// Forgets the leases that have ended, and says whether that was all of them.
-pub(super) fn all_released(leases: &mut Leases) -> bool {
-    leases.retain(|lease| !lease.is_released());
-    leases.is_empty()
-}
 
 /// A view of immutable bytes, cheap to clone and slice.
 #[derive(Clone)]
@@ -33,11 +25,6 @@ pub struct Span {
     place: Place,
     owner: Option<Arc<Owner>>,
 }
-
-// SAFETY: it acts as an `Arc<[u8]>`, and every owner is `Send` and `Sync`.
-unsafe impl Send for Span {}
-// SAFETY: as above.
-unsafe impl Sync for Span {}
 
 enum Owner {
     Frozen(Frozen),
@@ -54,9 +41,9 @@ impl Drop for Frozen {
     fn drop(&mut self) {
         if let Ok(leases) = self.leases.get_mut()
             && !all_released(leases)
-            && let Some(pool) = self.region.block().map(|block| block.pool())
+            && let Some(holder) = mem::take(&mut self.region).into_holder()
         {
-            pool.keep_for_borrowers(mem::take(&mut self.region), mem::take(leases));
+            keep_for_borrowers(holder, mem::take(leases));
         }
     }
 }
@@ -96,46 +83,19 @@ impl Span {
         Self { place: self.place.concurrent(touch), ..self }
     }
 
-    #[inline]
-    pub(super) fn place(&self) -> &Place {
-        &self.place
+    /// # Safety
+    /// The bytes are contiguous, may be written, and are touched only as concurrent ones.
+    pub(super) unsafe fn into_concurrent_region(self, touch: Touch) -> Region {
+        // SAFETY: as the caller says, and the owner keeps the bytes.
+        unsafe { Region::concurrent(&self.place, touch, self.owner.map(|owner| owner as _)) }
     }
 
-    #[inline]
-    pub fn view(&self) -> View<'_> {
-        // SAFETY: the span keeps the bytes, which nobody writes unless they are concurrent.
-        unsafe { View::new(self.place.clone()) }
-    }
-
-    #[inline]
-    pub fn is_contiguous(&self) -> bool {
-        self.place.is_contiguous()
-    }
-
-    /// The mean length of the runs that it lies in, or zero if it is a window's.
-    pub fn run_len(&self) -> usize {
-        self.place.run_len()
-    }
+    accessors!();
 
     /// The same bytes in one piece, copied if they are scattered.
     #[must_use]
     pub fn packed(self) -> Self {
         if self.is_contiguous() { self } else { Region::packed(&self.view(), align_of::<u128>()).into() }
-    }
-
-    // None of these three makes a reference to the bytes, which a neighbour may be writing.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.place.len()
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    pub fn address(&self) -> usize {
-        self.place.bytes().as_ptr().expose_provenance()
     }
 
     fn lendable(&self) -> Option<&Frozen> {
@@ -154,7 +114,7 @@ impl Span {
     pub fn offer_in_place(&self) -> Access {
         match self.lendable() {
             None => Access::Copy,
-            // Lines that the borrower writes come back to this core when they are read, so they need not cool.
+            // Lines that the borrower writes come back to this core when they are read, so they need no reuse delay.
             Some(frozen) if frozen.is_surrendered => Access::Write,
             Some(frozen) => {
                 frozen.region.block().inspect(|block| block.note_offer());
@@ -173,14 +133,14 @@ impl Span {
         leases.push(lease);
     }
 
-    /// Makes the bytes writable, or hands the span back if another span or a peer can see them.
+    /// Makes the bytes writable, or hands the span back if another span or a peer can see them. It refreshes leases.
     pub fn thaw(mut self) -> Result<Region, Self> {
         let (address, len) = (self.is_contiguous().then(|| self.address()), self.len());
         let Some(Owner::Frozen(frozen)) = self.owner.as_mut().and_then(Arc::get_mut) else { return Err(self) };
         // Scattered bytes thaw only as the very region that they were.
         let is_plain = frozen.region.is_contiguous();
         let suits = if address.is_some() { is_plain } else { !is_plain && frozen.region.len() == len };
-        if !suits || !all_released(&mut lock(&frozen.leases)) {
+        if !suits || !all_released_after_refresh(&mut lock(&frozen.leases)) {
             return Err(self);
         }
         let mut region = mem::take(&mut frozen.region);

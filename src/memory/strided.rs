@@ -1,6 +1,9 @@
 //! A buffer with a layout, as a payload and as a target.
 
-use super::{Layout, Payload, Region, Span, Target, View, payload, target};
+use super::{
+    Element, Layout, Payload, Region, Span, Target, View, layout::invalid, payload::SealedPayload, place::Place,
+    target::SealedTarget,
+};
 use crate::Result;
 
 /// The elements of a buffer that a [`Layout`] chooses. From [`Layout::over`].
@@ -10,6 +13,30 @@ use crate::Result;
 pub struct Strided<B> {
     pub(super) layout: Layout,
     pub(super) buffer: B,
+}
+
+impl Layout {
+    /// The chosen elements of `buffer`, to be sent or filled. Sending one over a borrow copies only those.
+    pub fn over<B>(&self, buffer: B) -> Strided<B> {
+        Strided { layout: self.clone(), buffer }
+    }
+
+    /// Writes `packed` to this layout's places in `buffer`, here and now.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless `packed` has one element for each place.
+    pub fn unpack<T: Element>(&self, packed: &[T], buffer: &mut [T]) -> Result<()> {
+        if packed.len() != self.len() || size_of::<T>() == 0 {
+            let (given, size, places) = (packed.len(), size_of::<T>(), self.len());
+            return Err(invalid(format!("cannot unpack {given} elements of {size} bytes to a layout of {places}")));
+        }
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(buffer);
+        self.check_target(size_of::<T>(), bytes.len())?;
+        let place = Place::new(bytes.into()).select(self, size_of::<T>())?;
+        // SAFETY: the place lies in `buffer`, which is borrowed exclusively.
+        unsafe { place.unpack(bytemuck::cast_slice(packed)) };
+        Ok(())
+    }
 }
 
 impl<B> Strided<B> {
@@ -23,7 +50,7 @@ impl<P: Payload> Payload for Strided<P> {
     type Item = P::Item;
 }
 
-impl<P: Payload> payload::sealed::Payload for Strided<P> {
+impl<P: Payload> SealedPayload for Strided<P> {
     fn view(payload: &Self) -> Result<View<'_>> {
         P::view(&payload.buffer)?.select(&payload.layout, size_of::<P::Item>())
     }
@@ -40,7 +67,7 @@ impl<B: Target> Target for Strided<B> {
     type Item = B::Item;
 }
 
-impl<B: Target> target::sealed::Target for Strided<B> {
+impl<B: Target> SealedTarget for Strided<B> {
     fn into_region(Self { layout, buffer }: Self) -> (Region, Result<()>) {
         let (whole, inner) = B::into_region(buffer);
         let (region, outer) = whole.select(layout, size_of::<B::Item>());

@@ -3,32 +3,38 @@
 use bytes::BytesMut;
 
 use super::{Buffer, Element, Region};
-use crate::Result;
+use crate::{Error, Result};
 
 /// What can be filled in place: vectors, boxed slices, arrays, numbers, [`BytesMut`] and [`Buffer`], and any of
 /// these under a [`Layout`](crate::Layout). Sealed.
 ///
 /// Its length is the room that it offers, and never changes. The operation owns it, and hands it back; after a failure,
-/// see [`Error::take_buffer`](crate::Error::take_buffer).
+/// see [`Error::take_buffer`].
 #[expect(private_bounds, reason = "it is sealed")]
-pub trait Target: sealed::Target + Send + 'static {
+pub trait Target: SealedTarget + Send + 'static {
     /// The type of its elements.
     type Item: Element;
 }
 
-pub(super) mod sealed {
-    use crate::{Result, memory::Region};
+impl Error {
+    /// The failed operation's [`Target`], once, unless a peer may still write to it.
+    ///
+    /// Elements that the operation was to write are unspecified; the rest are as they were.
+    /// Asking for the wrong type gives `None` and leaves the buffer in the error.
+    pub fn take_buffer<B: Target>(&self) -> Option<B> {
+        self.take_returned()
+    }
+}
 
-    pub(crate) trait Target {
-        /// Even with an error, the region holds the target.
-        fn into_region(target: Self) -> (Region, Result<()>);
-        /// Undoes `into_region`.
-        fn from_region(region: Region) -> Self;
+pub(crate) trait SealedTarget {
+    /// Even with an error, the region holds the target.
+    fn into_region(target: Self) -> (Region, Result<()>);
+    /// Undoes `into_region`.
+    fn from_region(region: Region) -> Self;
 
-        /// Its bytes, for an operation that ends within its call. `None` if they may be scattered.
-        fn bytes(_target: &mut Self) -> Option<&mut [u8]> {
-            None
-        }
+    /// Its bytes, for an operation that ends within its call. `None` if they may be scattered.
+    fn bytes(_target: &mut Self) -> Option<&mut [u8]> {
+        None
     }
 }
 
@@ -40,7 +46,7 @@ fn convert<A, B>(value: A, conversion: impl FnOnce(A) -> B) -> B {
 
 macro_rules! targets {
     ($([$($generics:tt)*] $type:ty => $item:ty, $elements:expr, $into:expr, $from:expr;)*) => { $(
-        impl<$($generics)*> sealed::Target for $type {
+        impl<$($generics)*> SealedTarget for $type {
             #[inline(always)]
             fn bytes(target: &mut Self) -> Option<&mut [u8]> {
                 bytemuck::try_cast_slice_mut::<$item, u8>($elements(target)).ok()

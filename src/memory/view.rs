@@ -32,6 +32,7 @@ impl<'a> View<'a> {
         self.place.len()
     }
 
+    #[inline]
     pub(super) fn place(&self) -> &Place {
         &self.place
     }

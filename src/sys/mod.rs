@@ -1,5 +1,7 @@
 //! The system calls that differ between kernels: the poller, the clock, and facts about the host.
 
+pub mod clock;
+pub mod host;
 mod poller;
 
 pub use self::poller::{Poller, Timer};

@@ -2,14 +2,14 @@
 
 pub mod host_list;
 
-use std::{os::fd::RawFd, path::PathBuf};
+use std::os::fd::RawFd;
 
 use super::{
     address::Address,
-    rendezvous::Board,
-    variables::{NUMBER, Syntax, Variables},
+    environment::{NUMBER, Syntax, Variables},
+    rendezvous::Location,
 };
-use crate::{Error, ErrorKind, Rank, Result};
+use crate::{Error, Rank, Result};
 
 /// The ports that follow from a launcher's numbers. They lie below torchrun's own (29400 and 29500), Kubernetes' node
 /// ports and those that the kernel hands out.
@@ -33,14 +33,7 @@ const FIRST_HOST: Syntax<String> = Syntax {
     expected: "a list of hosts, such as `n[001,007-015],gpu2`",
 };
 
-/// Where a launcher's ranks meet, unless the user says otherwise.
-#[derive(Clone, Debug)]
-pub enum Site {
-    At(Address),
-    Posted(Board),
-}
-
-/// One launcher's word on this process. Its faults count only if that word is needed.
+/// What one launcher says of this process. A fault in a field counts only if that field is needed.
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub launcher: &'static str,
@@ -48,7 +41,8 @@ pub struct Launch {
     /// `None` if the launcher has no variable for it.
     pub size: Option<Result<usize>>,
     pub is_on_one_host: bool,
-    pub site: Result<Site>,
+    /// Where its ranks meet, unless the user says otherwise.
+    pub location: Result<Location>,
 }
 
 struct Source {
@@ -57,7 +51,7 @@ struct Source {
     size: Option<&'static str>,
     /// The variable that counts the ranks on this host.
     ranks_here: Option<&'static str>,
-    site: fn(&Reading) -> Result<Site>,
+    location: fn(&Reading) -> Result<Location>,
 }
 
 /// Inner launchers first, since they inherit the variables of outer ones.
@@ -67,30 +61,30 @@ const SOURCES: &[Source] = &[
         rank: "RANK",
         size: Some("WORLD_SIZE"),
         ranks_here: Some("LOCAL_WORLD_SIZE"),
-        site: torchrun,
+        location: torchrun,
     },
     Source {
         launcher: "Open MPI",
         rank: "OMPI_COMM_WORLD_RANK",
         size: Some("OMPI_COMM_WORLD_SIZE"),
         ranks_here: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
-        site: open_mpi,
+        location: open_mpi,
     },
     Source {
         launcher: "PMI",
         rank: "PMI_RANK",
         size: Some("PMI_SIZE"),
         ranks_here: Some("MPI_LOCALNRANKS"),
-        site: pmi,
+        location: pmi,
     },
-    Source { launcher: SLURM, rank: "SLURM_PROCID", size: Some(SLURM_SIZE), ranks_here: None, site: slurm },
-    Source { launcher: "Indexed Job", rank: "JOB_COMPLETION_INDEX", size: None, ranks_here: None, site: headless },
+    Source { launcher: SLURM, rank: "SLURM_PROCID", size: Some(SLURM_SIZE), ranks_here: None, location: slurm },
+    Source { launcher: "Indexed Job", rank: "JOB_COMPLETION_INDEX", size: None, ranks_here: None, location: headless },
     Source {
         launcher: "LeaderWorkerSet",
         rank: "LWS_WORKER_INDEX",
         size: Some("LWS_GROUP_SIZE"),
         ranks_here: None,
-        site: leader,
+        location: leader,
     },
 ];
 const SLURM: &str = "Slurm";
@@ -145,7 +139,7 @@ impl Source {
             rank: half(self.rank, self.size.unwrap_or_default()),
             size: self.size.map(|size| half(size, self.rank)),
             is_on_one_host,
-            site: (self.site)(&Reading { launcher: self.launcher, variables, is_on_one_host }),
+            location: (self.location)(&Reading { launcher: self.launcher, variables, is_on_one_host }),
         }
     }
 
@@ -154,7 +148,7 @@ impl Source {
             SLURM_SIZE => "a batch script is one process, so start the program with `srun`".into(),
             _ => format!("set it too, or unset {present}"),
         };
-        config(format!("{present} is set, as by {}, but {missing} is not; {advice}", self.launcher))
+        Error::config(format!("{present} is set, as by {}, but {missing} is not; {advice}", self.launcher))
     }
 }
 
@@ -173,9 +167,9 @@ impl Reading<'_> {
         no_rendezvous(&format!("{} has not set {name}", self.launcher))
     }
 
-    fn at(&self, host: &str, port: u16) -> Site {
+    fn at(&self, host: &str, port: u16) -> Location {
         let elsewhere = Address::of_host(host, port).filter(|_| !self.is_on_one_host);
-        Site::At(elsewhere.unwrap_or(Address::Localhost { port }))
+        Location::Address(elsewhere.unwrap_or(Address::Localhost { port }))
     }
 }
 
@@ -184,36 +178,35 @@ fn port_for(number: usize) -> u16 {
 }
 
 /// Its own store holds `MASTER_PORT`, and the next port is often another torchrun's.
-fn torchrun(reading: &Reading) -> Result<Site> {
+fn torchrun(reading: &Reading) -> Result<Location> {
     Ok(reading.at(&reading.need("MASTER_ADDR", HOST)?, port_for(reading.need("MASTER_PORT", NUMBER)?)))
 }
 
 /// `mpiexec` keeps a private directory on each host, which several jobs may share.
-fn open_mpi(reading: &Reading) -> Result<Site> {
+fn open_mpi(reading: &Reading) -> Result<Location> {
     if !reading.is_on_one_host {
         return Err(no_rendezvous("Open MPI names no host to ranks on several hosts"));
     }
     let need = |name| reading.variables.path(name).ok_or_else(|| reading.lacks(name));
     let job = blake3::hash(need("PMIX_NAMESPACE")?.as_os_str().as_encoded_bytes());
-    let file: PathBuf = need("PMIX_SERVER_TMPDIR")?.join(format!("allhands-{}", &job.to_hex()[..16]));
-    Ok(Site::Posted(Board::File(file)))
+    Ok(Location::File(need("PMIX_SERVER_TMPDIR")?.join(format!("allhands-{}", &job.to_hex()[..16]))))
 }
 
-fn pmi(reading: &Reading) -> Result<Site> {
-    Ok(Site::Posted(Board::Pmi(reading.need("PMI_FD", DESCRIPTOR)?)))
+fn pmi(reading: &Reading) -> Result<Location> {
+    Ok(Location::Pmi(reading.need("PMI_FD", DESCRIPTOR)?))
 }
 
-fn slurm(reading: &Reading) -> Result<Site> {
+fn slurm(reading: &Reading) -> Result<Location> {
     let host = reading.need("SLURM_STEP_NODELIST", FIRST_HOST)?;
     let (job, step) = (reading.need("SLURM_JOB_ID", NUMBER)?, reading.need("SLURM_STEP_ID", NUMBER)?);
     Ok(reading.at(&host, port_for(job % PORTS * PORTS_BETWEEN_JOBS + step % PORTS)))
 }
 
-fn leader(reading: &Reading) -> Result<Site> {
+fn leader(reading: &Reading) -> Result<Location> {
     Ok(reading.at(&reading.need("LWS_LEADER_ADDRESS", HOST)?, PORT_IN_A_POD))
 }
 
-fn headless(_: &Reading) -> Result<Site> {
+fn headless(_: &Reading) -> Result<Location> {
     Err(no_service())
 }
 
@@ -225,7 +218,7 @@ fn stateful_set(variables: &Variables) -> Option<Launch> {
         rank: Ok(ordinal),
         size: None,
         is_on_one_host: false,
-        site: Err(no_service()),
+        location: Err(no_service()),
     })
 }
 
@@ -234,9 +227,5 @@ fn no_service() -> Error {
 }
 
 fn no_rendezvous(why: &str) -> Error {
-    config(format!("{why}; set ALLHANDS_RENDEZVOUS or ALLHANDS_RENDEZVOUS_DIR"))
-}
-
-fn config(message: String) -> Error {
-    Error::new(ErrorKind::Config, message)
+    Error::config(format!("{why}; set ALLHANDS_RENDEZVOUS or ALLHANDS_RENDEZVOUS_DIR"))
 }

@@ -1,31 +1,31 @@
 //! Answers the ranks that dial this one.
 
-use std::{io, mem, os::fd::OwnedFd, sync::Arc};
+use std::{io, mem, os::fd::OwnedFd};
 
 use futures::{
-    StreamExt,
+    FutureExt, StreamExt, TryStreamExt,
     stream::{self, FuturesUnordered},
 };
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::{io::AsyncReadExt, select};
 
-use super::{Links, Peer, Verdict, visit::VISITOR};
+use super::{Links, Peer, Verdict, query::QUERY_RANK};
 use crate::{
     Error, Rank,
     bootstrap::{
         clock::before,
-        door::{Caller, Door, Knock},
+        listener::{Caller, Incoming, Listener},
     },
     error::{explain, is_out_of_descriptors},
     progress::LinkEvents,
     protocol::Denial,
-    transport::{Transport, record::send_bytes},
+    transport::{InspectSocket, record::send_bytes},
     wire::Wire,
 };
 
 /// Follows a successful `admit` with `abandoned`, however accepting ends, unless the link opened.
 struct Admission<'a> {
-    board: &'a dyn LinkEvents,
+    events: &'a dyn LinkEvents,
     rank: Rank,
     peer: &'a Peer,
 }
@@ -33,7 +33,7 @@ struct Admission<'a> {
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
         if !self.peer.opened.initialized() {
-            self.board.abandoned(self.rank);
+            self.events.abandoned(self.rank);
         }
     }
 }
@@ -52,26 +52,25 @@ fn has_room_for_a_link() -> bool {
 impl Links<'_> {
     /// Accepts on every backend. Ends only if descriptors run out while this rank is joining.
     pub async fn accept_all(&self) -> Error {
-        let listeners = self.job.backends.iter().cloned().map(|backend| {
-            let accept_one = |backend: Arc<dyn Transport>| async {
-                Some((backend.accept().await.map(|connection| (backend.name(), connection)), backend))
-            };
-            stream::unfold(backend, accept_one).boxed()
-        });
-        let mut door =
-            Door::new(stream::select_all(listeners.chain(self.open_inspect_socket())).boxed(), self.identity.clone());
+        let backends = stream::select_all(self.job.backends.iter().map(|backend| {
+            let named = |connection| (backend.name(), connection);
+            stream::unfold((), move |()| backend.accept().map(move |accepted| Some((accepted.map(named), ()))))
+        }));
+        let inspectors = stream::iter(self.open_inspect_socket()).flat_map(InspectSocket::arrivals);
+        let arrivals = stream::select(backends, inspectors.map_ok(|connection| ("inspect socket", connection)));
+        let mut listener = Listener::new(arrivals, self.identity.clone());
         let mut accepts = FuturesUnordered::new();
         let (mut spare, mut warned) = (spare_descriptor().ok(), false);
         loop {
             let fault = select! {
-                knock = door.next() => match knock {
-                    Knock::Proved(caller) => {
+                incoming = listener.next() => match incoming {
+                    Incoming::Authenticated(caller) => {
                         accepts.push(self.answer(caller));
                         warned = false;
                         continue;
                     }
-                    Knock::Mismatched(mismatch) => io::Error::other(mismatch),
-                    Knock::Exhausted(error) => {
+                    Incoming::Mismatched(mismatch) => io::Error::other(mismatch),
+                    Incoming::Exhausted(error) => {
                         // It lets one caller in to be told so, who would otherwise take this rank for silent.
                         spare = None;
                         error
@@ -85,34 +84,34 @@ impl Links<'_> {
             };
             if !is_out_of_descriptors(&fault) {
                 if tracing::enabled!(tracing::Level::DEBUG) {
-                    self.herald.log(move || tracing::debug!(%fault, "a caller got no link"));
+                    self.log_thread.log(move || tracing::debug!(%fault, "a caller got no link"));
                 }
             } else if self.join_deadline.get().is_some() {
                 return Error::io("accept a link", &fault);
             } else if !mem::replace(&mut warned, true) {
                 // No operation waits on this rank's side, so there is none to fail.
                 let why = explain(&fault);
-                self.herald.log(move || tracing::error!("cannot accept a link: {why}"));
+                self.log_thread.log(move || tracing::error!("cannot accept a link: {why}"));
             }
         }
     }
 
     async fn answer(&self, caller: Caller) -> io::Result<()> {
-        if caller.hello.rank == VISITOR {
-            return self.receive_visitor(caller.connection).await;
+        if caller.hello.rank == QUERY_RANK {
+            return self.answer_query(caller.connection).await;
         }
         before(self.expiry(), self.accept(caller)).await.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
     }
 
     async fn accept(&self, Caller { hello, backend, mut connection }: Caller) -> io::Result<()> {
         let peer = self.recognise(&hello).map_err(io::Error::other)?;
-        let _turn = peer.turn.lock().await;
+        let _setup = peer.setup.lock().await;
         let verdict = if peer.opened.initialized() {
             Verdict::Crossed
         } else if self.join_deadline.get().is_none() && !has_room_for_a_link() {
             Verdict::Exhausted
         } else {
-            match self.board.admit(hello.rank) {
+            match self.events.admit(hello.rank) {
                 Ok(()) => Verdict::Welcome,
                 Err(Denial::Leaving) => Verdict::Left,
                 Err(Denial::Departed) => Verdict::CutOff,
@@ -122,8 +121,9 @@ impl Links<'_> {
         if verdict != Verdict::Welcome {
             return send_bytes(&mut connection, &verdict.to_bytes()).await;
         }
-        let _admission = Admission { board: self.board, rank: hello.rank, peer };
+        let _admission = Admission { events: self.events, rank: hello.rank, peer };
         send_bytes(&mut connection, &verdict.to_bytes()).await?;
+        // The dialler confirms, so that a dial which it has given up never becomes a link.
         connection.read_u8().await?;
         self.open(peer, &hello, backend, connection.into_link(hello.rank).await?);
         Ok(())

@@ -14,7 +14,7 @@ use super::{Links, Peer, Verdict, overlay};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::clock::{Backoff, before},
-    progress::ConnectorCommand,
+    progress::ConnectorCommand::{self, Dial, Probe, Survey},
     protocol::Unreachable,
     transport::{
         Connection, Transport,
@@ -27,7 +27,7 @@ use crate::{
 /// How long a notice that a rank has left is given to cross the overlay: a dozen hops, each waking a thread.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
 
-pub(super) enum Miss {
+pub(super) enum DialError {
     /// The rank is not where this backend leads. Another may find it.
     NotThere(String),
     /// Likewise, but it may be there.
@@ -35,7 +35,7 @@ pub(super) enum Miss {
     Final(Unreachable),
 }
 
-impl From<io::Error> for Miss {
+impl From<io::Error> for DialError {
     fn from(error: io::Error) -> Self {
         match error.raw_os_error() {
             // This rank's own shortages must not be blamed on the other.
@@ -71,7 +71,7 @@ impl Drop for Request<'_> {
     fn drop(&mut self) {
         if !self.links.peer(self.rank).is_some_and(|peer| peer.opened.initialized()) {
             let stopped = || Unreachable::Local(Error::new(ErrorKind::Closed, "this rank opens no more links"));
-            self.links.board.unreachable(self.rank, self.failure.take().unwrap_or_else(stopped));
+            self.links.events.unreachable(self.rank, self.failure.take().unwrap_or_else(stopped));
         }
     }
 }
@@ -84,14 +84,14 @@ impl Links<'_> {
         loop {
             select! {
                 request = requests.recv() => match request {
-                    Some(ConnectorCommand::Dial(rank)) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
-                    Some(ConnectorCommand::Probe(rank)) => probes.push(self.probe(rank)),
-                    Some(ConnectorCommand::Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
+                    Some(Dial(rank)) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
+                    Some(Probe(rank)) => probes.push(self.probe(rank)),
+                    Some(Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
                     None => return,
                 },
                 Some(()) = dials.next() => {}
                 Some(()) = probes.next() => {}
-                Some((op, survey)) = surveys.next() => self.board.surveyed(op, survey),
+                Some((op, survey)) = surveys.next() => self.events.surveyed(op, survey),
             }
         }
     }
@@ -100,7 +100,7 @@ impl Links<'_> {
     pub fn decline(&self, mut requests: UnboundedReceiver<ConnectorCommand>) {
         requests.close();
         while let Ok(request) = requests.try_recv() {
-            if let ConnectorCommand::Dial(rank) = request {
+            if let Dial(rank) = request {
                 drop(Request { links: self, rank, failure: None });
             }
         }
@@ -133,21 +133,22 @@ impl Links<'_> {
     /// Succeeds once `rank` is opened, by this dial or by one of its own.
     async fn dial(&self, rank: Rank) -> Result<(), Unreachable> {
         let Some(peer) = self.peer(rank) else {
-            let message = format!("rank {} has no peer {rank} to link to", self.identity.hello.rank);
+            let message = format!("rank {} has no peer {rank} to link to", self.settings.rank);
             return Err(Unreachable::Local(Error::new(ErrorKind::InvalidArgument, message)));
         };
         let dialling = async {
             let outcome = before(self.expiry(), self.try_backends(rank, peer)).await;
-            let failure = match outcome.unwrap_or_else(|| Err(Miss::NoAnswer("it did not answer in time".into()))) {
+            let failure = match outcome.unwrap_or_else(|| Err(DialError::NoAnswer("it did not answer in time".into())))
+            {
                 Ok(()) => return Ok(()),
                 // It may have left because collectives have ended, and the notice of that names the true cause.
-                Err(Miss::Final(Unreachable::Left)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Left).await,
-                Err(Miss::Final(failure)) => failure,
-                Err(Miss::NotThere(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Gone(why)).await,
-                Err(Miss::NoAnswer(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Silent(why)).await,
+                Err(DialError::Final(Unreachable::Left)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Left).await,
+                Err(DialError::Final(failure)) => failure,
+                Err(DialError::NotThere(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Gone(why)).await,
+                Err(DialError::NoAnswer(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Silent(why)).await,
             };
             // Its own dial may be half-way to a link.
-            let _turn = peer.turn.lock().await;
+            let _setup = peer.setup.lock().await;
             if peer.opened.initialized() { Ok(()) } else { Err(failure) }
         };
         select! {
@@ -157,21 +158,21 @@ impl Links<'_> {
         }
     }
 
-    async fn try_backends(&self, rank: Rank, peer: &Peer) -> Result<(), Miss> {
-        let is_lower = self.identity.hello.rank < rank;
-        let _whole_dial = if is_lower { Some(peer.turn.lock().await) } else { None };
+    async fn try_backends(&self, rank: Rank, peer: &Peer) -> Result<(), DialError> {
+        let is_lower = self.settings.rank < rank;
+        let _whole_dial = if is_lower { Some(peer.setup.lock().await) } else { None };
         let attempt = async |backend: &dyn Transport, address: &[u8]| {
             let (hello, mut connection) = self.get_welcome(backend, address, rank).await?;
-            let _from_welcome = if is_lower { None } else { Some(peer.turn.lock().await) };
+            let _from_welcome = if is_lower { None } else { Some(peer.setup.lock().await) };
             if !peer.opened.initialized() {
                 let link = async {
                     send_bytes(&mut connection, &[0]).await?;
                     connection.into_link(rank).await
                 };
-                let link = link.await.map_err(|error| match Miss::from(error) {
+                let link = link.await.map_err(|error| match DialError::from(error) {
                     // It was there a moment ago, and may have hung up for a shortage of its own.
-                    Miss::NotThere(why) => Miss::NoAnswer(why),
-                    miss => miss,
+                    DialError::NotThere(why) => DialError::NoAnswer(why),
+                    error => error,
                 })?;
                 self.open(peer, &hello, backend.name(), link);
             }
@@ -184,21 +185,21 @@ impl Links<'_> {
     pub(super) async fn by_any_backend<T>(
         &self,
         rank: Rank,
-        attempt: impl AsyncFn(&dyn Transport, &[u8]) -> Result<T, Miss>,
-    ) -> Result<T, Miss> {
+        attempt: impl AsyncFn(&dyn Transport, &[u8]) -> Result<T, DialError>,
+    ) -> Result<T, DialError> {
         let (mut faults, mut may_be_there) = (Vec::new(), false);
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
             match attempt(&**backend, address).await {
-                Err(Miss::NotThere(why)) => faults.push(format!("{}: {why}", backend.name())),
-                Err(Miss::NoAnswer(why)) => {
+                Err(DialError::NotThere(why)) => faults.push(format!("{}: {why}", backend.name())),
+                Err(DialError::NoAnswer(why)) => {
                     faults.push(format!("{}: {why}", backend.name()));
                     may_be_there = true;
                 }
                 outcome => return outcome,
             }
         }
-        Err(if may_be_there { Miss::NoAnswer } else { Miss::NotThere }(faults.join(", ")))
+        Err(if may_be_there { DialError::NoAnswer } else { DialError::NotThere }(faults.join(", ")))
     }
 
     async fn get_welcome(
@@ -206,7 +207,7 @@ impl Links<'_> {
         backend: &dyn Transport,
         address: &[u8],
         rank: Rank,
-    ) -> Result<(Hello, Box<dyn Connection>), Miss> {
+    ) -> Result<(Hello, Box<dyn Connection>), DialError> {
         let (hello, mut connection) = self.shake_hands(&self.identity, backend, address, rank).await?;
         let failure = match Verdict::from_bytes(&[connection.read_u8().await?]).map_err(io::Error::other)? {
             Verdict::Welcome => return Ok((hello, connection)),
@@ -220,32 +221,32 @@ impl Links<'_> {
             }
             Verdict::Expelled => Unreachable::Gone("it has been cut off from the job".into()),
         };
-        Err(Miss::Final(failure))
+        Err(DialError::Final(failure))
     }
 
-    fn check_is(&self, rank: Rank, hello: &Hello) -> Result<(), Miss> {
-        self.recognise(hello).map_err(|why| Miss::NotThere(format!("another process answers: {why}")))?;
+    fn check_is(&self, rank: Rank, hello: &Hello) -> Result<(), DialError> {
+        self.recognise(hello).map_err(|why| DialError::NotThere(format!("another process answers: {why}")))?;
         if hello.rank != rank {
-            return Err(Miss::NotThere(format!("rank {} answers in place of rank {rank}", hello.rank)));
+            return Err(DialError::NotThere(format!("rank {} answers in place of rank {rank}", hello.rank)));
         }
         Ok(())
     }
 
-    /// Calls again if the far end hangs up, as a crowded door does. If that is because it died, the next call fails.
+    /// Calls again if the far end hangs up, as a full listener does. If that is because it died, the next call fails.
     pub(super) async fn shake_hands(
         &self,
         identity: &Identity,
         backend: &dyn Transport,
         address: &[u8],
         rank: Rank,
-    ) -> Result<(Hello, Box<dyn Connection>), Miss> {
+    ) -> Result<(Hello, Box<dyn Connection>), DialError> {
         let mut backoff = Backoff::new();
         loop {
             match backend.dial(address).await {
                 Ok(mut connection) => match identity.dial(&mut *connection).await {
                     Ok(hello) => return self.check_is(rank, &hello).map(|()| (hello, connection)),
                     Err(HandshakeError::Io(_)) => {}
-                    Err(mismatch) => return Err(Miss::NotThere(format!("another process answers: {mismatch}"))),
+                    Err(mismatch) => return Err(DialError::NotThere(format!("another process answers: {mismatch}"))),
                 },
                 // A Unix socket's backlog is full.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}

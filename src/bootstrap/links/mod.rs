@@ -3,13 +3,13 @@
 //! After the handshake the acceptor sends a [`Verdict`]. The dialler confirms a welcome with one byte, so that a dial
 //! which was given up never becomes a link.
 //!
-//! A connection becomes a link only while each end holds its [`Peer::turn`] for the other. The lower rank of a pair
-//! holds its turn from the start of its dial, and the higher only from the welcome. So when dials cross, the lower
+//! A connection becomes a link only while each end holds its [`Peer::setup`] lock for the other. The lower rank of a
+//! pair holds it from the start of its dial, and the higher only from the welcome. So when dials cross, the lower
 //! rank's goes through, while the higher rank's waits for its verdict and finds the pair linked.
 
 mod accept;
 mod dial;
-pub mod visit;
+pub mod query;
 
 use std::{cell::Cell, convert::Infallible, time::Duration};
 
@@ -18,7 +18,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{clock::sleep_awake, herald::Herald, rendezvous::Job, settings::Settings};
+use super::{clock::sleep_awake, log_thread::LogThread, rendezvous::Job, settings::Settings};
 use crate::{
     Rank,
     progress::{LinkEvents, NewLink},
@@ -27,7 +27,7 @@ use crate::{
         Link, MIN_MSG_SIZE,
         handshake::{Hello, Identity, JobId},
     },
-    wire::{Compression, wire_enum},
+    wire::wire_enum,
 };
 
 wire_enum! {
@@ -49,45 +49,41 @@ wire_enum! {
 
 #[derive(Default)]
 struct Peer {
-    turn: Mutex<()>,
+    setup: Mutex<()>,
     opened: SetOnce<()>,
 }
 
 /// One rank's dials and accepts. They all run on its connector thread.
 pub struct Links<'a> {
+    settings: &'a Settings,
     job: &'a Job,
-    board: &'a dyn LinkEvents,
+    events: &'a dyn LinkEvents,
     identity: Identity,
     peers: Vec<Peer>,
-    peer_timeout: Duration,
-    compression: Compression,
-    inspected_as: Option<u16>,
-    herald: Herald,
+    log_thread: LogThread,
     /// `None` once this rank has joined.
     join_deadline: Cell<Option<Instant>>,
 }
 
 impl<'a> Links<'a> {
-    pub fn new(settings: &Settings, job: &'a Job, board: &'a dyn LinkEvents, join_deadline: Instant) -> Self {
+    pub fn new(settings: &'a Settings, job: &'a Job, events: &'a dyn LinkEvents, join_deadline: Instant) -> Self {
         Self {
+            settings,
             job,
-            board,
+            events,
             identity: settings.identity(job.id),
             peers: job.table.iter().map(|_| Peer::default()).collect(),
-            peer_timeout: settings.peer_timeout,
-            compression: settings.compression,
-            inspected_as: settings.inspected_as,
-            herald: Herald::new(),
+            log_thread: LogThread::new(),
             join_deadline: Cell::new(Some(join_deadline)),
         }
     }
 
     pub async fn keep_time(&self, tick: Duration) -> Infallible {
-        let rank = self.identity.hello.rank;
+        let rank = self.settings.rank;
         loop {
             sleep(tick).await;
-            for warning in self.board.tick() {
-                self.herald.log(move || tracing::warn!(rank, "{warning}"));
+            for warning in self.events.tick() {
+                self.log_thread.log(move || tracing::warn!(rank, "{warning}"));
             }
         }
     }
@@ -96,12 +92,12 @@ impl<'a> Links<'a> {
     async fn expiry(&self) {
         match self.join_deadline.get() {
             Some(deadline) => sleep_until(deadline).await,
-            None => sleep_awake(self.peer_timeout).await,
+            None => sleep_awake(self.settings.peer_timeout).await,
         }
     }
 
     fn peer(&self, rank: Rank) -> Option<&Peer> {
-        self.peers.get(rank).filter(|_| rank != self.identity.hello.rank)
+        self.peers.get(rank).filter(|_| rank != self.settings.rank)
     }
 
     /// The peer that `theirs` is from, or why it is no peer.
@@ -119,16 +115,16 @@ impl<'a> Links<'a> {
         }
     }
 
-    /// Hands a link to the executor. The caller holds the peer's turn.
+    /// Hands a link to the executor. The caller holds the peer's `setup` lock.
     fn open(&self, peer: &Peer, theirs: &Hello, backend: &'static str, link: Box<dyn Link>) {
         let max_msg_size = theirs.max_msg_size.min(self.identity.hello.max_msg_size);
-        let terms = Terms { max_msg_size, compression: self.compression, peer_policy: theirs.compression };
+        let terms = Terms { max_msg_size, compression: self.settings.compression, peer_policy: theirs.compression };
         if tracing::enabled!(tracing::Level::DEBUG) {
-            let (rank, peer) = (self.identity.hello.rank, theirs.rank);
-            self.herald.log(move || tracing::debug!(rank, peer, backend, "linked"));
+            let (rank, peer) = (self.settings.rank, theirs.rank);
+            self.log_thread.log(move || tracing::debug!(rank, peer, backend, "linked"));
         }
         let _ = peer.opened.set(());
-        self.board.opened(theirs.rank, NewLink { link, backend, terms });
+        self.events.opened(theirs.rank, NewLink { link, backend, terms });
     }
 }
 

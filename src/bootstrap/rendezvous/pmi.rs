@@ -7,10 +7,11 @@ use std::{io, os::fd::RawFd};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
+    time::{Instant, timeout_at},
 };
 
-use super::whereabouts::Whereabouts;
-use crate::transport::inherited_socket;
+use super::published::PublishedAddress;
+use crate::{Error, ErrorKind, Result, bootstrap::settings::Settings, transport::inherited_socket};
 
 const KEY: &str = "allhands-rendezvous";
 /// A value has at most 1,024 bytes, and a name 256.
@@ -18,7 +19,29 @@ const LONGEST_LINE: u64 = 4096;
 
 /// Every rank calls this, and rank 0 with its address. It ends the session, or the launcher would take the exit of
 /// this process for a crash.
-pub async fn share(descriptor: RawFd, ours: Option<&Whereabouts>) -> io::Result<Whereabouts> {
+pub async fn share(
+    settings: &Settings,
+    descriptor: RawFd,
+    ours: Option<&PublishedAddress>,
+    deadline: Instant,
+) -> Result<PublishedAddress> {
+    let (rank, waited) = (settings.rank, humantime::format_duration(settings.join_timeout));
+    let late = |_| {
+        let message = format!(
+            "rank {rank} waited {waited} for the others at the launcher's key-value service; \
+             check that every rank joins, or raise ALLHANDS_JOIN_TIMEOUT"
+        );
+        Error::new(ErrorKind::Timeout, message)
+    };
+    timeout_at(deadline, run_session(descriptor, ours)).await.map_err(late)?.map_err(|error| {
+        Error::config(format!(
+            "rank {rank} cannot use the key-value service on PMI_FD={descriptor}: {error}; it serves one join of the \
+             process that the launcher started, so for any other set ALLHANDS_RENDEZVOUS or ALLHANDS_RENDEZVOUS_DIR"
+        ))
+    })
+}
+
+async fn run_session(descriptor: RawFd, ours: Option<&PublishedAddress>) -> io::Result<PublishedAddress> {
     let mut service = Service(BufReader::new(inherited_socket(descriptor)?));
     service.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await?;
     let space = service.ask("get_my_kvsname", "my_kvsname").await?.need("kvsname")?.to_owned();
@@ -28,7 +51,7 @@ pub async fn share(descriptor: RawFd, ours: Option<&Whereabouts>) -> io::Result<
     service.ask("barrier_in", "barrier_out").await?;
     let found = service.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?;
     service.ask("finalize", "finalize_ack").await?;
-    Whereabouts::parse(found.need("value")?).ok_or_else(|| found.unexpected())
+    PublishedAddress::parse(found.need("value")?).ok_or_else(|| found.unexpected())
 }
 
 struct Service(BufReader<UnixStream>);

@@ -10,12 +10,11 @@ use tokio::{io::AsyncReadExt, join, time::Instant};
 use super::{recorder::stop_all, *};
 use crate::{
     bootstrap::{
-        card::{Card, Endpoint},
+        address_record::{AddressRecord, Endpoint},
         links::overlay,
-        rendezvous::{self, NO_JOB},
+        rendezvous::NO_JOB,
     },
     progress::EngineConfig,
-    transport::handshake::Identity,
     wire::{self, Compression, Wire},
 };
 
@@ -66,9 +65,9 @@ async fn rank_0_may_start_last_and_the_secret_may_be_waived() {
 #[tokio::test]
 async fn a_job_on_loopback_listens_on_loopback_alone() {
     let site = Site::new(2);
-    let ((_, host), (_, guest)) = join!(meet(site.builder(0)), meet(site.builder(1)));
-    assert_eq!((host.id, &host.table), (guest.id, &guest.table));
-    assert!((0..2).all(|rank| tcp_address(&host, rank).ip() == Ipv4Addr::LOCALHOST));
+    let ((_, server), (_, client)) = join!(meet(site.builder(0)), meet(site.builder(1)));
+    assert_eq!((server.id, &server.table), (client.id, &client.table));
+    assert!((0..2).all(|rank| tcp_address(&server, rank).ip() == Ipv4Addr::LOCALHOST));
 }
 
 #[tokio::test]
@@ -100,13 +99,13 @@ async fn a_rank_0_that_never_starts_is_named() {
 #[tokio::test]
 async fn another_size_secret_or_wire_version_is_refused_and_the_job_still_forms() {
     let site = Site::new(2);
-    let host = site.launch(0);
+    let server = site.launch(0);
     assert_error(&failure(launch(site.builder(2).size(3))).await, ErrorKind::Refused, &["size 3", "size 2"]);
     assert_error(&failure(launch(site.builder(1).secret("guess"))).await, ErrorKind::Refused, &["different secrets"]);
-    let newer = Identity { version: 900, ..site.builder(1).for_launched_rank().unwrap().0.identity(NO_JOB) };
+    let newer = Identity { version: 900, ..site.identity(1, NO_JOB) };
     let refusal = within(newer.dial(&mut site.call().await)).await.unwrap_err();
     assert!(refusal.to_string().contains(&format!("900 and {}", wire::VERSION)));
-    stop_all(joined([host, site.launch(1)]).await).await;
+    stop_all(joined([server, site.launch(1)]).await).await;
 }
 
 #[tokio::test]
@@ -120,25 +119,25 @@ async fn a_timeout_tells_of_the_rank_that_was_refused() {
 #[tokio::test]
 async fn the_second_claim_to_a_rank_is_refused() {
     let site = Site::new(3);
-    let host = site.launch(0);
-    let (Either::Left((refused, seated)) | Either::Right((refused, seated))) =
+    let server = site.launch(0);
+    let (Either::Left((refused, accepted)) | Either::Right((refused, accepted))) =
         within(select(site.launch(1), site.launch(1))).await;
     assert_error(&refused.unwrap().err().unwrap(), ErrorKind::Refused, &["two processes claim rank 1"]);
     assert_error(&failure(site.launch(0)).await, ErrorKind::Config, &["in use", "rank 0"]);
-    stop_all(joined([host, seated, site.launch(2)]).await).await;
+    stop_all(joined([server, accepted, site.launch(2)]).await).await;
 }
 
 #[tokio::test]
 async fn a_claimant_that_hung_up_is_replaced() {
     let site = Site::new(3);
-    let host = site.launch(0);
+    let server = site.launch(0);
     let mut stream = site.call().await;
-    let identity = site.builder(1).for_launched_rank().unwrap().0.identity(NO_JOB);
+    let identity = site.identity(1, NO_JOB);
     within(identity.dial(&mut stream)).await.unwrap();
-    let claim = [Card::default().to_bytes(), u64::MAX.to_bytes()].concat().to_bytes();
+    let claim = [AddressRecord::default().to_bytes(), u64::MAX.to_bytes()].concat().to_bytes();
     within(tokio::io::AsyncWriteExt::write_all(&mut stream, &claim)).await.unwrap();
     drop(stream);
-    stop_all(joined([host, site.launch(1), site.launch(2)]).await).await;
+    stop_all(joined([server, site.launch(1), site.launch(2)]).await).await;
 }
 
 #[tokio::test]
@@ -153,15 +152,15 @@ async fn ranks_with_no_backend_in_common_are_named_on_every_rank() {
 /// Takes all ranks through the rendezvous at once, each with an address of `padding` bytes.
 async fn assert_all_get_one_table(size: usize, padding: usize, adjust: fn(Builder) -> Builder) {
     let site = Site::new(size);
-    let card = |rank: Rank| {
+    let record = |rank: Rank| {
         let address = (rank..rank + padding).map(|byte| byte as u8).collect();
-        Card { endpoints: vec![Endpoint { backend: "tcp".into(), address }], ..Card::default() }
+        AddressRecord { endpoints: vec![Endpoint { backend: "tcp".into(), address }], ..AddressRecord::default() }
     };
-    let table: Vec<_> = (0..size).map(card).collect();
+    let table: Vec<_> = (0..size).map(record).collect();
     let meet = async |rank| {
-        let (settings, venue) = adjust(site.builder(rank)).for_launched_rank().unwrap();
-        let equip = |_| Ok((Vec::new(), card(rank)));
-        let job = rendezvous::meet(&settings, venue, Instant::now() + DEADLINE, &equip).await;
+        let (settings, rendezvous) = adjust(site.builder(rank)).for_launched_rank().unwrap();
+        let open = |_| Ok((Vec::new(), record(rank)));
+        let job = rendezvous.meet(&settings, Instant::now() + DEADLINE, &open).await;
         assert!(job.unwrap().table == table);
     };
     within(join_all((0..size).map(meet))).await;
@@ -192,9 +191,9 @@ async fn four_hundred_ranks_all_join() {
 async fn a_neighbour_that_dies_or_stalls_after_the_rendezvous_is_named() {
     for (stalls, kind) in [(false, ErrorKind::PeerFailed), (true, ErrorKind::Timeout)] {
         let site = Site::new(2);
-        let host = launch(site.builder(0).join_timeout(if stalls { BRIEF } else { DEADLINE }));
+        let server = launch(site.builder(0).join_timeout(if stalls { BRIEF } else { DEADLINE }));
         let _listeners = Some(meet(site.builder(1)).await).filter(|_| stalls);
-        let error = failure(host).await;
+        let error = failure(server).await;
         assert_error(&error, kind, &["cannot link to rank 1"]);
         assert_eq!(error.ranks(), [1]);
     }
@@ -229,9 +228,9 @@ async fn a_local_job_fails_with_its_root_cause_and_closes_the_other_ranks() {
 #[tokio::test]
 async fn giving_up_at_the_rendezvous_stops_the_connector() {
     let site = Site::new(2);
-    let host = launch(site.builder(0).join_timeout(Duration::MAX));
+    let server = launch(site.builder(0).join_timeout(Duration::MAX));
     let mut stream = site.call().await;
-    host.abort();
+    server.abort();
     assert!(within(stream.read_u8()).await.is_err());
     until(|| std::net::TcpStream::connect(site.address).is_err()).await;
 }
@@ -241,10 +240,10 @@ async fn giving_up_while_linking_closes_the_executor() {
     static STARTED: Mutex<Vec<Arc<Recorder>>> = Mutex::new(Vec::new());
     let start = |config| Recorder::start(config).inspect(|recorder| STARTED.lock().unwrap().push(recorder.clone()));
     let site = Site::new(2);
-    let host = tokio::spawn(site.builder(0).join_timeout(Duration::MAX).form(start));
+    let server = tokio::spawn(site.builder(0).join_timeout(Duration::MAX).form(start));
     let _stalled = meet(site.builder(1)).await;
     until(|| !STARTED.lock().unwrap().is_empty()).await;
-    host.abort();
+    server.abort();
     let started = std::mem::take(&mut *STARTED.lock().unwrap());
     assert_closed_once(started).await;
 }

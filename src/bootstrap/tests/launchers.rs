@@ -21,11 +21,11 @@ fn under(environments: &[&str]) -> Builder {
 
 fn placed(environments: &[&str]) -> String {
     let builder = under(environments);
-    let (settings, venue) = builder.for_launched_rank().unwrap();
-    format!("{}: {} of {} at {venue}", builder.source(), settings.rank, settings.size)
+    let (settings, rendezvous) = builder.for_launched_rank().unwrap();
+    format!("{}: {} of {} at {rendezvous}", builder.source(), settings.rank, settings.size)
 }
 
-fn venue(environments: &[&str]) -> String {
+fn rendezvous(environments: &[&str]) -> String {
     under(environments).for_launched_rank().unwrap().1.to_string()
 }
 
@@ -48,8 +48,8 @@ fn an_inner_launcher_comes_before_all_that_it_inherits_from() {
 #[test]
 fn our_rendezvous_overrides_every_launchers() {
     for launcher in [TORCHRUN, OPEN_MPI, HYDRA, SLURM, LEADER_WORKER_SET, "RANK=0 WORLD_SIZE=2 MASTER_PORT=none"] {
-        assert_eq!(venue(&[launcher, "ALLHANDS_RENDEZVOUS=ours:1 ALLHANDS_RENDEZVOUS_DIR=/shared"]), "ours:1");
-        assert_eq!(venue(&[launcher, "ALLHANDS_RENDEZVOUS_DIR=/shared"]), "/shared/allhands-rendezvous");
+        assert_eq!(rendezvous(&[launcher, "ALLHANDS_RENDEZVOUS=ours:1 ALLHANDS_RENDEZVOUS_DIR=/shared"]), "ours:1");
+        assert_eq!(rendezvous(&[launcher, "ALLHANDS_RENDEZVOUS_DIR=/shared"]), "/shared/allhands-rendezvous");
     }
 }
 
@@ -63,26 +63,27 @@ fn a_pod_has_its_index_or_its_ordinal_as_its_rank() {
 
 #[test]
 fn a_job_on_one_host_meets_on_loopback() {
-    assert_eq!(venue(&[TORCHRUN, "LOCAL_WORLD_SIZE=12"]), "localhost:22500");
-    assert_eq!(venue(&[SLURM, "SLURM_STEP_NUM_NODES=1"]), "localhost:20707");
+    assert_eq!(rendezvous(&[TORCHRUN, "LOCAL_WORLD_SIZE=12"]), "localhost:22500");
+    assert_eq!(rendezvous(&[SLURM, "SLURM_STEP_NUM_NODES=1"]), "localhost:20707");
     // A step of one node may run a torchrun that spans several.
-    assert_eq!(venue(&[SLURM, "SLURM_STEP_NUM_NODES=1", TORCHRUN]), "master:22500");
-    assert_eq!(venue(&[TORCHRUN, "MASTER_ADDR=fd00::1"]), "[fd00::1]:22500");
+    assert_eq!(rendezvous(&[SLURM, "SLURM_STEP_NUM_NODES=1", TORCHRUN]), "master:22500");
+    assert_eq!(rendezvous(&[TORCHRUN, "MASTER_ADDR=fd00::1"]), "[fd00::1]:22500");
 }
 
 #[test]
 fn jobs_and_steps_that_run_side_by_side_meet_apart() {
-    let mut venues = Vec::from_iter((0..40).flat_map(|job| {
-        (0..100).map(move |step| venue(&[SLURM, &format!("SLURM_JOB_ID={} SLURM_STEP_ID={step}", 67_043_300 + job)]))
+    let mut locations = Vec::from_iter((0..40).flat_map(|job| {
+        (0..100)
+            .map(move |step| rendezvous(&[SLURM, &format!("SLURM_JOB_ID={} SLURM_STEP_ID={step}", 67_043_300 + job)]))
     }));
-    venues.extend([venue(&[OPEN_MPI]), venue(&[OPEN_MPI, "PMIX_NAMESPACE=job@2"])]);
-    assert_eq!(std::collections::BTreeSet::from_iter(&venues).len(), venues.len());
+    locations.extend([rendezvous(&[OPEN_MPI]), rendezvous(&[OPEN_MPI, "PMIX_NAMESPACE=job@2"])]);
+    assert_eq!(std::collections::BTreeSet::from_iter(&locations).len(), locations.len());
 }
 
 #[test]
 fn the_port_of_torchruns_store_is_never_taken() {
     for port in [1, 20_000, 22_500, 28_999, 29_400, 29_500, 65_535] {
-        assert_ne!(venue(&[TORCHRUN, &format!("MASTER_PORT={port}")]), format!("master:{port}"));
+        assert_ne!(rendezvous(&[TORCHRUN, &format!("MASTER_PORT={port}")]), format!("master:{port}"));
     }
 }
 

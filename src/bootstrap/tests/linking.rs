@@ -2,13 +2,12 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use tokio::{io::AsyncReadExt, net::TcpListener, task::LocalSet, time::Instant};
+use tokio::{io::AsyncReadExt, net::TcpListener, time::Instant};
 
 use super::{recorder::stop_all, *};
 use crate::{
     bootstrap::links::Verdict,
     protocol::{Denial, Unreachable},
-    transport::handshake::JobId,
     wire::Wire,
 };
 
@@ -69,26 +68,23 @@ async fn a_link_takes_the_diallers_preference_and_the_lower_limit() {
     stop_all(ranks).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "local")]
 async fn pairs_that_share_no_memory_fall_back_to_tcp() {
-    let test = async {
-        let site = Site::new(4);
-        // As if even and odd ranks were in two network namespaces.
-        let start = |rank: Rank| {
-            let others = (0..4).filter(move |other| other % 2 != rank % 2);
-            launch_altered(site.builder(rank), |job| {
-                let nobody = format!("\0allhands-nobody-{:032x}", u128::from_le_bytes(job.id));
-                others.for_each(|other| redirect(job, other, "shm", &nobody));
-            })
-        };
-        let ranks = joined((0..4).map(start)).await;
-        for (far, backend) in [(1, "tcp"), (2, "shm"), (3, "tcp")] {
-            assert_eq!(ranks[0].link_to(far).await, backend);
-            ranks[0].send_frame_to(&ranks[far]).await;
-        }
-        stop_all(ranks).await;
+    let site = Site::new(4);
+    // As if even and odd ranks were in two network namespaces.
+    let start = |rank: Rank| {
+        let others = (0..4).filter(move |other| other % 2 != rank % 2);
+        launch_altered(site.builder(rank), |job| {
+            let nobody = format!("\0allhands-nobody-{:032x}", u128::from_le_bytes(job.id));
+            others.for_each(|other| redirect(job, other, "shm", &nobody));
+        })
     };
-    LocalSet::new().run_until(test).await;
+    let ranks = joined((0..4).map(start)).await;
+    for (far, backend) in [(1, "tcp"), (2, "shm"), (3, "tcp")] {
+        assert_eq!(ranks[0].link_to(far).await, backend);
+        ranks[0].send_frame_to(&ranks[far]).await;
+    }
+    stop_all(ranks).await;
 }
 
 #[tokio::test]
@@ -123,52 +119,43 @@ async fn a_rank_that_has_stopped_is_gone_after_a_wait_for_its_notice() {
     stop_all(ranks).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "local")]
 async fn a_dial_to_a_silent_rank_ends_with_the_peer_timeout_or_with_the_connector() {
-    let test = async {
-        let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let address = silent.local_addr().unwrap().to_string();
-        let ranks = altered_job(&Site::new(6), move |job| redirect(job, 3, "tcp", &address)).await;
-        ranks[0].dial(3);
-        assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Silent(why) if why.contains("in time")));
-        ranks[0].dial(3);
-        ranks[0].stop().await;
-        assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Local(_)));
-        stop_all(ranks).await;
-    };
-    LocalSet::new().run_until(test).await;
+    let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let address = silent.local_addr().unwrap().to_string();
+    let ranks = altered_job(&Site::new(6), move |job| redirect(job, 3, "tcp", &address)).await;
+    ranks[0].dial(3);
+    assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Silent(why) if why.contains("in time")));
+    ranks[0].dial(3);
+    ranks[0].stop().await;
+    assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Local(_)));
+    stop_all(ranks).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "local")]
 async fn another_rank_at_the_address_gets_no_link() {
-    let test = async {
-        let ranks = altered_job(&Site::new(6), |job| job.table[3] = job.table[2].clone()).await;
-        ranks[0].dial(3);
-        assert_gone(ranks[0].failure_to_reach(3).await, "rank 2 answers in place of rank 3");
-        stop_all(ranks).await;
-    };
-    LocalSet::new().run_until(test).await;
+    let ranks = altered_job(&Site::new(6), |job| job.table[3] = job.table[2].clone()).await;
+    ranks[0].dial(3);
+    assert_gone(ranks[0].failure_to_reach(3).await, "rank 2 answers in place of rank 3");
+    stop_all(ranks).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "local")]
 async fn an_earlier_run_is_not_admitted_and_a_dial_given_up_is_abandoned() {
-    let test = async {
-        let (site, seen) = (Site::new(6), Rc::new(Cell::new(None)));
-        let note = seen.clone();
-        let ranks = altered_job(&site, move |job| note.set(Some((job.id, tcp_address(job, 3))))).await;
-        let (id, address) = seen.get().unwrap();
-        let verdict_for = async |job: JobId| {
-            let mut stream = TcpStream::connect(address).await.unwrap();
-            site.builder(0).for_launched_rank().unwrap().0.identity(job).dial(&mut stream).await.unwrap();
-            stream.read_u8().await.ok().map(|byte| Verdict::from_bytes(&[byte]).unwrap())
-        };
-        assert_eq!(within(verdict_for([7; 16])).await, None);
-        assert_eq!(within(verdict_for(id)).await, Some(Verdict::Welcome));
-        until(|| ranks[3].record().abandoned == [0]).await;
-        ranks[0].dial(3);
-        ranks[3].link_to(0).await;
-        assert_eq!(within(verdict_for(id)).await, Some(Verdict::Crossed));
-        stop_all(ranks).await;
+    let (site, seen) = (Site::new(6), Rc::new(Cell::new(None)));
+    let note = seen.clone();
+    let ranks = altered_job(&site, move |job| note.set(Some((job.id, tcp_address(job, 3))))).await;
+    let (id, address) = seen.get().unwrap();
+    let verdict_for = async |job: JobId| {
+        let mut stream = TcpStream::connect(address).await.unwrap();
+        site.identity(0, job).dial(&mut stream).await.unwrap();
+        stream.read_u8().await.ok().map(|byte| Verdict::from_bytes(&[byte]).unwrap())
     };
-    LocalSet::new().run_until(test).await;
+    assert_eq!(within(verdict_for([7; 16])).await, None);
+    assert_eq!(within(verdict_for(id)).await, Some(Verdict::Welcome));
+    until(|| ranks[3].record().abandoned == [0]).await;
+    ranks[0].dial(3);
+    ranks[3].link_to(0).await;
+    assert_eq!(within(verdict_for(id)).await, Some(Verdict::Crossed));
+    stop_all(ranks).await;
 }

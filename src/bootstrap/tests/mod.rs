@@ -1,13 +1,13 @@
-//! Jobs over real loopback sockets, with a switchboard that records what it is told.
+//! Jobs over real loopback sockets, with an executor that only records the link events.
 
 mod descriptors;
 mod joining;
 mod launchers;
 mod linking;
+mod locations;
 mod recorder;
 mod settings;
 mod strangers;
-mod venues;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -21,7 +21,10 @@ use tokio::{net::TcpStream, task::JoinHandle, time::sleep};
 
 use self::recorder::Recorder;
 use super::{Builder, connector::Connector, rendezvous::Job};
-use crate::{Error, ErrorKind, Rank, Result};
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    transport::handshake::{Identity, JobId},
+};
 
 /// Far above what any test takes on a loaded machine.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -78,6 +81,10 @@ impl Site {
         Builder::new().rank(rank).size(self.size).rendezvous(self.address.to_string()).secret(SECRET)
     }
 
+    fn identity(&self, rank: Rank, job: JobId) -> Identity {
+        self.builder(rank).for_launched_rank().unwrap().0.identity(job)
+    }
+
     fn launch(&self, rank: Rank) -> Joining {
         launch(self.builder(rank))
     }
@@ -112,13 +119,13 @@ async fn failure(rank: Joining) -> Error {
 
 /// Takes a rank through the rendezvous on the test's own runtime, and no further.
 async fn meet(builder: Builder) -> (Connector, Job) {
-    let (settings, venue) = builder.for_launched_rank().unwrap();
+    let (settings, rendezvous) = builder.for_launched_rank().unwrap();
     let connector = Connector::new(settings);
-    let job = within(connector.meet(venue)).await.unwrap();
+    let job = within(connector.meet(rendezvous)).await.unwrap();
     (connector, job)
 }
 
-/// As `launch`, but the rank sees the job as `alter` leaves it. Needs a `LocalSet`.
+/// As `launch`, but the rank sees the job as `alter` leaves it. Needs a local runtime.
 fn launch_altered(builder: Builder, alter: impl FnOnce(&mut Job) + 'static) -> Joining {
     let (report, outcome) = tokio::sync::oneshot::channel();
     tokio::task::spawn_local(async move {

@@ -1,4 +1,4 @@
-//! A switchboard that records what it is told, and checks the contract as it goes.
+//! A stand-in for the executor that records what it is told, and checks the contract as it goes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     bootstrap::{
         address::Address,
-        card::{Card, open_backends},
+        address_record::{AddressRecord, open_backends},
     },
     memory::Arena,
     transport::{Choice, Options},
@@ -39,8 +39,8 @@ fn every_variable_is_read_as_people_type_it() {
         ("ARENA_SIZE", "2gib"),
         ("SOCKET_BUFFER", "4096"),
     ]);
-    let (settings, venue) = builder.unwrap().for_launched_rank().unwrap();
-    assert_eq!((settings.rank, settings.size, venue.to_string()), (3, 4, "[::1]:7400".into()));
+    let (settings, rendezvous) = builder.unwrap().for_launched_rank().unwrap();
+    assert_eq!((settings.rank, settings.size, rendezvous.to_string()), (3, 4, "[::1]:7400".into()));
     assert_eq!(format!("{:?}", settings.transports), r#"["tcp", "shm"]"#);
     assert_eq!((settings.join_timeout.as_millis(), settings.peer_timeout.as_millis()), (2000, 500));
     assert_eq!((settings.max_msg_size, settings.eager_limit, settings.cma), (1 << 20, Some(0), false));
@@ -142,15 +142,19 @@ fn a_rank_takes_links_where_the_others_can_reach_it() {
 #[test]
 fn a_rank_is_oversubscribed_when_those_on_its_cpus_outnumber_them() {
     let is_oversubscribed = |ranks: &[(&str, u64)]| {
-        let card = |&(host, cpus): &(&str, u64)| Card { host: host.into(), cpus: vec![cpus], ..Card::default() };
-        let table: Vec<_> = ranks.iter().map(card).collect();
+        let record = |&(host, cpus): &(&str, u64)| AddressRecord {
+            host: host.into(),
+            cpus: vec![cpus],
+            ..AddressRecord::default()
+        };
+        let table: Vec<_> = ranks.iter().map(record).collect();
         table[0].is_oversubscribed_in(&table)
     };
     assert!(!is_oversubscribed(&[("a", 0b11), ("a", 0b11), ("b", 0b11)]));
     assert!(!is_oversubscribed(&[("a", 0b01), ("a", 0b10), ("a", 0b10)]));
     assert!(is_oversubscribed(&[("a", 0b11), ("a", 0b01), ("a", 0b10)]));
     assert!(is_oversubscribed(&[("a", 0b01), ("a", 0b11)]));
-    let ours = Card::new(&[], BRIEF);
+    let ours = AddressRecord::new(&[], BRIEF);
     assert!(!ours.host.is_empty() && !ours.cpus.is_empty());
 }
 

@@ -11,7 +11,6 @@ use std::{
 };
 
 pub(super) use self::shape::{Runs, Shape, Visit};
-use super::{Element, Strided, View, place::Place};
 use crate::{Error, ErrorKind, Result};
 
 /// A walk recurses once for each level.
@@ -47,7 +46,7 @@ struct Root {
     overlaps: OnceLock<bool>,
 }
 
-fn invalid(message: impl Into<String>) -> Error {
+pub(super) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
@@ -123,28 +122,6 @@ impl Layout {
     /// Whether it chooses none.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
-    }
-
-    /// The chosen elements of `buffer`, to be sent or filled. Sending one over a borrow copies only those.
-    pub fn over<B>(&self, buffer: B) -> Strided<B> {
-        Strided { layout: self.clone(), buffer }
-    }
-
-    /// Writes `packed` to this layout's places in `buffer`, here and now.
-    ///
-    /// # Errors
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless `packed` has one element for each place.
-    pub fn unpack<T: Element>(&self, packed: &[T], buffer: &mut [T]) -> Result<()> {
-        if packed.len() != self.len() || size_of::<T>() == 0 {
-            let (given, size, places) = (packed.len(), size_of::<T>(), self.len());
-            return Err(invalid(format!("cannot unpack {given} elements of {size} bytes to a layout of {places}")));
-        }
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(buffer);
-        self.check_target(size_of::<T>(), bytes.len())?;
-        let place = Place::new(bytes.into()).select(self, size_of::<T>())?;
-        // SAFETY: the place lies in `buffer`, which is borrowed exclusively.
-        unsafe { place.copy_from(&View::from(bytemuck::cast_slice(packed))) };
-        Ok(())
     }
 
     pub(super) fn shape(&self) -> &Shape {

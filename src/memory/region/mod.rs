@@ -1,8 +1,8 @@
 //! Bytes with one writer.
 //!
 //! A region's bytes are initialised, stay where they are while its keeper lives, and lie in no other region. Regions
-//! that share a keeper came from one by splitting. The exception is a region of a window: others overlap it, so it counts
-//! as scattered, and is never seen as a slice.
+//! that share a keeper came from one by splitting. The exception is a region of a window: others overlap it, so it
+//! counts as scattered, and is never seen as a slice.
 
 mod scattered;
 
@@ -15,18 +15,18 @@ use std::{
 
 use bytes::BytesMut;
 
-use super::{Element, Layout, Span, allocation::Allocation, arena::Block, place::Place};
+use super::{
+    Element, Layout, View,
+    allocation::Allocation,
+    place::{Place, accessors},
+    pool::{Block, Holder},
+};
 
 /// Exclusive access to some bytes, and a hold on whatever owns them.
 pub struct Region {
     place: Place,
     keeper: Keeper,
 }
-
-// SAFETY: it acts as a `Box<[u8]>`, and every keeper is `Send` and `Sync`.
-unsafe impl Send for Region {}
-// SAFETY: as above.
-unsafe impl Sync for Region {}
 
 enum Keeper {
     /// Spares a `Vec` the allocation of an `Arc` until it is split.
@@ -54,7 +54,7 @@ enum Backing {
         copy: Region,
         home: Region,
     },
-    WindowSegment(Span),
+    WindowSegment(Option<Arc<dyn Send + Sync>>),
 }
 
 impl Region {
@@ -122,7 +122,8 @@ impl Region {
             Keeper::Sole(allocation) if allocation.suits::<T>() => allocation,
             keeper => Allocation::from_vec(Self { place: self.place, keeper }.copy_to_vec::<T>()),
         };
-        // SAFETY: a sole region starts where its allocation does, and is initialised. So is a copy, of as many elements.
+        // SAFETY: a sole region starts where its allocation does, and is initialised. So is a copy, of as many
+        // elements.
         unsafe { allocation.into_vec(len) }
     }
 
@@ -142,21 +143,7 @@ impl Region {
         BytesMut::from(&*self)
     }
 
-    // None of these three makes a reference to the bytes, which a peer may be writing.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.place.len()
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    #[inline]
-    pub fn address(&self) -> usize {
-        self.place.bytes().as_ptr().expose_provenance()
-    }
+    accessors!();
 
     pub fn truncate(&mut self, len: usize) {
         self.place = self.place.slice(0..self.len().min(len));
@@ -208,15 +195,23 @@ impl Region {
 
     /// The arena block of these bytes. Only then can they be lent.
     pub(super) fn block(&self) -> Option<&Block> {
-        match &self.keeper {
-            Keeper::Shared(backing) => match &**backing {
-                Backing::Arena(block) => Some(block),
-                Backing::Heap(_kept) => None,
-                Backing::Divided { whole, lendable: true } => whole.block(),
-                Backing::WindowSegment(_kept) => None,
-                _ => None,
-            },
-            Keeper::Sole(_) => None,
+        if let Keeper::Shared(backing) = &self.keeper { backing.block() } else { None }
+    }
+
+    /// What keeps the bytes allocated, if they may lie in an arena.
+    pub(super) fn into_holder(self) -> Option<Arc<dyn Holder>> {
+        if let Keeper::Shared(backing) = self.keeper { Some(backing) } else { None }
+    }
+}
+
+impl Holder for Backing {
+    fn block(&self) -> Option<&Block> {
+        match self {
+            Self::Arena(block) => Some(block),
+            Self::Divided { whole, lendable: true } => whole.block(),
+            Self::Heap(_kept) => None,
+            Self::WindowSegment(_kept) => None,
+            _ => None,
         }
     }
 }
@@ -253,12 +248,6 @@ impl fmt::Debug for Region {
 
 /// A region whose bytes are out in pieces. See [`Region::divide`].
 pub struct Whole(Arc<Backing>);
-
-impl fmt::Debug for Whole {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Whole").finish_non_exhaustive()
-    }
-}
 
 impl Whole {
     /// The region as it was divided, or `None` while any piece of it lives.

@@ -5,7 +5,7 @@ use std::{mem, ptr::NonNull, sync::Arc};
 use super::{Backing, Keeper, Region};
 use crate::{
     Result,
-    memory::{Layout, Span, View, concurrent::Touch, copy::OUTGROWS_CACHES, place::Place},
+    memory::{Layout, View, concurrent::Touch, copy::OUTGROWS_CACHES, place::Place},
 };
 
 impl Region {
@@ -43,40 +43,33 @@ impl Region {
     }
 
     /// # Safety
-    /// The span's bytes are contiguous, may be written, and are touched only as concurrent ones.
-    pub(in crate::memory) unsafe fn concurrent(span: Span, touch: Touch) -> Self {
-        Self::shared(span.place().concurrent(touch), Backing::WindowSegment(span))
+    /// The bytes are contiguous, are kept by `owner`, may be written, and are touched only as concurrent ones.
+    pub(in crate::memory) unsafe fn concurrent(
+        place: &Place,
+        touch: Touch,
+        owner: Option<Arc<dyn Send + Sync>>,
+    ) -> Self {
+        Self::shared(place.concurrent(touch), Backing::WindowSegment(owner))
     }
 
     /// A contiguous copy on the heap.
     pub fn packed(view: &View, align: usize) -> Self {
-        view.as_bytes().map_or_else(
-            || {
-                let mut copy = Self::zeroed(view.len(), align).expect("the host has memory for a copy");
-                view.pack_into(&mut copy);
-                copy
-            },
-            |bytes| Self::copy_of(bytes, align),
-        )
-    }
-
-    pub(in crate::memory) fn place(&self) -> &Place {
-        &self.place
-    }
-
-    #[inline]
-    pub fn is_contiguous(&self) -> bool {
-        self.place.is_contiguous()
-    }
-
-    /// The mean length of the runs that it lies in, or zero if it is a window's.
-    pub fn run_len(&self) -> usize {
-        self.place.run_len()
+        if let Some(bytes) = view.as_bytes() {
+            return Self::copy_of(bytes, align);
+        }
+        let mut copy = Self::zeroed(view.len(), align).expect("the host has memory for a copy");
+        view.pack_into(&mut copy);
+        copy
     }
 
     /// It may be written only in multiples of this.
     pub fn grain(&self) -> usize {
-        self.place.grain()
+        self.place.combiner().map_or(1, |combiner| combiner.size)
+    }
+
+    /// Whether writing to it runs a reduction, as for a remote accumulate, rather than a plain copy.
+    pub fn combines(&self) -> bool {
+        self.place.combiner().is_some()
     }
 
     /// How many bytes from `offset` on lie in one run.
@@ -87,12 +80,6 @@ impl Region {
     /// Up to `most` runs from byte `from` on, which may be written while the region is borrowed.
     pub fn runs(&mut self, from: usize, most: usize) -> Vec<NonNull<[u8]>> {
         self.place.runs(from, most)
-    }
-
-    #[inline]
-    pub fn view(&self) -> View<'_> {
-        // SAFETY: the region keeps the bytes, and cannot write them while it is borrowed.
-        unsafe { View::new(self.place.clone()) }
     }
 
     /// Writes `packed` from byte `offset` on.
@@ -113,7 +100,7 @@ impl Region {
     #[inline]
     pub fn copy_at(&mut self, offset: usize, source: &View) {
         // SAFETY: as for `unpack`.
-        unsafe { self.place.slice(offset..offset + source.len()).copy_from(source) };
+        unsafe { self.place.slice(offset..offset + source.len()).copy_from(source.place()) };
     }
 
     /// As [`Self::copy_at`], for one piece of a copy of `whole` bytes.
@@ -122,7 +109,7 @@ impl Region {
             return self.copy_at(offset, source);
         }
         // SAFETY: as for `unpack`.
-        unsafe { self.place.slice(offset..offset + source.len()).stream_from(source) };
+        unsafe { self.place.slice(offset..offset + source.len()).stream_from(source.place()) };
     }
 
     /// Swaps scattered bytes for a packed copy, and returns them.

@@ -29,22 +29,29 @@ pub struct Bond {
     pub socket: UnixStream,
     pub ours: Segment,
     pub theirs: Segment,
-    /// The link has seen the end of the peer's stream.
+    /// The peer's stream is known to have ended.
     pub ended: AtomicBool,
     /// The link is gone, and nobody watches the socket.
     pub unwatched: AtomicBool,
 }
 
 impl Bond {
-    fn peer_has_let_go(&self) -> bool {
+    fn has_ended(&self) -> bool {
         // Acquire "ended".
-        self.ended.load(Ordering::Acquire) || self.unwatched.load(Ordering::Relaxed) && self.stream_has_ended()
+        self.ended.load(Ordering::Acquire)
     }
 
-    fn stream_has_ended(&self) -> bool {
+    /// Looks for the end of the stream, once there is no link to do so.
+    fn refresh(&self) {
         let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
-        rustix::event::poll(&mut socket, Some(&Timespec::default())).is_ok()
+        if self.unwatched.load(Ordering::Relaxed)
+            && !self.has_ended()
+            && rustix::event::poll(&mut socket, Some(&Timespec::default())).is_ok()
             && socket[0].revents().contains(PollFlags::RDHUP)
+        {
+            // Release "ended".
+            self.ended.store(true, Ordering::Release);
+        }
     }
 }
 
@@ -118,7 +125,8 @@ impl PeerMemory for Neighbour {
     }
 
     fn has_let_go(&self) -> bool {
-        self.bond.peer_has_let_go()
+        self.bond.refresh();
+        self.bond.has_ended()
     }
 }
 
@@ -177,6 +185,10 @@ struct Lent {
 impl Lease for Lent {
     fn is_released(&self) -> bool {
         // Acquire "lease".
-        self.bond.theirs.leases()[self.number].load(Ordering::Acquire) != self.id || self.bond.peer_has_let_go()
+        self.bond.theirs.leases()[self.number].load(Ordering::Acquire) != self.id || self.bond.has_ended()
+    }
+
+    fn refresh(&self) {
+        self.bond.refresh();
     }
 }

@@ -1,13 +1,12 @@
 //! What each rank tells the others of itself, and what follows from a table of that.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
-
-use rustix::thread::{CpuSet, sched_getaffinity};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
     Error, ErrorKind, Rank, Result,
     error::{explain, is_out_of_descriptors},
     progress::Hosts,
+    sys::host,
     transport::{self, Choice, Options, Transport},
     wire::wire_struct,
 };
@@ -23,7 +22,7 @@ wire_struct! {
 
 wire_struct! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
-    pub struct Card {
+    pub struct AddressRecord {
         pub endpoints: Vec<Endpoint>,
         /// The kernel's boot id, which containers on one host share, as they do its CPUs.
         pub host: String,
@@ -35,13 +34,12 @@ wire_struct! {
     }
 }
 
-impl Card {
-    /// This rank's card. What it cannot find out stays empty.
+impl AddressRecord {
+    /// This rank's address record. What it cannot find out stays empty.
     pub fn new(backends: &[Arc<dyn Transport>], peer_timeout: Duration) -> Self {
         let endpoint =
             |backend: &Arc<dyn Transport>| Endpoint { backend: backend.name().into(), address: backend.address() };
-        let host = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into();
-        let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
+        let (host, network) = (host::boot_id(), host::network_namespace());
         Self { endpoints: backends.iter().map(endpoint).collect(), host, network, cpus: cpu_mask(), peer_timeout }
     }
 
@@ -49,7 +47,7 @@ impl Card {
         self.endpoints.iter().find(|endpoint| endpoint.backend == backend).map(|endpoint| &*endpoint.address)
     }
 
-    /// Whether the ranks of `table` that may run on this card's CPUs, itself included, outnumber those.
+    /// Whether the ranks of `table` that may run on this record's CPUs, itself included, outnumber those.
     pub fn is_oversubscribed_in(&self, table: &[Self]) -> bool {
         let overlaps = |other: &Self| self.cpus.iter().zip(&other.cpus).any(|(ours, theirs)| ours & theirs != 0);
         let rivals = table.iter().filter(|other| other.host == self.host && overlaps(other)).count();
@@ -58,25 +56,24 @@ impl Card {
 }
 
 /// Numbers each host by its first rank. A rank that does not know its host is taken to be alone there.
-pub fn hosts_in(table: &[Card]) -> Hosts {
+pub fn hosts_in(table: &[AddressRecord]) -> Hosts {
     let mut first_ranks = BTreeMap::new();
-    let of_rank = table.iter().zip(0..).map(|(card, rank)| match &*card.host {
+    let of_rank = table.iter().zip(0..).map(|(record, rank)| match &*record.host {
         "" => rank,
-        host => *first_ranks.entry((host, card.network)).or_insert(rank),
+        host => *first_ranks.entry((host, record.network)).or_insert(rank),
     });
     let prefers_memory =
-        |card: &Card| card.endpoints.first().is_some_and(|first| first.backend == transport::IN_MEMORY);
+        |record: &AddressRecord| record.endpoints.first().is_some_and(|first| first.backend == transport::IN_MEMORY);
     let of_rank = of_rank.collect();
     // Ranks that run on the same CPUs are alike, and asking of each would take the square of their number.
-    let kinds = BTreeMap::from_iter(table.iter().map(|card| ((&card.host, &card.cpus), card)));
-    let are_oversubscribed = kinds.values().all(|card| card.is_oversubscribed_in(table));
+    let kinds = BTreeMap::from_iter(table.iter().map(|record| ((&record.host, &record.cpus), record)));
+    let are_oversubscribed = kinds.values().all(|record| record.is_oversubscribed_in(table));
     Hosts { of_rank, share_memory: table.iter().all(prefers_memory), are_oversubscribed }
 }
 
 fn cpu_mask() -> Vec<u64> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
     let mut mask = Vec::new();
-    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
+    for cpu in host::allowed_cpus() {
         mask.resize(cpu / 64 + 1, 0);
         mask[cpu / 64] |= 1 << (cpu % 64);
     }
@@ -107,8 +104,10 @@ pub fn open_backends(choices: &[Choice], options: &Options) -> Result<Vec<Arc<dy
 }
 
 /// A rank sends heartbeats as often as its own timeout asks for, which a shorter one would find too seldom.
-pub fn check_common_timeout(table: &[Card]) -> Result<()> {
-    let Some(rank) = table.iter().position(|card| card.peer_timeout != table[0].peer_timeout) else { return Ok(()) };
+pub fn check_common_timeout(table: &[AddressRecord]) -> Result<()> {
+    let Some(rank) = table.iter().position(|record| record.peer_timeout != table[0].peer_timeout) else {
+        return Ok(());
+    };
     let [first, other] = [0, rank].map(|rank| humantime::format_duration(table[rank].peer_timeout));
     let message = format!(
         "rank 0 has a peer_timeout of {first} and rank {rank} of {other}; give all the same ALLHANDS_PEER_TIMEOUT"
@@ -117,11 +116,11 @@ pub fn check_common_timeout(table: &[Card]) -> Result<()> {
 }
 
 /// Fails if some two ranks have no backend in common. Every rank names the same two.
-pub fn check_common_backends(table: &[Card]) -> Result<()> {
+pub fn check_common_backends(table: &[AddressRecord]) -> Result<()> {
     // Ranks are many, but the different lists of backends are few.
     let mut first_with: BTreeMap<Vec<&str>, Rank> = BTreeMap::new();
-    for (rank, card) in table.iter().enumerate() {
-        let ours: Vec<_> = card.endpoints.iter().map(|endpoint| &*endpoint.backend).collect();
+    for (rank, record) in table.iter().enumerate() {
+        let ours: Vec<_> = record.endpoints.iter().map(|endpoint| &*endpoint.backend).collect();
         let disjoint = first_with.iter().find(|(theirs, _)| !theirs.iter().any(|name| ours.contains(name)));
         if let Some((theirs, &other)) = disjoint {
             let (theirs, ours) = (theirs.join(","), ours.join(","));

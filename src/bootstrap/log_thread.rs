@@ -1,4 +1,4 @@
-//! Logs on behalf of the connector. A subscriber may block, as on a full pipe, and a rank that stops pulsing is cut off.
+//! Logs on behalf of the connector. A subscriber may block, as on a full pipe, which would stop the rank's heartbeats.
 
 use std::{
     cell::LazyCell,
@@ -12,9 +12,9 @@ const MOST_WAITING: usize = 1024;
 type Event = Box<dyn FnOnce() + Send>;
 
 /// Its thread starts with the first event, and ends after the last.
-pub struct Herald(LazyCell<SyncSender<Event>>);
+pub struct LogThread(LazyCell<SyncSender<Event>>);
 
-impl Herald {
+impl LogThread {
     pub fn new() -> Self {
         Self(LazyCell::new(|| {
             let (sender, events) = sync_channel::<Event>(MOST_WAITING);

@@ -14,19 +14,19 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::{Claim, Equip, Job, LAST_WORD, MAX_CLAIM, NO_JOB, Reply, Route};
+use super::exchange::{Claim, MAX_CLAIM, NO_JOB, REPLY_GRACE, Reply};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
-        card::Card,
+        address_record::AddressRecord,
         clock::deadline_after,
-        door::{Caller, Door, Knock},
+        listener::{Arrivals, Caller, Incoming, Listener},
         settings::Settings,
     },
     error::Ranks,
     transport::{
         Connection,
-        handshake::Hello,
+        handshake::{Hello, JobId},
         random,
         record::{framed, receive, send, send_bytes},
         tcp_connection,
@@ -34,22 +34,22 @@ use crate::{
     wire::CompressionPolicy,
 };
 
-/// A guest that waits for the table.
+/// A client that waits for the table.
 struct Claimant {
-    card: Card,
+    record: AddressRecord,
     deadline: Instant,
     decompresses: bool,
     connection: Box<dyn Connection>,
 }
 
 impl Claimant {
-    /// A guest sends nothing after its claim, so anything to read means the end.
+    /// A client sends nothing after its claim, so anything to read means the end.
     fn has_hung_up(&mut self) -> bool {
         unconstrained(self.connection.read_u8()).now_or_never().is_some()
     }
 }
 
-struct Lobby {
+struct Server {
     size: usize,
     compresses: bool,
     opened: Instant,
@@ -59,16 +59,19 @@ struct Lobby {
     last_refusal: Option<String>,
 }
 
-/// Waits for every other rank, and tells all that came how it ended.
-pub async fn convene(settings: &Settings, listener: TcpListener, deadline: Instant, equip: Equip<'_>) -> Result<Job> {
-    let address = listener.local_addr().map_err(|error| Error::io("host the rendezvous", &error))?;
-    let (backends, card) = equip(Route::of_host(address.ip()))?;
+/// Waits for every other rank, and tells all that came how it ended. Returns the new job's id and its table.
+pub async fn gather(
+    settings: &Settings,
+    listener: TcpListener,
+    deadline: Instant,
+    ours: AddressRecord,
+) -> Result<(JobId, Vec<AddressRecord>)> {
     let id = random().map_err(|error| Error::io("name the job", &error))?;
-    let tls = settings.tls.clone();
+    let tls = settings.tls.as_ref();
     let arrivals = stream::poll_fn(move |cx| {
-        listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", tcp_connection(stream, tls.as_ref()))).map(Some)
+        listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", tcp_connection(stream, tls))).map(Some)
     });
-    let mut lobby = Lobby {
+    let mut server = Server {
         size: settings.size,
         compresses: settings.compression.policy() != CompressionPolicy::Never,
         opened: Instant::now(),
@@ -77,30 +80,30 @@ pub async fn convene(settings: &Settings, listener: TcpListener, deadline: Insta
         last_refusal: None,
     };
 
-    if let Err(error) = lobby.fill(Door::new(arrivals.boxed(), settings.identity(NO_JOB))).await {
+    if let Err(error) = server.collect_claims(Listener::new(arrivals, settings.identity(NO_JOB))).await {
         let reply = match error.kind() {
             ErrorKind::Timeout => Reply::TimedOut { missing: error.ranks().into(), message: error.to_string() },
             _ => Reply::Failed { reason: error.to_string() },
         };
-        lobby.tell_all(&reply, deadline_after(LAST_WORD)).await;
+        server.reply_to_all(&reply, deadline_after(REPLY_GRACE)).await;
         return Err(error);
     }
-    let guests = lobby.claimants.values().map(|claimant| claimant.card.clone());
-    let table: Vec<_> = [card].into_iter().chain(guests).collect();
-    lobby.tell_all(&Reply::Formed { id, table: table.clone() }, deadline + LAST_WORD).await;
-    Ok(Job { id, table, backends })
+    let clients = server.claimants.values().map(|claimant| claimant.record.clone());
+    let table: Vec<_> = [ours].into_iter().chain(clients).collect();
+    server.reply_to_all(&Reply::Formed { id, table: table.clone() }, deadline + REPLY_GRACE).await;
+    Ok((id, table))
 }
 
-impl Lobby {
-    async fn fill(&mut self, mut door: Door) -> Result<()> {
+impl Server {
+    async fn collect_claims(&mut self, mut listener: Listener<impl Arrivals>) -> Result<()> {
         let mut claims = FuturesUnordered::new();
         let mut refusals = FuturesUnordered::new();
         loop {
             select! {
-                knock = door.next() => match knock {
-                    Knock::Proved(caller) => claims.push(read_claim(caller)),
-                    Knock::Mismatched(mismatch) => self.note_refusal(mismatch.to_string()),
-                    Knock::Exhausted(error) => {
+                incoming = listener.next() => match incoming {
+                    Incoming::Authenticated(caller) => claims.push(read_claim(caller)),
+                    Incoming::Mismatched(mismatch) => self.note_refusal(mismatch.to_string()),
+                    Incoming::Exhausted(error) => {
                         return Err(Error::io(format_args!("gather {} ranks at the rendezvous", self.size), &error));
                     }
                 },
@@ -126,7 +129,7 @@ impl Lobby {
                 self.forget_those_gone();
             }
             if self.is_full() {
-                let _ = timeout_at(deadline_after(LAST_WORD), refusals.count()).await;
+                let _ = timeout_at(deadline_after(REPLY_GRACE), refusals.count()).await;
                 return Ok(());
             }
         }
@@ -182,12 +185,12 @@ impl Lobby {
         Error::blaming(ErrorKind::Timeout, missing, message)
     }
 
-    /// A guest that cannot be told is missed when links are set up.
-    async fn tell_all(self, reply: &Reply, deadline: Instant) {
+    /// A client that cannot be told is missed when links are set up.
+    async fn reply_to_all(self, reply: &Reply, deadline: Instant) {
         let plain = framed(reply);
-        let packed = self.compresses.then(|| reply.packed()).flatten().map(|packed| framed(&packed));
+        let compressed = self.compresses.then(|| reply.compressed()).flatten().map(|compressed| framed(&compressed));
         let tell = async |mut claimant: Claimant| {
-            let bytes = packed.as_ref().filter(|_| claimant.decompresses).unwrap_or(&plain);
+            let bytes = compressed.as_ref().filter(|_| claimant.decompresses).unwrap_or(&plain);
             drop(send_bytes(&mut claimant.connection, bytes).await);
         };
         let telling: FuturesUnordered<_> = self.claimants.into_values().map(tell).collect();
@@ -197,9 +200,12 @@ impl Lobby {
 
 /// Done for those to be refused too: closing with unread input would reset the connection and lose the reason.
 async fn read_claim(Caller { hello, mut connection, .. }: Caller) -> Option<(Hello, Claimant)> {
-    let Claim { card, patience_ms } = receive(&mut connection, MAX_CLAIM).await.ok()?;
-    let deadline = deadline_after(Duration::from_millis(patience_ms));
-    Some((hello, Claimant { card, deadline, decompresses: hello.compression != CompressionPolicy::Never, connection }))
+    let Claim { record, time_left_ms } = receive(&mut connection, MAX_CLAIM).await.ok()?;
+    let deadline = deadline_after(Duration::from_millis(time_left_ms));
+    Some((
+        hello,
+        Claimant { record, deadline, decompresses: hello.compression != CompressionPolicy::Never, connection },
+    ))
 }
 
 async fn refuse(mut connection: Box<dyn Connection>, reason: String) {

@@ -1,16 +1,16 @@
 //! A value that is only carried.
 
 /// Is `Send`, `Sync` and `Unpin` whatever `T` is, so that generic code need not ask that of an operation's result.
-pub struct Parcel<T>(T);
+pub struct SendCell<T>(T);
 
 // SAFETY: one is made only of a value that is `Send`.
-unsafe impl<T> Send for Parcel<T> {}
+unsafe impl<T> Send for SendCell<T> {}
 // SAFETY: a shared reference to it reaches nothing.
-unsafe impl<T> Sync for Parcel<T> {}
+unsafe impl<T> Sync for SendCell<T> {}
 
-impl<T> Unpin for Parcel<T> {}
+impl<T> Unpin for SendCell<T> {}
 
-impl<T> Parcel<T> {
+impl<T> SendCell<T> {
     #[inline(always)]
     pub fn new(value: T) -> Self
     where

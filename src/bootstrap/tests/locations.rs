@@ -48,12 +48,12 @@ async fn a_directory_that_is_missing_is_named_by_every_rank() {
 #[tokio::test]
 async fn rank_0_hosts_on_the_callers_listener_and_closes_it() {
     let directory = TempDir::new().unwrap();
-    for is_posted in [false, true] {
+    for is_published in [false, true] {
         let (listener, address) = bound();
-        let (host, guest) = (one_of(2, 0).listener(listener), one_of(2, 1));
-        let builders = match is_posted {
-            true => [host, guest].map(|builder| builder.rendezvous_dir(directory.path())),
-            false => [host, guest.rendezvous(address.to_string())],
+        let (server, client) = (one_of(2, 0).listener(listener), one_of(2, 1));
+        let builders = match is_published {
+            true => [server, client].map(|builder| builder.rendezvous_dir(directory.path())),
+            false => [server, client.rendezvous(address.to_string())],
         };
         let ranks = joined(builders.map(launch)).await;
         until(|| std::net::TcpStream::connect(address).is_err()).await;
@@ -63,7 +63,7 @@ async fn rank_0_hosts_on_the_callers_listener_and_closes_it() {
 }
 
 #[tokio::test]
-async fn a_card_bears_the_interface_or_the_advertised_address() {
+async fn an_address_record_has_the_interface_or_the_advertised_address() {
     let site = Site::new(3);
     let ((_, job), ..) = join!(
         meet(site.builder(0).interface(" LO\n")),

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, io, time::Duration};
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{Stream, StreamExt, stream::Fuse};
 use tokio::{
     select,
     task::{AbortHandle, JoinSet},
@@ -21,13 +21,14 @@ use crate::{
 pub const MAX_HANDSHAKES: usize = 256;
 /// Two round trips, with room for lost packets and an overloaded host. A rank that takes longer calls again.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A handshake younger than this is not evicted, or a crowd of real ranks would keep evicting each other.
+/// A handshake younger than this is not evicted, or many real ranks at once would keep evicting each other.
 const EVICTION_AGE: Duration = Duration::from_secs(1);
 /// The wait when there is no room or accepting fails: no spin, and small beside any timeout.
 const PAUSE: Duration = Duration::from_millis(20);
 
 /// New connections, each with the name of its backend.
-pub type Arrivals = BoxStream<'static, io::Result<(&'static str, Box<dyn Connection>)>>;
+pub trait Arrivals: Stream<Item = io::Result<(&'static str, Box<dyn Connection>)>> + Unpin {}
+impl<S: Stream<Item = io::Result<(&'static str, Box<dyn Connection>)>> + Unpin> Arrivals for S {}
 
 /// Someone who has proved the secret.
 pub struct Caller {
@@ -36,38 +37,38 @@ pub struct Caller {
     pub connection: Box<dyn Connection>,
 }
 
-pub enum Knock {
-    Proved(Caller),
+pub enum Incoming {
+    Authenticated(Caller),
     /// Speaks the handshake, but with another secret, wire version or TLS. It has been told.
     Mismatched(HandshakeError),
-    /// No descriptor is left, and no handshake holds one. The door tries again if it is asked again.
+    /// No descriptor is left, and no handshake holds one. The listener tries again if it is asked again.
     Exhausted(io::Error),
 }
 
-pub struct Door {
-    arrivals: Arrivals,
+pub struct Listener<S> {
+    arrivals: Fuse<S>,
     identity: Identity,
-    handshakes: JoinSet<Option<Knock>>,
+    handshakes: JoinSet<Option<Incoming>>,
     /// When each unfinished handshake began, oldest first.
     unfinished: VecDeque<(Instant, AbortHandle)>,
     paused_until: Option<Instant>,
 }
 
-impl Door {
-    pub fn new(arrivals: Arrivals, identity: Identity) -> Self {
-        let arrivals = arrivals.fuse().boxed();
+impl<S: Arrivals> Listener<S> {
+    pub fn new(arrivals: S, identity: Identity) -> Self {
+        let arrivals = arrivals.fuse();
         Self { arrivals, identity, handshakes: JoinSet::new(), unfinished: VecDeque::new(), paused_until: None }
     }
 
     /// Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Knock {
+    pub async fn next(&mut self) -> Incoming {
         loop {
             select! {
                 biased;
                 Some(outcome) = self.handshakes.join_next() => {
                     self.unfinished.retain(|(_, handshake)| !handshake.is_finished());
-                    if let Ok(Some(knock)) = outcome {
-                        return knock;
+                    if let Ok(Some(incoming)) = outcome {
+                        return incoming;
                     }
                 }
                 () = sleep_until(self.paused_until.unwrap_or_else(Instant::now)), if self.paused_until.is_some() => {
@@ -77,10 +78,10 @@ impl Door {
                     }
                 }
                 Some(arrival) = self.arrivals.next(), if self.paused_until.is_none() => match arrival {
-                    Ok((backend, connection)) => self.greet(backend, connection),
+                    Ok((backend, connection)) => self.start_handshake(backend, connection),
                     Err(error) if is_out_of_descriptors(&error) && self.handshakes.is_empty() => {
                         self.pause();
-                        return Knock::Exhausted(error);
+                        return Incoming::Exhausted(error);
                     }
                     Err(error) if is_out_of_descriptors(&error) => {
                         self.evict_or_pause();
@@ -97,13 +98,13 @@ impl Door {
         }
     }
 
-    fn greet(&mut self, backend: &'static str, mut connection: Box<dyn Connection>) {
+    fn start_handshake(&mut self, backend: &'static str, mut connection: Box<dyn Connection>) {
         let identity = self.identity.clone();
         let handshake = self.handshakes.spawn(async move {
             match timeout(HANDSHAKE_TIMEOUT, identity.accept(&mut *connection)).await.ok()? {
-                Ok(hello) => Some(Knock::Proved(Caller { hello, backend, connection })),
+                Ok(hello) => Some(Incoming::Authenticated(Caller { hello, backend, connection })),
                 Err(HandshakeError::Io(_) | HandshakeError::Stranger) => None,
-                Err(mismatch) => Some(Knock::Mismatched(mismatch)),
+                Err(mismatch) => Some(Incoming::Mismatched(mismatch)),
             }
         });
         self.unfinished.push_back((Instant::now(), handshake));

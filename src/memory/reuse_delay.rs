@@ -1,10 +1,13 @@
 //! When to reuse memory that a neighbour has read.
 //!
-//! Where two cores share a cache, such memory is the quickest to write again. Where they do not, a write must first take
-//! each line back from the other core, which is slower than writing to memory that no cache holds. The topology that a
-//! virtual machine reports says nothing of which it is, and it changes as the machine is moved. So it is measured.
+//! Where two cores share a cache, such memory is the quickest to write again. Where they do not, a write must first
+//! take each line back from the other core, which is slower than writing to memory that no cache holds. The topology
+//! that a virtual machine reports says nothing of which it is, and it changes as the machine is moved. So it is
+//! measured.
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
+
+use super::free_list::FreeList;
 
 /// A range is reused after this many bytes of others: when it has left the reader's own cache, or also the cache that
 /// the reader shares with other cores.
@@ -21,36 +24,40 @@ const SAMPLES_TO_SWITCH: u8 = 2;
 
 /// Ranges that are unused but not yet free, oldest first.
 #[derive(Default)]
-pub struct Cooling {
+pub(super) struct ReuseDelay {
     ranges: VecDeque<Range<usize>>,
     bytes: usize,
     added: u32,
     readers_are_far: bool,
-    dissent: u8,
+    contrary_samples: u8,
 }
 
-impl Cooling {
+impl ReuseDelay {
     /// Now and then calls `sample`, which is to time a write to the range.
     pub fn add(&mut self, range: Range<usize>, sample: impl FnOnce() -> Duration) {
         self.added = self.added.wrapping_add(1);
         if self.added.is_multiple_of(SAMPLED_ONE_IN) && range.len() >= SAMPLE {
             let is_far = sample() > SLOWER_THAN_MEMORY;
-            self.dissent = if is_far == self.readers_are_far { 0 } else { self.dissent + 1 };
-            if self.dissent == SAMPLES_TO_SWITCH {
-                (self.readers_are_far, self.dissent) = (is_far, 0);
+            self.contrary_samples = if is_far == self.readers_are_far { 0 } else { self.contrary_samples + 1 };
+            if self.contrary_samples == SAMPLES_TO_SWITCH {
+                (self.readers_are_far, self.contrary_samples) = (is_far, 0);
             }
         }
         self.bytes += range.len();
         self.ranges.push_back(range);
     }
 
-    /// The oldest range, if it has cooled.
-    pub fn take_cooled(&mut self) -> Option<Range<usize>> {
-        (self.bytes > if self.readers_are_far { FAR } else { NEAR }).then(|| self.take_oldest())?
+    /// Frees the ranges that enough others wait behind.
+    pub fn release_due(&mut self, free: &mut FreeList) {
+        self.release_beyond(if self.readers_are_far { FAR } else { NEAR }, free);
     }
 
-    pub fn take_oldest(&mut self) -> Option<Range<usize>> {
-        self.ranges.pop_front().inspect(|range| self.bytes -= range.len())
+    /// Frees the oldest ranges, until no more than `held` bytes wait.
+    pub fn release_beyond(&mut self, held: usize, free: &mut FreeList) {
+        while let Some(range) = self.ranges.pop_front_if(|_| self.bytes > held) {
+            self.bytes -= range.len();
+            free.put(range);
+        }
     }
 }
 
@@ -59,21 +66,21 @@ mod tests {
     use super::*;
 
     /// Adds `samples` samples' worth of ranges, and returns the bytes that are held back afterwards.
-    fn held_after(cooling: &mut Cooling, samples: u32, nanoseconds: u64) -> usize {
+    fn held_after(delay: &mut ReuseDelay, samples: u32, nanoseconds: u64) -> usize {
         for _ in 0..samples * SAMPLED_ONE_IN {
-            cooling.add(0..NEAR, || Duration::from_nanos(nanoseconds));
-            while cooling.take_cooled().is_some() {}
+            delay.add(0..NEAR, || Duration::from_nanos(nanoseconds));
+            delay.release_due(&mut FreeList::default());
         }
-        cooling.bytes
+        delay.bytes
     }
 
     #[test]
-    fn ranges_cool_for_longer_while_writing_to_them_is_slow_and_one_stray_sample_changes_nothing() {
-        let cooling = &mut Cooling::default();
+    fn ranges_wait_longer_while_writing_to_them_is_slow_and_one_stray_sample_changes_nothing() {
+        let delay = &mut ReuseDelay::default();
         for (samples, nanoseconds, held) in
             [(3, 200, NEAR), (1, 9000, NEAR), (1, 200, NEAR), (3, 1500, FAR), (1, 200, FAR), (1, 200, NEAR)]
         {
-            assert_eq!(held_after(cooling, samples, nanoseconds), held);
+            assert_eq!(held_after(delay, samples, nanoseconds), held);
         }
     }
 }

@@ -1,0 +1,78 @@
+//! Facts about the host, and the limits that it sets this process. What cannot be found out is empty or zero.
+
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+pub use rustix::param::page_size;
+use rustix::{
+    process::{Resource, getrlimit},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
+
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Memory and swap, in bytes.
+pub fn memory_size() -> usize {
+    let host = rustix::system::sysinfo();
+    (host.totalram as usize + host.totalswap as usize) * host.mem_unit as usize
+}
+
+pub fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+/// The inode of this thread's network namespace.
+pub fn network_namespace() -> u64 {
+    fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+/// The CPUs that this thread may run on, in ascending order.
+pub fn allowed_cpus() -> Vec<usize> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
+}
+
+pub fn set_allowed_cpus(cpus: &[usize]) -> io::Result<()> {
+    let mut allowed = CpuSet::new();
+    cpus.iter().for_each(|&cpu| allowed.set(cpu));
+    Ok(sched_setaffinity(None, &allowed)?)
+}
+
+/// The package of `cpu`, and the first hardware thread of its core.
+pub fn core_of(cpu: usize) -> (Option<usize>, usize) {
+    let first_number_in = |file: &str| {
+        let text = fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{file}")).ok()?;
+        text.split([',', '-', '\n']).next()?.parse().ok()
+    };
+    (first_number_in("physical_package_id"), first_number_in("thread_siblings_list").unwrap_or(cpu))
+}
+
+/// The `NAME=value` entries that a process was started with, each ended by a zero. Only its own user can read them.
+pub fn environment_of(pid: u32) -> Vec<u8> {
+    fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+}
+
+/// A path to the file that another process calls `path`, whatever its root and working directory.
+pub fn path_seen_by(pid: u32, path: &Path) -> PathBuf {
+    let (base, path) = path.strip_prefix("/").map_or(("cwd", path), |path| ("root", path));
+    Path::new(&format!("/proc/{pid}/{base}")).join(path)
+}
+
+pub fn descriptor_limit() -> Option<u64> {
+    getrlimit(Resource::Nofile).current
+}
+
+/// The largest file that this process may make. Asking for more is answered with SIGXFSZ.
+pub fn file_size_limit() -> usize {
+    getrlimit(Resource::Fsize).current.map_or(usize::MAX, |limit| limit as usize)
+}
