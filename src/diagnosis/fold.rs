@@ -36,7 +36,6 @@ pub struct Item {
     pub age: Duration,
 }
 
-#[derive(Default)]
 pub struct Fold {
     /// In ascending order.
     pub ranks: Vec<Rank>,

@@ -6,21 +6,19 @@ use std::{
 };
 
 use super::{
-    Mapping, Region, Span, View,
+    CACHE_LINE, Mapping, Region, Span, View,
     lease::{all_released, all_released_after_refresh},
     pool::Pool,
     sealed_memfd,
 };
 use crate::sys::host;
 
-/// A cache line: the alignment of everything allocated here.
-const ALIGN: usize = 64;
 /// Anything smaller comes from the heap: it would waste most of a page, and it travels by copy anyway.
 const SMALLEST_BLOCK: usize = 4096;
 /// How many lent blocks one allocation looks at, so that its cost does not grow with their number.
 const SWEPT_PER_ALLOCATION: usize = 16;
 
-/// Allocates from shared memory while there is room, and from the heap after that.
+/// Allocates from shared memory while there is room, and from the heap after that. All is aligned to cache lines.
 pub struct Arena {
     shared: Option<(Arc<Pool>, OwnedFd)>,
     /// More than this could be mapped, but filling it would end in an OOM kill.
@@ -76,7 +74,7 @@ impl Arena {
             return None;
         }
         let shared = if align <= SMALLEST_BLOCK { self.allocate_shared(len) } else { None };
-        shared.or_else(|| Region::zeroed(len, align.max(ALIGN)))
+        shared.or_else(|| Region::zeroed(len, align.max(CACHE_LINE)))
     }
 
     /// A copy of `bytes`, in shared memory where that pays. `None` if the host cannot hold it.
@@ -95,7 +93,7 @@ impl Arena {
     pub fn allocate_segment(&self, len: usize, align: usize) -> Option<Region> {
         let shared = (len > 0 && align <= SMALLEST_BLOCK).then(|| self.allocate_shared(len.max(SMALLEST_BLOCK)));
         let Some(mut region) = shared.flatten() else {
-            return Region::zeroed(Some(len).filter(|&len| len <= self.largest_allocation)?, align.max(ALIGN));
+            return Region::zeroed(Some(len).filter(|&len| len <= self.largest_allocation)?, align.max(CACHE_LINE));
         };
         region.truncate(len);
         region.fill(0);
@@ -129,9 +127,19 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
-    impl Lease for Arc<AtomicBool> {
+    #[derive(Default)]
+    struct Borrower {
+        has_let_go: AtomicBool,
+        is_dead: AtomicBool,
+    }
+
+    impl Lease for Arc<Borrower> {
         fn is_released(&self) -> bool {
-            self.load(Ordering::Acquire)
+            self.has_let_go.load(Ordering::Acquire)
+        }
+
+        fn refresh(&self) {
+            self.has_let_go.fetch_or(self.is_dead.load(Ordering::Acquire), Ordering::Release);
         }
     }
 
@@ -139,11 +147,11 @@ mod tests {
         arena.copy_of(&vec![byte; len][..].into()).unwrap()
     }
 
-    /// A mebibyte of sevens under a lease, and the flag that releases it.
-    fn lent(arena: &Arena) -> (Span, Arc<AtomicBool>) {
-        let (span, released) = (filled(arena, 7, MIB), Arc::new(AtomicBool::new(false)));
-        span.lend(Box::new(released.clone()));
-        (span, released)
+    /// A mebibyte of sevens under a lease, and who holds that.
+    fn lent(arena: &Arena) -> (Span, Arc<Borrower>) {
+        let (span, borrower) = (filled(arena, 7, MIB), Arc::<Borrower>::default());
+        span.lend(Box::new(borrower.clone()));
+        (span, borrower)
     }
 
     fn resident(file: impl AsFd) -> usize {
@@ -156,37 +164,24 @@ mod tests {
         let (first, second) = (arena.allocate(MIB, 1).unwrap(), arena.allocate(MIB, 1).unwrap());
         assert_eq!(arena.offset_of(first.address()), Some(0));
         assert_eq!(arena.offset_of(second.address()), None);
-        assert_eq!(second.address() % ALIGN, 0);
+        assert_eq!(second.address() % CACHE_LINE, 0);
     }
 
     #[test]
     fn lent_memory_is_neither_reused_nor_thawed_until_it_is_released() {
         let arena = Arena::new(MIB);
-        let (span, released) = lent(&arena);
+        let (span, borrower) = lent(&arena);
         drop(span.thaw().unwrap_err());
         assert!(arena.allocate_shared(MIB).is_none());
-        released.store(true, Ordering::Release);
+        borrower.has_let_go.store(true, Ordering::Release);
         assert!(arena.allocate_shared(MIB).is_some());
     }
 
     #[test]
     fn sweeping_thawing_and_closing_ask_whether_a_borrower_is_dead_and_allocating_does_not() {
-        #[derive(Default)]
-        struct OfDeadPeer(AtomicBool);
-
-        impl Lease for OfDeadPeer {
-            fn is_released(&self) -> bool {
-                self.0.load(Ordering::Relaxed)
-            }
-
-            fn refresh(&self) {
-                self.0.store(true, Ordering::Relaxed);
-            }
-        }
-
         let arena = Arena::new(2 * MIB);
         let file = arena.file().unwrap().try_clone_to_owned().unwrap();
-        let leased = || Some(filled(&arena, 7, MIB)).inspect(|span| span.lend(Box::<OfDeadPeer>::default())).unwrap();
+        let leased = || Some(lent(&arena)).inspect(|(_, by)| by.is_dead.store(true, Ordering::Release)).unwrap().0;
         for refresh in [Arena::sweep, Arena::tidy] {
             drop(leased());
             assert!(arena.allocate_shared(2 * MIB).is_none());

@@ -1,14 +1,10 @@
 //! Mutable elements that can be sent without a copy.
 
-use std::{
-    fmt,
-    marker::PhantomData,
-    ops::{Deref, DerefMut},
-};
+use std::{marker::PhantomData, ops::DerefMut};
 
 use super::{
     Element, Region,
-    element::{elements, elements_mut, preview},
+    element::{acts_as_slice, elements},
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -61,34 +57,16 @@ impl<T: Element> Buffer<T> {
     }
 }
 
-impl<T: Element> Deref for Buffer<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        elements(&self.region)
-    }
-}
+acts_as_slice!(Buffer, region);
 
 impl<T: Element> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        elements_mut(&mut self.region)
-    }
-}
-
-impl<T: Element> AsRef<[T]> for Buffer<T> {
-    fn as_ref(&self) -> &[T] {
-        self
+        if self.region.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(&mut self.region) }
     }
 }
 
 impl<T: Element> AsMut<[T]> for Buffer<T> {
     fn as_mut(&mut self) -> &mut [T] {
         self
-    }
-}
-
-impl<T: Element + fmt::Debug> fmt::Debug for Buffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        preview(self, f)
     }
 }

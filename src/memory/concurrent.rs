@@ -49,21 +49,15 @@ fn aligned(start: NonNull<u8>, len: usize, element: usize) -> usize {
     if len == element && start.addr().get() & len.wrapping_sub(1) == 0 { len } else { 0 }
 }
 
-#[inline]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    static COPY: unsafe fn(*const u8, *mut u8, usize) = super::copy::copy;
-    // SAFETY: both have `len` bytes, and only one is a window's. The volatile read hides which function this is.
-    unsafe { ptr::read_volatile(&raw const COPY)(from, to, len) };
-}
-
-/// Copies past the caches.
+/// With `STREAMS` it copies past the caches.
 ///
 /// # Safety
-/// Both have `len` bytes. Each is the caller's own to read or write, or is as for [`read`].
-pub unsafe fn stream(from: NonNull<u8>, to: NonNull<u8>, len: usize) {
-    static STREAM: unsafe fn(*const u8, *mut u8, usize) = super::copy::by_lines::<true>;
-    // SAFETY: as for `copy`.
-    unsafe { ptr::read_volatile(&raw const STREAM)(from.as_ptr(), to.as_ptr(), len) };
+/// Both have `len` bytes, and only one is a window's. Each is the caller's own to read or write, or is as for [`read`].
+#[inline]
+pub unsafe fn copy<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
+    static COPIES: [unsafe fn(*const u8, *mut u8, usize); 2] = [super::copy::copy, super::copy::by_lines::<true>];
+    // SAFETY: as the caller says. The volatile read hides which function this is.
+    unsafe { ptr::read_volatile(&raw const COPIES[STREAMS as usize])(from, to, len) };
 }
 
 /// # Safety
@@ -78,7 +72,7 @@ pub unsafe fn read(start: NonNull<u8>, into: &mut [u8], element: usize) {
                 let word: Plain = start.cast::<Atomic>().as_ref().load(Ordering::SeqCst);
                 into.copy_from_slice(&word.to_ne_bytes());
             },
-            copy(start.as_ptr(), into.as_mut_ptr(), into.len())
+            copy::<false>(start.as_ptr(), into.as_mut_ptr(), into.len())
         );
     }
 }
@@ -98,7 +92,7 @@ pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], Touch { element, combiner 
                     let word = bytemuck::pod_read_unaligned::<Plain>(bytes);
                     start.cast::<Atomic>().as_ref().store(word, Ordering::Relaxed);
                 },
-                copy(bytes.as_ptr(), start.as_ptr(), bytes.len())
+                copy::<false>(bytes.as_ptr(), start.as_ptr(), bytes.len())
             );
         };
         combine(start, bytes, combiner, element);

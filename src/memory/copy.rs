@@ -57,7 +57,16 @@ pub(super) unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8,
 
     // In assembly, because the compiler turns such a loop back into a call of the C library.
     macro_rules! lines {
-        ($range:expr, $($instruction:literal),*) => {
+        ($range:expr, $store:literal) => {
+            // Processors from before VBMI slow their clocks for the widest vectors.
+            if is_x86_feature_detected!("avx512vbmi") {
+                lines!(@ $range, "vmovups zmm0, [rsi + rdx]", concat!($store, " [rdi + rdx], zmm0"))
+            } else {
+                lines!(@ $range, "vmovups ymm0, [rsi + rdx]", "vmovups ymm1, [rsi + rdx + 32]",
+                    concat!($store, " [rdi + rdx], ymm0"), concat!($store, " [rdi + rdx + 32], ymm1"))
+            }
+        };
+        (@ $range:expr, $($instruction:expr),*) => {
             asm!(
                 "2:", $($instruction,)* "add rdx, 64", "cmp rdx, rcx", "jb 2b", "vzeroupper",
                 in("rsi") from, in("rdi") to, inout("rdx") $range.start => _, in("rcx") $range.end,
@@ -73,24 +82,10 @@ pub(super) unsafe fn by_lines<const STREAMS: bool>(from: *const u8, to: *mut u8,
             return ptr::copy_nonoverlapping(from, to, len);
         }
         ptr::copy_nonoverlapping(from, to, head);
-        // Processors from before VBMI slow their clocks for the widest vectors.
-        match (is_x86_feature_detected!("avx512vbmi"), STREAMS) {
-            (true, false) => lines!(body, "vmovups zmm0, [rsi + rdx]", "vmovaps [rdi + rdx], zmm0"),
-            (true, true) => lines!(body, "vmovups zmm0, [rsi + rdx]", "vmovntps [rdi + rdx], zmm0"),
-            (false, false) => lines!(
-                body,
-                "vmovups ymm0, [rsi + rdx]",
-                "vmovups ymm1, [rsi + rdx + 32]",
-                "vmovaps [rdi + rdx], ymm0",
-                "vmovaps [rdi + rdx + 32], ymm1"
-            ),
-            (false, true) => lines!(
-                body,
-                "vmovups ymm0, [rsi + rdx]",
-                "vmovups ymm1, [rsi + rdx + 32]",
-                "vmovntps [rdi + rdx], ymm0",
-                "vmovntps [rdi + rdx + 32], ymm1"
-            ),
+        if STREAMS {
+            lines!(body, "vmovntps")
+        } else {
+            lines!(body, "vmovaps")
         }
         ptr::copy_nonoverlapping(from.add(body.end), to.add(body.end), len - body.end);
         if STREAMS {

@@ -3,16 +3,15 @@
 use std::{
     any::type_name,
     borrow::Borrow,
-    fmt,
     marker::PhantomData,
-    ops::{Bound, Deref, RangeBounds},
+    ops::{Bound, RangeBounds},
 };
 
 use bytes::Bytes;
 
 use super::{
-    Buffer, Element, Region, Span,
-    element::{elements, preview},
+    Buffer, CACHE_LINE, Element, Region, Span,
+    element::{acts_as_slice, elements},
 };
 use crate::{Error, ErrorKind, Result, sync::Contained};
 
@@ -78,7 +77,7 @@ impl<T: Element> Data<T> {
     /// Makes the elements writable. Copies only if another handle or rank still sees the memory, or if it belongs to
     /// a shared container such as [`Bytes`].
     pub fn into_buffer(self) -> Buffer<T> {
-        Buffer::new(self.span.thaw().unwrap_or_else(|shared| Region::copy_of(&shared, align_of::<T>().max(64))))
+        Buffer::new(self.span.thaw().unwrap_or_else(|shared| Region::copy_of(&shared, align_of::<T>().max(CACHE_LINE))))
     }
 }
 
@@ -89,13 +88,7 @@ impl<T: Element> Buffer<T> {
     }
 }
 
-impl<T: Element> Deref for Data<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        elements(&self.span)
-    }
-}
+acts_as_slice!(Data, span);
 
 impl<T: Element> From<Vec<T>> for Data<T> {
     fn from(elements: Vec<T>) -> Self {
@@ -146,12 +139,6 @@ impl<T: Element> Default for Data<T> {
     }
 }
 
-impl<T: Element> AsRef<[T]> for Data<T> {
-    fn as_ref(&self) -> &[T] {
-        self
-    }
-}
-
 impl<T: Element> Borrow<[T]> for Data<T> {
     fn borrow(&self) -> &[T] {
         self
@@ -172,11 +159,5 @@ impl<'a, T: Element> IntoIterator for &'a Data<T> {
 
     fn into_iter(self) -> Self::IntoIter {
         self.iter()
-    }
-}
-
-impl<T: Element + fmt::Debug> fmt::Debug for Data<T> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        preview(self, f)
     }
 }

@@ -59,21 +59,35 @@ pub(super) fn elements<T: Element>(bytes: &[u8]) -> &[T] {
     if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
 }
 
-#[inline]
-pub(super) fn elements_mut<T: Element>(bytes: &mut [u8]) -> &mut [T] {
-    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
-}
+/// Lets `$type<T>` act as the slice of `T` that its `$field` holds the bytes of.
+macro_rules! acts_as_slice {
+    ($type:ident, $field:ident) => {
+        impl<T: Element> std::ops::Deref for $type<T> {
+            type Target = [T];
 
-/// Prints the first elements only: these slices can hold gibibytes.
-pub(super) fn preview<T: fmt::Debug>(elements: &[T], f: &mut fmt::Formatter) -> fmt::Result {
-    const SHOWN: usize = 32;
-    let mut list = f.debug_list();
-    list.entries(elements.iter().take(SHOWN));
-    if elements.len() > SHOWN {
-        list.entry(&format_args!("... {} in all", elements.len()));
-    }
-    list.finish()
+            fn deref(&self) -> &[T] {
+                elements(&self.$field)
+            }
+        }
+
+        impl<T: Element> AsRef<[T]> for $type<T> {
+            fn as_ref(&self) -> &[T] {
+                self
+            }
+        }
+
+        // The first elements only: these slices can hold gibibytes.
+        impl<T: Element + std::fmt::Debug> std::fmt::Debug for $type<T> {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                const SHOWN: usize = 32;
+                let rest =
+                    (self.len() > SHOWN).then_some(std::fmt::from_fn(|f| write!(f, "... {} in all", self.len())));
+                f.debug_list().entries(self.iter().take(SHOWN)).entries(rest).finish()
+            }
+        }
+    };
 }
+pub(super) use acts_as_slice;
 
 #[cfg(test)]
 mod tests {

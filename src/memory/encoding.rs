@@ -38,9 +38,7 @@ impl Data {
             Err(error) => error.to_string(),
         };
         let (len, name) = (self.len(), type_name::<V>());
-        Err(Error::new(
-            ErrorKind::Codec,
-            format!("cannot decode {len} bytes as {name}: {fault}; was that type encoded?"),
-        ))
+        let message = format!("cannot decode {len} bytes as {name}: {fault}; was that type encoded?");
+        Err(Error::new(ErrorKind::Codec, message))
     }
 }

@@ -36,11 +36,11 @@ impl<P: SealedPayload> AsRef<[u8]> for Shared<P> {
 }
 
 macro_rules! payloads {
-    ($([$($generics:tt)*] $type:ty => $item:ty $(, |$owned:ident| $span:expr)?;)*) => { $(
+    (|$this:ident| $elements:expr; $([$($generics:tt)*] $type:ty => $item:ty $(, |$owned:ident| $span:expr)?;)*) => { $(
         impl<$($generics)*> SealedPayload for $type {
             #[inline]
-            fn view(payload: &Self) -> Result<View<'_>> {
-                let elements: &[$item] = payload[..].as_ref();
+            fn view($this: &Self) -> Result<View<'_>> {
+                let elements: &[$item] = $elements;
                 Ok(bytemuck::cast_slice(elements).into())
             }
 
@@ -56,6 +56,7 @@ macro_rules! payloads {
 }
 
 payloads! {
+    |payload| payload[..].as_ref();
     [T: Element] Vec<T> => T, |vec| Region::from_vec(vec).into();
     [T: Element] Box<[T]> => T, |boxed| Region::from_vec(boxed.into_vec()).into();
     [T: Element] Arc<[T]> => T, |shared| Span::from_owner(Shared(shared));
@@ -79,18 +80,7 @@ payloads! {
 }
 
 macro_rules! scalars {
-    ($($type:ty)*) => { $(
-        impl SealedPayload for $type {
-            #[inline]
-            fn view(payload: &Self) -> Result<View<'_>> {
-                Ok(bytemuck::bytes_of(payload).into())
-            }
-        }
-
-        impl Payload for $type {
-            type Item = $type;
-        }
-    )* };
+    ($($type:ty)*) => { payloads!(|number| std::slice::from_ref(number); $([] $type => $type;)*); };
 }
 
 scalars!(u8 u16 u32 u64 usize i8 i16 i32 i64 f32 f64);

@@ -40,47 +40,65 @@ enum Scattering {
     Concurrent(Touch),
 }
 
-/// What regions and spans both say of their `place`. None makes a reference to the bytes, which a peer may be writing.
-macro_rules! accessors {
-    () => {
-        #[inline]
-        pub(in crate::memory) fn place(&self) -> &Place {
-            &self.place
+/// What regions and spans have in common. Only `deref` makes a reference to the bytes, which a peer may be writing.
+macro_rules! owner_of_place {
+    ($owner:ident) => {
+        impl $owner {
+            #[inline]
+            pub(in crate::memory) fn place(&self) -> &Place {
+                &self.place
+            }
+
+            #[inline]
+            pub fn len(&self) -> usize {
+                self.place.len()
+            }
+
+            #[inline]
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            #[inline]
+            pub fn address(&self) -> usize {
+                self.place.bytes().as_ptr().expose_provenance()
+            }
+
+            #[inline]
+            pub fn is_contiguous(&self) -> bool {
+                self.place.is_contiguous()
+            }
+
+            /// The mean length of the runs that it lies in, or zero if it is a window's.
+            pub fn run_len(&self) -> usize {
+                self.place.run_len()
+            }
+
+            #[inline]
+            pub fn view(&self) -> View<'_> {
+                // SAFETY: `self` keeps the bytes. While it is borrowed nobody writes them, unless they are concurrent.
+                unsafe { View::new(self.place.clone()) }
+            }
         }
 
-        #[inline]
-        pub fn len(&self) -> usize {
-            self.place.len()
+        impl std::ops::Deref for $owner {
+            type Target = [u8];
+
+            #[inline]
+            fn deref(&self) -> &[u8] {
+                // SAFETY: as for `view`. The bytes are initialised, and `bytes` refuses concurrent ones.
+                unsafe { self.place.bytes().as_ref() }
+            }
         }
 
-        #[inline]
-        pub fn is_empty(&self) -> bool {
-            self.len() == 0
-        }
-
-        #[inline]
-        pub fn address(&self) -> usize {
-            self.place.bytes().as_ptr().expose_provenance()
-        }
-
-        #[inline]
-        pub fn is_contiguous(&self) -> bool {
-            self.place.is_contiguous()
-        }
-
-        /// The mean length of the runs that it lies in, or zero if it is a window's.
-        pub fn run_len(&self) -> usize {
-            self.place.run_len()
-        }
-
-        #[inline]
-        pub fn view(&self) -> View<'_> {
-            // SAFETY: `self` keeps the bytes. While it is borrowed nobody writes them, unless they are concurrent.
-            unsafe { View::new(self.place.clone()) }
+        impl std::fmt::Debug for $owner {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                write!(f, "{}({} bytes)", stringify!($owner), self.len())
+            }
         }
     };
 }
-pub(super) use accessors;
+pub(super) use owner_of_place;
 
 impl Place {
     pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0, scattering: None };
@@ -169,11 +187,8 @@ impl Place {
 
     fn walk(&self, bytes: Range<usize>, visit: Visit) -> ControlFlow<()> {
         let Some(Scattering::Strided { layout, size, under }) = self.scattering.as_deref() else {
-            return if bytes.is_empty() {
-                ControlFlow::Continue(())
-            } else {
-                visit(Runs::one(bytes.start, bytes.len()))
-            };
+            let run = Runs::one(bytes.start, bytes.len());
+            return if run.len == 0 { ControlFlow::Continue(()) } else { visit(run) };
         };
         let offset = self.start.addr().get() - under.start.addr().get();
         let bytes = offset + bytes.start..offset + bytes.end;
@@ -267,7 +282,7 @@ impl Place {
         // SAFETY: as the caller says. Only two parts of a window could overlap, and one of these is contiguous.
         unsafe {
             if is_plain(self) && is_plain(source) && (self.is_contiguous() || source.is_contiguous()) {
-                concurrent::stream(source.start, self.start, self.len);
+                concurrent::copy::<true>(source.start.as_ptr(), self.start.as_ptr(), self.len);
             } else {
                 self.copy_from(source);
             }

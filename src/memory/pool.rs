@@ -203,8 +203,7 @@ impl Drop for Block {
         // A larger block pushes its own beginning out of the cache.
         if *self.offered.get_mut() && self.len() < FAR {
             // SAFETY: this was the last handle, and every lease on it has ended.
-            delayed.add(self.range.clone(), || unsafe { self.pool.time_write(self.range.end - SAMPLE) });
-            delayed.release_due(free);
+            delayed.add(self.range.clone(), free, || unsafe { self.pool.time_write(self.range.end - SAMPLE) });
         } else {
             free.put(self.range.clone());
         }

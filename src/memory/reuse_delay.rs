@@ -33,8 +33,9 @@ pub(super) struct ReuseDelay {
 }
 
 impl ReuseDelay {
-    /// Now and then calls `sample`, which is to time a write to the range.
-    pub fn add(&mut self, range: Range<usize>, sample: impl FnOnce() -> Duration) {
+    /// Holds `range` back, and frees those that enough others wait behind. Now and then it calls `sample`, which is to
+    /// time a write to the range.
+    pub fn add(&mut self, range: Range<usize>, free: &mut FreeList, sample: impl FnOnce() -> Duration) {
         self.added = self.added.wrapping_add(1);
         if self.added.is_multiple_of(SAMPLED_ONE_IN) && range.len() >= SAMPLE {
             let is_far = sample() > SLOWER_THAN_MEMORY;
@@ -45,10 +46,6 @@ impl ReuseDelay {
         }
         self.bytes += range.len();
         self.ranges.push_back(range);
-    }
-
-    /// Frees the ranges that enough others wait behind.
-    pub fn release_due(&mut self, free: &mut FreeList) {
         self.release_beyond(if self.readers_are_far { FAR } else { NEAR }, free);
     }
 
@@ -68,8 +65,7 @@ mod tests {
     /// Adds `samples` samples' worth of ranges, and returns the bytes that are held back afterwards.
     fn held_after(delay: &mut ReuseDelay, samples: u32, nanoseconds: u64) -> usize {
         for _ in 0..samples * SAMPLED_ONE_IN {
-            delay.add(0..NEAR, || Duration::from_nanos(nanoseconds));
-            delay.release_due(&mut FreeList::default());
+            delay.add(0..NEAR, &mut FreeList::default(), || Duration::from_nanos(nanoseconds));
         }
         delay.bytes
     }

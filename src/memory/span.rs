@@ -4,8 +4,8 @@
 //! [`Surrendered`] one, whose bytes a neighbour may write while nothing here reads them.
 
 use std::{
-    fmt, mem,
-    ops::{Deref, Range},
+    mem,
+    ops::Range,
     ptr::NonNull,
     sync::{Arc, Mutex},
 };
@@ -14,7 +14,7 @@ use super::{
     Layout, Region, View,
     concurrent::Touch,
     lease::{Lease, Leases, all_released, all_released_after_refresh},
-    place::{Place, accessors},
+    place::{Place, owner_of_place},
     pool::keep_for_borrowers,
 };
 use crate::{Result, sync::lock};
@@ -47,6 +47,8 @@ impl Drop for Frozen {
         }
     }
 }
+
+owner_of_place!(Span);
 
 impl Span {
     fn new(owner: Owner) -> Self {
@@ -87,10 +89,8 @@ impl Span {
     /// The bytes are contiguous, may be written, and are touched only as concurrent ones.
     pub(super) unsafe fn into_concurrent_region(self, touch: Touch) -> Region {
         // SAFETY: as the caller says, and the owner keeps the bytes.
-        unsafe { Region::concurrent(&self.place, touch, self.owner.map(|owner| owner as _)) }
+        unsafe { Region::of_window(self.place.concurrent(touch), self.owner.map(|owner| owner as _)) }
     }
-
-    accessors!();
 
     /// The same bytes in one piece, copied if they are scattered.
     #[must_use]
@@ -191,24 +191,8 @@ impl Default for Span {
     }
 }
 
-impl Deref for Span {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes were borrowed from the owner, which is alive and has not been borrowed mutably since.
-        unsafe { self.place.bytes().as_ref() }
-    }
-}
-
 impl AsRef<[u8]> for Span {
     fn as_ref(&self) -> &[u8] {
         self
-    }
-}
-
-impl fmt::Debug for Span {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Span({} bytes)", self.len())
     }
 }

@@ -38,12 +38,6 @@ pub(crate) trait SealedTarget {
     }
 }
 
-/// Gives a closure in the table below its types.
-#[inline(always)]
-fn convert<A, B>(value: A, conversion: impl FnOnce(A) -> B) -> B {
-    conversion(value)
-}
-
 macro_rules! targets {
     ($([$($generics:tt)*] $type:ty => $item:ty, $elements:expr, $into:expr, $from:expr;)*) => { $(
         impl<$($generics)*> SealedTarget for $type {
@@ -54,12 +48,12 @@ macro_rules! targets {
 
             #[inline(always)]
             fn into_region(target: Self) -> (Region, Result<()>) {
-                (convert(target, $into), Ok(()))
+                ($into(target), Ok(()))
             }
 
             #[inline(always)]
             fn from_region(region: Region) -> Self {
-                convert(region, $from)
+                $from(region)
             }
         }
 

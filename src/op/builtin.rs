@@ -4,8 +4,11 @@ use bytemuck::Pod;
 
 use super::{
     Reduce,
-    dispatch::{self, Kernel, Level},
-    operands::Operands,
+    dispatch::{self, Kernel, Level, Operands},
+};
+use crate::{
+    memory::{Combiner, ElementType},
+    wire::OperatorName,
 };
 
 /// One of this module's named operators, which every rank can apply given only its name. Sealed.
@@ -13,40 +16,33 @@ pub trait Builtin<T>: Reduce<T> + Sealed<T> {}
 
 pub trait Sealed<T> {}
 
-/// Adds. Integers wrap.
-#[derive(Clone, Copy, Debug)]
-pub struct Sum;
+macro_rules! operators {
+    ($($(#[$doc:meta])* $name:ident,)*) => { $($(#[$doc])* #[derive(Clone, Copy, Debug)] pub struct $name;)* };
+}
 
-/// Multiplies. Integers wrap.
-#[derive(Clone, Copy, Debug)]
-pub struct Product;
-
-/// The smaller operand, or NaN if either is NaN. `-0.0` is smaller than `0.0`.
-#[derive(Clone, Copy, Debug)]
-pub struct Min;
-
-/// The larger operand, or NaN if either is NaN. `0.0` is larger than `-0.0`.
-#[derive(Clone, Copy, Debug)]
-pub struct Max;
-
-/// The bits set in both operands.
-#[derive(Clone, Copy, Debug)]
-pub struct BitAnd;
-
-/// The bits set in either operand.
-#[derive(Clone, Copy, Debug)]
-pub struct BitOr;
-
-/// The bits set in exactly one operand.
-#[derive(Clone, Copy, Debug)]
-pub struct BitXor;
+operators! {
+    /// Adds. Integers wrap.
+    Sum,
+    /// Multiplies. Integers wrap.
+    Product,
+    /// The smaller operand, or NaN if either is NaN. `-0.0` is smaller than `0.0`.
+    Min,
+    /// The larger operand, or NaN if either is NaN. `0.0` is larger than `-0.0`.
+    Max,
+    /// The bits set in both operands.
+    BitAnd,
+    /// The bits set in either operand.
+    BitOr,
+    /// The bits set in exactly one operand.
+    BitXor,
+}
 
 /// Implements each operator for `$type`, given its kernel. All is inline, so a program compiles only those it uses.
 macro_rules! builtins {
     ($type:ty: $($operator:ident => |$operands:ident $(, $level:ident)?| $kernel:expr;)*) => { $(
         impl $crate::op::dispatch::Kernel<$type> for $operator {
             #[inline(always)]
-            fn run(_level: $crate::op::dispatch::Level, $operands: $crate::op::operands::Operands) {
+            fn run(_level: $crate::op::dispatch::Level, $operands: $crate::op::dispatch::Operands) {
                 $(let $level = _level;)?
                 $kernel;
             }
@@ -125,4 +121,24 @@ macro_rules! floats {
 floats! {
     f32: u32, 0x7fc0_0000;
     f64: u64, 0x7ff8_0000_0000_0000;
+}
+
+/// An operator by its name on the wire, one element at a time, for updates of a window.
+pub fn combiner(element: ElementType, operator: OperatorName) -> Option<Combiner> {
+    macro_rules! table {
+        ($operators:tt: $($type:ty)*) => { $(table!(@ $operators $type);)* };
+        (@ [$($operator:ident)*] $type:ty) => { $(
+            if (element, operator) == (ElementType::of::<$type>(), OperatorName::$operator) {
+                let run = |out: &mut [u8], right: &[u8]| {
+                    <$operator as Kernel<$type>>::run(Level::Baseline, Operands { out, left: None, right })
+                };
+                return Some(Combiner { size: size_of::<$type>(), run });
+            }
+        )* };
+    }
+    table!([Sum Product Min Max BitAnd BitOr BitXor]: u8 u16 u32 u64 usize i8 i16 i32 i64);
+    table!([Sum Product Min Max]: f32 f64);
+    #[cfg(feature = "half")]
+    table!([Sum Product Min Max]: half::f16 half::bf16);
+    None
 }

@@ -1,12 +1,56 @@
 //! Compiles a kernel once for each instruction set, and picks one at run time.
 
-use super::operands::Operands;
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
+
 use crate::memory::CACHE_LINE;
 
 /// This many elements are done sooner than a vector loop is entered.
 const FEW: usize = 4;
 /// From this many bytes, stores that keep within cache lines save more than the second call costs.
 const ALIGN_FROM: usize = 2048;
+
+/// The bytes of `out = left ∘ right`: equally long, whole elements, at any alignment.
+#[derive(Debug)]
+pub struct Operands<'a> {
+    pub out: &'a mut [u8],
+    /// `None` if `out` holds the left operand.
+    pub left: Option<&'a [u8]>,
+    pub right: &'a [u8],
+}
+
+/// Written for the compiler to vectorise. All of it must be inlined into a [`Level`], to use that instruction set.
+impl Operands<'_> {
+    #[inline(always)]
+    pub fn split_at(self, bytes: usize) -> (Self, Self) {
+        let out = self.out.split_at_mut(bytes);
+        let left = self.left.map(|left| left.split_at(bytes)).unzip();
+        let right = self.right.split_at(bytes);
+        (Self { out: out.0, left: left.0, right: right.0 }, Self { out: out.1, left: left.1, right: right.1 })
+    }
+
+    /// Applies `f` to each pair of values of type `V`. Returns what is too short for another pair.
+    #[inline(always)]
+    pub fn each<V: Pod>(self, f: impl Fn(V, V) -> V) -> Self {
+        let (size, len) = (size_of::<V>(), self.out.len());
+        let (whole, rest) = self.split_at(len - len % size);
+        let pairs = whole.out.chunks_exact_mut(size).zip(whole.right.chunks_exact(size));
+        match whole.left {
+            None => {
+                for (out, right) in pairs {
+                    let value = f(pod_read_unaligned(out), pod_read_unaligned(right));
+                    out.copy_from_slice(bytes_of(&value));
+                }
+            }
+            Some(left) => {
+                for ((out, right), left) in pairs.zip(left.chunks_exact(size)) {
+                    let value = f(pod_read_unaligned(left), pod_read_unaligned(right));
+                    out.copy_from_slice(bytes_of(&value));
+                }
+            }
+        }
+        rest
+    }
+}
 
 /// The arithmetic of an operator on `T`. It must commute bit for bit.
 pub trait Kernel<T> {

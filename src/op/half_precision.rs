@@ -2,7 +2,11 @@
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use super::{Max, Min, Product, Sum, builtin::builtins, dispatch::Level, operands::Operands};
+use super::{
+    Max, Min, Product, Sum,
+    builtin::builtins,
+    dispatch::{Level, Operands},
+};
 
 const F16_NAN: u16 = 0x7e00;
 const BF16_NAN: u16 = 0x7fc0;

@@ -28,12 +28,9 @@
 //! ```
 
 mod builtin;
-mod by_name;
-mod custom;
 mod dispatch;
 #[cfg(feature = "half")]
 mod half_precision;
-mod operands;
 mod operator;
 mod reduce;
 #[cfg(test)]
@@ -41,4 +38,4 @@ mod tests;
 
 pub use self::builtin::{BitAnd, BitOr, BitXor, Builtin, Max, Min, Product, Sum};
 pub use self::reduce::{FromFn, Reduce, from_fn};
-pub(crate) use self::{by_name::combiner, operator::Operator};
+pub(crate) use self::{builtin::combiner, operator::Operator};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{dispatch::Level, operands::Operands};
+use super::dispatch::{Level, Operands};
 use crate::wire::OperatorName;
 
 /// An associative operator on elements of type `T`. It need not commute.

@@ -10,7 +10,10 @@ use std::{
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, pod_collect_to_vec, zeroed_vec};
 use fastrand::Rng;
 
-use super::{dispatch::Level, operands::Operands, *};
+use super::{
+    dispatch::{Level, Operands},
+    *,
+};
 use crate::{
     Element, ErrorKind,
     wire::{OperatorName, Wire},

@@ -59,7 +59,7 @@ impl Runs {
 
 pub type Visit<'a> = &'a mut dyn FnMut(Runs) -> ControlFlow<()>;
 
-/// Each gives `None` on overflow.
+/// Each constructor gives `None` on overflow.
 impl Shape {
     pub fn block(offset: usize, len: usize) -> Option<Self> {
         let extent = offset..offset.checked_add(len)?;
@@ -115,9 +115,7 @@ impl Shape {
         }
         Some(())
     }
-}
 
-impl Shape {
     pub fn is_block(&self) -> bool {
         matches!(self.form, Form::Block)
     }

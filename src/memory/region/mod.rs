@@ -6,19 +6,14 @@
 
 mod scattered;
 
-use std::{
-    fmt, mem,
-    ops::{Deref, DerefMut},
-    ptr::NonNull,
-    sync::Arc,
-};
+use std::{mem, ops::DerefMut, ptr::NonNull, sync::Arc};
 
 use bytes::BytesMut;
 
 use super::{
     Element, Layout, View,
     allocation::Allocation,
-    place::{Place, accessors},
+    place::{Place, owner_of_place},
     pool::{Block, Holder},
 };
 
@@ -56,6 +51,8 @@ enum Backing {
     },
     WindowSegment(Option<Arc<dyn Send + Sync>>),
 }
+
+owner_of_place!(Region);
 
 impl Region {
     /// The first `len` bytes of `allocation` must be initialised.
@@ -143,8 +140,6 @@ impl Region {
         BytesMut::from(&*self)
     }
 
-    accessors!();
-
     pub fn truncate(&mut self, len: usize) {
         self.place = self.place.slice(0..self.len().min(len));
     }
@@ -222,27 +217,11 @@ impl Default for Region {
     }
 }
 
-impl Deref for Region {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised, kept alive, and in no other region.
-        unsafe { self.place.bytes().as_ref() }
-    }
-}
-
 impl DerefMut for Region {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above, and `self` is borrowed exclusively.
+        // SAFETY: the bytes are initialised, kept alive and in no other region, and `self` is borrowed exclusively.
         unsafe { self.place.bytes().as_mut() }
-    }
-}
-
-impl fmt::Debug for Region {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Region({} bytes)", self.len())
     }
 }
 

@@ -5,7 +5,7 @@ use std::{mem, ptr::NonNull, sync::Arc};
 use super::{Backing, Keeper, Region};
 use crate::{
     Result,
-    memory::{Layout, View, concurrent::Touch, copy::OUTGROWS_CACHES, place::Place},
+    memory::{Layout, View, copy::OUTGROWS_CACHES, place::Place},
 };
 
 impl Region {
@@ -43,13 +43,9 @@ impl Region {
     }
 
     /// # Safety
-    /// The bytes are contiguous, are kept by `owner`, may be written, and are touched only as concurrent ones.
-    pub(in crate::memory) unsafe fn concurrent(
-        place: &Place,
-        touch: Touch,
-        owner: Option<Arc<dyn Send + Sync>>,
-    ) -> Self {
-        Self::shared(place.concurrent(touch), Backing::WindowSegment(owner))
+    /// The bytes are concurrent, are kept by `owner`, may be written, and are touched only as concurrent ones.
+    pub(in crate::memory) unsafe fn of_window(place: Place, owner: Option<Arc<dyn Send + Sync>>) -> Self {
+        Self::shared(place, Backing::WindowSegment(owner))
     }
 
     /// A contiguous copy on the heap.
