@@ -14,13 +14,8 @@ use crate::{Error, Result, sys::host, transport::tcp_listen};
 pub enum Address {
     Literal(SocketAddr),
     /// Never looked up, so that it means loopback whatever the resolver says.
-    Localhost {
-        port: u16,
-    },
-    Named {
-        host: String,
-        port: u16,
-    },
+    Localhost(u16),
+    Named(String, u16),
 }
 
 impl Address {
@@ -33,10 +28,10 @@ impl Address {
             return Some(Self::Literal(address));
         }
         if host.eq_ignore_ascii_case("localhost") {
-            return Some(Self::Localhost { port });
+            return Some(Self::Localhost(port));
         }
         let is_name = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        is_name.then(|| Self::Named { host: host.to_owned(), port })
+        is_name.then(|| Self::Named(host.to_owned(), port))
     }
 
     /// Parses the value of a setting, which an error calls `name`.
@@ -54,21 +49,21 @@ impl Address {
     pub fn port(&self) -> u16 {
         match *self {
             Self::Literal(address) => address.port(),
-            Self::Localhost { port } | Self::Named { port, .. } => port,
+            Self::Localhost(port) | Self::Named(_, port) => port,
         }
     }
 
     pub fn listen(&self, buffer: Option<usize>) -> io::Result<TcpListener> {
         match *self {
             Self::Literal(address) => tcp_listen(address, buffer),
-            Self::Localhost { port } => match tcp_listen((Ipv4Addr::LOCALHOST, port).into(), buffer) {
+            Self::Localhost(port) => match tcp_listen((Ipv4Addr::LOCALHOST, port).into(), buffer) {
                 Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
                     tcp_listen((Ipv6Addr::LOCALHOST, port).into(), buffer)
                 }
                 outcome => outcome,
             },
             // On its own host a name may resolve to 127.0.1.1, or not at all.
-            Self::Named { port, .. } => tcp_listen((wildcard(), port).into(), buffer),
+            Self::Named(_, port) => tcp_listen((wildcard(), port).into(), buffer),
         }
     }
 
@@ -76,8 +71,8 @@ impl Address {
     pub async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         Ok(match self {
             Self::Literal(address) => vec![*address],
-            Self::Localhost { port } => vec![(Ipv4Addr::LOCALHOST, *port).into(), (Ipv6Addr::LOCALHOST, *port).into()],
-            Self::Named { host, port } => match lookup_host((host.as_str(), *port)).await {
+            Self::Localhost(port) => vec![(Ipv4Addr::LOCALHOST, *port).into(), (Ipv6Addr::LOCALHOST, *port).into()],
+            Self::Named(host, port) => match lookup_host((host.as_str(), *port)).await {
                 Ok(addresses) => addresses.collect(),
                 Err(_) if host.eq_ignore_ascii_case(&host::name()) => vec![(Ipv4Addr::LOCALHOST, *port).into()],
                 Err(error) => return Err(error),
@@ -89,8 +84,8 @@ impl Address {
     pub fn interface_for(&self, local: IpAddr) -> IpAddr {
         let open_to_other_hosts = match self {
             Self::Literal(address) => address.ip().is_unspecified(),
-            Self::Localhost { .. } => false,
-            Self::Named { .. } => true,
+            Self::Localhost(_) => false,
+            Self::Named(..) => true,
         };
         // This rank shares rank 0's host, and those on other hosts must reach it the way they reach rank 0.
         if open_to_other_hosts && local.is_loopback() { wildcard() } else { local }
@@ -129,8 +124,8 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Literal(address) => address.fmt(f),
-            Self::Localhost { port } => write!(f, "localhost:{port}"),
-            Self::Named { host, port } => write!(f, "{host}:{port}"),
+            Self::Localhost(port) => write!(f, "localhost:{port}"),
+            Self::Named(host, port) => write!(f, "{host}:{port}"),
         }
     }
 }

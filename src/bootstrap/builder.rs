@@ -58,16 +58,6 @@ impl Builder {
         Self::default()
     }
 
-    /// This process's number in the job, from 0.
-    pub fn rank(self, rank: Rank) -> Self {
-        Self { rank: Some(rank), ..self }
-    }
-
-    /// How many ranks the job has. A job of one needs no other setting.
-    pub fn size(self, size: usize) -> Self {
-        Self { size: Some(size), ..self }
-    }
-
     /// `host:port`, where rank 0 listens until the job has formed.
     ///
     /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens everywhere.
@@ -83,28 +73,6 @@ impl Builder {
         Self { rendezvous: Some(Ok(Location::in_directory(directory.into()))), ..self }
     }
 
-    /// For rank 0: hosts the rendezvous on this listener, which is closed once the job has formed. It has no variable.
-    ///
-    /// The others need its address as their [`rendezvous`](Self::rendezvous), unless all have a
-    /// [`rendezvous_dir`](Self::rendezvous_dir). A clone of this builder keeps the listener open.
-    pub fn listener(self, listener: TcpListener) -> Self {
-        Self { listener: Some(Arc::new(listener)), ..self }
-    }
-
-    /// Where this rank takes links: an interface's name, such as `ib0`, or an IP address of this host.
-    ///
-    /// The default is the address from which it reached the rendezvous.
-    pub fn interface(self, name_or_address: impl Into<String>) -> Self {
-        Self { interface: Some(name_or_address.into()), ..self }
-    }
-
-    /// The address at which the others call this rank, if that is not its own, as behind a NAT that keeps ports.
-    ///
-    /// Unless an [`interface`](Self::interface) is set, the rank then listens on all.
-    pub fn advertise(self, address: impl Into<IpAddr>) -> Self {
-        Self { advertise: Some(address.into()), ..self }
-    }
-
     /// What every connection must prove that it knows. The same on every rank. An empty one counts as missing.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         let secret = secret.as_ref();
@@ -114,13 +82,6 @@ impl Builder {
     /// A file that holds the secret. It is read on joining, and space around its contents is ignored.
     pub fn secret_file(self, path: impl Into<PathBuf>) -> Self {
         Self { secret: None, secret_file: Some(PrivateFile(path.into())), ..self }
-    }
-
-    /// Allows joining without a secret. Anyone who can reach the job can then join it and read its ranks' memory.
-    ///
-    /// A secret that is set is still used.
-    pub fn no_secret(self, waived: bool) -> Self {
-        Self { no_secret: waived, ..self }
     }
 
     /// The backends to use, in order of preference: `shm`, `tcp`, `ofi` with the feature of that name, and those from
@@ -135,59 +96,82 @@ impl Builder {
         self.custom_backends.push(Choice::Custom(Arc::new(backend)));
         self
     }
+}
+
+/// Each sets the field of its name.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($argument:ident: $type:ty) = $value:expr;)*) => {
+        impl Builder { $(
+            $(#[$doc])*
+            pub fn $name(self, $argument: $type) -> Self {
+                Self { $name: $value, ..self }
+            }
+        )* }
+    };
+}
+
+setters! {
+    /// This process's number in the job, from 0.
+    rank(rank: Rank) = Some(rank);
+
+    /// How many ranks the job has. A job of one needs no other setting.
+    size(size: usize) = Some(size);
+
+    /// For rank 0: hosts the rendezvous on this listener, which is closed once the job has formed. It has no variable.
+    ///
+    /// The others need its address as their [`rendezvous`](Self::rendezvous), unless all have a
+    /// [`rendezvous_dir`](Self::rendezvous_dir). A clone of this builder keeps the listener open.
+    listener(listener: TcpListener) = Some(Arc::new(listener));
+
+    /// Where this rank takes links: an interface's name, such as `ib0`, or an IP address of this host.
+    ///
+    /// The default is the address from which it reached the rendezvous.
+    interface(name_or_address: impl Into<String>) = Some(name_or_address.into());
+
+    /// The address at which the others call this rank, if that is not its own, as behind a NAT that keeps ports.
+    ///
+    /// Unless an [`interface`](Self::interface) is set, the rank then listens on all.
+    advertise(address: impl Into<IpAddr>) = Some(address.into());
+
+    /// Allows joining without a secret. Anyone who can reach the job can then join it and read its ranks' memory.
+    ///
+    /// A secret that is set is still used.
+    no_secret(waived: bool) = waived;
 
     /// When this rank compresses what it sends. The default is [`Compression::Auto`].
     ///
     /// A link is compressed only if both its ranks have the feature `zstd`, and neither has turned it off.
-    pub fn compression(self, compression: Compression) -> Self {
-        Self { compression, ..self }
-    }
+    compression(compression: Compression) = compression;
 
     /// Lowers every link's advertised `max_msg_size`, to no less than 128. Larger messages travel in fragments.
-    pub fn max_msg_size(self, bytes: usize) -> Self {
-        Self { max_msg_size: Some(bytes), ..self }
-    }
+    max_msg_size(bytes: usize) = Some(bytes);
 
     /// How long to wait for the job to form. The default is 60 s.
-    pub fn join_timeout(self, timeout: Duration) -> Self {
-        Self { join_timeout: Some(timeout), ..self }
-    }
+    join_timeout(timeout: Duration) = Some(timeout);
 
     /// How long a silent peer is given before it counts as failed. The default is 10 s. The same on every rank.
     ///
     /// A rank is silent only if its process is stopped or cannot be reached, never because its program is busy.
-    pub fn peer_timeout(self, timeout: Duration) -> Self {
-        Self { peer_timeout: Some(timeout), ..self }
-    }
+    peer_timeout(timeout: Duration) = Some(timeout);
 
     /// How long a collective or a send may go without moving before it logs a warning. The default is 30 s.
-    pub fn stall_warning(self, after: Duration) -> Self {
-        Self { stall_warning: Some(after), ..self }
-    }
+    stall_warning(after: Duration) = Some(after);
 
     /// Lowers the size of the largest message that is sent before its receive is posted.
     ///
     /// With 0 every send waits for its receive, which exposes programs that count on buffering.
-    pub fn eager_limit(self, bytes: usize) -> Self {
-        Self { eager_limit: Some(bytes), ..self }
-    }
+    eager_limit(bytes: usize) = Some(bytes);
 
     /// Whether ranks on one host may copy straight between their heaps, by cross-memory attach. On by default.
-    pub fn cma(self, enabled: bool) -> Self {
-        Self { cma: Some(enabled), ..self }
-    }
+    cma(enabled: bool) = Some(enabled);
 
     /// The most memory that this rank shares with others on its host. Past it, buffers come from the heap.
     ///
     /// The default is a quarter of the host's memory and swap. Only the pages in use take any.
-    pub fn arena_size(self, bytes: usize) -> Self {
-        Self { arena_size: Some(bytes), ..self }
-    }
+    arena_size(bytes: usize) = Some(bytes);
 
     /// Fixes the kernel's send and receive buffers of each TCP socket. By default the kernel tunes them.
-    pub fn socket_buffer(self, bytes: usize) -> Self {
-        Self { socket_buffer: Some(bytes), ..self }
-    }
+    socket_buffer(bytes: usize) = Some(bytes);
 }
 
 /// With the feature `tls`. Once any of these is set, every TCP connection of the rank is mutual TLS or is refused.

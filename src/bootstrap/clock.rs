@@ -1,6 +1,6 @@
 //! Deadlines that cannot overflow, and pauses between tries.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
@@ -32,16 +32,20 @@ pub async fn before<T>(expiry: impl Future<Output = ()>, work: impl Future<Outpu
     }
 }
 
+pub async fn every(period: Duration, work: impl Fn()) -> Infallible {
+    loop {
+        sleep(period).await;
+        work();
+    }
+}
+
 /// Pauses that double in length.
+#[derive(Default)]
 pub struct Backoff(Duration);
 
 impl Backoff {
-    pub fn new() -> Self {
-        Self(FIRST_PAUSE)
-    }
-
     pub async fn pause(&mut self) {
+        self.0 = (self.0 * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         sleep(self.0).await;
-        self.0 = LONGEST_PAUSE.min(self.0 * 2);
     }
 }

@@ -1,18 +1,19 @@
 //! The thread that joins one rank to its job, and then sets up its links, keeps its time and answers for it.
 
-use std::{convert::Infallible, pin::pin, sync::Arc, thread, time::Duration};
+use std::{pin::pin, sync::Arc, thread, time::Duration};
 
 use futures::FutureExt;
 use tokio::{
     runtime, select,
     sync::{mpsc, oneshot},
-    time::{Instant, sleep},
+    time::Instant,
 };
 
 use super::{
     address_record::{AddressRecord, hosts_in, open_backends},
-    clock::deadline_after,
+    clock::{deadline_after, every},
     links::Links,
+    on_drop::OnDrop,
     rendezvous::{Job, Rendezvous, Route},
     settings::Settings,
 };
@@ -20,26 +21,15 @@ use crate::{
     Error, ErrorKind, Result,
     memory::Arena,
     progress::{EngineConfig, LinkEvents},
-    transport::Options,
+    protocol::Timing,
+    sys::clock::since_boot,
 };
 
 /// What [`Arena::tidy`] asks for.
 const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An executor that its user does not have yet. It is closed if it is dropped on the way there.
-pub struct Unclaimed<S: LinkEvents>(Option<Arc<S>>);
-
-impl<S: LinkEvents> Unclaimed<S> {
-    pub fn claim(mut self) -> Arc<S> {
-        self.0.take().expect("held until claimed")
-    }
-}
-
-impl<S: LinkEvents> Drop for Unclaimed<S> {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|executor| executor.close());
-    }
-}
+pub type Unclaimed<S> = OnDrop<Arc<S>>;
 
 /// Starts a rank's executor.
 pub type Start<S> = fn(EngineConfig) -> Result<Arc<S>>;
@@ -92,41 +82,28 @@ impl Connector {
     }
 
     pub async fn meet(&self, rendezvous: Rendezvous) -> Result<Job> {
-        let Settings { rank, cma, socket_buffer, max_msg_size, peer_timeout, ref transports, .. } = self.settings;
         let open = |Route { interface, rendezvous }| {
-            let options = Options {
-                rank,
-                arena: self.arena.clone(),
-                cma,
-                socket_buffer,
-                max_msg_size,
-                peer_timeout,
-                interface: self.settings.interface_or(interface),
-                rendezvous,
-                advertise: self.settings.advertise,
-                tls: self.settings.tls.clone(),
-            };
-            let backends = open_backends(transports, &options)?;
-            let record = AddressRecord::new(&backends, peer_timeout);
-            Ok((backends, record))
+            let options = self.settings.backend_options(self.arena.clone(), interface, rendezvous);
+            let backends = open_backends(&self.settings.transports, &options)?;
+            Ok((AddressRecord::new(&backends, options.peer_timeout), backends))
         };
         rendezvous.meet(&self.settings, self.join_deadline, &open).await
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
     pub async fn serve<S: LinkEvents>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
-        let Settings { rank, size, eager_limit, .. } = self.settings;
+        let Settings { rank, size, eager_limit, peer_timeout, stall_warning, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
         let oversubscribed = job.table[rank].is_oversubscribed_in(&job.table);
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
         let shared_queue = job.backends.iter().find_map(|backend| backend.shared_queue());
-        let timing = self.settings.timing();
+        let timing = Timing { peer_timeout, stall_warning, clock: since_boot };
         let setup = EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, timing, shared_queue, dials };
         let executor = match start(setup) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };
-        let unclaimed = Unclaimed(Some(executor.clone()));
+        let unclaimed = OnDrop::new(executor.clone(), |executor| executor.close());
         let links = Links::new(&self.settings, job, &*executor, self.join_deadline);
         {
             let mut serving = pin!(async {
@@ -135,8 +112,8 @@ impl Connector {
                     () = links.serve_requests(&mut requests) => {
                         Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
                     }
-                    never = self.keep_tidy() => match never {},
-                    never = links.keep_time(timing.tick()) => match never {},
+                    never = every(TIDY_INTERVAL, || self.arena.tidy()) => match never {},
+                    never = every(timing.tick(), || links.tick()) => match never {},
                 }
             });
             let joined = select! {
@@ -152,12 +129,5 @@ impl Connector {
         }
         // Only now that `serving` is dropped: a dial that was under way has been answered, and none can start.
         links.decline(requests);
-    }
-
-    async fn keep_tidy(&self) -> Infallible {
-        loop {
-            sleep(TIDY_INTERVAL).await;
-            self.arena.tidy();
-        }
     }
 }

@@ -27,8 +27,10 @@ impl Variables<'_> {
         self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
     }
 
+    /// `None` if the name or the value is empty.
     pub fn bytes(&self, name: &str) -> Option<Vec<u8>> {
-        Some(self.0(name)?.as_bytes().trim_ascii().to_vec()).filter(|value| !value.is_empty())
+        Some(self.0(name).filter(|_| !name.is_empty())?.as_bytes().trim_ascii().to_vec())
+            .filter(|value| !value.is_empty())
     }
 
     pub fn parse<T>(&self, name: &str, Syntax { parse, expected }: Syntax<T>) -> Result<Option<T>> {

@@ -48,11 +48,8 @@ pub struct Inspector {
     pid: Option<u32>,
 }
 
-/// A connection to a rank that is ready for a query.
-struct Session {
-    connection: Box<dyn Connection>,
-    size: usize,
-}
+/// A connection to a rank that is ready for a query, and the size of its job.
+type Session = (Box<dyn Connection>, usize);
 
 impl Inspector {
     /// Reads nothing from this process's environment.
@@ -106,7 +103,7 @@ impl Inspector {
     }
 
     async fn ask(&self) -> Result<Diagnosis> {
-        let Session { mut connection, size } = self.find().await?;
+        let (mut connection, size) = self.find().await?;
         let exchange = Query::Survey.ask(&mut connection, LONGEST_SURVEY);
         match timeout(SURVEY_TIMEOUT.mul_f64(1.0 + size as f64 / 100.0), exchange).await {
             Ok(Ok(survey)) => Ok(Diagnosis::new(survey)),
@@ -124,16 +121,12 @@ impl Inspector {
         }
 
         let jobs = join_all(ranks.chunk_by(|one, next| one.job == next.job).map(|ranks| self.dial_job(ranks))).await;
-        let is_refusal =
-            |outcome: &Result<_>| outcome.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::Refused);
-        let (refusals, mut jobs): (Vec<_>, Vec<_>) =
-            jobs.into_iter().flatten().partition(|(_, outcome)| is_refusal(outcome));
+        let refused = |(_, outcome): &(_, Result<_>)| matches!(outcome, Err(why) if why.kind() == ErrorKind::Refused);
+        let (refusals, mut jobs): (Vec<_>, Vec<_>) = jobs.into_iter().flatten().partition(refused);
         if jobs.len() > 1 {
             let pids = Vec::from_iter(jobs.iter().map(|(pid, _)| pid.to_string())).join(", ");
-            return Err(Error::config(format!(
-                "{} jobs run on this host; choose one with `--pid`: {pids}",
-                jobs.len()
-            )));
+            let count = jobs.len();
+            return Err(Error::config(format!("{count} jobs run on this host; choose one with `--pid`: {pids}")));
         }
         let none = || {
             let whose = self.pid.map_or("of this user's".into(), |pid| format!("with process {pid}"));
@@ -177,8 +170,8 @@ impl Inspector {
                  inspect a job on one of its hosts"
             ))
         })?;
-        authenticate(tcp_connection(stream, self.tls.as_ref()), self.secret.clone().unwrap_or_else(|| Secret::new(&[])))
-            .await
+        let secret = self.secret.clone().unwrap_or_else(|| Secret::new(&[]));
+        authenticate(tcp_connection(stream, self.tls.as_ref()), secret).await
     }
 }
 
@@ -188,7 +181,7 @@ async fn authenticate(mut connection: Box<dyn Connection>, secret: Secret) -> Re
         Ok(Ok(Hello { job: NO_JOB, size: 2.., .. })) => {
             (ErrorKind::Config, "the job still waits for ranks to join".into())
         }
-        Ok(Ok(hello)) => return Ok(Session { connection, size: hello.size }),
+        Ok(Ok(hello)) => return Ok((connection, hello.size)),
         Ok(Err(HandshakeError::Io(error))) => return Err(Error::io("reach the job", &error)),
         Ok(Err(HandshakeError::WrongSecret)) => (
             ErrorKind::Refused,

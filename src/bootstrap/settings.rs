@@ -1,14 +1,13 @@
 //! The settings of one rank, checked and with their defaults.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use super::address::wildcard;
 use crate::{
     Rank,
-    protocol::Timing,
-    sys::clock::since_boot,
+    memory::Arena,
     transport::{
-        Choice, Tls,
+        Choice, Options, Tls,
         handshake::{Hello, Identity, JobId, Secret},
     },
     wire::Compression,
@@ -37,13 +36,16 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn timing(&self) -> Timing {
-        Timing { peer_timeout: self.peer_timeout, stall_warning: self.stall_warning, clock: since_boot }
-    }
-
     /// Where this rank listens, given where it would if the user had not said.
     pub fn interface_or(&self, by_default: IpAddr) -> IpAddr {
         self.interface.or(self.advertise.map(|_| wildcard())).unwrap_or(by_default)
+    }
+
+    /// For a rank that has reached the rendezvous at that address from `interface`.
+    pub fn backend_options(&self, arena: Arc<Arena>, interface: IpAddr, rendezvous: IpAddr) -> Options {
+        let Self { rank, cma, socket_buffer, max_msg_size, peer_timeout, advertise, .. } = *self;
+        let (interface, tls) = (self.interface_or(interface), self.tls.clone());
+        Options { rank, arena, cma, socket_buffer, max_msg_size, peer_timeout, interface, rendezvous, advertise, tls }
     }
 
     /// What this rank says of itself in handshakes.

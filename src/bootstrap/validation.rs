@@ -1,8 +1,11 @@
-//! Checks a builder's settings, and fills in the defaults.
+//! Checks a builder's settings, and completes them: from its launcher's variables first, and then with the defaults.
 
 use std::time::Duration;
 
-use super::{Builder, clock::NEVER, settings::Settings};
+use super::{
+    Builder, address::address_of_interface, clock::NEVER, launch::Launch, private_file::PrivateFile,
+    rendezvous::Rendezvous, settings::Settings,
+};
 use crate::{
     Error, Rank, Result,
     sys::host,
@@ -19,24 +22,96 @@ const STALL_WARNING: Duration = Duration::from_secs(30);
 /// Rank 0 sends every rank a table of all ranks: about 10 MB each at this size. Anything larger is a typing error.
 const MAX_SIZE: usize = 1 << 16;
 
+/// Returns a `Config` error with the message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)*) => {
+        $condition.then_some(()).ok_or_else(|| Error::config(format!($($message)*)))?
+    };
+}
+
 impl Builder {
+    /// Whether anything says that this process is one rank of a job.
+    pub(crate) fn is_launched(&self) -> bool {
+        self.rank.is_some() || self.size.is_some() || self.rendezvous.is_some() || self.launchers.have_started_a_job
+    }
+
+    /// What gives this process its rank.
+    pub(super) fn source(&self) -> &'static str {
+        self.launch().map_or("allhands", |launch| launch.launcher)
+    }
+
+    fn launch(&self) -> Option<&Launch> {
+        self.launchers.beside(self.rank, self.size)
+    }
+
+    pub(super) fn given_secret(&self) -> Result<Option<Secret>> {
+        match &self.secret {
+            Some(secret) => Ok(Some(secret.clone())),
+            None => self.secret_file.as_ref().map(PrivateFile::read_secret).transpose(),
+        }
+    }
+
+    /// The settings of the rank that this builder names, and where it meets the others.
+    pub(super) fn for_launched_rank(&self) -> Result<(Settings, Rendezvous)> {
+        require!(
+            self.launch().is_some() || self.is_launched(),
+            "this process was not launched into a job; start it with `allhands run -n N -- PROGRAM`, \
+             or call `join_or_spawn`"
+        );
+        let (rank, size) = match self.launch() {
+            Some(launch) => (Some(launch.rank.clone()?), launch.size.clone().transpose()?.or(self.size)),
+            None => (self.rank, self.size),
+        };
+        let secret = self.given_secret()?.or(self.no_secret.then(|| Secret::new(&[])));
+        if let Some(size @ 0..=1) = size {
+            // Without a secret, anyone on the host could look in.
+            let inspected_as =
+                secret.is_some().then(|| self.rendezvous_of(0).ok().flatten().unwrap_or_default().port());
+            let settings = self.for_rank(rank.unwrap_or(0), size, secret.unwrap_or_else(|| Secret::new(&[])))?;
+            return Ok((Settings { inspected_as, ..settings }, Rendezvous::default()));
+        }
+        // A pod's missing size is named together with its missing rendezvous.
+        let rendezvous =
+            self.rendezvous_of(rank.unwrap_or(0)).or_else(|error| size.map_or(Ok(None), |_| Err(error)))?;
+        let lacks = [rank.is_none(), size.is_none(), rendezvous.is_none(), secret.is_none()];
+        let (Some(rank), Some(size), Some(rendezvous), Some(secret)) = (rank, size, rendezvous, secret) else {
+            return Err(incomplete(lacks));
+        };
+        let settings = Settings {
+            inspected_as: Some(rendezvous.port()),
+            interface: self.interface.as_deref().map(address_of_interface).transpose()?,
+            advertise: self.advertise,
+            ..self.for_rank(rank, size, secret)?
+        };
+        if let Some(address) = self.advertise.filter(|address| address.is_unspecified() || address.is_multicast()) {
+            return Err(Error::config(format!("advertise (ALLHANDS_ADVERTISE) is {address}, which no rank can call")));
+        }
+        Ok((settings, rendezvous))
+    }
+
+    fn rendezvous_of(&self, rank: Rank) -> Result<Option<Rendezvous>> {
+        let may_host = rank == 0 || self.listener.is_none();
+        require!(may_host, "rank {rank} was given a `listener`, but only rank 0 hosts the rendezvous");
+        let listener = self.listener.as_ref().map(|listener| listener.try_clone()).transpose();
+        let listener = listener.map_err(|error| Error::io("take over the listener", &error))?;
+        let location = match &self.rendezvous {
+            Some(given) => Some(given.clone()?),
+            None if listener.is_some() => self.launch().and_then(|launch| launch.location.clone().ok()),
+            None => self.launch().map(|launch| launch.location.clone()).transpose()?,
+        };
+        let is_on_one_host = self.launch().is_some_and(|launch| launch.is_on_one_host);
+        Ok((location.is_some() || listener.is_some()).then_some(Rendezvous { location, listener, is_on_one_host }))
+    }
+
     /// The settings of `rank`, whatever this builder says of rank, size, addresses and secret.
     pub(super) fn for_rank(&self, rank: Rank, size: usize, secret: Secret) -> Result<Settings> {
-        if !(1..=MAX_SIZE).contains(&size) {
-            return Err(Error::config(format!("the job's size is {size}, but must be from 1 to {MAX_SIZE}")));
-        }
-        if rank >= size {
-            let last = size - 1;
-            return Err(Error::config(format!(
-                "the rank is {rank}, but a job of size {size} has only ranks 0 to {last}"
-            )));
-        }
+        require!((1..=MAX_SIZE).contains(&size), "the job's size is {size}, but must be from 1 to {MAX_SIZE}");
+        require!(rank < size, "the rank is {rank}, but a job of size {size} has only ranks 0 to {}", size - 1);
         let max_msg_size = self.max_msg_size.unwrap_or(usize::MAX);
-        if max_msg_size < MIN_MSG_SIZE {
-            return Err(Error::config(format!(
-                "max_msg_size (ALLHANDS_MAX_MSG_SIZE) is {max_msg_size}, but must be at least {MIN_MSG_SIZE} bytes"
-            )));
-        }
+        require!(
+            max_msg_size >= MIN_MSG_SIZE,
+            "max_msg_size (ALLHANDS_MAX_MSG_SIZE) is {max_msg_size}, but must be at least {MIN_MSG_SIZE} bytes"
+        );
         let (tls, transports) = (self.tls.load()?, self.chosen_backends()?);
         if let Some(name) = transports.iter().find(|choice| tls.is_some() && choice.bypasses_tls()).map(Choice::name) {
             return Err(Error::config(format!(
@@ -70,14 +145,13 @@ impl Builder {
         let mut known = Choice::BUILT_IN.to_vec();
         for custom in &self.custom_backends {
             let name = custom.name();
-            if name.is_empty() || !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_')) {
-                return Err(Error::config(format!(
-                    "a backend is named `{name}`; use lower-case letters, digits, `-` and `_`"
-                )));
-            }
-            if name == OFI || known.iter().any(|other| other.name() == name) {
-                return Err(Error::config(format!("two backends are named `{name}`; give yours another name")));
-            }
+            let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'));
+            require!(
+                is_plain && !name.is_empty(),
+                "a backend is named `{name}`; use lower-case letters, digits, `-` and `_`"
+            );
+            let is_new = name != OFI && known.iter().all(|other| other.name() != name);
+            require!(is_new, "two backends are named `{name}`; give yours another name");
             known.push(custom.clone());
         }
         let Some(names) = &self.transports else {
@@ -89,37 +163,39 @@ impl Builder {
         };
         let mut chosen: Vec<Choice> = Vec::new();
         for name in names {
-            match known.iter().find(|choice| choice.name() == name) {
-                Some(_) if chosen.iter().any(|choice| choice.name() == name) => {}
-                Some(choice) => chosen.push(choice.clone()),
-                None if name == OFI => {
-                    return Err(Error::config(format!(
-                        "transports (ALLHANDS_TRANSPORTS) names `{OFI}`, but {HOW_TO_GET_OFI}"
-                    )));
-                }
-                None => return Err(wrong(&format!("names `{name}`, which is no backend"))),
-            }
+            let found = known.iter().find(|choice| choice.name() == name);
+            require!(
+                found.is_some() || name != OFI,
+                "transports (ALLHANDS_TRANSPORTS) names `{OFI}`, but {HOW_TO_GET_OFI}"
+            );
+            let found = found.ok_or_else(|| wrong(&format!("names `{name}`, which is no backend")))?;
+            chosen.extend(chosen.iter().all(|choice| choice.name() != name).then(|| found.clone()));
         }
         if chosen.is_empty() { Err(wrong("is empty")) } else { Ok(chosen) }
     }
 
     fn checked_compression(&self) -> Result<Compression> {
         let Compression::Level(level) = self.compression else { return Ok(self.compression) };
-        let remedy = if !Compression::LEVELS.iter().any(|levels| levels.contains(&level)) {
-            "a level is from 1 to 22, or from -1 to -100 for more speed"
-        } else if !Codec::IS_BUILT {
-            "this build cannot compress; build allhands with `--features zstd`"
-        } else {
-            return Ok(self.compression);
-        };
-        Err(Error::config(format!("compression (ALLHANDS_COMPRESSION) is {level}, but {remedy}")))
+        let given = format!("compression (ALLHANDS_COMPRESSION) is {level}");
+        let is_level = Compression::LEVELS.iter().any(|levels| levels.contains(&level));
+        require!(is_level, "{given}, but a level is from 1 to 22, or from -1 to -100 for more speed");
+        require!(Codec::IS_BUILT, "{given}, but this build cannot compress; build allhands with `--features zstd`");
+        Ok(self.compression)
     }
 }
 
-fn positive(setting: &str, timeout: Duration) -> Result<Duration> {
-    if timeout.is_zero() {
-        let setting = format!("{setting} (ALLHANDS_{})", setting.to_ascii_uppercase());
-        return Err(Error::config(format!("{setting} is 0, which no rank can meet; give a time such as `10s`")));
+fn incomplete(lacks @ [.., needs_secret]: [bool; 4]) -> Error {
+    let names = ["ALLHANDS_RANK", "ALLHANDS_SIZE", "ALLHANDS_RENDEZVOUS", "ALLHANDS_SECRET"];
+    let missing = Vec::from_iter(names.into_iter().zip(lacks).filter_map(|(name, lacked)| lacked.then_some(name)));
+    let mut message = format!("cannot join without {}; set each, or call its `Builder` setter", missing.join(", "));
+    if needs_secret {
+        message += ". `allhands secret` prints a new secret, and ALLHANDS_NO_SECRET=on opens the job to anyone";
     }
+    Error::config(message)
+}
+
+fn positive(setting: &str, timeout: Duration) -> Result<Duration> {
+    let setting = format!("{setting} (ALLHANDS_{})", setting.to_ascii_uppercase());
+    require!(!timeout.is_zero(), "{setting} is 0, which no rank can meet; give a time such as `10s`");
     Ok(timeout.min(NEVER))
 }

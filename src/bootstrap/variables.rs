@@ -95,11 +95,9 @@ impl Builder {
             rank: variables.parse("ALLHANDS_RANK", NUMBER)?,
             size: variables.parse("ALLHANDS_SIZE", NUMBER)?,
             rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?.map(Location::Address).or(directory).map(Ok),
-            listener: None,
             launchers: Launchers::read(&variables),
             interface: variables.parse("ALLHANDS_INTERFACE", TEXT)?,
             advertise: variables.parse("ALLHANDS_ADVERTISE", IP_ADDRESS)?,
-            secret: None,
             secret_file: file("ALLHANDS_SECRET_FILE"),
             tls: TlsSettings {
                 ca: file("ALLHANDS_TLS_CA"),
@@ -110,7 +108,6 @@ impl Builder {
             },
             no_secret: variables.parse("ALLHANDS_NO_SECRET", SWITCH)?.unwrap_or(false),
             transports: variables.parse("ALLHANDS_TRANSPORTS", TRANSPORTS)?,
-            custom_backends: Vec::new(),
             compression: variables.parse("ALLHANDS_COMPRESSION", COMPRESSION)?.unwrap_or_default(),
             max_msg_size: variables.parse("ALLHANDS_MAX_MSG_SIZE", BYTES)?,
             join_timeout: variables.parse("ALLHANDS_JOIN_TIMEOUT", DURATION)?,
@@ -120,6 +117,7 @@ impl Builder {
             cma: variables.parse("ALLHANDS_CMA", SWITCH)?,
             arena_size: variables.parse("ALLHANDS_ARENA_SIZE", BYTES)?,
             socket_buffer: variables.parse("ALLHANDS_SOCKET_BUFFER", BYTES)?,
+            ..Self::default()
         };
         Ok(builder.secret(variables.bytes("ALLHANDS_SECRET").unwrap_or_default()))
     }

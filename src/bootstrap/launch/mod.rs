@@ -47,45 +47,23 @@ pub struct Launch {
 
 struct Source {
     launcher: &'static str,
-    rank: &'static str,
-    size: Option<&'static str>,
-    /// The variable that counts the ranks on this host.
-    ranks_here: Option<&'static str>,
+    /// The variables of the rank, of the size, and of the count of ranks on this host. One that it lacks is empty.
+    variables: [&'static str; 3],
     location: fn(&Reading) -> Result<Location>,
 }
 
 /// Inner launchers first, since they inherit the variables of outer ones.
 const SOURCES: &[Source] = &[
-    Source {
-        launcher: "torchrun",
-        rank: "RANK",
-        size: Some("WORLD_SIZE"),
-        ranks_here: Some("LOCAL_WORLD_SIZE"),
-        location: torchrun,
-    },
+    Source { launcher: "torchrun", variables: ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], location: torchrun },
     Source {
         launcher: "Open MPI",
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: Some("OMPI_COMM_WORLD_SIZE"),
-        ranks_here: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        variables: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
         location: open_mpi,
     },
-    Source {
-        launcher: "PMI",
-        rank: "PMI_RANK",
-        size: Some("PMI_SIZE"),
-        ranks_here: Some("MPI_LOCALNRANKS"),
-        location: pmi,
-    },
-    Source { launcher: SLURM, rank: "SLURM_PROCID", size: Some(SLURM_SIZE), ranks_here: None, location: slurm },
-    Source { launcher: "Indexed Job", rank: "JOB_COMPLETION_INDEX", size: None, ranks_here: None, location: headless },
-    Source {
-        launcher: "LeaderWorkerSet",
-        rank: "LWS_WORKER_INDEX",
-        size: Some("LWS_GROUP_SIZE"),
-        ranks_here: None,
-        location: leader,
-    },
+    Source { launcher: "PMI", variables: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"], location: pmi },
+    Source { launcher: SLURM, variables: ["SLURM_PROCID", SLURM_SIZE, ""], location: slurm },
+    Source { launcher: "Indexed Job", variables: ["JOB_COMPLETION_INDEX", "", ""], location: |_| Err(no_service()) },
+    Source { launcher: "LeaderWorkerSet", variables: ["LWS_WORKER_INDEX", "LWS_GROUP_SIZE", ""], location: leader },
 ];
 const SLURM: &str = "Slurm";
 const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
@@ -102,9 +80,8 @@ pub struct Launchers {
 
 impl Launchers {
     pub fn read(variables: &Variables) -> Self {
-        let has_any = |source: &&Source| source.size.into_iter().chain([source.rank]).any(|name| variables.has(name));
-        let has_both =
-            |source: &Source| variables.has(source.rank) && source.size.is_some_and(|name| variables.has(name));
+        let has_any = |source: &&Source| source.variables[..2].iter().any(|name| variables.has(name));
+        let has_both = |source: &Source| source.variables[..2].iter().all(|name| variables.has(name));
         let is_shell = variables.has("SLURM_PTY_PORT") && matches!(variables.parse(SLURM_SIZE, NUMBER), Ok(Some(1)));
         Self {
             first: SOURCES.iter().find(has_any).map(|source| source.read(variables)),
@@ -127,28 +104,28 @@ impl Launchers {
 
 impl Source {
     fn read(&self, variables: &Variables) -> Launch {
+        let [rank, size, ranks_here] = self.variables;
         let number = |name| variables.parse(name, NUMBER).ok().flatten();
-        let half = |name, other| variables.parse(name, NUMBER)?.ok_or_else(|| self.lacks(name, other));
-        let is_on_one_host = match self.ranks_here.and_then(number) {
-            Some(here) => self.size.and_then(number) == Some(here),
+        let lacks = |missing, present| {
+            let advice = match missing {
+                SLURM_SIZE => "a batch script is one process, so start the program with `srun`".into(),
+                _ => format!("set it too, or unset {present}"),
+            };
+            Error::config(format!("{present} is set, as by {}, but {missing} is not; {advice}", self.launcher))
+        };
+        let half = |name, other| variables.parse(name, NUMBER)?.ok_or_else(|| lacks(name, other));
+        let is_on_one_host = match number(ranks_here) {
+            Some(here) => number(size) == Some(here),
             // Other launchers run inside a step, or are run by one, and may span other hosts than it does.
             None => self.launcher == SLURM && number("SLURM_STEP_NUM_NODES") == Some(1),
         };
         Launch {
             launcher: self.launcher,
-            rank: half(self.rank, self.size.unwrap_or_default()),
-            size: self.size.map(|size| half(size, self.rank)),
+            rank: half(rank, size),
+            size: (!size.is_empty()).then(|| half(size, rank)),
             is_on_one_host,
             location: (self.location)(&Reading { launcher: self.launcher, variables, is_on_one_host }),
         }
-    }
-
-    fn lacks(&self, missing: &str, present: &str) -> Error {
-        let advice = match missing {
-            SLURM_SIZE => "a batch script is one process, so start the program with `srun`".into(),
-            _ => format!("set it too, or unset {present}"),
-        };
-        Error::config(format!("{present} is set, as by {}, but {missing} is not; {advice}", self.launcher))
     }
 }
 
@@ -169,7 +146,7 @@ impl Reading<'_> {
 
     fn at(&self, host: &str, port: u16) -> Location {
         let elsewhere = Address::of_host(host, port).filter(|_| !self.is_on_one_host);
-        Location::Address(elsewhere.unwrap_or(Address::Localhost { port }))
+        Location::Address(elsewhere.unwrap_or(Address::Localhost(port)))
     }
 }
 
@@ -206,20 +183,11 @@ fn leader(reading: &Reading) -> Result<Location> {
     Ok(reading.at(&reading.need("LWS_LEADER_ADDRESS", HOST)?, PORT_IN_A_POD))
 }
 
-fn headless(_: &Reading) -> Result<Location> {
-    Err(no_service())
-}
-
 fn stateful_set(variables: &Variables) -> Option<Launch> {
     let pod = variables.path("HOSTNAME").filter(|_| variables.has("KUBERNETES_SERVICE_HOST"))?;
     let ordinal = pod.to_str()?.split('.').next()?.rsplit_once('-')?.1.parse().ok()?;
-    Some(Launch {
-        launcher: "StatefulSet",
-        rank: Ok(ordinal),
-        size: None,
-        is_on_one_host: false,
-        location: Err(no_service()),
-    })
+    let location = Err(no_service());
+    Some(Launch { launcher: "StatefulSet", rank: Ok(ordinal), size: None, is_on_one_host: false, location })
 }
 
 fn no_service() -> Error {

@@ -9,34 +9,19 @@ use futures::{
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::{io::AsyncReadExt, select};
 
-use super::{Links, Peer, Verdict, query::QUERY_RANK};
+use super::{Links, Verdict, query::QUERY_RANK};
 use crate::{
-    Error, Rank,
+    Error,
     bootstrap::{
         clock::before,
         listener::{Caller, Incoming, Listener},
+        on_drop::OnDrop,
     },
     error::{explain, is_out_of_descriptors},
-    progress::LinkEvents,
     protocol::Denial,
     transport::{InspectSocket, record::send_bytes},
     wire::Wire,
 };
-
-/// Follows a successful `admit` with `abandoned`, however accepting ends, unless the link opened.
-struct Admission<'a> {
-    events: &'a dyn LinkEvents,
-    rank: Rank,
-    peer: &'a Peer,
-}
-
-impl Drop for Admission<'_> {
-    fn drop(&mut self) {
-        if !self.peer.opened.initialized() {
-            self.events.abandoned(self.rank);
-        }
-    }
-}
 
 fn spare_descriptor() -> io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
@@ -84,14 +69,14 @@ impl Links<'_> {
             };
             if !is_out_of_descriptors(&fault) {
                 if tracing::enabled!(tracing::Level::DEBUG) {
-                    self.log_thread.log(move || tracing::debug!(%fault, "a caller got no link"));
+                    self.log(move || tracing::debug!(%fault, "a caller got no link"));
                 }
             } else if self.join_deadline.get().is_some() {
                 return Error::io("accept a link", &fault);
             } else if !mem::replace(&mut warned, true) {
                 // No operation waits on this rank's side, so there is none to fail.
                 let why = explain(&fault);
-                self.log_thread.log(move || tracing::error!("cannot accept a link: {why}"));
+                self.log(move || tracing::error!("cannot accept a link: {why}"));
             }
         }
     }
@@ -121,11 +106,13 @@ impl Links<'_> {
         if verdict != Verdict::Welcome {
             return send_bytes(&mut connection, &verdict.to_bytes()).await;
         }
-        let _admission = Admission { events: self.events, rank: hello.rank, peer };
+        // However accepting ends, a successful `admit` is followed by `opened` or by `abandoned`.
+        let admission = OnDrop::new((self.events, hello.rank), |(events, rank)| events.abandoned(rank));
         send_bytes(&mut connection, &verdict.to_bytes()).await?;
         // The dialler confirms, so that a dial which it has given up never becomes a link.
         connection.read_u8().await?;
         self.open(peer, &hello, backend, connection.into_link(hello.rank).await?);
+        admission.claim();
         Ok(())
     }
 }

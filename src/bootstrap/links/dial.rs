@@ -13,7 +13,10 @@ use tokio::{
 use super::{Links, Peer, Verdict, overlay};
 use crate::{
     Error, ErrorKind, Rank, Result,
-    bootstrap::clock::{Backoff, before},
+    bootstrap::{
+        clock::{Backoff, before},
+        on_drop::OnDrop,
+    },
     progress::ConnectorCommand::{self, Dial, Probe, Survey},
     protocol::Unreachable,
     transport::{
@@ -54,28 +57,6 @@ fn has_no_route(error: &io::Error) -> bool {
     matches!(error.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut)
 }
 
-/// A request of the executor. It is answered when dropped, so also when the connector stops first.
-struct Request<'a> {
-    links: &'a Links<'a>,
-    rank: Rank,
-    failure: Option<Unreachable>,
-}
-
-impl Request<'_> {
-    async fn fulfil(mut self) {
-        self.failure = self.links.dial(self.rank).await.err();
-    }
-}
-
-impl Drop for Request<'_> {
-    fn drop(&mut self) {
-        if !self.links.peer(self.rank).is_some_and(|peer| peer.opened.initialized()) {
-            let stopped = || Unreachable::Local(Error::new(ErrorKind::Closed, "this rank opens no more links"));
-            self.links.events.unreachable(self.rank, self.failure.take().unwrap_or_else(stopped));
-        }
-    }
-}
-
 impl Links<'_> {
     /// Does what the executor asks for, until it drops its sender.
     pub async fn serve_requests(&self, requests: &mut UnboundedReceiver<ConnectorCommand>) {
@@ -84,7 +65,7 @@ impl Links<'_> {
         loop {
             select! {
                 request = requests.recv() => match request {
-                    Some(Dial(rank)) => dials.push(Request { links: self, rank, failure: None }.fulfil()),
+                    Some(Dial(rank)) => dials.push(self.fulfil(rank)),
                     Some(Probe(rank)) => probes.push(self.probe(rank)),
                     Some(Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
                     None => return,
@@ -96,12 +77,25 @@ impl Links<'_> {
         }
     }
 
+    /// The executor is answered also if the connector stops first, even before the future's first poll.
+    fn fulfil(&self, rank: Rank) -> impl Future<Output = ()> {
+        let request = OnDrop::new((self, rank), |(links, rank)| links.answer_dial(rank, None));
+        self.dial(rank).map(move |outcome| self.answer_dial(request.claim().1, outcome.err()))
+    }
+
+    fn answer_dial(&self, rank: Rank, failure: Option<Unreachable>) {
+        if !self.peer(rank).is_some_and(|peer| peer.opened.initialized()) {
+            let stopped = || Unreachable::Local(Error::new(ErrorKind::Closed, "this rank opens no more links"));
+            self.events.unreachable(rank, failure.unwrap_or_else(stopped));
+        }
+    }
+
     /// Answers the requests that were never taken up, and takes no more.
     pub fn decline(&self, mut requests: UnboundedReceiver<ConnectorCommand>) {
         requests.close();
         while let Ok(request) = requests.try_recv() {
             if let Dial(rank) = request {
-                drop(Request { links: self, rank, failure: None });
+                self.answer_dial(rank, None);
             }
         }
     }
@@ -224,14 +218,6 @@ impl Links<'_> {
         Err(DialError::Final(failure))
     }
 
-    fn check_is(&self, rank: Rank, hello: &Hello) -> Result<(), DialError> {
-        self.recognise(hello).map_err(|why| DialError::NotThere(format!("another process answers: {why}")))?;
-        if hello.rank != rank {
-            return Err(DialError::NotThere(format!("rank {} answers in place of rank {rank}", hello.rank)));
-        }
-        Ok(())
-    }
-
     /// Calls again if the far end hangs up, as a full listener does. If that is because it died, the next call fails.
     pub(super) async fn shake_hands(
         &self,
@@ -240,13 +226,17 @@ impl Links<'_> {
         address: &[u8],
         rank: Rank,
     ) -> Result<(Hello, Box<dyn Connection>), DialError> {
-        let mut backoff = Backoff::new();
-        loop {
+        let mut backoff = Backoff::default();
+        let why = loop {
             match backend.dial(address).await {
                 Ok(mut connection) => match identity.dial(&mut *connection).await {
-                    Ok(hello) => return self.check_is(rank, &hello).map(|()| (hello, connection)),
+                    Ok(hello) => match self.recognise(&hello) {
+                        Ok(_) if hello.rank == rank => return Ok((hello, connection)),
+                        Ok(_) => break format!("rank {} answers in place of rank {rank}", hello.rank),
+                        Err(why) => break format!("another process answers: {why}"),
+                    },
                     Err(HandshakeError::Io(_)) => {}
-                    Err(mismatch) => return Err(DialError::NotThere(format!("another process answers: {mismatch}"))),
+                    Err(mismatch) => break format!("another process answers: {mismatch}"),
                 },
                 // A Unix socket's backlog is full.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -255,6 +245,7 @@ impl Links<'_> {
                 Err(error) => return Err(error.into()),
             }
             backoff.pause().await;
-        }
+        };
+        Err(DialError::NotThere(why))
     }
 }

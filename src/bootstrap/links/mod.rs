@@ -11,14 +11,18 @@ mod accept;
 mod dial;
 pub mod query;
 
-use std::{cell::Cell, convert::Infallible, time::Duration};
+use std::{
+    cell::{Cell, LazyCell},
+    sync::mpsc::{SyncSender, sync_channel},
+    thread,
+};
 
 use tokio::{
     sync::{Mutex, SetOnce},
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep_until},
 };
 
-use super::{clock::sleep_awake, log_thread::LogThread, rendezvous::Job, settings::Settings};
+use super::{clock::sleep_awake, rendezvous::Job, settings::Settings};
 use crate::{
     Rank,
     progress::{LinkEvents, NewLink},
@@ -29,6 +33,11 @@ use crate::{
     },
     wire::wire_enum,
 };
+
+/// Behind a blocked subscriber, any more are dropped.
+const MOST_LOG_EVENTS: usize = 1024;
+
+type LogEvent = Box<dyn FnOnce() + Send>;
 
 wire_enum! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +69,8 @@ pub struct Links<'a> {
     events: &'a dyn LinkEvents,
     identity: Identity,
     peers: Vec<Peer>,
-    log_thread: LogThread,
+    /// It starts with the first event, and ends after the last.
+    log_thread: LazyCell<SyncSender<LogEvent>>,
     /// `None` once this rank has joined.
     join_deadline: Cell<Option<Instant>>,
 }
@@ -73,19 +83,19 @@ impl<'a> Links<'a> {
             events,
             identity: settings.identity(job.id),
             peers: job.table.iter().map(|_| Peer::default()).collect(),
-            log_thread: LogThread::new(),
+            log_thread: LazyCell::new(start_log_thread),
             join_deadline: Cell::new(Some(join_deadline)),
         }
     }
 
-    pub async fn keep_time(&self, tick: Duration) -> Infallible {
+    pub fn tick(&self) {
         let rank = self.settings.rank;
-        loop {
-            sleep(tick).await;
-            for warning in self.events.tick() {
-                self.log_thread.log(move || tracing::warn!(rank, "{warning}"));
-            }
-        }
+        self.events.tick().into_iter().for_each(|warning| self.log(move || tracing::warn!(rank, "{warning}")));
+    }
+
+    /// Logs on another thread. A subscriber may block, as on a full pipe, which would stop the rank's heartbeats.
+    fn log(&self, event: impl FnOnce() + Send + 'static) {
+        let _ = self.log_thread.try_send(Box::new(event));
     }
 
     /// Resolves when a link that is begun now has to be ready.
@@ -121,11 +131,17 @@ impl<'a> Links<'a> {
         let terms = Terms { max_msg_size, compression: self.settings.compression, peer_policy: theirs.compression };
         if tracing::enabled!(tracing::Level::DEBUG) {
             let (rank, peer) = (self.settings.rank, theirs.rank);
-            self.log_thread.log(move || tracing::debug!(rank, peer, backend, "linked"));
+            self.log(move || tracing::debug!(rank, peer, backend, "linked"));
         }
         let _ = peer.opened.set(());
         self.events.opened(theirs.rank, NewLink { link, backend, terms });
     }
+}
+
+fn start_log_thread() -> SyncSender<LogEvent> {
+    let (sender, events) = sync_channel::<LogEvent>(MOST_LOG_EVENTS);
+    let _ = thread::Builder::new().name("allhands-log".into()).spawn(|| events.into_iter().for_each(|log| log()));
+    sender
 }
 
 /// The ranks that `rank` is linked to from the start, in ascending order.

@@ -15,7 +15,7 @@ use crate::{
     protocol::Unreachable,
     sys::host,
     transport::{
-        Connection, InspectSocket,
+        Connection, InspectSocket, Transport,
         handshake::{Hello, Identity},
         record::{receive, send},
     },
@@ -117,9 +117,8 @@ impl Links<'_> {
     }
 
     pub(super) async fn probe(&self, rank: Rank) {
-        if let Some(Err(DialError::NotThere(_))) =
-            before(sleep_awake(QUERY_TIMEOUT), self.connect_for_query(rank)).await
-        {
+        let outcome = before(sleep_awake(QUERY_TIMEOUT), self.connect_for_query(rank)).await;
+        if let Some(Err(DialError::NotThere(_))) = outcome {
             self.events.exited(rank);
         }
     }
@@ -135,9 +134,7 @@ impl Links<'_> {
 
     async fn connect_for_query(&self, rank: Rank) -> Result<Box<dyn Connection>, DialError> {
         let identity = Identity { hello: Hello { rank: QUERY_RANK, ..self.identity.hello }, ..self.identity.clone() };
-        self.by_any_backend(rank, async |backend, address| {
-            Ok(self.shake_hands(&identity, backend, address, rank).await?.1)
-        })
-        .await
+        let greet = async |backend: &dyn Transport, at: &[u8]| self.shake_hands(&identity, backend, at, rank).await;
+        self.by_any_backend(rank, greet).await.map(|(_, connection)| connection)
     }
 }

@@ -4,12 +4,14 @@ use std::{fmt, io, net::SocketAddr, path::PathBuf, time::Duration};
 
 use humantime::format_duration;
 use socket2::SockRef;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, timeout, timeout_at},
+};
 
 use super::{
-    address_file::AddressFile,
     exchange::{Claim, Job, MAX_CLAIM, NO_JOB, OpenBackends, REPLY_GRACE, Reply, Route},
-    published::PublishedAddress,
+    published::{PublishedAddress, read_file},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -27,6 +29,7 @@ use crate::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// How a client finds rank 0.
+#[derive(Clone)]
 pub enum ServerAddress {
     Given(Address),
     Published(PublishedAddress),
@@ -74,7 +77,7 @@ impl Client<'_> {
     /// Calls rank 0 until it answers or the deadline passes.
     pub async fn join(&self) -> Result<Job> {
         let Self { settings, ref server, deadline, .. } = *self;
-        let mut backoff = Backoff::new();
+        let mut backoff = Backoff::default();
         let mut last_fault = "no answer".to_owned();
         while let Ok(called) = timeout_at(deadline, self.call()).await {
             // Outside the timeout: the reply that names the missing ranks comes just after the deadline.
@@ -103,10 +106,10 @@ impl Client<'_> {
 
     /// Tries each address of the rendezvous once. The name is looked up afresh: it may appear only when rank 0 starts.
     async fn call(&self) -> Result<Call, Failure> {
-        let rendezvous = match &self.server {
-            ServerAddress::Given(address) => address.clone().into(),
-            ServerAddress::Published(published) => published.clone(),
-            ServerAddress::File(path) => AddressFile::read(path.clone()).await?,
+        let rendezvous = match self.server.clone() {
+            ServerAddress::Given(address) => PublishedAddress { address, fallbacks: Vec::new() },
+            ServerAddress::Published(published) => published,
+            ServerAddress::File(path) => spawn_blocking(move || read_file(&path)).await.map_err(io::Error::from)??,
         };
         let mut first_fault = None;
         for address in rendezvous.resolve().await? {
@@ -151,7 +154,7 @@ impl Client<'_> {
 
     /// Sends this rank's address record, and waits for the table.
     async fn claim(&self, (mut connection, route): Call) -> Result<Job, Failure> {
-        let (backends, record) = (self.open)(route).map_err(Failure::Final)?;
+        let (record, backends) = (self.open)(route).map_err(Failure::Final)?;
         let time_left_ms = self.deadline.saturating_duration_since(Instant::now()).as_millis() as u64;
         let size = self.settings.size;
         let exchange = async {

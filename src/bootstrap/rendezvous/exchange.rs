@@ -36,7 +36,7 @@ pub struct Route {
 }
 
 /// Opens a rank's backends and writes its address record, which cannot be done before its route is known.
-pub type OpenBackends<'a> = &'a dyn Fn(Route) -> Result<(Vec<Arc<dyn Transport>>, AddressRecord)>;
+pub type OpenBackends<'a> = &'a dyn Fn(Route) -> Result<(AddressRecord, Vec<Arc<dyn Transport>>)>;
 
 wire_struct! {
     pub struct Claim {

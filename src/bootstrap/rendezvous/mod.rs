@@ -1,6 +1,5 @@
 //! Where ranks first meet: each client sends its address record to the server, rank 0, and all get the same table.
 
-mod address_file;
 mod client;
 pub mod exchange;
 mod pmi;
@@ -13,7 +12,6 @@ use tokio::{net::TcpListener, time::Instant};
 
 pub use self::exchange::{Job, NO_JOB, Route};
 use self::{
-    address_file::AddressFile,
     client::{Client, ServerAddress},
     exchange::OpenBackends,
     published::PublishedAddress,
@@ -99,14 +97,14 @@ impl Rendezvous {
         let ours = || PublishedAddress::of_listener((settings.advertise.unwrap_or(local.ip()), local.port()).into());
         // Kept until the job has formed, since dropping it removes the file.
         let _file = match self.location {
-            Some(Location::File(path)) => Some(AddressFile::write(path, ours()?, deadline).await?),
+            Some(Location::File(path)) => Some(published::write_file(path, ours()?, deadline).await?),
             Some(Location::Pmi(descriptor)) => {
                 pmi::share(settings, descriptor, Some(&ours()?), deadline).await.map(|_| None)?
             }
             Some(Location::Address(_)) | None => None,
         };
         let rendezvous = if local.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { local.ip() };
-        let (backends, record) = open(Route { interface: local.ip(), rendezvous })?;
+        let (record, backends) = open(Route { interface: local.ip(), rendezvous })?;
         let (id, table) = server::gather(settings, listener, deadline, record).await?;
         Ok(Job { id, table, backends })
     }

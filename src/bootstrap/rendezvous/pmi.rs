@@ -6,7 +6,6 @@ use std::{io, os::fd::RawFd};
 
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::UnixStream,
     time::{Instant, timeout_at},
 };
 
@@ -42,32 +41,26 @@ pub async fn share(
 }
 
 async fn run_session(descriptor: RawFd, ours: Option<&PublishedAddress>) -> io::Result<PublishedAddress> {
-    let mut service = Service(BufReader::new(inherited_socket(descriptor)?));
-    service.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await?;
-    let space = service.ask("get_my_kvsname", "my_kvsname").await?.need("kvsname")?.to_owned();
-    if let Some(address) = ours {
-        service.ask(&format!("put kvsname={space} key={KEY} value={address}"), "put_result").await?;
-    }
-    service.ask("barrier_in", "barrier_out").await?;
-    let found = service.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?;
-    service.ask("finalize", "finalize_ack").await?;
-    PublishedAddress::parse(found.need("value")?).ok_or_else(|| found.unexpected())
-}
-
-struct Service(BufReader<UnixStream>);
-
-impl Service {
-    async fn ask(&mut self, request: &str, due: &str) -> io::Result<Reply> {
-        self.0.write_all(format!("cmd={request}\n").as_bytes()).await?;
-        let mut line = String::new();
-        if (&mut self.0).take(LONGEST_LINE).read_line(&mut line).await? == 0 {
+    let mut stream = BufReader::new(inherited_socket(descriptor)?);
+    let mut ask = async |request: &str, due: &str| {
+        stream.write_all(format!("cmd={request}\n").as_bytes()).await?;
+        let mut reply = Reply(String::new());
+        if (&mut stream).take(LONGEST_LINE).read_line(&mut reply.0).await? == 0 {
             return Err(io::Error::other("the launcher has hung up"));
         }
-        let reply = Reply(line);
         let is_good =
             reply.0.ends_with('\n') && reply.get("cmd") == Some(due) && matches!(reply.get("rc"), None | Some("0"));
         if is_good { Ok(reply) } else { Err(reply.unexpected()) }
+    };
+    ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await?;
+    let space = ask("get_my_kvsname", "my_kvsname").await?.need("kvsname")?.to_owned();
+    if let Some(address) = ours {
+        ask(&format!("put kvsname={space} key={KEY} value={address}"), "put_result").await?;
     }
+    ask("barrier_in", "barrier_out").await?;
+    let found = ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?;
+    ask("finalize", "finalize_ack").await?;
+    PublishedAddress::parse(found.need("value")?).ok_or_else(|| found.unexpected())
 }
 
 struct Reply(String);

@@ -36,9 +36,9 @@ use crate::{
 
 /// A client that waits for the table.
 struct Claimant {
+    hello: Hello,
     record: AddressRecord,
     deadline: Instant,
-    decompresses: bool,
     connection: Box<dyn Connection>,
 }
 
@@ -49,9 +49,8 @@ impl Claimant {
     }
 }
 
-struct Server {
-    size: usize,
-    compresses: bool,
+struct Server<'a> {
+    settings: &'a Settings,
     opened: Instant,
     own_deadline: Instant,
     claimants: BTreeMap<Rank, Claimant>,
@@ -71,14 +70,8 @@ pub async fn gather(
     let arrivals = stream::poll_fn(move |cx| {
         listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", tcp_connection(stream, tls))).map(Some)
     });
-    let mut server = Server {
-        size: settings.size,
-        compresses: settings.compression.policy() != CompressionPolicy::Never,
-        opened: Instant::now(),
-        own_deadline: deadline,
-        claimants: BTreeMap::new(),
-        last_refusal: None,
-    };
+    let (opened, claimants) = (Instant::now(), BTreeMap::new());
+    let mut server = Server { settings, opened, own_deadline: deadline, claimants, last_refusal: None };
 
     if let Err(error) = server.collect_claims(Listener::new(arrivals, settings.identity(NO_JOB))).await {
         let reply = match error.kind() {
@@ -94,30 +87,28 @@ pub async fn gather(
     Ok((id, table))
 }
 
-impl Server {
+impl Server<'_> {
     async fn collect_claims(&mut self, mut listener: Listener<impl Arrivals>) -> Result<()> {
-        let mut claims = FuturesUnordered::new();
-        let mut refusals = FuturesUnordered::new();
+        let (size, mut claims, mut refusals) = (self.settings.size, FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             select! {
                 incoming = listener.next() => match incoming {
                     Incoming::Authenticated(caller) => claims.push(read_claim(caller)),
                     Incoming::Mismatched(mismatch) => self.note_refusal(mismatch.to_string()),
                     Incoming::Exhausted(error) => {
-                        return Err(Error::io(format_args!("gather {} ranks at the rendezvous", self.size), &error));
+                        return Err(Error::io(format_args!("gather {size} ranks at the rendezvous"), &error));
                     }
                 },
                 Some(claim) = claims.next() => {
-                    let Some((hello, claimant)) = claim else { continue };
-                    match self.objection_to(&hello) {
-                        Some(reason) => {
-                            self.note_refusal(reason.clone());
-                            refusals.push(refuse(claimant.connection, reason));
-                        }
-                        None => drop(self.claimants.insert(hello.rank, claimant)),
+                    let Some(mut claimant) = claim else { continue };
+                    if let Some(reason) = self.objection_to(&claimant.hello) {
+                        self.note_refusal(reason.clone());
+                        refusals.push(async move { send(&mut claimant.connection, &Reply::Refused { reason }).await });
+                    } else {
+                        self.claimants.insert(claimant.hello.rank, claimant);
                     }
                 }
-                Some(()) = refusals.next() => {}
+                Some(_) = refusals.next() => {}
                 () = sleep_until(self.deadline()) => {
                     self.forget_those_gone();
                     if self.deadline() <= Instant::now() {
@@ -136,7 +127,7 @@ impl Server {
     }
 
     fn is_full(&self) -> bool {
-        self.claimants.len() + 1 == self.size
+        self.claimants.len() + 1 == self.settings.size
     }
 
     /// The earliest of those that came, so that each of them is still there to hear who is missing.
@@ -150,7 +141,7 @@ impl Server {
     }
 
     fn objection_to(&mut self, &Hello { job, rank, size, .. }: &Hello) -> Option<String> {
-        let ours = self.size;
+        let ours = self.settings.size;
         if job != NO_JOB {
             Some(format!("rank {rank} belongs to an earlier job; stop what is left of that"))
         } else if size != ours {
@@ -175,7 +166,7 @@ impl Server {
     }
 
     fn timed_out(&self) -> Error {
-        let missing: Vec<_> = (1..self.size).filter(|rank| !self.claimants.contains_key(rank)).collect();
+        let missing: Vec<_> = (1..self.settings.size).filter(|rank| !self.claimants.contains_key(rank)).collect();
         let advice = match &self.last_refusal {
             Some(reason) => format!("a caller was refused because {reason}"),
             None => "check that every rank starts and can reach rank 0, or raise ALLHANDS_JOIN_TIMEOUT".into(),
@@ -188,9 +179,11 @@ impl Server {
     /// A client that cannot be told is missed when links are set up.
     async fn reply_to_all(self, reply: &Reply, deadline: Instant) {
         let plain = framed(reply);
-        let compressed = self.compresses.then(|| reply.compressed()).flatten().map(|compressed| framed(&compressed));
+        let compresses = self.settings.compression.policy() != CompressionPolicy::Never;
+        let compressed = compresses.then(|| reply.compressed()).flatten().map(|compressed| framed(&compressed));
         let tell = async |mut claimant: Claimant| {
-            let bytes = compressed.as_ref().filter(|_| claimant.decompresses).unwrap_or(&plain);
+            let decompresses = claimant.hello.compression != CompressionPolicy::Never;
+            let bytes = compressed.as_ref().filter(|_| decompresses).unwrap_or(&plain);
             drop(send_bytes(&mut claimant.connection, bytes).await);
         };
         let telling: FuturesUnordered<_> = self.claimants.into_values().map(tell).collect();
@@ -199,15 +192,8 @@ impl Server {
 }
 
 /// Done for those to be refused too: closing with unread input would reset the connection and lose the reason.
-async fn read_claim(Caller { hello, mut connection, .. }: Caller) -> Option<(Hello, Claimant)> {
+async fn read_claim(Caller { hello, mut connection, .. }: Caller) -> Option<Claimant> {
     let Claim { record, time_left_ms } = receive(&mut connection, MAX_CLAIM).await.ok()?;
     let deadline = deadline_after(Duration::from_millis(time_left_ms));
-    Some((
-        hello,
-        Claimant { record, deadline, decompresses: hello.compression != CompressionPolicy::Never, connection },
-    ))
-}
-
-async fn refuse(mut connection: Box<dyn Connection>, reason: String) {
-    let _ = send(&mut connection, &Reply::Refused { reason }).await;
+    Some(Claimant { hello, record, deadline, connection })
 }

@@ -29,8 +29,7 @@ async fn run_out() {
     // The dials that lost may still be closing.
     sleep(Duration::from_millis(500)).await;
     let hoard: Vec<_> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
-    ranks[0].dial(3);
-    let Unreachable::Local(error) = ranks[0].failure_to_reach(3).await else { panic!("the peer is blamed") };
+    let Unreachable::Local(error) = ranks[0].failure_to_dial(3).await else { panic!("the peer is blamed") };
     assert_error(&error, ErrorKind::Io, &NAMES_THE_LIMIT);
     drop(hoard);
     ranks[0].dial(3);

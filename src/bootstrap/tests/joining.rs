@@ -159,7 +159,7 @@ async fn assert_all_get_one_table(size: usize, padding: usize, adjust: fn(Builde
     let table: Vec<_> = (0..size).map(record).collect();
     let meet = async |rank| {
         let (settings, rendezvous) = adjust(site.builder(rank)).for_launched_rank().unwrap();
-        let open = |_| Ok((Vec::new(), record(rank)));
+        let open = |_| Ok((record(rank), Vec::new()));
         let job = rendezvous.meet(&settings, Instant::now() + DEADLINE, &open).await;
         assert!(job.unwrap().table == table);
     };
@@ -199,7 +199,8 @@ async fn a_neighbour_that_dies_or_stalls_after_the_rendezvous_is_named() {
     }
 }
 
-async fn assert_closed_once(started: Vec<Arc<Recorder>>) {
+async fn assert_closed_once(started: &Mutex<Vec<Arc<Recorder>>>) {
+    let started = std::mem::take(&mut *started.lock().unwrap());
     for recorder in started {
         until(|| Arc::strong_count(&recorder) == 1).await;
         assert_eq!(recorder.record().closes, 1);
@@ -221,8 +222,7 @@ async fn a_local_job_fails_with_its_root_cause_and_closes_the_other_ranks() {
     }
     let error = within(Builder::new().join_timeout(Duration::MAX).form_local(6, start)).await.err().unwrap();
     assert_error(&error, ErrorKind::Io, &["the root cause"]);
-    let started = std::mem::take(&mut *STARTED.lock().unwrap());
-    assert_closed_once(started).await;
+    assert_closed_once(&STARTED).await;
 }
 
 #[tokio::test]
@@ -244,6 +244,5 @@ async fn giving_up_while_linking_closes_the_executor() {
     let _stalled = meet(site.builder(1)).await;
     until(|| !STARTED.lock().unwrap().is_empty()).await;
     server.abort();
-    let started = std::mem::take(&mut *STARTED.lock().unwrap());
-    assert_closed_once(started).await;
+    assert_closed_once(&STARTED).await;
 }

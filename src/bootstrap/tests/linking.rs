@@ -91,18 +91,14 @@ async fn pairs_that_share_no_memory_fall_back_to_tcp() {
 async fn a_dialler_learns_why_it_is_turned_away() {
     let ranks = local(Builder::new(), 6).await;
     ranks[3].record().denial = Some(Denial::Leaving);
-    ranks[0].dial(3);
-    assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Left));
+    assert!(matches!(ranks[0].failure_to_dial(3).await, Unreachable::Left));
     ranks[1].record().denial = Some(Denial::Departed);
-    ranks[4].dial(1);
-    assert!(matches!(ranks[4].failure_to_reach(1).await, Unreachable::Dismissed));
+    assert!(matches!(ranks[4].failure_to_dial(1).await, Unreachable::Dismissed));
 
     ranks[2].record().denial = Some(Denial::Expelled);
-    ranks[5].dial(2);
-    assert_gone(ranks[5].failure_to_reach(2).await, "has been cut off");
+    assert_gone(ranks[5].failure_to_dial(2).await, "has been cut off");
     for no_peer in [0, 6] {
-        ranks[0].dial(no_peer);
-        assert!(matches!(ranks[0].failure_to_reach(no_peer).await, Unreachable::Local(_)));
+        assert!(matches!(ranks[0].failure_to_dial(no_peer).await, Unreachable::Local(_)));
     }
     stop_all(ranks).await;
 }
@@ -113,8 +109,7 @@ async fn a_rank_that_has_stopped_is_gone_after_a_wait_for_its_notice() {
     let ranks = local(Builder::new().transports(["shm"]), 6).await;
     ranks[3].stop().await;
     let began = Instant::now();
-    ranks[0].dial(3);
-    assert_gone(ranks[0].failure_to_reach(3).await, "refused");
+    assert_gone(ranks[0].failure_to_dial(3).await, "refused");
     assert!(began.elapsed() >= Duration::from_millis(250));
     stop_all(ranks).await;
 }
@@ -124,19 +119,16 @@ async fn a_dial_to_a_silent_rank_ends_with_the_peer_timeout_or_with_the_connecto
     let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let address = silent.local_addr().unwrap().to_string();
     let ranks = altered_job(&Site::new(6), move |job| redirect(job, 3, "tcp", &address)).await;
-    ranks[0].dial(3);
-    assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Silent(why) if why.contains("in time")));
-    ranks[0].dial(3);
-    ranks[0].stop().await;
-    assert!(matches!(ranks[0].failure_to_reach(3).await, Unreachable::Local(_)));
+    assert!(matches!(ranks[0].failure_to_dial(3).await, Unreachable::Silent(why) if why.contains("in time")));
+    let (failure, ()) = tokio::join!(biased; ranks[0].failure_to_dial(3), ranks[0].stop());
+    assert!(matches!(failure, Unreachable::Local(_)));
     stop_all(ranks).await;
 }
 
 #[tokio::test(flavor = "local")]
 async fn another_rank_at_the_address_gets_no_link() {
     let ranks = altered_job(&Site::new(6), |job| job.table[3] = job.table[2].clone()).await;
-    ranks[0].dial(3);
-    assert_gone(ranks[0].failure_to_reach(3).await, "rank 2 answers in place of rank 3");
+    assert_gone(ranks[0].failure_to_dial(3).await, "rank 2 answers in place of rank 3");
     stop_all(ranks).await;
 }
 

@@ -65,7 +65,8 @@ impl Recorder {
         self.record().links[&rank].backend
     }
 
-    pub async fn failure_to_reach(&self, rank: Rank) -> Unreachable {
+    pub async fn failure_to_dial(&self, rank: Rank) -> Unreachable {
+        self.dial(rank);
         until(|| !self.record().unreachable.is_empty()).await;
         let (unreached, why) = self.record().unreachable.remove(0);
         assert_eq!(unreached, rank);

@@ -7,7 +7,7 @@ use crate::{
         address_record::{AddressRecord, open_backends},
     },
     memory::Arena,
-    transport::{Choice, Options},
+    transport::Choice,
     wire::Compression,
 };
 
@@ -162,18 +162,8 @@ fn a_rank_is_oversubscribed_when_those_on_its_cpus_outnumber_them() {
 async fn a_backend_that_cannot_open_is_skipped_unless_it_is_the_last() {
     // No host has this address, which is kept for documentation, so TCP cannot listen there.
     let nowhere = IpAddr::from([192, 0, 2, 1]);
-    let options = Options {
-        rank: 0,
-        arena: Arc::new(Arena::new(0)),
-        cma: false,
-        socket_buffer: None,
-        max_msg_size: usize::MAX,
-        peer_timeout: DEADLINE,
-        interface: nowhere,
-        rendezvous: nowhere,
-        advertise: None,
-        tls: None,
-    };
+    let (settings, _) = complete().cma(false).for_launched_rank().unwrap();
+    let options = settings.backend_options(Arc::new(Arena::new(0)), nowhere, nowhere);
     assert_eq!(open_backends(&[Choice::Tcp, Choice::Shm], &options).unwrap().len(), 1);
     assert_error(&open_backends(&[Choice::Tcp], &options).err().unwrap(), ErrorKind::Io, &["tcp: Cannot assign"]);
 }
