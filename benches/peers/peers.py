@@ -56,16 +56,16 @@ def build(package: str, program: str) -> Path:
 
 def launchers(program: str, transport: str, ranks: int) -> dict[str, tuple[list, dict[str, str]]]:
     """Each library's command for that program, and its environment."""
-    crowded = ranks > len(os.sched_getaffinity(0))
+    oversubscribed = ranks > len(os.sched_getaffinity(0))
     found = {}
     for name, env in PEERS[transport].items():
         package = name.split("+")[0]
-        if crowded and name != "openmpi":
+        if oversubscribed and name != "openmpi":
             continue  # the others never give up a core
         binary = build(package, program)
         if package == "mpich":
             flags = ["-bind-to", "core", "-iface", "lo", "-hosts", "127.0.0.1"]
         else:
-            flags = ["--oversubscribe", "--bind-to", "none" if crowded else "core"]
+            flags = ["--oversubscribe", "--bind-to", "none" if oversubscribed else "core"]
         found[name] = [binary.parent / "bin" / "mpiexec", "-n", str(ranks), *flags, binary], env
     return found

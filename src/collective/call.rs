@@ -36,20 +36,17 @@ impl Call {
 
     /// States how much this rank will receive: `bytes`, and whatever its next `messages` turn out to hold.
     pub(super) fn expect(&self, bytes: usize, messages: usize) {
-        self.engine.lock().protocol.operations[self.op].tally.expect(bytes, messages);
+        self.engine.lock().protocol.ops.tally(self.op).expect(bytes, messages);
     }
 
     /// Counts bytes that have come without a message.
     pub(super) fn count(&self, bytes: usize) {
-        self.engine.lock().protocol.operations.advance(self.op, bytes);
+        self.engine.lock().protocol.ops.advance(self.op, bytes);
     }
 
     /// An id for a group or a window, which no other has had.
     pub(super) fn fresh_id(&self) -> Result<GroupId> {
-        self.engine.lock().protocol.fresh_group_id().ok_or_else(|| {
-            let message = format!("rank {} has made as many splits and windows as a job can", self.engine.rank);
-            Error::new(ErrorKind::TooLarge, message)
-        })
+        self.engine.lock().protocol.groups.fresh_id()
     }
 
     pub(super) fn send_span(&self, to: Rank, data: &Span) -> Step<'_> {
@@ -99,7 +96,7 @@ impl Call {
     pub(super) async fn settle<T>(&self, mut outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome {
             // Otherwise a step might wait for ever.
-            self.engine.intervene(|core| core.protocol.break_for(self.roster.group.id, error));
+            self.engine.intervene(|protocol| protocol.break_group(self.roster.group.id, error));
         }
         let strays = mem::take(&mut *lock(&self.strays));
         for op in strays {
@@ -119,8 +116,8 @@ impl Call {
     ) -> Result<()> {
         let (whole, pieces) = mem::take(buffer).divide(lendable);
         let outcome = self.settle(work(pieces).await).await;
-        if outcome.is_err() {
-            // Pieces that were lent at the time of the error may have been released since.
+        if whole.is_divided() {
+            // Pieces that were lent may have been released since, or their borrower may have died.
             self.engine.arena.sweep();
         }
         let Some(whole) = whole.reclaim() else { return outcome.and_then(|()| Err(self.still_lent())) };

@@ -5,7 +5,7 @@
 use super::{Call, Team, allgather};
 use crate::{
     Rank, Result,
-    memory::{Span, WindowSegment},
+    memory::{Access, Span, WindowSegment},
     op,
     protocol::{Exposure, WindowId},
     wire::{Location, Wire, wire_struct},
@@ -13,9 +13,11 @@ use crate::{
 
 /// Mapping takes a link between each two ranks of a host. On a host with more, they serve each other instead.
 const MOST_NEIGHBOURS: usize = 256;
+/// Sets the id in a lease word apart from every transfer's.
+const LEASE_OF_WINDOW: u64 = 1 << 63;
 
 wire_struct! {
-    struct Card {
+    struct Placement {
         pub fresh_id: WindowId,
         pub len: usize,
         /// Where neighbours can map it.
@@ -35,28 +37,34 @@ pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, V
     let location =
         own.lendable_address().map(|address| Location { address, arena_offset: engine.arena.offset_of(address) });
     let location = location.filter(|location| location.arena_offset.is_some());
-    let card = Card { fresh_id: call.fresh_id()?, len: own.len(), location };
-    let cards = allgather(call, Span::copy_of(&card.to_bytes())).await?;
-    let cards = cards.iter().enumerate().map(|(rank, card)| Card::from_bytes(card).map_err(|_| team.garbled(rank)));
-    let cards = cards.collect::<Result<Vec<_>>>()?;
+    let placement = Placement { fresh_id: call.fresh_id()?, len: own.len(), location };
+    let placements = allgather(call, Span::copy_of(&placement.to_bytes())).await?;
+    let placements = placements
+        .iter()
+        .enumerate()
+        .map(|(rank, placement)| Placement::from_bytes(placement).map_err(|_| team.garbled(rank)));
+    let placements = placements.collect::<Result<Vec<_>>>()?;
 
-    let id = cards[0].fresh_id;
+    let id = placements[0].fresh_id;
 
-    let exposure =
-        Exposure { segment: own.clone(), element: call.signature.element, combiner: op::combiner, holders: None };
-    engine.intervene(|core| core.protocol.expose(id, exposure));
+    let exposure = Exposure { segment: own.clone(), element: call.signature.element, combiner: op::combiner };
+    engine.intervene(|protocol| {
+        protocol.rma.expose(id, exposure);
+        protocol.agreements.hold(id, None);
+    });
 
-    let mut parts: Vec<_> = cards.iter().map(|card| WindowPart { len: card.len, segment: None }).collect();
+    let mut parts: Vec<_> =
+        placements.iter().map(|placement| WindowPart { len: placement.len, segment: None }).collect();
     let agreed = async {
-        map_neighbours(team, id, &own, &cards, &mut parts).await?;
+        map_neighbours(team, id, &own, &placements, &mut parts).await?;
         team.synchronise().await
     };
     let outcome = call.settle(agreed.await).await;
-    engine.intervene(|core| {
-        core.protocol.hold_window(id, call.roster.group.clone());
+    engine.intervene(|protocol| {
+        protocol.agreements.hold(id, Some(call.roster.group.clone()));
         if outcome.is_err() {
             // It may have opened on other ranks, which must not wait for this one to let go.
-            core.protocol.release_window(id);
+            protocol.agreements.release(&mut protocol.ops, id);
         }
     });
     outcome?;
@@ -68,7 +76,7 @@ async fn map_neighbours(
     team: Team<'_>,
     id: WindowId,
     own: &WindowSegment,
-    cards: &[Card],
+    placements: &[Placement],
     parts: &mut [WindowPart],
 ) -> Result<()> {
     let (engine, members) = (&team.call.engine, &team.call.roster.group.members);
@@ -77,27 +85,31 @@ async fn map_neighbours(
     if !engine.hosts.share_memory || neighbours.len() >= MOST_NEIGHBOURS {
         return Ok(());
     }
-    neighbours.retain(|&rank| cards[rank].location.or(cards[team.rank()].location).is_some());
+    neighbours.retain(|&rank| placements[rank].location.or(placements[team.rank()].location).is_some());
+
+    let memory_of = |rank: Rank| engine.lock().protocol.channels.memory(members[rank]).cloned();
 
     // A message from each shows that the link is open.
     neighbours.iter().for_each(|&rank| team.send_copy(rank, &[]).leave());
     for &rank in &neighbours {
         team.receive_exactly(rank, 0).await?;
-        let Card { len, location, .. } = cards[rank];
-        let borrow = |location| engine.lock().protocol.borrow_segment(members[rank], id, location, len, own);
+        let Placement { len, location, .. } = placements[rank];
+        let borrow = |location| {
+            let access = if own.is_writable() { Access::Write } else { Access::Read };
+            let (bytes, lease) = memory_of(rank)?.borrow(location, len, LEASE_OF_WINDOW | id, access)?;
+            Some((own.sibling(bytes)?, lease))
+        };
         let lease;
         (parts[rank].segment, lease) = location.and_then(borrow).unzip();
         team.send_copy(rank, &lease.to_bytes()).leave();
     }
     for &rank in &neighbours {
         let lease = Option::<u16>::from_bytes(&team.receive(rank).data().await?).map_err(|_| team.garbled(rank))?;
-        if lease.is_some_and(|lease| !engine.lock().protocol.lend_segment(members[rank], id, own, lease)) {
-            return Err(engine
-                .lock()
-                .protocol
-                .obstacle_to_window(members[rank])
-                .err()
-                .unwrap_or_else(|| team.garbled(rank)));
+        let Some(lease) = lease else { continue };
+        // It keeps this rank's part from reuse until that neighbour has let go.
+        match own.lendable_address().and_then(|_| memory_of(rank)?.lease(lease, LEASE_OF_WINDOW | id)) {
+            Some(lease) => own.lend(lease),
+            None => return engine.lock().protocol.membership.check_present(members[rank]).and(Err(team.garbled(rank))),
         }
     }
     Ok(())

@@ -11,8 +11,8 @@ use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
     collective::{Call, Share, Star},
     memory::{Region, Span},
-    progress::Begun,
-    protocol::{Completion, Content, Rounds, Schedule},
+    progress::{Begun, Schedule},
+    protocol::{Completion, Content, Rounds},
     wire::{CallId, Collective, Signature},
 };
 
@@ -70,7 +70,7 @@ impl Communicator {
     /// Ends a call whose arguments are wrong. The other ranks would wait for this one for ever, so they are told.
     #[cold]
     pub(super) fn refuse<T: Send>(&self, error: Error, buffer: Option<Region>, output: Output<T>) -> Operation<T> {
-        self.engine().intervene(|core| core.protocol.break_for(self.group().id, &error));
+        self.engine().intervene(|protocol| protocol.break_group(self.group().id, &error));
         self.ended(Err(error), buffer.map_or(Content::Nothing, Content::Target), output)
     }
 
@@ -83,7 +83,7 @@ impl Communicator {
         rounds: impl Rounds + 'static,
     ) -> Operation<T> {
         let call = self.next_call();
-        match self.engine().call_in_rounds(Schedule::new(call, signature, &self.roster().group, buffer, rounds)) {
+        match Schedule::new(call, signature, &self.roster().group, buffer, rounds).begin(self.engine()) {
             Begun::UnderWay(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
             Begun::Ended(outcome, buffer) => self.ended(outcome, Content::Target(buffer), output),
         }

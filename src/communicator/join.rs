@@ -7,7 +7,11 @@ use futures::channel::oneshot;
 use std::sync::Arc;
 
 use super::Communicator;
-use crate::{Builder, Error, Launcher, Result, collective::CutOvers, progress::Engine};
+use crate::{
+    Builder, Error, Launcher, Result,
+    collective::CutOvers,
+    progress::{self, Engine},
+};
 
 /// Joins the job that this process was launched into, with the settings in its environment.
 ///
@@ -53,12 +57,12 @@ impl Builder {
     /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size, version or TLS, or has this rank.
     /// - [`Timeout`](crate::ErrorKind::Timeout), naming the ranks that did not come.
     pub async fn join(self) -> Result<Communicator> {
-        self.form(Engine::start).await.map(whole_job)
+        self.form(progress::start).await.map(whole_job)
     }
 
     /// A whole job inside this process, with these settings and a secret of its own. Element `i` is rank `i`.
     pub async fn local(self, ranks: usize) -> Result<Vec<Communicator>> {
-        Ok(self.form_local(ranks, Engine::start).await?.into_iter().map(whole_job).collect())
+        Ok(self.form_local(ranks, progress::start).await?.into_iter().map(whole_job).collect())
     }
 }
 

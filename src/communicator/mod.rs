@@ -89,8 +89,8 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         match self.window {
-            Some(id) => self.engine().intervene(|core| core.protocol.release_window(id)),
-            None => self.engine().lock().protocol.forget_group(self.roster.group.id),
+            Some(id) => self.engine().intervene(|protocol| protocol.agreements.release(&mut protocol.ops, id)),
+            None => self.engine().lock().protocol.groups.forget(self.roster.group.id),
         }
     }
 }
@@ -103,7 +103,7 @@ impl Communicator {
 
     fn of_group(job: Arc<Job>, roster: Roster, timeout: Option<Duration>) -> Self {
         if !roster.group.is_whole_job() {
-            job.0.lock().protocol.remember_group(roster.group.clone());
+            job.0.lock().protocol.groups.remember(roster.group.clone());
         }
         let scope = ScopeId::default().within(roster.group.id);
         Self {
@@ -227,7 +227,7 @@ impl Communicator {
 
     /// The links that this rank has opened so far, and the bytes that each has brought. Peers are ranks of the job.
     pub fn links(&self) -> Vec<LinkStats> {
-        self.engine().lock().protocol.links()
+        self.engine().lock().protocol.channels.stats()
     }
 
     /// This rank's links, queues and shared memory, over all its communicators.

@@ -43,7 +43,7 @@ enum State<T> {
         /// The bytes that it moved, if it succeeded.
         total: Option<usize>,
         /// Its first poll is to yield, unless another has by then.
-        tired: Option<Arc<Member>>,
+        yields: Option<Arc<Member>>,
     },
     UnderWay(UnderWay, Output<T>),
 }
@@ -91,8 +91,8 @@ impl Communicator {
     /// An operation that has succeeded within its call.
     #[inline(always)]
     pub(super) fn ready<T: Send>(&self, value: T, moved: usize) -> Operation<T> {
-        let tired = self.engine().is_time_to_yield(moved).then(|| self.member.clone());
-        Operation { state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), tired } }
+        let yields = self.engine().effort.add(moved).then(|| self.member.clone());
+        Operation { state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), yields } }
     }
 
     #[inline(always)]
@@ -103,7 +103,7 @@ impl Communicator {
         match output(Completion { error, len, ..Completion::of(content) }) {
             Ok(value) => self.ready(value, len),
             failure => {
-                Operation { state: State::Ended { result: Some(SendCell::new(failure)), total: None, tired: None } }
+                Operation { state: State::Ended { result: Some(SendCell::new(failure)), total: None, yields: None } }
             }
         }
     }
@@ -114,7 +114,7 @@ impl<T> Operation<T> {
     pub fn progress(&self) -> Progress {
         match &self.state {
             State::UnderWay(UnderWay { member, wait, stage: Stage::Waiting, .. }, _) => {
-                member.engine().lock().protocol.operations[wait.op].tally.watch()
+                member.engine().lock().protocol.ops.tally(wait.op).watch()
             }
             State::UnderWay(..) => Progress::new(0, None),
             &State::Ended { total, .. } => Progress::new(total.unwrap_or(0), total),
@@ -124,7 +124,7 @@ impl<T> Operation<T> {
     /// Whether a poll would have nothing to wait for. Unlike a poll, it does not drive the executor.
     pub(super) fn is_finished(&self) -> bool {
         match &self.state {
-            State::UnderWay(UnderWay { member, wait, .. }, _) => member.engine().unfinished(wait) == [false; 2],
+            State::UnderWay(UnderWay { member, wait, .. }, _) => wait.unfinished(member.engine()) == [false; 2],
             State::Ended { .. } => true,
         }
     }
@@ -133,7 +133,7 @@ impl<T> Operation<T> {
 impl UnderWay {
     #[inline(always)]
     fn poll(&mut self, done: &mut Completion, cx: &mut Context) -> Poll<()> {
-        let is_done = ready!(self.member.engine().poll(&mut self.wait, done, cx));
+        let is_done = ready!(self.wait.poll(self.member.engine(), done, cx));
         if !is_done || self.stage == Stage::Inquiring {
             *done = ready!(self.time_out(is_done.then(|| mem::take(done)), cx));
         }
@@ -152,17 +152,17 @@ impl UnderWay {
         let Self { member, wait, stage, timeout } = self;
         let (engine, timeout) = (member.engine(), timeout.as_ref().expect("only a timeout sets a deadline"));
         let Purpose::Collective { call, .. } = timeout.purpose else {
-            let error = timeout.of_messages(engine.rank, engine.unfinished(wait));
-            return Poll::Ready(Completion::failed(error, engine.abandon(wait)));
+            let error = timeout.of_messages(engine.rank, wait.unfinished(engine));
+            return Poll::Ready(Completion::failed(error, wait.abandon(engine)));
         };
         if mem::replace(stage, Stage::Inquiring) == Stage::Waiting {
-            engine.abandon(wait);
+            wait.abandon(engine);
             let inquiry = engine.begin(|protocol| protocol.inquire(call, &member.roster.group));
             *wait = Wait::new(inquiry, None, Some(Instant::now() + INQUIRY_TIME));
             let mut done = Completion::default();
-            answers = ready!(engine.poll(wait, &mut done, cx)).then_some(done);
+            answers = ready!(wait.poll(engine, &mut done, cx)).then_some(done);
         }
-        let content = answers.map_or_else(|| engine.abandon(wait), |done| done.content);
+        let content = answers.map_or_else(|| wait.abandon(engine), |done| done.content);
         let findings = content.into_value::<Findings>().unwrap_or_default();
         Poll::Ready(Completion::failed(timeout.of_collective(engine.rank, findings), Content::Nothing))
     }
@@ -172,7 +172,7 @@ impl Drop for UnderWay {
     #[inline(always)]
     fn drop(&mut self) {
         if self.stage != Stage::Over {
-            self.member.engine().abandon(&mut self.wait);
+            self.wait.abandon(self.member.engine());
         }
     }
 }
@@ -190,12 +190,12 @@ impl<T> Future for Operation<T> {
                 let total = done.error.is_none().then_some(done.len);
                 // While the operation still keeps its job.
                 let result = output(done);
-                *state = State::Ended { result: None, total, tired: None };
+                *state = State::Ended { result: None, total, yields: None };
                 Poll::Ready(result)
             }
-            State::Ended { result, tired, .. } => {
-                if let Some(member) = tired.take().filter(|member| member.engine().is_time_to_yield(0)) {
-                    return member.engine().step_aside(cx);
+            State::Ended { result, yields, .. } => {
+                if let Some(member) = yields.take().filter(|member| member.engine().effort.add(0)) {
+                    return member.engine().effort.step_aside(cx);
                 }
                 result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))
             }

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// What a shrunken communicator inherits. A call that was dropped must not keep this rank in the job.
-type Heritage = (Weak<Job>, CutOvers, Option<Duration>);
+type Inherited = (Weak<Job>, CutOvers, Option<Duration>);
 
 /// `agree` and `shrink` are called by every survivor, in the same order. That order is apart from the collectives', so
 /// survivors may have stopped at different ones. Each scope that calls them keeps some 60 bytes for good.
@@ -61,9 +61,8 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     pub fn shrink(&self) -> Operation<Communicator> {
-        let heritage: Heritage = (Arc::downgrade(&self.member.job), self.roster().cut_overs, self.timeout);
-        let begun =
-            self.engine().begin(|protocol| protocol.shrink(self.scope, &self.roster().group, Box::new(heritage)));
+        let inherited: Inherited = (Arc::downgrade(&self.member.job), self.roster().cut_overs, self.timeout);
+        let begun = self.engine().begin(|protocol| protocol.shrink(self.scope, &self.roster().group, inherited));
         self.wait_for_agreement(begun, Collective::Shrink, shrunken)
     }
 
@@ -90,8 +89,8 @@ impl Communicator {
 
 fn shrunken(done: Completion) -> Result<Communicator> {
     done.error.map_or(Ok(()), Err)?;
-    let Survivors { group, keepsake } = done.content.into_value().expect("a shrink that succeeds has survivors");
-    let (job, cut_overs, timeout) = *keepsake.downcast::<Heritage>().expect("it was given that");
+    let Survivors { group, context } = done.content.into_value().expect("a shrink that succeeds has survivors");
+    let (job, cut_overs, timeout) = *context.downcast::<Inherited>().expect("it was given that");
     let job = job.upgrade().expect("an operation keeps its job");
     let roster = Roster::new(group, &job.0.hosts, cut_overs);
     Ok(Communicator::of_group(job, roster, timeout))
@@ -116,7 +115,10 @@ impl Stream for Failures {
                 let _ = ready!(departure.poll_unpin(cx));
                 *waiting = None;
             }
-            let next = world.engine().lock().protocol.next_failure(seen);
+            let next = {
+                let protocol = &mut world.engine().lock().protocol;
+                protocol.membership.next_failure(seen).map(Ok).or_else(|| protocol.next_departure().map(Err))
+            };
             match next.map(|next| next.map(|rank| world.group().place_of(rank))) {
                 None => return Poll::Ready(None),
                 Some(Ok(Some(member))) => return Poll::Ready(Some(member)),

@@ -168,7 +168,10 @@ impl Responder {
 
     /// Resolves when the caller drops its request, times out or fails, or this rank shuts down.
     pub async fn cancelled(&self) {
-        let watch = self.request.and_then(|request| self.service.engine().lock().protocol.watch_request(request));
+        let watch = self.request.and_then(|request| {
+            let protocol = &mut self.service.engine().lock().protocol;
+            protocol.rpc.watch(&mut protocol.ops, request)
+        });
         if let Some(op) = watch {
             let _ = self.service.wait_without_timeout(op, operation::unit).await;
         }

@@ -180,7 +180,7 @@ impl<T: Element> ReadWindow<T> {
             return Err(self.out_of_bounds(rank, offset, len));
         }
         if engine.is_troubled() {
-            engine.lock().protocol.obstacle_to_window(owner)?;
+            engine.lock().protocol.membership.check_present(owner)?;
         }
         Ok(Site {
             owner,
@@ -229,7 +229,7 @@ impl<T: Element> ReadWindow<T> {
         let envelope = Envelope { scope: *scope, tag, element: ElementType::of::<T>(), role };
         let writes = matches!(verb, Verb::Put | Verb::Accumulate { .. });
         let (owner, reply_len) = (site.owner, if writes { 0 } else { site.len });
-        let begun = self.world.engine().begin(|protocol| match protocol.obstacle_to_window(owner) {
+        let begun = self.world.engine().begin(|protocol| match protocol.membership.check_present(owner) {
             Ok(()) => {
                 let [send, reply] = protocol.request_access(owner, envelope, operands, sink, reply_len);
                 if writes {

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Core, Engine, EngineConfig, Pace};
+use super::{Engine, EngineConfig, Pace};
 use crate::{Error, Result};
 
 /// A thread that keeps the core for longer than this is computing.
@@ -19,158 +19,103 @@ const TURNS_PER_RIVAL: u32 = 8;
 /// Any longer, and the whole process was probably stopped.
 const LONGEST_RIVAL: Duration = Duration::from_millis(20);
 
-impl Engine {
-    /// An executor with a background thread, which ends once the rank has left its job.
-    pub fn start(config: EngineConfig) -> Result<Arc<Self>> {
-        let start = || {
-            let pace = if config.oversubscribed { Pace::OVERSUBSCRIBED } else { Pace::OWN_CORE };
-            let engine = Arc::new(Self::new(config, pace, Instant::now)?);
-            let background = engine.clone();
-            thread::Builder::new().name("allhands".into()).spawn(move || background.run())?;
-            Ok(engine)
-        };
-        start().map_err(|error| Error::io("start the executor", &error))
+/// An executor with a background thread, which ends once the rank has left its job.
+pub fn start(config: EngineConfig) -> Result<Arc<Engine>> {
+    let start = || {
+        let pace = if config.oversubscribed { Pace::OVERSUBSCRIBED } else { Pace::OWN_CORE };
+        let engine = Arc::new(Engine::new(config, pace, Instant::now)?);
+        let background = engine.clone();
+        thread::Builder::new().name("allhands".into()).spawn(move || Background::new(&background).run())?;
+        Ok(engine)
+    };
+    start().map_err(|error| Error::io("start the executor", &error))
+}
+
+struct Background<'a> {
+    engine: &'a Engine,
+    /// Until when it does not offer its core, and until when it stays awake for another request to a window.
+    rival_until: Instant,
+    serving_until: Instant,
+}
+
+impl<'a> Background<'a> {
+    fn new(engine: &'a Engine) -> Self {
+        Self { engine, rival_until: Instant::now(), serving_until: Instant::now() }
     }
 
-    fn run(&self) {
-        let mut rival_until = Instant::now();
+    fn run(&mut self) {
+        let engine = self.engine;
         loop {
-            self.alarm.wait();
-            if self.driven.swap(false, Ordering::Relaxed) {
+            engine.alarm.wait();
+            if engine.is_driven.swap(false, Ordering::Relaxed) {
                 // Taking the lock could stall the task that holds it, on the very core that it was just denied.
-                self.chores_due.store(true, Ordering::Relaxed);
+                engine.is_thorough_turn_due.store(true, Ordering::Relaxed);
                 continue;
             }
-            self.work_politely(&mut rival_until);
-            let mut core = self.lock();
+            self.work_politely();
+            let mut core = engine.lock();
             if core.protocol.is_closed() {
-                core.dials = None;
-                return self.alarm.ring_after(None);
+                core.connector = None;
+                return engine.alarm.ring_after(None);
             }
         }
     }
 
-    /// Offers the core after each turn, or a task that wakes on it would wait for the kernel's next tick. That would starve
-    /// the executor beside a thread that computes, so after such a rival has taken the offer there is none for a while.
-    fn work_politely(&self, rival_until: &mut Instant) {
-        let mut now = Instant::now();
-        while self.work(now >= *rival_until) {
-            now = Instant::now();
-            if now >= *rival_until {
+    /// Offers the core after each turn, or a task that wakes on it would wait for the kernel's next tick. That would
+    /// starve the executor beside a thread that computes, so once such a rival takes the offer there is none for a while.
+    fn work_politely(&mut self) {
+        let engine = self.engine;
+        let is_driven = || engine.is_driven.load(Ordering::Relaxed);
+        while !is_driven() && self.work() {
+            let now = Instant::now();
+            if now >= self.rival_until {
                 thread::yield_now();
                 let away = now.elapsed();
-                if away > SHORTEST_RIVAL && !self.driven.load(Ordering::Relaxed) {
-                    *rival_until = now + away.min(LONGEST_RIVAL) * TURNS_PER_RIVAL;
+                if away > SHORTEST_RIVAL && !is_driven() {
+                    self.rival_until = now + away.min(LONGEST_RIVAL) * TURNS_PER_RIVAL;
                 }
-            }
-            if self.driven.load(Ordering::Relaxed) {
-                return;
             }
         }
     }
 
-    /// Takes one turn in the background. Returns false once the executor is armed, or a task has taken over.
-    fn work(&self, may_linger: bool) -> bool {
-        let (mut core, happened) = self.turn(self.lock(), true);
-        if self.driven.load(Ordering::Relaxed) {
+    /// Takes one turn. Returns false once the executor is armed, or a task has taken over.
+    fn work(&mut self) -> bool {
+        let mut core = self.engine.lock();
+        let happened = core.turn(true);
+        if self.engine.is_driven.load(Ordering::Relaxed) {
             return false;
         }
         // One request is seldom the last, and waking for each takes several times as long as serving it.
-        if std::mem::take(&mut core.protocol.has_served) {
-            core.serving_until = Some(Instant::now() + self.pace.lingering());
+        let (now, pace) = (Instant::now(), &self.engine.pace);
+        if core.protocol.rma.take_served() && !pace.shares_core {
+            self.serving_until = now + pace.patience;
         }
-        core.serving_until.take_if(|until| *until <= Instant::now());
-        happened || may_linger && core.serving_until.is_some() || !self.arm(&mut core)
-    }
-
-    /// Hands the executor to the background thread, unless a link has work. It must follow a turn in which nothing
-    /// happened, under the same hold of the lock.
-    pub(super) fn arm(&self, core: &mut Core) -> bool {
-        if !core.ports.arm() {
-            return false;
-        }
-        self.driven.store(false, Ordering::Relaxed);
-        (core.spinners, core.epoch) = (0, core.epoch + 1);
-        if !std::mem::replace(&mut core.armed, true) {
-            self.alarm.watch(core.ports.descriptor(), true);
-        }
-        self.set_alarm(core);
-        true
-    }
-
-    pub(super) fn set_alarm(&self, core: &Core) {
-        let delay = core.deadlines.first().map(|(deadline, _)| deadline.saturating_duration_since(Instant::now()));
-        let delay = delay.into_iter().chain(core.ports.nap()).min();
-        // A closed executor has no link left to wake its thread, which must end.
-        self.alarm.ring_after(if core.protocol.is_closed() { Some(Duration::ZERO) } else { delay });
-    }
-
-    /// A task is driving, or is about to.
-    #[inline]
-    pub(super) fn disarm(&self, core: &mut Core) {
-        if core.armed {
-            self.take_over(core);
-        }
-    }
-
-    #[cold]
-    fn take_over(&self, core: &mut Core) {
-        if core.dials.is_some() {
-            core.armed = false;
-            core.ports.disarm();
-            self.alarm.watch(core.ports.descriptor(), false);
-            self.alarm.ring_every(self.pace.nap);
-        }
-    }
-
-    /// Lets time pass, and returns the warnings that are due.
-    ///
-    /// It reads and writes the links itself: every thread that drives may be inside a slow operator.
-    pub fn keep_watch(&self) -> Vec<String> {
-        let mut core = self.lock();
-        if core.protocol.is_closed() {
-            return std::mem::take(&mut core.protocol.warnings);
-        }
-        let Core { ports, protocol, .. } = &mut *core;
-        ports.poll_all(protocol);
-        protocol.tick(ports.take_heard());
-        core.push_out();
-        let protocol = &core.protocol;
-        let has_work = protocol.has_errands() || protocol.has_copies() || !protocol.operations.runnable.is_empty();
-        // The poll may have used up a doorbell, and the heartbeats may have left a shared queue with something to do.
-        if core.armed && (has_work || !core.ports.arm()) {
-            self.alarm.ring_after(Some(Duration::ZERO));
-        }
-        std::mem::take(&mut core.protocol.warnings)
-    }
-
-    /// Makes a change that no task is going to follow up.
-    pub fn intervene<R>(&self, change: impl FnOnce(&mut Core) -> R) -> R {
-        let mut core = self.lock();
-        let result = change(&mut core);
-        core.push_out();
-        if core.armed {
-            self.alarm.ring_after(Some(Duration::ZERO));
-        }
-        result
+        happened || (self.rival_until..self.serving_until).contains(&now) || !core.arm()
     }
 }
 
+/// What the simulator does in the thread's stead.
 #[cfg(test)]
-impl Engine {
+pub mod simulated {
+    use super::*;
+
     /// Drops the collectives of a rank that will never move again. They hold its executor.
-    pub fn drop_tasks(&self) {
-        let _outlive_the_lock = std::mem::take(&mut self.lock().tasks);
+    pub fn drop_tasks(engine: &Engine) {
+        let _outlive_the_lock = std::mem::take(&mut engine.lock().tasks);
     }
 
-    /// As the background thread after a quiet nap: one turn. Returns false once armed.
-    pub fn work_after_nap(&self) -> bool {
-        self.driven.store(false, Ordering::Relaxed);
-        self.work(true)
+    /// One turn, as after a quiet nap. Returns false once armed.
+    pub fn work_after_nap(engine: &Engine) -> bool {
+        engine.is_driven.store(false, Ordering::Relaxed);
+        Background::new(engine).work()
     }
 
-    /// Whether the background thread would wake even if no link were ready.
-    pub fn has_alarm(&self) -> bool {
-        !self.lock().armed || self.alarm.is_due.load(Ordering::Relaxed)
+    /// Whether the thread would wake even if no link were ready.
+    pub fn has_alarm(engine: &Engine) -> bool {
+        !engine.lock().is_armed() || engine.alarm.is_due.load(Ordering::Relaxed)
+    }
+
+    pub fn is_locked(engine: &Engine) -> bool {
+        engine.core.try_lock().is_err()
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::{Engine, ports::dismiss};
+use super::{Core, Engine, io, port::Port};
 use crate::{
     Rank,
     memory::Arena,
-    protocol::{Denial, OpId, Terms, Timing, Unreachable},
+    protocol::{Denial, LinkFacts, OpId, Terms, Timing, Unreachable},
     transport::{Link, SharedQueue},
     wire::{
         Departure,
@@ -88,33 +88,33 @@ pub trait LinkEvents: Send + Sync + 'static {
 
 impl LinkEvents for Engine {
     fn admit(&self, rank: Rank) -> Result<(), Denial> {
-        self.lock().protocol.admit(rank)
+        self.lock().protocol.membership.admit(rank)
     }
 
     fn abandoned(&self, rank: Rank) {
-        self.intervene(|core| core.protocol.link_abandoned(rank));
+        self.intervene(|protocol| protocol.membership.link_abandoned(&mut protocol.ops, rank));
     }
 
-    fn opened(&self, rank: Rank, NewLink { mut link, backend, terms }: NewLink) {
-        self.intervene(|core| {
-            if core.protocol.link_opened(rank, &*link, backend, terms) {
-                if let Err(error) = core.ports.add(rank, link) {
-                    core.protocol.link_failed(rank, &error);
-                }
-            } else {
-                dismiss(&mut core.protocol, rank, &mut *link);
-            }
-        });
+    fn opened(&self, rank: Rank, NewLink { link, backend, terms }: NewLink) {
+        let facts = LinkFacts { backend, capabilities: link.capabilities(), terms, memory: link.peer_memory() };
+        let mut core = self.lock();
+        if !core.protocol.link_opened(rank, facts) {
+            io::dismiss(&mut core, rank, Port::new(link));
+        } else if let Err(error) = core.ports.add(rank, link) {
+            core.protocol.link_failed(rank, &error);
+        }
+        core.leave_to_background();
     }
 
     fn unreachable(&self, rank: Rank, why: Unreachable) {
-        self.intervene(|core| core.protocol.dial_failed(rank, why));
+        self.intervene(|protocol| protocol.membership.dial_failed(&mut protocol.ops, rank, why));
     }
 
     fn exited(&self, rank: Rank) {
-        self.intervene(|core| core.protocol.on_rumour(rank, Departure::Failed));
+        self.intervene(|protocol| protocol.membership.handle_report(&mut protocol.ops, rank, Departure::Failed));
     }
 
+    /// It reads and writes the links itself: every thread that drives may be inside a slow operator.
     fn tick(&self) -> Vec<String> {
         #[cfg(feature = "metrics")]
         {
@@ -122,25 +122,38 @@ impl LinkEvents for Engine {
             let stats = self.lock().protocol.stats();
             super::meters::publish(self.rank, stats);
         }
-        self.keep_watch()
+        let mut core = self.lock();
+        if !core.protocol.is_closed() {
+            io::poll_all(&mut core);
+            let Core { protocol, ports, .. } = &mut *core;
+            protocol.tick(ports.take_heard());
+            core.push_out();
+            // The poll may have used up a doorbell, and the heartbeats may have left a link with something to do.
+            if core.is_armed() && !core.arm() {
+                core.wake_background();
+            }
+        }
+        core.protocol.diagnostics.take_warnings()
     }
 
     fn report(&self) -> Report {
-        self.lock().protocol.report()
+        let mut core = self.lock();
+        let (diagnostics, ops, view) = core.protocol.diagnose();
+        diagnostics.report(ops, view)
     }
 
     fn departure(&self, rank: Rank) -> Option<Departure> {
-        self.lock().protocol.departure(rank)
+        self.lock().protocol.membership.departure(rank)
     }
 
     fn surveyed(&self, op: OpId, survey: Survey) {
-        self.intervene(|core| core.protocol.surveyed(op, survey));
+        self.intervene(|protocol| protocol.diagnostics.surveyed(&mut protocol.ops, op, survey));
     }
 
     fn close(&self) {
-        self.intervene(|core| {
-            let shutdown = core.protocol.shutdown();
-            core.protocol.abandon(shutdown);
+        self.intervene(|protocol| {
+            let shutdown = protocol.shutdown();
+            protocol.give_up(shutdown);
         });
     }
 }

@@ -1,177 +1,222 @@
-//! The executor: it moves frames between the protocol and the links, and decides who does that when.
+//! The executor: it does the I/O between the protocol and the links, and decides who does that when.
 //!
 //! Waking a thread costs a hundred times what a message does, so the task that awaits an operation drives the executor
-//! itself ([`wait`]). A [`background`] thread does whatever no task is doing. One lock guards everything; bulk copies,
-//! collectives and the user's wakers and destructors run outside it.
+//! itself ([`wait`]). A [`background`] thread does whatever no task is doing. One lock guards the protocol. Socket
+//! calls, long copies, collectives and the user's code run outside it ([`io`]).
 
 mod alarm;
 mod background;
+mod core;
+mod io;
 mod link_events;
 #[cfg(feature = "metrics")]
 mod meters;
+mod pace;
+mod port;
 mod ports;
-mod spokes;
-mod start;
-mod task;
-mod turn;
+mod rounds;
 mod wait;
 
 use std::{
-    collections::BTreeSet,
-    io,
-    ops::{Deref, DerefMut},
+    future::poll_fn,
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
+    task::Poll,
     time::Instant,
 };
 
-use rustc_hash::FxHashMap;
-use tokio::sync::mpsc::UnboundedSender;
+use futures::future::BoxFuture;
 
-use self::{alarm::Alarm, ports::Ports, turn::Task};
+#[cfg(test)]
+pub use self::background::simulated;
+use self::{
+    alarm::Alarm,
+    core::{Core, Locked, Task},
+    pace::Effort,
+    ports::Ports,
+};
 pub use self::{
+    background::start,
     link_events::{ConnectorCommand, EngineConfig, Hosts, LinkEvents, NewLink},
-    start::Begun,
-    wait::{Pace, Wait},
+    pace::Pace,
+    rounds::{Begun, Schedule},
+    wait::Wait,
 };
 use crate::{
-    Rank,
-    memory::Arena,
-    protocol::{OpId, Protocol},
-    sync,
+    Rank, Result,
+    memory::{Arena, Span},
+    protocol::{Channels, Completion, Content, Expects, Membership, OpId, Pattern, Protocol, Receive, Sent, Sink},
+    sys::Poller,
+    wire::{CallId, Envelope, Signature},
 };
 
+/// Each operation that begins here is on its link, as far as that has room, before its call returns.
 pub struct Engine {
     pub rank: Rank,
     pub size: usize,
     pub arena: Arc<Arena>,
     pub hosts: Hosts,
+    pub effort: Effort,
     pace: Pace,
-    has_met_trouble: Arc<AtomicBool>,
+    is_troubled: Arc<AtomicBool>,
     core: Mutex<Core>,
+    /// Has the descriptors of the links, by rank.
+    poller: Arc<Poller>,
     alarm: Alarm,
 
     // Hints, all relaxed: a stale one delays work by a nap at most.
     /// Threads that wait for the lock, which a spinning task would otherwise take again and again.
     contenders: AtomicUsize,
     /// A task has taken a turn since the background thread's last nap. Never set while armed.
-    driven: AtomicBool,
-    /// The next task to take a turn is to do what the background thread would have.
-    chores_due: AtomicBool,
-    /// Roughly the bytes handled since a task last let its runtime do something else.
-    effort: AtomicUsize,
-}
-
-pub struct Core {
-    pub protocol: Protocol,
-    ports: Ports,
-    tasks: FxHashMap<OpId, Task>,
-    deadlines: BTreeSet<(Instant, OpId)>,
-    dials: Option<UnboundedSender<ConnectorCommand>>,
-    /// Peers ring the doorbell, and the background thread waits for it. Otherwise that thread naps.
-    armed: bool,
-    /// Waiting tasks that have woken themselves to drive again. Counted afresh in each epoch, as some never return.
-    spinners: usize,
-    epoch: u64,
-    /// Until when recent bulk data makes more of it likely, and the count of bytes that this reflects.
-    busy_until: Instant,
-    bytes_seen: usize,
-    /// Until when the background thread stays awake for another request to a window.
-    serving_until: Option<Instant>,
+    is_driven: AtomicBool,
+    /// The next task to take a turn is to make it a thorough one, as the background thread would have.
+    is_thorough_turn_due: AtomicBool,
 }
 
 impl Engine {
     /// An executor without a background thread.
-    pub fn new(config: EngineConfig, pace: Pace, clock: fn() -> Instant) -> io::Result<Self> {
+    pub fn new(config: EngineConfig, pace: Pace, clock: fn() -> Instant) -> std::io::Result<Self> {
         let EngineConfig { rank, size, arena, eager_limit, hosts, timing, shared_queue, dials, .. } = config;
-        let ports = Ports::new(size, shared_queue)?;
-        let alarm = Alarm::new(ports.descriptor())?;
-        let protocol = Protocol::new(rank, size, arena.clone(), eager_limit, !pace.shares_core, timing, clock);
-        let core = Core {
-            protocol,
-            ports,
-            tasks: FxHashMap::default(),
-            deadlines: BTreeSet::new(),
-            dials: Some(dials),
-            armed: true,
-            spinners: 0,
-            epoch: 0,
-            busy_until: Instant::now(),
-            bytes_seen: 0,
-            serving_until: None,
-        };
-        let (contenders, driven, chores_due, effort) = Default::default();
+        let (poller, is_troubled) = (Arc::new(Poller::new()?), Arc::<AtomicBool>::default());
+        let channels = Channels::new((rank, size), arena.clone(), eager_limit, !pace.shares_core, clock);
+        let membership = Membership::new(rank, size, timing, is_troubled.clone());
+        let protocol = Protocol::new(rank, size, arena.clone(), channels, membership);
         Ok(Self {
             rank,
             size,
             arena,
             hosts,
+            effort: Effort::default(),
             pace,
-            has_met_trouble: core.protocol.has_met_trouble.clone(),
-            core: Mutex::new(core),
-            alarm,
-            contenders,
-            driven,
-            chores_due,
-            effort,
+            is_troubled,
+            core: Mutex::new(Core::new(protocol, Ports::new(size, poller.clone(), shared_queue), dials)),
+            alarm: Alarm::new(poller.clone())?,
+            poller,
+            contenders: 0.into(),
+            is_driven: false.into(),
+            is_thorough_turn_due: false.into(),
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn lock(&self) -> Locked<'_> {
-        Locked(Some(self.core.try_lock().unwrap_or_else(|_| self.contend())))
+        Locked::new(self)
     }
 
     /// False as long as no rank has departed, and this one has not begun to leave.
     #[inline]
     pub fn is_troubled(&self) -> bool {
-        self.has_met_trouble.load(Ordering::Relaxed)
+        self.is_troubled.load(Ordering::Relaxed)
     }
 
-    #[cold]
-    fn contend(&self) -> MutexGuard<'_, Core> {
-        self.contenders.fetch_add(1, Ordering::Relaxed);
-        let core = sync::lock(&self.core);
-        self.contenders.fetch_sub(1, Ordering::Relaxed);
-        core
-    }
-}
-
-/// The executor's state. Letting go of it wakes the tasks that became ready meanwhile.
-pub struct Locked<'a>(Option<MutexGuard<'a, Core>>);
-
-impl Deref for Locked<'_> {
-    type Target = Core;
-
+    /// Makes a change that a task is about to wait for.
     #[inline]
-    fn deref(&self) -> &Core {
-        self.0.as_ref().expect("held until dropped")
+    pub fn begin<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
+        let mut core = self.lock();
+        let result = change(&mut core.protocol);
+        core.leave_to_task();
+        result
     }
-}
 
-impl DerefMut for Locked<'_> {
+    /// Makes a change that no task is going to follow up.
+    pub fn intervene<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
+        let mut core = self.lock();
+        let result = change(&mut core.protocol);
+        core.leave_to_background();
+        result
+    }
+
+    /// Sends a small message by copying it to its link. With `None` nothing has happened: use [`Self::send`].
     #[inline]
-    fn deref_mut(&mut self) -> &mut Core {
-        self.0.as_mut().expect("held until dropped")
-    }
-}
-
-impl Drop for Locked<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.protocol.operations.has_deferred() {
-            self.run_deferred();
+    pub fn send_now(&self, to: Rank, envelope: &Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
+        let mut core = self.lock();
+        let sent = io::send_now(&mut core, to, envelope, bytes, parent, true)?;
+        // Nothing is pushed out, so that the link can gather a burst of these into one write.
+        if matches!(sent, Sent::Underway(_)) {
+            core.disarm();
         }
+        Some(sent)
+    }
+
+    pub fn send(&self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
+        let mut core = self.lock();
+        if core.protocol.channels.lacks_credit(to, data.len()) {
+            // A task that only sends would never read the credit that has come back, and would offer every message.
+            io::poll(&mut core, false);
+        }
+        let op = core.protocol.send(to, envelope, data, parent);
+        core.leave_to_task();
+        op
+    }
+
+    #[inline]
+    pub fn receive(&self, receive: Receive, parent: Option<OpId>) -> OpId {
+        self.begin(|protocol| protocol.receive(receive, parent))
+    }
+
+    /// Begins a collective, which `algorithm` makes from its operation.
+    pub fn call(
+        &self,
+        call: CallId,
+        signature: Signature,
+        algorithm: impl FnOnce(OpId) -> BoxFuture<'static, Completion>,
+    ) -> Result<OpId> {
+        let mut core = self.lock();
+        let (op, is_first) = core.protocol.begin_call(call, signature)?;
+        core.start_task(op, is_first, || Task::Future(algorithm(op)));
+        Ok(op)
+    }
+
+    /// Runs `work` up to its first wait, and the rest whenever the executor is driven. It is for a handle that may never
+    /// be polled, or is gone.
+    pub fn spawn<F: Future<Output = Result<Content>> + Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(BackgroundTask) -> F,
+    ) -> Result<OpId> {
+        let mut core = self.lock();
+        let Protocol { ops, membership, groups, .. } = &mut core.protocol;
+        membership.check_running()?;
+        let op = groups.begin_task(ops);
+        core.start_task(op, true, || {
+            let work = work(BackgroundTask { engine: self.clone(), op });
+            let failed = |error| Completion::failed(error, Content::Nothing);
+            Task::Future(Box::pin(async move { work.await.map_or_else(failed, Completion::of) }))
+        });
+        Ok(op)
+    }
+
+    /// Polls a step of a collective or background task. If it is pending, that becomes runnable when it is not.
+    pub fn poll_step(&self, step: OpId) -> Poll<Completion> {
+        self.lock().protocol.ops.take_step(step).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Begins to gather every rank's report. The connector does that, over connections of its own.
+    pub fn survey(&self) -> Result<OpId> {
+        let mut core = self.lock();
+        let protocol = &mut core.protocol;
+        if protocol.is_closed() {
+            protocol.membership.check_running()?;
+        }
+        let op = protocol.diagnostics.begin_survey(&mut protocol.ops);
+        // The connector runs until this rank has left, which ends the operation too.
+        core.tell_connector(ConnectorCommand::Survey(op));
+        Ok(op)
     }
 }
 
-impl Locked<'_> {
-    #[inline(never)]
-    fn run_deferred(&mut self) {
-        let deferred = self.protocol.operations.take_deferred();
-        self.0 = None;
-        deferred.run();
+/// What a [spawned](Engine::spawn) future receives with. Unlike an `Operation`, it does not keep its rank in the job.
+pub struct BackgroundTask {
+    pub engine: Arc<Engine>,
+    op: OpId,
+}
+
+impl BackgroundTask {
+    /// To be awaited to its end. It fails when this rank begins to leave.
+    pub async fn receive(&self, pattern: Pattern) -> Completion {
+        let step =
+            self.engine.receive(Receive { pattern, expects: Expects::Anything, sink: Sink::Data }, Some(self.op));
+        poll_fn(|_| self.engine.poll_step(step)).await
     }
 }

@@ -1,161 +1,235 @@
 //! Frames from a link: each is checked, then passed to the part that it concerns.
 
 use super::{
-    Label, Protocol, RequestId,
-    agreement::AgreeStep,
-    leaving::Phase,
-    mailbox::{Body, Offer},
-    peer::{Connection, cost},
+    Protocol,
+    matching::{Body, Label, OnReceipt, SHORT_COPY},
+    membership::{AgreeStep, Phase, errors::left},
+    ops::{Content, OpId, Violation},
+    rpc::RequestId,
 };
 use crate::{
-    Rank,
-    memory::Region,
-    transport::{Flow, Inbox, Ticket},
-    wire::{Envelope, Frame, Wire},
+    Error, ErrorKind, Rank,
+    memory::{Region, Span},
+    wire::{Codec, Envelope, Frame, Refusal, TransferId, Wire},
 };
 
-/// What a peer did that the wire format does not allow.
-pub type Violation = &'static str;
-
-/// The inbox for one link.
-pub struct Intake<'a> {
-    protocol: &'a mut Protocol,
-    rank: Rank,
+/// A payload that is too long to handle under the executor's lock: [`run`](Self::run) it outside, and pass it to
+/// [`Intake::finish`] before the link's next frame.
+pub struct Delivery {
+    /// The length of the plain bytes, and of the message that they belong to.
+    len: usize,
+    whole: usize,
+    /// Where they go. Without one, they become `data`.
+    place: Option<Region>,
+    data: Span,
+    codec: Option<Codec>,
+    is_faithful: bool,
+    purpose: Purpose,
 }
 
-impl Protocol {
-    #[inline]
-    pub fn intake(&mut self, rank: Rank) -> Intake<'_> {
-        Intake { protocol: self, rank }
+enum Purpose {
+    Fragment(TransferId),
+    /// An eager message, which this receive has claimed.
+    Receive(OpId),
+    Unclaimed(Label),
+}
+
+impl Delivery {
+    fn new(purpose: Purpose, place: Option<Region>, len: usize, whole: usize, codec: Option<Codec>) -> Self {
+        Self { len, whole, place, data: Span::default(), codec, is_faithful: true, purpose }
     }
 
-    /// Counts an eager message of `len` bytes against its sender's credit.
-    #[inline(always)]
-    pub(super) fn charge(&mut self, rank: Rank, len: usize) -> Result<(), Violation> {
-        let window = self.peers.window;
-        let peer = self.peers.at(rank);
-        peer.spent += cost(len);
-        if peer.spent > window {
-            return Err("it sent more than its credit");
-        }
-        peer.stats.received.eager += len as u64;
-        Ok(())
+    pub fn is_compressed(&self) -> bool {
+        self.codec.is_some()
     }
 
-    #[inline(always)]
-    pub(super) fn on_message(&mut self, rank: Rank, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
-        self.charge(rank, payload.len())?;
-        let label = Label { source: rank, envelope, len: payload.len(), order: self.mailbox.tick() };
-        self.arrive_eagerly(&label, payload);
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn on_frame(&mut self, rank: Rank, header: &[u8], payload: &[u8]) -> Result<(), Violation> {
-        let frame = Frame::from_bytes(header).map_err(|_| "it sent a malformed frame")?;
-        let window = self.peers.window;
-        let peer = self.peers.at(rank);
-        match frame {
-            Frame::Goodbye => {
-                peer.heard_goodbye = true;
-                self.close_if_parted(rank);
+    pub fn run(&mut self, payload: &[u8]) {
+        match (&mut self.codec, &mut self.place) {
+            (None, Some(place)) => place.copy_piece(0, &payload.into(), self.whole),
+            (None, None) => self.data = Span::copy_of(payload),
+            (Some(codec), Some(place)) if place.is_contiguous() => {
+                self.is_faithful = codec.decompress(payload, place).is_ok()
             }
-            _ if self.phase >= Phase::Parting => {}
-            Frame::Eager { .. } => unreachable!("taken as a message"),
-            Frame::Fragment { id, offset } => self.on_fragment(rank, id, offset, payload)?,
-            Frame::CompressedEager { envelope, len } => self.on_packed_message(rank, envelope, len, payload)?,
-            Frame::CompressedFragment { id, offset, len } => {
-                self.on_packed_fragment(rank, (id, offset, len), payload)?
-            }
-            _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
-            Frame::Offer { envelope, id, len, source, access, zero_copy } => {
-                if id.checked_sub(1) != Some(peer.last_offer) {
-                    return Err("it numbered a transfer out of turn");
+            (Some(codec), place) => {
+                let mut plain = vec![0; self.len];
+                self.is_faithful = codec.decompress(payload, &mut plain).is_ok();
+                match place {
+                    Some(place) if self.is_faithful => place.unpack(0, &plain),
+                    _ => self.data = Span::copy_of(&plain),
                 }
-                peer.last_offer = id;
-                let label = Label { source: rank, envelope, len, order: self.mailbox.tick() };
-                self.arrive(label, Body::Offered(Offer { id, source, access, zero_copy }));
             }
-            Frame::Request { id, extent, destination } => self.on_request(rank, id, extent, destination)?,
-            Frame::Ready { id, extent, buffer } => self.on_ready(rank, id, extent, buffer)?,
-            Frame::RttProbe => self.peers.tell(rank, Frame::RttReply),
-            Frame::RttReply => self.on_echo(rank)?,
-            Frame::Share { id, slot, destination, push: relay } => self.on_share(rank, id, slot, destination, relay)?,
-            Frame::Placed { id, extent, mapped } => self.on_placed(rank, id, extent, mapped)?,
-            Frame::Done { id, lease } => self.on_done(rank, id, lease)?,
-            Frame::ZeroCopyAck { id } => self.on_vouch(rank, id)?,
-            Frame::Refuse { id, why } => self.on_refuse(rank, id, why)?,
-            Frame::Credit { bytes } if bytes > window - peer.credit => {
-                return Err("it gave back credit that was not spent");
-            }
-            Frame::Credit { bytes } => peer.credit += bytes,
-            Frame::Leaving => self.on_leaving(rank),
-            Frame::Departed { rank, .. } | Frame::Missing { rank, .. } if rank >= self.size => {
-                return Err("it named a rank that the job does not have");
-            }
-            Frame::Departed { rank: departed, how } => self.on_notice(rank, departed, how),
-            Frame::Broken { group, cause } => drop(self.break_by(group, cause)),
-            Frame::Ask { call, is_repeat } => {
-                self.peers.tell(rank, Frame::Answer { call, called: self.has_made(call, is_repeat) });
-            }
-            Frame::RollCall { call, is_repeat, round } => self.on_roll_call(call, is_repeat, round),
-            Frame::Missing { call, round, rank } => self.on_missing(call, round, rank),
-            Frame::Heartbeat { asks, stamp, echo } => self.on_pulse(rank, asks, stamp, echo),
-            Frame::AgreeStep { call, view, step, ballot } => {
-                self.on_accord(call, AgreeStep { from: rank, view, step, ballot })
-            }
-            Frame::Await { call } => self.on_await(rank, call),
-            Frame::AgreeDone { call, outcome } => self.on_adjourned(call, outcome),
-            Frame::Revoke { group, by } => self.revoke(group, by),
-            Frame::CancelRequest { scope, id } => self.on_hangup(RequestId { scope, caller: rank, id }),
-            Frame::Note { scope, tag, number } => self.on_note(rank, scope, tag, number),
-            Frame::Answer { call, called } => self.on_answer(rank, call, called),
         }
-        Ok(())
     }
+}
+
+/// The protocol, as it takes in what the link to one rank has brought.
+pub struct Intake<'a> {
+    pub(super) protocol: &'a mut Protocol,
+    pub(super) rank: Rank,
 }
 
 impl Intake<'_> {
     #[inline]
-    fn is_open(&mut self) -> bool {
-        self.protocol.peers.at(self.rank).connection == Connection::Open
-    }
-}
-
-impl Inbox for Intake<'_> {
-    fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow {
-        if !self.is_open() {
-            return Flow::Pause;
-        }
-        let protocol = &mut *self.protocol;
-        let had_receives = protocol.mailbox.has_receives();
+    pub fn frame(&mut self, header: &[u8], payload: &[u8]) -> Option<Delivery> {
         let outcome = match Frame::read_eager(header) {
-            Some(envelope) if protocol.phase < Phase::Parting => protocol.on_message(self.rank, envelope, payload),
-            _ => protocol.on_frame(self.rank, header, payload),
+            _ if !self.protocol.channels.is_open(self.rank) => Ok(None),
+            Some(envelope) if self.protocol.membership.phase() < Phase::Parting => self.eager(envelope, payload),
+            _ => self.other(header, payload),
         };
-        if let Err(violation) = outcome {
-            protocol.reject(self.rank, violation);
-        }
-        // The program is about to post its next receive, which saves the next message a copy into the mailbox.
-        if had_receives && !protocol.mailbox.has_receives() { Flow::Pause } else { Flow::Continue }
+        let delivery = outcome.unwrap_or_else(|violation| {
+            self.protocol.membership.reject(&mut self.protocol.ops, self.rank, violation);
+            None
+        });
+        self.protocol.route();
+        delivery
     }
 
-    fn destination(&mut self, header: &[u8], len: usize) -> Option<Region> {
-        match Frame::from_bytes(header) {
-            Ok(Frame::Fragment { id, offset }) if self.is_open() => self.protocol.place_of(self.rank, id, offset, len),
-            _ => None,
+    #[inline]
+    fn eager(&mut self, envelope: Envelope, payload: &[u8]) -> Result<Option<Delivery>, Violation> {
+        let (Protocol { ops, matching, channels, .. }, len) = (&mut *self.protocol, payload.len());
+        channels.charge(self.rank, len)?;
+        let label = matching.label(self.rank, envelope, len);
+        let Some(receive) = matching.claim(ops, &label) else {
+            if len > SHORT_COPY {
+                return Ok(Some(Delivery::new(Purpose::Unclaimed(label), None, len, len, None)));
+            }
+            self.protocol.keep(label, Body::Here(Span::copy_of(payload), OnReceipt::RefundCredit));
+            return Ok(None);
+        };
+        channels.refund(self.rank, len);
+        if len > SHORT_COPY {
+            return Ok(Some(Delivery::new(
+                Purpose::Receive(receive),
+                matching.start_moving(ops, receive),
+                len,
+                len,
+                None,
+            )));
         }
+        matching.fill(ops, receive, payload);
+        Ok(None)
     }
 
-    fn landed(&mut self, header: &[u8], payload: Region) {
-        let len = payload.len();
-        drop(payload);
-        if let Ok(Frame::Fragment { id, .. }) = Frame::from_bytes(header) {
-            self.protocol.fragment_landed(self.rank, id, len);
-        }
+    #[inline(never)]
+    fn other(&mut self, header: &[u8], payload: &[u8]) -> Result<Option<Delivery>, Violation> {
+        let frame = Frame::from_bytes(header).map_err(|_| "it sent a malformed frame")?;
+        let (Protocol { matching, channels, membership, .. }, rank) = (&mut *self.protocol, self.rank);
+        let (id, offset, len, codec) = match frame {
+            _ if membership.phase() >= Phase::Parting && frame != Frame::Goodbye => return Ok(None),
+            Frame::Fragment { id, offset } => (id, offset, payload.len(), None),
+            Frame::CompressedFragment { id, offset, len } => {
+                (id, offset, len, Some(channels.admit_compressed(rank, len, payload.len())?))
+            }
+            Frame::CompressedEager { envelope, len } => {
+                let codec = channels.admit_compressed(rank, len, payload.len())?;
+                channels.charge(rank, len)?;
+                let purpose = Purpose::Unclaimed(matching.label(rank, envelope, len));
+                return Ok(Some(Delivery::new(purpose, None, len, len, Some(codec))));
+            }
+            _ if !payload.is_empty() => return Err("it sent a payload with a frame that has none"),
+            _ => return self.control(frame).map(|()| None),
+        };
+        let (place, whole) =
+            channels.place_of(rank, id, offset, len).ok_or("it sent a fragment that belongs nowhere")?;
+        Ok(Some(Delivery::new(Purpose::Fragment(id), Some(place), len, whole, codec)))
     }
 
-    fn completed(&mut self, ticket: Ticket) {
-        self.protocol.frame_completed(self.rank, ticket);
+    fn control(&mut self, frame: Frame) -> Result<(), Violation> {
+        let Protocol { rank: own, size, ops, matching, channels, membership, agreements, groups, rpc, .. } =
+            self.protocol;
+        let rank = self.rank;
+        match frame {
+            Frame::Offer { envelope, offer } => {
+                channels.handle_frame(ops, rank, frame)?;
+                let label = matching.label(rank, envelope, offer.len);
+                self.protocol.arrive(label, Body::Offered(offer));
+            }
+            Frame::Note { scope, tag, number } => self.protocol.note_arrives(rank, scope, tag, number),
+            Frame::Refuse { id, why } => channels.handle_refusal(ops, rank, id, |len| {
+                Ok(Err(match why {
+                    Refusal::Rejected => return Ok(Ok(())),
+                    Refusal::Leaving => left(*own, rank),
+                    Refusal::Broken { group } => groups.error(group).ok_or("it refused a collective for no cause")?,
+                    Refusal::Revoked { group } => {
+                        groups.revocation(group).ok_or("it refused a message for no cause")?
+                    }
+                    Refusal::TooLarge => {
+                        let message = format!("rank {rank} has no memory for {len} bytes from rank {own}");
+                        Error::blaming(ErrorKind::TooLarge, [rank], message + "; send them in parts")
+                    }
+                }))
+            })?,
+            Frame::RttProbe => channels.tell(rank, Frame::RttReply),
+            Frame::Departed { rank, .. } | Frame::Missing { rank, .. } if rank >= *size => {
+                return Err("it named a rank that the job does not have");
+            }
+            Frame::Heartbeat { .. } | Frame::Leaving | Frame::Departed { .. } => {
+                membership.handle_frame(ops, rank, frame)
+            }
+            Frame::Goodbye => {
+                membership.handle_frame(ops, rank, frame);
+                channels.handle_goodbye(ops, rank);
+            }
+            Frame::AgreeStep { call, view, step, ballot } => {
+                agreements.handle_step(ops, call, AgreeStep { from: rank, view, step, ballot });
+            }
+            Frame::Await { call } => agreements.handle_await(ops, rank, call),
+            Frame::AgreeDone { call, outcome } => agreements.handle_done(call, outcome),
+            Frame::Broken { group, cause } => drop(groups.break_by(ops, group, cause)),
+            Frame::Revoke { group, by } => groups.revoke(ops, group, by),
+            Frame::CancelRequest { scope, id } => rpc.cancel(ops, matching, RequestId { scope, caller: rank, id }),
+            Frame::Ask { .. } | Frame::Answer { .. } | Frame::RollCall { .. } | Frame::Missing { .. } => {
+                let (diagnostics, ops, view) = self.protocol.diagnose();
+                diagnostics.inquiries.handle_frame(ops, view, rank, frame);
+            }
+            _ => channels.handle_frame(ops, rank, frame)?,
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self, Delivery { len, place, data, codec, is_faithful, purpose, .. }: Delivery) {
+        let (Protocol { ops, matching, channels, membership, .. }, rank) = (&mut *self.protocol, self.rank);
+        codec.into_iter().for_each(|codec| channels.give_back(codec));
+        match purpose {
+            _ if !is_faithful => {
+                membership.reject(ops, rank, "it sent compressed bytes that do not expand to their declared length");
+            }
+            Purpose::Fragment(id) => {
+                // The transfer's buffer can be put together again only once its pieces are gone.
+                drop(place);
+                channels.fragment_landed(ops, rank, id, len);
+            }
+            Purpose::Receive(receive) => {
+                matching.received(ops, receive, place.map_or(Content::Data(data), Content::Target))
+            }
+            // A receive may have been posted while the lock was released.
+            Purpose::Unclaimed(label) => self.protocol.arrive(label, Body::Here(data, OnReceipt::RefundCredit)),
+        }
+        self.protocol.route();
+    }
+
+    /// The executor has taken an eager message of `len` bytes from the link itself, for the round that awaited it.
+    #[inline]
+    pub fn taken(&mut self, len: usize) {
+        let Protocol { ops, channels, membership, .. } = self.protocol;
+        ops.count_moved(len);
+        match channels.charge(self.rank, len) {
+            Ok(()) => channels.refund(self.rank, len),
+            Err(violation) => membership.reject(ops, self.rank, violation),
+        }
+        self.protocol.route();
+    }
+
+    /// Where the link may put the payload of a fragment itself. [`Self::landed`] is to follow.
+    pub fn destination(&mut self, header: &[u8], len: usize) -> Option<Region> {
+        let channels = &mut self.protocol.channels;
+        let Ok(Frame::Fragment { id, offset }) = Frame::from_bytes(header) else { return None };
+        channels.is_open(self.rank).then(|| channels.place_of(self.rank, id, offset, len))?.map(|(place, _)| place)
+    }
+
+    pub fn landed(&mut self, header: &[u8], place: Region) {
+        if let (Ok(Frame::Fragment { id, .. }), len) = (Frame::from_bytes(header), place.len()) {
+            self.finish(Delivery::new(Purpose::Fragment(id), Some(place), len, len, None));
+        }
     }
 }

@@ -1,223 +1,563 @@
-//! One rank's side of every conversation: matching, credits, the fragmenting scheduler and membership.
+//! One rank's side of every conversation. It takes calls, frames and the time in, and gives frames and work out.
 //!
-//! It makes no system call. The executor feeds it calls, frames and the time, and asks what is due: frames to
-//! [transmit](Protocol::transmit), [copies](Protocol::next_copy) to run, links to open or close, tasks to wake.
+//! Each folder is a part that owns its state. A part never calls one above it: it raises an [`Event`], and
+//! [`Protocol::route`] passes that on. This file has the router, and the calls that take several parts.
+//! No I/O happens here, and no long copy: those are for the executor, in `progress`.
 
-mod agreement;
-mod blame;
-mod calls;
-mod claims;
-mod compression;
-mod contest;
-mod copies;
-mod dash;
-mod group;
-mod incoming;
-mod inquiry;
+mod channel;
+mod diagnostics;
+mod groups;
 mod intake;
-mod leaving;
 mod lists;
-mod liveness;
-mod mailbox;
+mod matching;
 mod membership;
-mod notices;
-mod operations;
-mod outgoing;
-mod peer;
-mod receive;
-mod relay;
-mod report;
-mod revocation;
-mod rounds;
-mod scheduler;
-mod scopes;
-mod send;
-mod service;
-mod stalls;
-mod stats;
-mod tally;
-mod windows;
+mod ops;
+mod per_rank;
+mod rma;
+mod rpc;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::AtomicBool},
-    time::Instant,
-};
+use std::{any::Any, io, sync::Arc};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
-use self::{
-    agreement::Agreements,
-    calls::Calls,
-    compression::Codecs,
-    copies::Copies,
-    inquiry::{Inquiry, RollCalls},
-    leaving::Phase,
-    liveness::Liveness,
-    mailbox::Mailbox,
-    notices::Hearsay,
-    operations::Operations,
-    peer::Peers,
-    revocation::Revocation,
-    scopes::ScopeNames,
-    service::Served,
-    stalls::Stalls,
-    windows::Windows,
-};
 pub use self::{
-    agreement::Survivors,
-    group::Group,
-    inquiry::Findings,
-    liveness::{Timing, are_neighbours},
-    mailbox::{Label, Pattern},
-    membership::{Denial, Terms, Unreachable},
-    operations::{Completion, Content, OpId, Waiter},
-    peer::{cost, link_credit},
-    receive::{Expects, Receive, Sink},
-    rounds::{Fault, Links, Round, Rounds, Schedule},
-    send::Sent,
-    service::RequestId,
-    stats::{LinkStats, Paths, Stats},
-    tally::Progress,
-    windows::{Exposure, WindowId, update_word},
+    channel::{Channels, LinkFacts, LinkStats, Paths, Queue, Sent, Terms, Transmit, cost, link_credit},
+    diagnostics::{Findings, Stats},
+    groups::{Fault, Round, Rounds},
+    matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},
+    membership::{Action, Denial, Group, Membership, Survivors, Timing, Unreachable, are_neighbours, errors::closed},
+    ops::{Completion, Content, OpId, PerOp, Progress, Waiter},
+    rma::{Exposure, WindowId, update_word},
+    rpc::RequestId,
+};
+use self::{
+    diagnostics::{Diagnostics, View},
+    groups::Groups,
+    intake::Intake,
+    matching::{Body, Class, Label, Matching, OnReceipt},
+    membership::{Agreements, Phase, WHOLE_JOB, errors},
+    ops::{Event, Kind, Ops},
+    rma::{Parts, Rma},
+    rpc::Rpc,
 };
 use crate::{
-    Rank,
-    memory::Arena,
-    wire::{GroupId, Location},
+    Error, Rank, Result, Tag,
+    memory::{Arena, ElementType, Region, Span},
+    transport::Ticket,
+    wire::{Answer, Ballot, CallId, Departure, Envelope, Frame, GroupId, Refusal, Role, ScopeId, Signature},
 };
 
+/// Whoever changes a part directly has the protocol [advance](Self::advance) before the executor's lock is released.
 pub struct Protocol {
     rank: Rank,
     size: usize,
-    arena: Arc<Arena>,
-    /// The user's limit on eager messages. `None` sends none.
-    eager_limit: Option<usize>,
-    /// No other rank of its host needs the CPUs that this one runs on.
-    has_own_core: bool,
-    phase: Phase,
-    /// The operations that wait for the last phase.
-    shutdowns: Vec<OpId>,
-    pub operations: Operations,
-    mailbox: Mailbox,
-    peers: Peers,
-    /// How many other ranks can send no more messages.
-    gone_ranks: usize,
-    /// The next rank round the ring that can.
-    sentinel: Rank,
-    /// The ranks that have departed, in the order in which this one learnt of it.
-    departures: Vec<Rank>,
-    /// The operations that wait for the next.
-    mourners: Vec<OpId>,
-    hearsay: Vec<Hearsay>,
-    /// The first rank to tell this one that it is cut off.
-    expelled_by: Option<Rank>,
-    pub liveness: Liveness,
-    copies: Copies,
-    codecs: Codecs,
-    clock: fn() -> Instant,
-    calls: Calls,
-    agreements: Agreements,
-    revoked: BTreeMap<GroupId, Revocation>,
-    inquiries: Vec<Inquiry>,
-    roll_calls: RollCalls,
-    stalls: Stalls,
-    scope_names: ScopeNames,
-    /// The diagnoses that wait for the connector.
-    surveys: Vec<OpId>,
-    /// To be logged outside the executor's lock.
-    pub warnings: Vec<String>,
-    /// The groups in use that are not the whole job.
-    groups: FxHashMap<GroupId, Arc<Group>>,
-    group_ids_used: u32,
-    windows: Windows,
-    served: Served,
-    /// How many of the executor's aides have yet to end.
-    aides: usize,
-    /// A request to a window has been answered since the executor last cleared this.
-    pub has_served: bool,
-    /// Set, for good, once this rank has begun to leave or another has departed. It can be read without the lock.
-    pub has_met_trouble: Arc<AtomicBool>,
+    pub ops: Ops,
+    pub matching: Matching,
+    pub channels: Channels,
+    pub membership: Membership,
+    pub agreements: Agreements,
+    pub groups: Groups,
+    pub rma: Rma,
+    pub rpc: Rpc,
+    pub diagnostics: Diagnostics,
 }
 
 impl Protocol {
-    pub fn new(
-        rank: Rank,
-        size: usize,
-        arena: Arc<Arena>,
-        eager_limit: Option<usize>,
-        has_own_core: bool,
-        timing: Timing,
-        clock: fn() -> Instant,
-    ) -> Self {
-        Self {
-            rank,
-            size,
-            arena,
-            eager_limit: Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0),
-            has_own_core,
-            phase: Phase::Running,
-            shutdowns: Vec::new(),
-            operations: Operations::default(),
-            mailbox: Mailbox::default(),
-            peers: Peers::new(size),
-            gone_ranks: 0,
-            sentinel: (rank + 1) % size,
-            departures: Vec::new(),
-            mourners: Vec::new(),
-            hearsay: Vec::new(),
-            expelled_by: None,
-            liveness: Liveness::new(timing),
-            copies: Copies::default(),
-            codecs: Codecs::default(),
-            clock,
-            calls: Calls::default(),
-            agreements: Agreements::default(),
-            revoked: BTreeMap::new(),
-            inquiries: Vec::new(),
-            roll_calls: RollCalls::default(),
-            stalls: Stalls::default(),
-            scope_names: ScopeNames::default(),
-            surveys: Vec::new(),
-            warnings: Vec::new(),
-            groups: FxHashMap::default(),
-            group_ids_used: 0,
-            windows: Windows::default(),
-            served: Served::default(),
-            aides: 0,
-            has_served: false,
-            has_met_trouble: Arc::default(),
-        }
+    pub fn new(rank: Rank, size: usize, arena: Arc<Arena>, channels: Channels, membership: Membership) -> Self {
+        let (matching, groups) = (Matching::new(rank, arena), Groups::new(rank));
+        let (ops, agreements, rma, rpc, diagnostics) = Default::default();
+        Self { rank, size, ops, matching, channels, membership, agreements, groups, rma, rpc, diagnostics }
     }
 
-    /// Whether anything is to be [tended](Self::tend), transmitted, dialled or closed.
+    // Events.
+
+    /// Handles events until there are none, those that handling them raises included.
     #[inline]
-    pub fn has_errands(&self) -> bool {
-        let Peers { due, to_dial, to_close, .. } = &self.peers;
-        self.calls.has_news()
-            || self.agreements.has_news()
-            || self.phase != Phase::Running
-            || self.operations.for_responder.len() + due.len() + to_dial.len() + to_close.len() > 0
+    pub fn route(&mut self) {
+        while self.ops.has_events() {
+            self.route_next();
+        }
     }
 
-    /// Does what had to wait until no other change was half made. Says whether that may have left more to do.
-    pub fn tend(&mut self) -> bool {
-        let requests = self.operations.for_responder.len();
-        for _ in 0..requests {
-            let op = self.operations.for_responder.pop_front().expect("it was counted");
-            self.respond(op);
+    #[inline(never)]
+    fn route_next(&mut self) {
+        let Self { rank: own, ops, matching, channels, membership, agreements, groups, rma, rpc, .. } = self;
+        let Some(event) = ops.next_event() else { return };
+        match event {
+            Event::Send(rank, frame) => channels.tell(rank, frame),
+            Event::Broadcast(frame) => channels.open_ranks().into_iter().for_each(|rank| channels.tell(rank, frame)),
+            Event::Connect(rank) => membership.connect(rank),
+            Event::Warning(warning) => self.diagnostics.warn(warning),
+
+            Event::OpFailed(group, error) => drop(groups.break_for(ops, group, &error)),
+            Event::AccessStepEnded(op) => rma.step_ended(&mut Parts { ops, matching, channels }, op),
+
+            Event::Consumed { source, len } => channels.refund(source, len),
+            Event::OfferMatched { receive, source, offer, target } => {
+                channels.accept(ops, source, receive, offer, target)
+            }
+            Event::Unmatched(receive) => self.seek(receive),
+            Event::Mismatch { receive, group, cause } => {
+                let error = groups.break_by(ops, group, cause);
+                matching.fail(ops, receive, error);
+            }
+            Event::RequestTaken { caller, id, group } => {
+                if groups.obstacle(membership, caller, group, false).is_none() {
+                    rpc.start_serving(caller, id, group);
+                }
+            }
+
+            Event::TransferArrived { receive, content } => matching.received(ops, receive, content),
+            Event::TransferLost { receive, target } => {
+                let source = matching.matched(receive).source;
+                let kept = || errors::failed(*own, source, "its link kept a part of the message");
+                matching.lose(ops, receive, target, membership.departure_error(source).unwrap_or_else(kept));
+            }
+            Event::TransferTooLarge(receive) => matching.fail_for_memory(ops, receive),
+            Event::Violation(rank, violation) => membership.reject(ops, rank, violation),
+            Event::Parted(rank) => membership.sever(ops, rank, Departure::Left, errors::left(*own, rank)),
+
+            Event::Leaving => {
+                rpc.cancel_where(ops, |_, _| true);
+                for (_, receive) in Vec::from_iter(matching.posted()) {
+                    rpc.give_up(ops, matching, channels, *own, receive);
+                }
+                matching.fail_posted(ops, &closed(*own), |pattern| pattern.class == Class::Message);
+                channels.open_ranks().into_iter().for_each(|rank| channels.announce_leaving(rank));
+                self.turn_away_unwanted();
+            }
+            Event::PeerLeaving(rank) => {
+                let error = errors::left(*own, rank);
+                channels.fail_queued(ops, Some(rank), &error, |envelope| envelope.role == Role::Message);
+                matching.fail_posted(ops, &error, |it| it.source() == Some(rank) && it.class == Class::Message);
+                self.fail_receives_from_nobody();
+            }
+            Event::PeerClosing(rank) => {
+                channels.stop(ops, rank);
+                rma.forget_requests(ops, rank);
+            }
+            Event::PeerDown { rank, error, has_let_go } => {
+                channels.close(ops, rank, &error, has_let_go);
+                matching.lose_offers(rank, &error);
+                matching.fail_posted(ops, &error, |pattern| pattern.source() == Some(rank));
+                rpc.cancel_where(ops, |caller, _| caller == rank);
+                agreements.members_changed();
+                self.fail_receives_from_nobody();
+            }
+            Event::PeerExited => agreements.members_changed(),
+            Event::DialFailed(rank, error) => {
+                // A receive from any rank relies on the link to the successor for news.
+                let watched = (rank == membership.successor()).then_some(rank);
+                channels.fail_queued(ops, Some(rank), &error, |_| true);
+                matching.fail_posted(ops, &error, |pattern| pattern.source().or(watched) == Some(rank));
+                agreements.give_up_with(*own, rank);
+            }
+            Event::WindowReleased(window) => rma.close(ops, window),
+
+            Event::GroupAborted(group, error) => {
+                matching.fail_posted(ops, &error, |pattern| pattern.collective_group() == Some(group));
+                channels.fail_queued(ops, None, &error, |envelope| envelope.collective_group() == Some(group));
+                self.turn_away_unwanted();
+            }
+            Event::GroupRevoked(group, error) => {
+                rpc.cancel_where(ops, |_, of| of == group);
+                // A receive from a rank that is said to be dead is about to fail with a better error.
+                let is_spared = |pattern: &Pattern| pattern.source().is_some_and(|rank| membership.is_departing(rank));
+                matching.fail_posted(ops, &error, |it| {
+                    it.class == Class::Message && it.scope.group() == group && !is_spared(it)
+                });
+                channels.fail_queued(ops, None, &error, |it| it.role == Role::Message && it.scope.group() == group);
+                self.turn_away_unwanted();
+            }
         }
-        if self.calls.has_news() {
-            self.announce_break();
-        }
-        self.advance_agreements();
-        if self.phase != Phase::Running {
+    }
+
+    /// Whether there is anything to [advance](Self::advance), to transmit, or for the executor to act on.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.ops.has_events()
+            || self.agreements.can_advance()
+            || self.channels.due() > 0
+            || self.membership.has_actions()
+    }
+
+    /// Routes events, and takes agreements and this rank's leaving as far as they can go.
+    #[inline]
+    pub fn advance(&mut self) {
+        if !self.membership.is_running() {
+            self.route();
             self.advance_shutdown();
         }
-        requests > 0 || self.agreements.has_news()
+        while self.ops.has_events() || self.agreements.can_advance() {
+            self.route();
+            self.agreements.advance(&mut self.ops, &self.membership);
+        }
     }
-}
 
-fn locate(arena: &Arena, address: usize) -> Location {
-    Location { address, arena_offset: arena.offset_of(address) }
+    /// Lets time pass. `heard` are the ranks whose links have brought anything since the last tick.
+    pub fn tick(&mut self, heard: impl Iterator<Item = Rank>) {
+        let Self { ops, matching, channels, membership, agreements, .. } = self;
+        if membership.tick(ops, heard) {
+            let sources = matching.posted().filter_map(|(pattern, _)| pattern.source());
+            let needed = FxHashSet::from_iter(sources.chain(agreements.partners()));
+            // A window's end outlasts a dial that failed.
+            agreements.partners().for_each(|rank| membership.connect(rank));
+            membership.send_heartbeats(ops, |rank| {
+                let (is_busy, received) = channels.activity(rank);
+                (is_busy || needed.contains(&rank), received)
+            });
+        }
+        membership.enforce_timeouts(ops);
+        agreements.time_passed();
+        self.route();
+        let (diagnostics, ops, view) = self.diagnose();
+        diagnostics.tick(ops, view);
+    }
+
+    // Links.
+
+    /// Returns false if the link is not wanted, as one of its ends has departed.
+    pub fn link_opened(&mut self, rank: Rank, facts: LinkFacts) -> bool {
+        if !self.membership.link_opened(rank, self.ops.now()) {
+            self.ops.discard(Content::Value(Box::new(facts.memory)));
+            return false;
+        }
+        self.channels.open(rank, facts);
+        self.membership.notices().chain(self.groups.notices()).for_each(|notice| self.channels.tell(rank, notice));
+        if self.membership.phase() == Phase::Leaving {
+            self.channels.announce_leaving(rank);
+        }
+        true
+    }
+
+    pub fn link_failed(&mut self, rank: Rank, error: &io::Error) {
+        self.membership.link_failed(&mut self.ops, rank, error);
+        self.route();
+    }
+
+    /// The link to `rank`, and the executor, have let go of the frame with that ticket.
+    pub fn frame_sent(&mut self, rank: Rank, ticket: Ticket) {
+        self.channels.frame_sent(&mut self.ops, rank, ticket);
+        self.route();
+    }
+
+    #[inline]
+    pub fn intake(&mut self, rank: Rank) -> Intake<'_> {
+        Intake { protocol: self, rank }
+    }
+
+    // Sending.
+
+    /// Why this message cannot be sent, if so.
+    #[inline]
+    pub fn obstacle_to_sending(&self, to: Rank, envelope: &Envelope) -> Option<Error> {
+        self.groups.obstacle(&self.membership, to, envelope.scope.group(), envelope.collective_group().is_some())
+    }
+
+    /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
+    pub fn send(&mut self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
+        let op = self.ops.begin(Kind::Plain, parent, data.len(), 0);
+        if let Some(error) = self.obstacle_to_sending(to, &envelope) {
+            self.ops.end(op, Some(error), Content::Data(data));
+        } else if to != self.rank {
+            self.channels.enqueue(&mut self.ops, op, to, envelope, data);
+        } else {
+            let mut on_receipt = OnReceipt::CompleteSend(op);
+            if self.channels.send_to_self(data.len()) {
+                on_receipt = OnReceipt::RefundCredit;
+                self.ops.complete(op, None);
+            }
+            let label = self.matching.label(to, envelope, data.len());
+            self.arrive(label, Body::Here(data, on_receipt));
+        }
+        self.route();
+        op
+    }
+
+    /// A send whose outcome matters to nobody.
+    pub fn send_unwatched(&mut self, to: Rank, envelope: Envelope, data: Span) {
+        let op = self.send(to, envelope, data, None);
+        self.give_up(op);
+    }
+
+    /// A message of one number that needs no credit and no receive, and may overtake others. Callers keep them few.
+    pub fn send_note(&mut self, to: Rank, scope: ScopeId, tag: Tag, number: u64) {
+        match self.groups.obstacle(&self.membership, to, scope.group(), false) {
+            Some(_) => {}
+            None if to == self.rank => self.note_arrives(to, scope, tag, number),
+            None => self.channels.tell(to, Frame::Note { scope, tag, number }),
+        }
+    }
+
+    // Receiving.
+
+    #[inline]
+    pub fn receive(&mut self, receive: Receive, parent: Option<OpId>) -> OpId {
+        let op = self.matching.begin(&mut self.ops, receive, parent);
+        self.seek(op);
+        self.route();
+        op
+    }
+
+    /// Matches a loose receive to the earliest message that fits, or posts it if one may yet come.
+    #[inline]
+    fn seek(&mut self, op: OpId) {
+        let Self { ops, matching, membership, groups, .. } = self;
+        let Some(pattern) = matching.seek(ops, op) else { return };
+        let obstacle = match pattern.source() {
+            Some(source) => groups.obstacle(membership, source, pattern.scope.group(), pattern.class == Class::Step),
+            None => groups.obstacle_to_anyone(membership, pattern.scope.group()),
+        };
+        if let Some(error) = obstacle {
+            return matching.fail(ops, op, error);
+        }
+        // Without a link, this rank might never learn that the source has died.
+        match pattern.source() {
+            Some(source) if source == self.rank => {}
+            Some(source) => membership.connect(source),
+            None => membership.connect_to_successor(),
+        }
+        matching.post(op);
+    }
+
+    fn arrive(&mut self, label: Label, body: Body) {
+        match self.matching.claim(&mut self.ops, &label) {
+            Some(receive) => self.matching.pair(&mut self.ops, receive, body),
+            None => self.keep(label, body),
+        }
+    }
+
+    fn note_arrives(&mut self, source: Rank, scope: ScopeId, tag: Tag, number: u64) {
+        let label = self.matching.label(source, Envelope { scope, tag, ..Envelope::default() }, size_of::<u64>());
+        self.arrive(label, Body::Here(Span::copy_of(&number.to_le_bytes()), OnReceipt::Nothing));
+    }
+
+    /// Keeps a message for a later receive, if there can be one.
+    fn keep(&mut self, label: Label, body: Body) {
+        let Self { ops, matching, channels, .. } = self;
+        if let Role::Request { .. } = label.envelope.role {
+            return self.rma.handle_request(&mut Parts { ops, matching, channels }, label, body);
+        }
+        match self.groups.refusal(ops, self.membership.phase(), &label, body.is_delivered()) {
+            Some(why) => self.turn_away(&label, body, why),
+            None => matching.store(label, body),
+        }
+    }
+
+    fn turn_away(&mut self, label: &Label, body: Body, why: Refusal) {
+        let Body::Here(data, OnReceipt::CompleteSend(send)) = body else {
+            return self.matching.turn_away(&mut self.ops, label, body, why);
+        };
+        let error = self.groups.revocation(label.envelope.scope.group()).unwrap_or_else(|| closed(self.rank));
+        self.ops.end(send, Some(error), Content::Data(data));
+    }
+
+    fn turn_away_unwanted(&mut self) {
+        let messages = self.matching.unmatched().map(|(id, label, body)| (id, *label, body.is_delivered()));
+        for (id, label, is_delivered) in Vec::from_iter(messages) {
+            if let Some(why) = self.groups.refusal(&mut self.ops, self.membership.phase(), &label, is_delivered) {
+                let (_, body) = self.matching.take(id);
+                self.turn_away(&label, body, why);
+            }
+        }
+    }
+
+    /// Fails the receives from any rank that have nobody left to hear from.
+    fn fail_receives_from_nobody(&mut self) {
+        let Self { ops, matching, membership, groups, .. } = self;
+        membership.connect_to_successor();
+        if membership.is_running() && matching.has_posted_from_anyone() {
+            for group in groups.known().keys().copied().chain([WHOLE_JOB]) {
+                if let Some(error) = groups.obstacle_to_anyone(membership, group) {
+                    matching.fail_posted(ops, &error, |it| it.source().is_none() && it.scope.group() == group);
+                }
+            }
+        }
+    }
+
+    // Giving up.
+
+    /// Gives an operation up. A receive consumes nothing, and anything else finishes unwatched.
+    /// Returns the memory that is free at once.
+    pub fn abandon(&mut self, op: OpId) -> Content {
+        let Self { rank, ops, matching, channels, rpc, .. } = self;
+        if ops.kind(op) != Kind::Receive {
+            self.diagnostics.inquiries.conclude(ops, |inquiry| inquiry == op);
+            return ops.abandon(op);
+        }
+        rpc.give_up(ops, matching, channels, *rank, op);
+        let is_request = matches!(matching.expects(op), Expects::Request(_));
+        let (content, message) = matching.abandon(ops, op);
+        match message {
+            Some((label, lost @ Body::Lost(_))) => self.keep(label, lost),
+            Some((label, body)) if is_request && !rpc.is_awaited(&label) => {
+                matching.turn_away(ops, &label, body, Refusal::Rejected);
+            }
+            Some((label, body)) => self.arrive(label, body),
+            None => {}
+        }
+        self.route();
+        content
+    }
+
+    /// Likewise, for an operation whose memory is not wanted.
+    pub fn give_up(&mut self, op: OpId) {
+        let content = self.abandon(op);
+        self.ops.discard(content);
+    }
+
+    // Collectives and agreements.
+
+    /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
+    #[inline]
+    pub fn begin_call(&mut self, call: CallId, signature: Signature) -> Result<(OpId, bool)> {
+        self.membership.check_running()?;
+        self.groups.begin_call(&mut self.ops, call, signature)
+    }
+
+    /// Completes a collective or a background task.
+    #[inline]
+    pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
+        *self.ops.content(op) = content;
+        self.groups.end_call(&mut self.ops, op, error);
+        if !self.membership.is_running() {
+            // Messages of a later use of the scope's key looked wanted until now.
+            self.turn_away_unwanted();
+        }
+        self.route();
+    }
+
+    pub fn break_group(&mut self, group: GroupId, error: &Error) {
+        self.groups.break_for(&mut self.ops, group, error);
+    }
+
+    /// The operation completes with the AND of the votes, as a word.
+    pub fn agree(&mut self, scope: ScopeId, group: &Arc<Group>, vote: bool) -> Result<(OpId, CallId)> {
+        self.membership.check_running()?;
+        Ok(self.agreements.call(&mut self.ops, scope, group, Ballot { vote, agrees: true, ..Ballot::default() }))
+    }
+
+    /// The operation completes with the [`Survivors`], who get `context`.
+    pub fn shrink(
+        &mut self,
+        scope: ScopeId,
+        group: &Arc<Group>,
+        context: impl Any + Send + Sync,
+    ) -> Result<(OpId, CallId)> {
+        self.membership.check_running()?;
+        let ballot = Ballot { shrinks: true, fresh_id: self.groups.fresh_id()?, ..Ballot::default() };
+        let (op, call) = self.agreements.call(&mut self.ops, scope, group, ballot);
+        *self.ops.content(op) = Content::Value(Box::new(context));
+        self.groups.revoke_for_good(&mut self.ops, &self.membership, group);
+        self.turn_away_unwanted();
+        Ok((op, call))
+    }
+
+    // Windows and requests.
+
+    /// Returns the send of a request to a window, and the receive of its reply of `len` bytes.
+    pub fn request_access(&mut self, to: Rank, request: Envelope, operands: Span, sink: Sink, len: usize) -> [OpId; 2] {
+        let pattern = Pattern::of_reply(request.scope, to, request.tag);
+        let reply =
+            self.matching.begin(&mut self.ops, Receive { pattern, expects: Expects::Reply { len }, sink }, None);
+        self.matching.post(reply);
+        let send = self.ops.begin(Kind::Plain, None, operands.len(), 0);
+        self.channels.enqueue(&mut self.ops, send, to, request, operands);
+        [send, reply]
+    }
+
+    /// Copies between a window segment that this rank maps and its own memory. It ends as a reply does.
+    pub fn copy_for_window(&mut self, data: Span, target: Region) -> OpId {
+        let label = self.matching.label(self.rank, Envelope { role: Role::Reply, ..Envelope::default() }, data.len());
+        let receive = self.matching.begin_matched(&mut self.ops, label, Some(target));
+        self.ops.size(receive, data.len());
+        self.matching.hand_over(&mut self.ops, receive, data);
+        receive
+    }
+
+    /// Returns the receive of a request's answer, and the send of that request.
+    pub fn ask(&mut self, to: Rank, mut envelope: Envelope, data: Span, answer: ElementType) -> [OpId; 2] {
+        envelope.tag = self.rpc.fresh_number();
+        let pattern = Pattern::new(envelope.scope.reverse(), Some(to), Some(envelope.tag));
+        let receive = self.receive(Receive { pattern, expects: Expects::Answer(answer), sink: Sink::Data }, None);
+        [receive, self.send(to, envelope, data, None)]
+    }
+
+    /// Does nothing if the caller no longer waits.
+    pub fn answer(&mut self, request: RequestId, verdict: Answer, element: ElementType, data: Span) {
+        let is_due = match verdict {
+            Answer::WrongElements => rpc::withdraw(&mut self.ops, &mut self.matching, request),
+            Answer::Given | Answer::Withheld => self.rpc.stop_serving(&mut self.ops, request),
+        };
+        let envelope =
+            Envelope { scope: request.scope.reverse(), tag: request.id, element, role: Role::Answer { verdict } };
+        if is_due { self.send_unwatched(request.caller, envelope, data) } else { self.ops.discard(Content::Data(data)) }
+    }
+
+    // Leaving.
+
+    /// Begins to leave, if this rank has not yet. The operation completes once it has left.
+    pub fn shutdown(&mut self) -> OpId {
+        self.membership.shutdown(&mut self.ops)
+    }
+
+    /// An operation that completes when any rank departs or this one begins to leave, unless it has.
+    pub fn next_departure(&mut self) -> Option<OpId> {
+        self.membership.next_departure(&mut self.ops)
+    }
+
+    #[inline(never)]
+    fn advance_shutdown(&mut self) {
+        let Self { ops, matching, channels, membership, agreements, groups, rma, .. } = self;
+        // A window is released only when no access of this rank's waits for its reply.
+        let held = agreements.held();
+        let is_accessing = !held.is_empty() && matching.posted().any(|(pattern, _)| pattern.class == Class::Reply);
+        held.into_iter().filter(|_| !is_accessing).for_each(|window| agreements.release(ops, window));
+        agreements.advance(ops, membership);
+        let have_finished = || {
+            let is_calling = groups.has_calls() || groups.has_tasks() || agreements.live().next().is_some();
+            !is_accessing && !is_calling && matching.copies().are_finished() && rma.is_idle() && channels.are_idle()
+        };
+        let linked = membership.advance_shutdown(have_finished);
+        // What an agreement that has just ended has to say goes before the goodbye.
+        self.route();
+        linked.into_iter().for_each(|rank| self.channels.say_goodbye(rank));
+        if self.membership.phase() >= Phase::Parting {
+            // No answer is read any more, and soon no thread is left to tell the time.
+            self.diagnostics.inquiries.conclude(&mut self.ops, |_| true);
+        }
+    }
+
+    /// The executor has carried out [`Action::Stop`].
+    pub fn stopped(&mut self) {
+        self.diagnostics.stop(&mut self.ops, self.rank);
+        self.membership.stopped(&mut self.ops);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.membership.phase() == Phase::Closed
+    }
+
+    // Diagnostics.
+
+    pub fn diagnose(&mut self) -> (&mut Diagnostics, &mut Ops, View<'_>) {
+        let Self { rank, size, ops, matching, channels, membership, agreements, groups, diagnostics, .. } = self;
+        (diagnostics, ops, View { rank: *rank, size: *size, matching, channels, membership, agreements, groups })
+    }
+
+    /// Asks other ranks whether they have made `call`. The operation completes with the [`Findings`].
+    pub fn inquire(&mut self, call: CallId, group: &Group) -> OpId {
+        let (diagnostics, ops, view) = self.diagnose();
+        diagnostics.inquiries.begin(ops, view, call, group)
+    }
+
+    pub fn name_scope(&mut self, scope: ScopeId, name: &str) -> Arc<str> {
+        let (diagnostics, ops, view) = self.diagnose();
+        diagnostics.scope_names.add(ops, view, scope, name)
+    }
+
+    pub fn stats(&mut self) -> Stats {
+        let (_, ops, view) = self.diagnose();
+        Stats::of(view, ops.live())
+    }
 }

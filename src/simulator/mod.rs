@@ -24,7 +24,11 @@ use fastrand::Rng;
 use futures::{FutureExt, future::LocalBoxFuture};
 
 use self::{faults::Schedule, network::Network};
-use crate::{Communicator, Rank, collective::CutOvers, progress::Hosts};
+use crate::{
+    Communicator, Rank,
+    collective::CutOvers,
+    progress::{Hosts, LinkEvents, simulated},
+};
 
 /// The deadline of a simulated job. The longest takes about a tenth of it.
 const MOST_STEPS: usize = 20_000_000;
@@ -176,15 +180,16 @@ impl Simulation {
         }
 
         for rank in (0..self.ranks).filter(|&rank| network.is_alive(rank) && self.corruption.is_none()) {
-            assert!(programs[rank].is_none(), "rank {rank} hangs");
-            let protocol = &engines[rank].lock().protocol;
-            assert!(protocol.is_closed(), "rank {rank} never finishes leaving");
-            assert!(protocol.operations.is_empty(), "rank {rank} leaks an operation");
+            let pending = || Vec::from_iter(engines.iter().map(|engine| engine.report().pending).enumerate());
+            let is_closed = engines[rank].lock().protocol.is_closed();
+            assert!(programs[rank].is_none(), "rank {rank} hangs: {:?}", pending());
+            assert!(is_closed, "rank {rank} never finishes leaving: {:?}", pending());
+            assert_eq!(engines[rank].lock().protocol.ops.live(), 0, "rank {rank} leaks an operation");
         }
         drop(programs);
         let trace = network.trace();
         for rank in (0..self.ranks).filter(|&rank| !network.is_alive(rank) || self.corruption.is_some()) {
-            engines[rank].drop_tasks();
+            simulated::drop_tasks(&engines[rank]);
         }
         drop(network);
         assert_eq!(engines.iter().position(|engine| Arc::strong_count(engine) > 1), None, "an executor is leaked");

@@ -3,7 +3,10 @@
 use std::{
     cell::Cell,
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -14,10 +17,13 @@ use super::faults::{Fault, TIMEOUT};
 use crate::{
     Rank,
     memory::Arena,
-    progress::{ConnectorCommand, Engine, EngineConfig, Hosts, LinkEvents, NewLink, Pace},
+    progress::{ConnectorCommand, Engine, EngineConfig, Hosts, LinkEvents, NewLink, Pace, simulated},
     protocol::{Denial, Terms, Timing, Unreachable},
     sync::lock,
-    transport::{Link, simulated::Cable},
+    transport::{
+        Link,
+        simulated::{Cable, EveryRank},
+    },
     wire::{Codec, Compression},
 };
 
@@ -75,8 +81,33 @@ pub struct Network {
     stopped_until: Vec<usize>,
     /// The ranks on one side of each partition, and the tick at which it heals.
     partitions: Vec<(Vec<Rank>, usize)>,
-    /// Its background thread is between two turns.
-    working: Vec<bool>,
+    /// The links are in memory. Otherwise they stand for sockets, and may not be used under the executor's lock.
+    is_in_memory: bool,
+    backgrounds: Vec<Arc<Background>>,
+}
+
+/// The background thread of one rank.
+struct Background {
+    engine: Weak<Engine>,
+    is_in_turn: AtomicBool,
+    is_between_turns: AtomicBool,
+}
+
+impl Background {
+    fn work(&self, engine: &Engine) {
+        if !self.is_in_turn.swap(true, Ordering::Relaxed) {
+            self.is_between_turns.store(simulated::work_after_nap(engine), Ordering::Relaxed);
+            self.is_in_turn.store(false, Ordering::Relaxed);
+        }
+    }
+
+    /// A thread is inside a link's system call. If it `interrupts`, this one takes a turn meanwhile.
+    fn beside_call(&self, interrupts: bool) {
+        if let Some(engine) = self.engine.upgrade() {
+            assert!(!simulated::is_locked(&engine), "a link makes a system call under the executor's lock");
+            interrupts.then(|| self.work(&engine));
+        }
+    }
 }
 
 impl Network {
@@ -96,19 +127,23 @@ impl Network {
                 oversubscribed: false,
                 hosts: hosts.clone(),
                 timing: TIMING,
-                shared_queue: None,
+                shared_queue: Some(Arc::new(EveryRank(size))),
                 dials,
             };
             (Arc::new(Engine::new(config, pace, clock).unwrap()), requests)
         };
-        let (engines, dials) = (0..size).map(start).unzip();
+        let (engines, dials): (Vec<_>, _) = (0..size).map(start).unzip();
         let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
         let overlay = distances
             .flat_map(|distance| (0..size).map(move |from| Event::Dial { from, to: (from + distance) % size }));
         let level = if Codec::IS_BUILT { Compression::Level(1) } else { Compression::Auto };
         let compression = (0..size).map(|_| [Compression::Off, Compression::Auto, level][random.usize(..3)]).collect();
+        let background =
+            |engine| Arc::new(Background { engine, is_in_turn: false.into(), is_between_turns: false.into() });
         let mut network = Self {
             compression,
+            is_in_memory: random.bool(),
+            backgrounds: engines.iter().map(Arc::downgrade).map(background).collect(),
             random,
             corruption,
             engines,
@@ -121,7 +156,6 @@ impl Network {
             held: Vec::new(),
             stopped_until: vec![0; size],
             partitions: Vec::new(),
-            working: vec![false; size],
         };
         while network.is_connecting() {
             network.connect();
@@ -212,14 +246,14 @@ impl Network {
     /// Whether the background thread of `rank` would be running.
     pub fn would_wake(&self, rank: Rank) -> bool {
         let is_ready = |&peer: &Rank| lock(&self.cables[rank][&peer]).is_ready(usize::from(rank > peer));
-        let engine = &self.engines[rank];
+        let is_working = self.backgrounds[rank].is_between_turns.load(Ordering::Relaxed);
         self.is_running(rank)
-            && (self.working[rank] || engine.has_alarm() || self.open[rank].iter().any(is_ready))
+            && (is_working || simulated::has_alarm(&self.engines[rank]) || self.open[rank].iter().any(is_ready))
             && self.listens(rank)
     }
 
     pub fn work(&mut self, rank: Rank) {
-        self.working[rank] = self.engines[rank].work_after_nap();
+        self.backgrounds[rank].work(&self.engines[rank]);
     }
 
     pub fn is_connecting(&mut self) -> bool {
@@ -269,7 +303,11 @@ impl Network {
         let mut cable = Cable::new(self.random.fork());
         self.corruption.inspect(|&one_in| cable.corrupt(one_in));
         let cable = Arc::new(Mutex::new(cable));
-        for ((at, to), link) in [(low, high), (high, low)].into_iter().zip(Cable::ends(&cable)) {
+        let hook = |rank: Rank| {
+            let background = self.backgrounds[rank].clone();
+            (!self.is_in_memory).then(|| Box::new(move |interrupts| background.beside_call(interrupts)) as _)
+        };
+        for ((at, to), link) in [(low, high), (high, low)].into_iter().zip(Cable::ends(&cable, [low, high].map(hook))) {
             self.cables[at].insert(to, cable.clone());
             self.events.push(Event::Open { at, to, link });
         }

@@ -41,12 +41,12 @@ impl Poller {
         let _ = epoll::delete(&self.0, descriptor);
     }
 
-    /// Calls `each` with the keys of those that are ready now.
-    pub fn ready(&self, mut each: impl FnMut(usize)) {
-        let mut events = [MaybeUninit::uninit(); Self::BATCH];
-        if let Ok((ready, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) {
-            ready.iter().for_each(|event| each(event.data.u64() as usize));
-        }
+    /// The keys of those that are ready now.
+    pub fn ready(&self) -> impl Iterator<Item = usize> + use<> {
+        let (mut events, mut keys) = ([MaybeUninit::uninit(); Self::BATCH], [0; Self::BATCH]);
+        let ready = epoll::wait(&self.0, &mut events, Some(&Timespec::default())).map_or(&[][..], |(ready, _)| ready);
+        keys.iter_mut().zip(ready).for_each(|(key, event)| *key = event.data.u64() as usize);
+        keys.into_iter().take(ready.len())
     }
 
     /// Blocks until one is ready, or a signal comes.

@@ -26,10 +26,14 @@ pub struct Capabilities {
     pub(crate) heap_inline_size: usize,
     /// The bytes that the link adds to each frame, and that count against `max_msg_size`.
     pub(crate) framing: usize,
-    /// Whether a fragment lands in place only in a [`BufferTag`]. Any other is copied, and is at most `inline_size`.
+    /// Whether a fragment lands in place only in a posted buffer. Any other is copied, and is at most `inline_size`.
     pub(crate) posted_buffers: bool,
-    /// The shortest transfer whose fragments are better [submitted by reference](Link::submit_by_reference), if any is.
+    /// The shortest transfer whose fragments are better [sent without a copy](Link::submit_zero_copy), if any is.
     pub(crate) shortest_zero_copy: Option<usize>,
+    /// It copies a payload quickest from an address that is a multiple of this.
+    pub(crate) alignment: usize,
+    /// Its two ends copy at the same time if a transfer has four fragments, each a multiple of this.
+    pub(crate) overlap_unit: Option<usize>,
     pub(crate) bottleneck: Bottleneck,
 }
 
@@ -46,6 +50,8 @@ impl Capabilities {
             framing: 0,
             posted_buffers: false,
             shortest_zero_copy: None,
+            alignment: 1,
+            overlap_unit: None,
             bottleneck: Bottleneck::Unknown,
         }
     }
@@ -68,12 +74,12 @@ pub type BufferTag = u64;
 /// How to find out that a link has something to deliver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Polling {
-    /// Poll it, which takes no system call.
+    /// Poll it. Sending and polling make no system call, and leave any that is due to `flush`.
     Memory,
     /// It is worth polling only when its descriptor is ready.
     Descriptor,
     /// Its backend's [`SharedQueue`](super::SharedQueue) names it, or else its descriptor is ready.
-    #[cfg_attr(not(feature = "ofi"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "ofi", test)), expect(dead_code))]
     SharedQueue,
 }
 
@@ -134,16 +140,6 @@ pub trait Link: Send {
     /// Sends a frame by copying it. The payload is at most the link's inline size.
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted;
 
-    /// The longest fragment that suits a transfer of `len` bytes, if that is less than its `fragment_size`. A multiple of 8.
-    fn longest_fragment(&self, _len: usize) -> usize {
-        usize::MAX
-    }
-
-    /// It copies a payload quickest from an address that is a multiple of this.
-    fn alignment(&self) -> usize {
-        1
-    }
-
     /// Sends a frame, holding its payload until the ticket is completed. The payload may be scattered.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 
@@ -152,16 +148,16 @@ pub trait Link: Send {
         self.submit(header, payload, ticket)
     }
 
-    /// It is about to close, and memory that was submitted by reference to be reused. No more of that may leave the host.
+    /// It is about to close, and the memory of its zero-copy sends to be reused. No more of that may leave the host.
     fn retract(&mut self) {}
 
-    /// Opens a contiguous posted buffer for one fragment, which is `landed` with `header`. A busy link hands the destination back.
+    /// Posts a contiguous buffer for one fragment, which is `landed` with `header`. A busy link hands it back.
     fn post_buffer(&mut self, _header: &[u8], destination: Region) -> Result<BufferTag, Region> {
         Err(destination)
     }
 
     /// As `submit`, for a fragment that fills one of the peer's posted buffers.
-    fn submit_to(&mut self, _berth: BufferTag, _payload: Span, _ticket: Ticket) -> Submitted {
+    fn submit_to(&mut self, _buffer: BufferTag, _payload: Span, _ticket: Ticket) -> Submitted {
         unreachable!("only a link with posted buffers is asked")
     }
 
@@ -174,6 +170,10 @@ pub trait Link: Send {
     /// Delivers what has arrived. Returns the bytes that moved.
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize>;
 
+    /// For a link in memory: looks up to `polls` times for the next frame, and passes its payload to `take` if it has
+    /// this `header`. Any other frame stays for `poll`.
+    fn take_next(&mut self, _header: &[u8], _polls: usize, _take: &mut dyn FnMut(&[u8])) {}
+
     fn polling(&self) -> Polling;
 
     /// Becomes ready when the peer dies and, while the link is armed, when there is something to do.
@@ -182,7 +182,7 @@ pub trait Link: Send {
     /// The descriptor is ready. `poll` comes next.
     fn signalled(&mut self) {}
 
-    /// Prepares to sleep on the descriptor.
+    /// Prepares to sleep on the descriptor. Like `disarm`, it runs under the executor's lock, so it takes no other.
     fn arm(&mut self) -> Sleep;
 
     /// Someone is polling again, so the peer need not signal.

@@ -1,7 +1,7 @@
 //! Backends: ways to move frames between two ranks.
 //!
-//! A backend knows no tags and no collectives. It states facts about itself as [`Capabilities`], and the scheduler
-//! alone decides from them how a transfer travels.
+//! A backend knows no tags and no collectives. It states facts about itself as [`Capabilities`], and the
+//! protocol's `select_path` alone decides from them how a transfer travels.
 
 mod bell;
 mod control;

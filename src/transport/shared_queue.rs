@@ -23,7 +23,7 @@ pub trait SharedQueue: Send + Sync {
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// Prepares to sleep on the descriptors. Its links are armed after it.
+    /// Prepares to sleep on the descriptors, on behalf of its links too.
     fn arm(&self) -> Rest;
 
     /// The rank has left. This comes before its program can exit, so that a provider gets to remove its files.

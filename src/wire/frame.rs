@@ -56,6 +56,18 @@ impl Location {
     }
 }
 
+wire_struct! {
+    /// A message that will move once it is matched. A zero-copy one is received only after its `ZeroCopyAck`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Offer {
+        pub id: TransferId,
+        pub len: usize,
+        pub source: Option<Location>,
+        pub access: Access,
+        pub zero_copy: bool,
+    }
+}
+
 wire_enum! {
     /// Why an offered message will never be received.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,8 +123,7 @@ wire_enum! {
     pub enum Frame {
         /// A whole small message, paid for with credit.
         0 => Eager { envelope: Envelope },
-        /// A message that will move once it is matched. A zero-copy one is received only after its `ZeroCopyAck`.
-        1 => Offer { envelope: Envelope, id: TransferId, len: usize, source: Option<Location>, access: Access, zero_copy: bool },
+        1 => Offer { envelope: Envelope, offer: Offer },
         /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
         2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
         /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to push them all.

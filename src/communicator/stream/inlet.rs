@@ -112,7 +112,7 @@ impl Inlet {
             // Revoking a group discards the parts that were still with their sender, and no others.
             _ if tag / KINDS != intake.parts => {
                 let (way, world) = (&intake.way, &self.world);
-                let revocation = way.engine.lock().protocol.revocation(way.scope.group());
+                let revocation = way.engine.lock().protocol.groups.revocation(way.scope.group());
                 Err(revocation
                     .map_or_else(|| Error::garbled(self.from, "a stream"), |error| world.group().renumber(&error)))
             }

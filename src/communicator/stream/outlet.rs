@@ -47,7 +47,7 @@ impl Outlet {
     /// Pairs with the next inlet that `to` opens for this rank, with that tag in the scope of `meeting`.
     pub fn open(meeting: &Communicator, to: Rank, tag: Tag) -> Result<Self> {
         let (engine, peer) = (meeting.engine(), meeting.in_job(to)?);
-        let number = engine.lock().protocol.fresh_number();
+        let number = engine.lock().protocol.rpc.fresh_number();
         let scope = Way::scope_of(meeting.scope, engine.rank, number);
         let name = meeting.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
         let (member, usage) = (meeting.member.clone(), Arc::new(Usage { name, ..Usage::default() }));

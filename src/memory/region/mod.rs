@@ -229,6 +229,11 @@ impl DerefMut for Region {
 pub struct Whole(Arc<Backing>);
 
 impl Whole {
+    /// Whether any piece of it lives.
+    pub fn is_divided(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// The region as it was divided, or `None` while any piece of it lives.
     pub fn reclaim(self) -> Option<Region> {
         match Arc::into_inner(self.0)? {

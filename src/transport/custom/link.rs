@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
     sync::{
@@ -14,13 +14,13 @@ use std::{
 
 use bytes::{BufMut, BytesMut};
 use futures::{SinkExt, StreamExt, future::poll_fn};
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use tokio::{runtime::Handle, task::coop::unconstrained};
 
 use super::Channel;
 use crate::{
     memory::{Span, View},
     sync::contain,
+    sys::Poller,
     transport::{
         Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket, bell::Bell,
         control::ControlConnection, corrupt, hung_up, split_frame,
@@ -57,7 +57,7 @@ pub struct ChannelLink {
     waker: Waker,
     control: ControlConnection,
     /// Ready when the bell or the control connection is.
-    epoll: OwnedFd,
+    poller: Poller,
     frames: BytesMut,
     /// What the next flush completes. `None` if the sink holds nothing.
     unflushed: Option<Vec<Ticket>>,
@@ -79,9 +79,9 @@ impl ChannelLink {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let signal = Arc::new(Signal { is_raised: false.into(), bell: Bell::new()? });
-        let (control, epoll) = (meeting.control()?, epoll::create(CreateFlags::CLOEXEC)?);
+        let (control, poller) = (meeting.control()?, Poller::new()?);
         for descriptor in [signal.bell.as_fd(), control.descriptor()] {
-            epoll::add(&epoll, descriptor, EventData::new_u64(0), EventFlags::IN)?;
+            poller.add(descriptor, 0)?;
         }
         let waker = Waker::from(signal.clone());
         // The source has yet to be given the waker.
@@ -93,7 +93,7 @@ impl ChannelLink {
             signal,
             waker,
             control,
-            epoll,
+            poller,
             frames: BytesMut::new(),
             unflushed: None,
             sink_failure: None,
@@ -204,7 +204,7 @@ impl Link for ChannelLink {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.epoll.as_fd())
+        Some(self.poller.as_fd())
     }
 
     fn signalled(&mut self) {

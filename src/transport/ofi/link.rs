@@ -77,6 +77,7 @@ impl OfiLink {
         // Neither sends before the other has its address, which some providers need to take a message.
         meeting.exchange(&[]).await?;
         link.prove_the_fabric(meeting).await?;
+        link.with((), |router| router.route(token).is_open = true);
         Ok(link)
     }
 
@@ -197,7 +198,8 @@ impl Link for OfiLink {
     }
 
     fn arm(&mut self) -> Sleep {
-        if self.with(false, |router| router.route(self.token).has_news()) { Sleep::Never } else { Sleep::UntilReadable }
+        // The shared queue has checked that no link has news.
+        Sleep::UntilReadable
     }
 }
 

@@ -146,7 +146,7 @@ impl SharedQueue for Fabric {
             *last_active = Instant::now();
         }
         let quiet = last_active.elapsed();
-        if quiet < BULK_PATIENCE && router.is_moving_bulk() {
+        if router.has_news() || quiet < BULK_PATIENCE && router.is_moving_bulk() {
             return Rest::Never;
         }
         self.bell.silence();

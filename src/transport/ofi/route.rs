@@ -54,6 +54,8 @@ pub struct Route {
     pub failure: Option<io::Error>,
     /// The executor is to poll its link.
     pub is_listed: bool,
+    /// Its link is set up.
+    pub is_open: bool,
 }
 
 impl Route {
@@ -70,6 +72,7 @@ impl Route {
             posted_buffers: Vec::new(),
             failure: None,
             is_listed: false,
+            is_open: false,
         }
     }
 

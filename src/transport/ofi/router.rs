@@ -21,7 +21,7 @@ enum Note {
     AnyPacket,
     Packet(Token),
     Fragment(Token, Ticket),
-    BufferTag { token: Token, header: Vec<u8> },
+    Buffer { token: Token, header: Vec<u8> },
 }
 
 pub struct Router {
@@ -122,6 +122,11 @@ impl Router {
         });
     }
 
+    /// Whether a link that the executor has is worth polling.
+    pub fn has_news(&self) -> bool {
+        self.listed.iter().filter_map(|token| self.routes.get(token)).any(|route| route.is_open && route.has_news())
+    }
+
     fn fail(&mut self, token: Token, error: io::Error) {
         self.route(token).failure.get_or_insert(error);
         self.list(token);
@@ -216,11 +221,8 @@ impl Router {
         }
         self.last_tag = self.last_tag.wrapping_add(1);
         let tag = self.last_tag & self.limits.tag_mask;
-        match self.post(
-            token,
-            Work::ReceiveTagged { destination, tag },
-            Note::BufferTag { token, header: header.into() },
-        ) {
+        match self.post(token, Work::ReceiveTagged { destination, tag }, Note::Buffer { token, header: header.into() })
+        {
             Ok(key) => {
                 self.route(token).posted_buffers.push(key);
                 self.posted_buffers += 1;
@@ -265,7 +267,7 @@ impl Router {
 
     fn sort(&mut self, Completion { key, work, note, outcome }: Completion<Note>) {
         let token = match (&note, &work, &outcome) {
-            (Note::Packet(token) | Note::Fragment(token, _) | Note::BufferTag { token, .. }, ..) => Some(*token),
+            (Note::Packet(token) | Note::Fragment(token, _) | Note::Buffer { token, .. }, ..) => Some(*token),
             (Note::AnyPacket, Work::Receive(packet), &Ok(len)) => {
                 packet.bytes.get(..len).and_then(read_stamp).map(|(token, _)| token)
             }
@@ -294,7 +296,7 @@ impl Router {
             }
             (Work::ReceiveTagged { destination, .. }, note, route) => {
                 self.posted_buffers -= 1;
-                if let (Some(route), Note::BufferTag { header, .. }) = (route, note) {
+                if let (Some(route), Note::Buffer { header, .. }) = (route, note) {
                     route.posted_buffers.retain(|&open| open != key);
                     match outcome {
                         Ok(len) if len == destination.len() => {

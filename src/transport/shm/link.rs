@@ -20,12 +20,9 @@ use super::{
     writer::{self, RingWriter},
 };
 use crate::{
-    memory::{CACHE_LINE, Span, View},
+    memory::{Span, View},
     transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up},
 };
-
-/// Any shorter, and the frames cost more than the overlap saves.
-const SHORTEST_FRAGMENT: usize = 16 << 10;
 
 const DOORBELL: u8 = 0;
 /// The link is closed, though the stream may go on for as long as its sender holds borrowed data.
@@ -38,6 +35,8 @@ pub struct ShmLink {
     _guard: Option<Guard>,
     writer: RingWriter,
     closed_by_peer: bool,
+    /// The peer sleeps, and has a frame or room to wake up for.
+    must_ring: bool,
 }
 
 impl ShmLink {
@@ -49,6 +48,7 @@ impl ShmLink {
             _guard: guard,
             writer: RingWriter::default(),
             closed_by_peer: false,
+            must_ring: false,
         }
     }
 
@@ -60,9 +60,7 @@ impl ShmLink {
         if !self.producer.push(header, payload.len(), fill) {
             return Submitted::Busy;
         }
-        if self.producer.must_wake() {
-            self.signal(DOORBELL);
-        }
+        self.must_ring |= self.producer.must_wake();
         // In an exchange, the peer has just done the same.
         self.consumer.expect_more();
         if !(is_long && self.writer.is_far()) {
@@ -90,33 +88,30 @@ impl Link for ShmLink {
         self.push(header, &payload.into())
     }
 
-    /// The receiver empties one part of the ring while the sender fills the next.
-    fn longest_fragment(&self, len: usize) -> usize {
-        (len / 4).max(1).next_multiple_of(SHORTEST_FRAGMENT)
-    }
-
-    fn alignment(&self) -> usize {
-        CACHE_LINE
-    }
-
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
         self.push(header, &payload.view())
     }
 
     fn flush(&mut self, _: &mut dyn Inbox) -> usize {
+        if std::mem::take(&mut self.must_ring) {
+            self.signal(DOORBELL);
+        }
         0
     }
 
     fn is_flushed(&self) -> bool {
-        true
+        !self.must_ring
     }
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         let moved = self.consumer.drain(Segment::WINDOW, |header, payload| inbox.frame(header, payload))?;
-        if moved > 0 && self.consumer.must_wake() {
-            self.signal(DOORBELL);
-        }
+        self.must_ring |= moved > 0 && self.consumer.must_wake();
         if moved == 0 && self.closed_by_peer { Err(hung_up()) } else { Ok(moved) }
+    }
+
+    fn take_next(&mut self, header: &[u8], polls: usize, take: &mut dyn FnMut(&[u8])) {
+        let is_taken = (0..polls).any(|_| !self.consumer.is_empty()) && self.consumer.take_if(header, take);
+        self.must_ring |= is_taken && self.consumer.must_wake();
     }
 
     fn polling(&self) -> Polling {
@@ -141,7 +136,7 @@ impl Link for ShmLink {
     }
 
     fn arm(&mut self) -> Sleep {
-        let idle = !self.closed_by_peer && self.consumer.try_sleep() && self.producer.try_sleep();
+        let idle = !self.closed_by_peer && !self.must_ring && self.consumer.try_sleep() && self.producer.try_sleep();
         if idle { Sleep::UntilReadable } else { Sleep::Never }
     }
 

@@ -32,7 +32,7 @@ use self::{
     setup::ShmConnection,
 };
 use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, random};
-use crate::memory::Arena;
+use crate::memory::{Arena, CACHE_LINE};
 
 pub const NAME: &str = "shm";
 
@@ -42,6 +42,8 @@ const INLINE_SIZE: usize = 16 << 10;
 const HEAP_INLINE_SIZE: usize = 64 << 10;
 /// A quarter of the ring's window.
 const FRAGMENT_SIZE: usize = 64 << 10;
+/// Any shorter, and the frames cost more than is saved by filling one part of the ring while another is emptied.
+const SHORTEST_FRAGMENT: usize = 16 << 10;
 /// How many of a rank's links get a [long lap](Lap::Long), which bounds their memory. Its first links are to its neighbours.
 const LONG_LAPS: usize = 8;
 
@@ -51,6 +53,8 @@ fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
         maps_memory,
         copies_memory,
         heap_inline_size: HEAP_INLINE_SIZE,
+        alignment: CACHE_LINE,
+        overlap_unit: Some(SHORTEST_FRAGMENT),
         bottleneck: Bottleneck::Memory,
         ..frames
     }

@@ -244,6 +244,19 @@ impl<M: Memory> Consumer<M> {
         Ok(moved)
     }
 
+    /// As `drain`, for the next frame alone, and only if it has that header. Says whether it had.
+    #[inline]
+    pub fn take_if(&mut self, header: &[u8], mut take: impl FnMut(&[u8])) -> bool {
+        let fits = self.peek().is_some_and(|(len, _)| len == header.len() && len <= SLOT - STAMP);
+        let take = |_: &[u8], payload: &[u8]| {
+            take(payload);
+            Flow::Pause
+        };
+        // SAFETY: the stamp has given the slot to the consumer.
+        fits && unsafe { self.memory.bytes(self.at.slot::<M>() + STAMP, header.len()) } == header
+            && self.drain(0, take).is_ok()
+    }
+
     /// Starts to fetch the next frame, in case it has come.
     #[inline]
     pub fn expect_more(&self) {

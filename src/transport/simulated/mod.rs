@@ -14,16 +14,40 @@ use slab::Slab;
 
 use self::memory::{Copier, Words};
 use super::{
-    BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Polling, Sleep, Submitted, Ticket, corrupt,
-    hung_up,
+    BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Polling, Rest, SharedQueue, Sleep, Submitted,
+    Ticket, corrupt, hung_up,
 };
 use crate::{
+    Rank,
     memory::{Region, Span},
     sync::lock,
 };
 
 /// Begins the header of a fragment for a posted buffer, whose number follows.
 const TO_BUFFER: u8 = 0xff;
+
+/// Called where a socket would make a system call, with whether another thread is to run meanwhile.
+pub type SystemCall = Box<dyn Fn(bool) + Send>;
+
+/// The shared queue of links that stand for sockets. It names every one of so many ranks.
+pub struct EveryRank(pub usize);
+
+impl SharedQueue for EveryRank {
+    fn advance(&self, ready: &mut Vec<Rank>) -> bool {
+        ready.extend(0..self.0);
+        false
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn arm(&self) -> Rest {
+        Rest::UntilReadable
+    }
+
+    fn close(&self) {}
+}
 
 /// The two directions of one link. End `i` writes to `pipes[i]`.
 pub struct Cable {
@@ -90,7 +114,8 @@ impl Cable {
         pipe.uncompleted.clear();
     }
 
-    pub fn ends(cable: &Arc<Mutex<Self>>) -> [Box<dyn Link>; 2] {
+    /// An end without a system call is in memory.
+    pub fn ends(cable: &Arc<Mutex<Self>>, mut system_calls: [Option<SystemCall>; 2]) -> [Box<dyn Link>; 2] {
         let words = Arc::new(Words::default());
         [0, 1].map(|end| {
             let Self { random, capabilities, .. } = &mut *lock(cable);
@@ -98,6 +123,7 @@ impl Cable {
             Box::new(End {
                 cable: cable.clone(),
                 end,
+                system_call: system_calls[end].take(),
                 memory: memory.map(Arc::new),
                 landing: None,
                 posted_buffers: Slab::new(),
@@ -143,10 +169,20 @@ impl Cable {
 struct End {
     cable: Arc<Mutex<Cable>>,
     end: usize,
+    system_call: Option<SystemCall>,
     memory: Option<Arc<Copier>>,
     /// A fragment that has its destination, and lands in the next poll.
     landing: Option<(Vec<u8>, Vec<u8>, Region)>,
     posted_buffers: Slab<(Vec<u8>, Region)>,
+}
+
+impl End {
+    /// The cable, for a call that would enter the kernel.
+    fn enter(&self) -> &Mutex<Cable> {
+        let interrupts = lock(&self.cable).random.u8(..16) == 0;
+        self.system_call.iter().for_each(|call| call(interrupts));
+        &self.cable
+    }
 }
 
 impl Link for End {
@@ -160,7 +196,7 @@ impl Link for End {
 
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
         assert!(payload.len() <= self.capabilities().inline_size, "an injected payload is over inline_size");
-        lock(&self.cable).take(self.end, header, Span::copy_of(payload), ticket, true)
+        lock(self.enter()).take(self.end, header, Span::copy_of(payload), ticket, true)
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
@@ -169,7 +205,7 @@ impl Link for End {
             !posted_buffers || payload.len() <= inline_size,
             "a fragment without a posted buffer is over inline_size"
         );
-        lock(&self.cable).take(self.end, header, payload, Some(ticket), false)
+        lock(self.enter()).take(self.end, header, payload, Some(ticket), false)
     }
 
     fn post_buffer(&mut self, header: &[u8], destination: Region) -> Result<BufferTag, Region> {
@@ -178,7 +214,7 @@ impl Link for End {
                 && destination.is_contiguous()
                 && destination.len() <= self.capabilities().max_msg_size
         );
-        if self.posted_buffers.len() >= lock(&self.cable).depth {
+        if self.posted_buffers.len() >= lock(self.enter()).depth {
             return Err(destination);
         }
         Ok(self.posted_buffers.insert((header.into(), destination)) as BufferTag)
@@ -186,11 +222,11 @@ impl Link for End {
 
     fn submit_to(&mut self, buffer: BufferTag, payload: Span, ticket: Ticket) -> Submitted {
         let header = [&[TO_BUFFER][..], &buffer.to_le_bytes()].concat();
-        lock(&self.cable).take(self.end, &header, payload, Some(ticket), false)
+        lock(self.enter()).take(self.end, &header, payload, Some(ticket), false)
     }
 
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
-        let mut cable = lock(&self.cable);
+        let mut cable = lock(self.enter());
         let mut moved = (0..cable.random.u8(..4)).map(|_| cable.write(self.end)).sum();
         let Cable { random, pipes, .. } = &mut *cable;
         let uncompleted = &mut pipes[self.end].uncompleted;
@@ -208,6 +244,7 @@ impl Link for End {
     }
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        self.enter();
         if let Some((header, payload, mut destination)) = self.landing.take() {
             destination.unpack(0, &payload);
             inbox.landed(&header, destination);
@@ -252,8 +289,14 @@ impl Link for End {
         Ok(moved)
     }
 
+    fn take_next(&mut self, header: &[u8], _: usize, take: &mut dyn FnMut(&[u8])) {
+        let Cable { pipes, is_severed, .. } = &mut *lock(&self.cable);
+        let next = pipes[1 - self.end].written.pop_front_if(|(next, _)| next == header && !*is_severed);
+        next.into_iter().for_each(|(_, payload)| take(&payload));
+    }
+
     fn polling(&self) -> Polling {
-        Polling::Memory
+        if self.system_call.is_some() { Polling::SharedQueue } else { Polling::Memory }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -243,6 +243,7 @@ impl<P: Pipe> Link for TcpLink<P> {
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         self.writer.end_burst();
+        self.reader.is_paused = false;
         self.pipe.deliver(&mut self.reader, inbox)
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, IoSliceMut, Read};
 use super::{CAPABILITIES, PREFIX};
 use crate::{
     memory::Region,
-    transport::{Inbox, SHORTEST_VECTOR, corrupt, hung_up},
+    transport::{Flow, Inbox, SHORTEST_VECTOR, corrupt, hung_up},
     wire::MAX_HEADER,
 };
 
@@ -28,6 +28,8 @@ pub struct Reader {
     start: usize,
     end: usize,
     bulk: Option<Bulk>,
+    /// The inbox has asked for a pause in this poll of the link.
+    pub is_paused: bool,
 }
 
 /// A payload on its way straight into place.
@@ -51,7 +53,7 @@ impl Reader {
             };
             moved += read;
             self.deliver(inbox)?;
-            if drained {
+            if drained || self.is_paused {
                 break;
             }
         }
@@ -118,7 +120,7 @@ impl Reader {
             };
             if let Some(payload) = rest.get(..payload_len) {
                 // What is staged makes no descriptor ready, so it is all delivered now, whatever the inbox says.
-                inbox.frame(header, payload);
+                self.is_paused |= inbox.frame(header, payload) == Flow::Pause;
                 self.start += PREFIX + header_len + payload_len;
             } else if let Some(destination) = inbox.destination(header, payload_len) {
                 let is_direct = destination.run_len() >= SHORTEST_VECTOR;

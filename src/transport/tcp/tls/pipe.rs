@@ -67,7 +67,7 @@ impl Pipe for Encrypted {
             let mut plain = Decrypting { session: &mut self.session, records: &self.records[..read] };
             while reader.poll(&mut plain, inbox)? > 0 {}
             moved += read;
-            if read < READ_AT_ONCE {
+            if read < READ_AT_ONCE || reader.is_paused {
                 break;
             }
         }

@@ -1,0 +1,108 @@
+//! One link, with the frames that the protocol has given out and the link has yet to take.
+
+use std::collections::VecDeque;
+
+use crate::{
+    protocol::{Queue, SHORT_COPY, Transmit},
+    transport::{Link, Polling, Submitted, Ticket},
+    wire::Frame,
+};
+
+/// How many bytes of each queue one visit gives a link: some tens of µs of copying.
+const BUDGET: usize = 128 << 10;
+/// What a frame counts for beyond its payload, and a posted buffer, so that a visit's are bounded too.
+const FRAME_COST: usize = 128;
+const POST_COST: usize = BUDGET / 4;
+
+const QUEUES: [Queue; 3] = [Queue::Buffers, Queue::Ordered, Queue::Fragments];
+
+pub struct Port {
+    pub link: Box<dyn Link>,
+    pub is_in_memory: bool,
+    /// The poller waits for its descriptor to be writable too.
+    pub awaits_room: bool,
+    outbox: [VecDeque<Transmit>; QUEUES.len()],
+    /// Of the frames that the link was done with at once.
+    pub finished: Vec<Ticket>,
+}
+
+impl Port {
+    pub fn new(link: Box<dyn Link>) -> Self {
+        let (is_in_memory, outbox) = (link.polling() == Polling::Memory, Default::default());
+        Self { link, is_in_memory, awaits_room: false, outbox, finished: Vec::new() }
+    }
+
+    /// Fills each queue that is empty from `next`. Says whether that may have more.
+    pub fn refill(&mut self, mut next: impl FnMut(Queue) -> Option<Transmit>) -> bool {
+        let mut has_more = false;
+        for (queue, outbox) in QUEUES.into_iter().zip(&mut self.outbox) {
+            let mut cost = if outbox.is_empty() { 0 } else { BUDGET };
+            while cost < BUDGET
+                && let Some(transmit) = next(queue)
+            {
+                cost += if let Queue::Buffers = queue { POST_COST } else { FRAME_COST + transmit.payload_len() };
+                outbox.push_back(transmit);
+            }
+            has_more |= cost >= BUDGET;
+        }
+        has_more
+    }
+
+    /// Whether [`Self::send`] makes no system call, and copies little.
+    pub fn sends_quickly(&self) -> bool {
+        self.is_in_memory && self.outbox.iter().flatten().map(Transmit::payload_len).sum::<usize>() <= SHORT_COPY
+    }
+
+    /// Whether a message that is injected now would overtake none.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.outbox[Queue::Ordered as usize].is_empty()
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.outbox.iter().all(VecDeque::is_empty) && self.link.is_flushed()
+    }
+
+    /// Gives the link what it takes of each queue. Says whether it took anything.
+    pub fn send(&mut self) -> bool {
+        let mut has_taken = false;
+        for queue in 0..QUEUES.len() {
+            while let Some(transmit) = self.outbox[queue].pop_front() {
+                if let Err(refused) = self.offer(transmit) {
+                    self.outbox[queue].push_front(refused);
+                    break;
+                }
+                has_taken = true;
+            }
+        }
+        has_taken
+    }
+
+    #[expect(clippy::result_large_err, reason = "it goes straight back to its queue")]
+    fn offer(&mut self, transmit: Transmit) -> Result<(), Transmit> {
+        let link = &mut self.link;
+        let (submitted, ticket) = match transmit {
+            Transmit::Frame { frame, ref payload, ticket } => {
+                (link.inject(&frame.header(), &payload.view().packed(), ticket), ticket)
+            }
+            Transmit::Fragment { frame, ref payload, ticket, zero_copy: true } => {
+                (link.submit_zero_copy(&frame.header(), payload.clone(), ticket), Some(ticket))
+            }
+            Transmit::Fragment { frame, ref payload, ticket, .. } => {
+                (link.submit(&frame.header(), payload.clone(), ticket), Some(ticket))
+            }
+            Transmit::ToBuffer { buffer, ref payload, ticket } => {
+                (link.submit_to(buffer, payload.clone(), ticket), Some(ticket))
+            }
+            Transmit::Post { id, range, destination } => {
+                let posted = link.post_buffer(&Frame::Fragment { id, offset: range.start }.header(), destination);
+                let buffer = posted.map_err(|destination| Transmit::Post { id, range: range.clone(), destination })?;
+                let ready = Transmit::control(Frame::Ready { id, extent: range.into(), buffer });
+                self.outbox[Queue::Ordered as usize].push_back(ready);
+                return Ok(());
+            }
+        };
+        self.finished.extend(ticket.filter(|_| submitted == Submitted::Done));
+        if submitted == Submitted::Busy { Err(transmit) } else { Ok(()) }
+    }
+}

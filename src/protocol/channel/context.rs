@@ -1,0 +1,65 @@
+//! What the two directions of a channel work with.
+
+use std::{collections::VecDeque, sync::Arc, time::Instant};
+
+use super::{LinkStats, copy::Copies, credit::Credit, path::Limits};
+use crate::{
+    Rank,
+    memory::Arena,
+    protocol::ops::Ops,
+    transport::{PeerMemory, Ticket},
+    wire::{Frame, Location},
+};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum State {
+    /// Sends wait for a link.
+    #[default]
+    Unlinked,
+    Open,
+    /// The peer has departed. Nothing more is sent or read, but its link may still hold memory.
+    Closing,
+    Closed,
+}
+
+/// What both directions of one channel use.
+pub struct Common {
+    pub peer: Rank,
+    pub state: State,
+    pub limits: Limits,
+    pub credit: Credit,
+    /// While the channel is open, if the peer is on this host.
+    pub memory: Option<Arc<dyn PeerMemory>>,
+    pub stats: LinkStats,
+    pub control: VecDeque<(Frame, Option<Ticket>)>,
+    pub said_goodbye: bool,
+}
+
+impl Common {
+    /// Queues a control frame, unless nobody would read it.
+    pub fn tell(&mut self, frame: Frame) {
+        if matches!(self.state, State::Unlinked | State::Open) && !self.said_goodbye {
+            self.control.push_back((frame, None));
+        }
+    }
+}
+
+/// What all channels of a rank use.
+pub struct Local {
+    pub rank: Rank,
+    pub arena: Arc<Arena>,
+    pub clock: fn() -> Instant,
+    pub copies: Copies,
+}
+
+impl Local {
+    pub fn locate(&self, address: usize) -> Location {
+        Location { address, arena_offset: self.arena.offset_of(address) }
+    }
+}
+
+pub struct Context<'a> {
+    pub ops: &'a mut Ops,
+    pub local: &'a mut Local,
+    pub link: &'a mut Common,
+}

@@ -1,0 +1,543 @@
+//! What this rank exchanges with each peer: limits, credit, queues and transfers.
+//!
+//! [`select_path`] chooses how a message travels, and each channel's [`Sender`] and [`Receiver`] carry that out.
+
+mod claims;
+mod compression;
+mod context;
+mod copy;
+mod credit;
+mod path;
+mod receiver;
+mod sender;
+mod stats;
+mod transmit;
+mod tuner;
+
+use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
+
+use self::{
+    compression::LONGEST_COMPRESSED,
+    context::{Common, Context, Local, State},
+    copy::{Pending, Work},
+    credit::Credit,
+    path::{Limits, Path, Stage, select_path},
+    receiver::Receiver,
+    sender::Sender,
+};
+pub use self::{
+    copy::Copy,
+    credit::{cost, link_credit},
+    path::Terms,
+    stats::{LinkStats, Paths},
+    transmit::{Queue, Transmit},
+};
+use super::{
+    ops::{Content, Event, Kind, OpId, Ops, Violation},
+    per_rank::PerRank,
+};
+use crate::{
+    Error, Rank, Result,
+    memory::{Arena, Region, Span},
+    transport::{Capabilities, Direction, PeerMemory, Submitted, Ticket},
+    wire::{Codec, Envelope, Frame, Offer, TransferId, report::LinkState},
+};
+
+/// What the protocol knows of a link that has just opened.
+pub struct LinkFacts {
+    pub backend: &'static str,
+    pub capabilities: Capabilities,
+    pub terms: Terms,
+    pub memory: Option<Arc<dyn PeerMemory>>,
+}
+
+pub enum Sent {
+    /// It is out of this rank's hands, and needed no operation.
+    Already,
+    Underway(OpId),
+}
+
+struct Channel {
+    link: Common,
+    sender: Sender,
+    receiver: Receiver,
+    is_due: bool,
+    heard_goodbye: bool,
+}
+
+impl Channel {
+    fn has_frames(&self) -> bool {
+        !self.link.control.is_empty() || self.sender.has_frames() || self.receiver.has_frames()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.sender.is_idle() && self.receiver.receives().len() == 0
+    }
+}
+
+/// Only a panic in the executor leaves a transfer unfinished here. Its peer must not read or write freed memory.
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if self.link.memory.as_ref().is_some_and(|memory| !self.is_idle() && !memory.has_let_go())
+            || self.sender.has_lent_pages()
+        {
+            mem::forget((mem::take(&mut self.sender), mem::take(&mut self.receiver)));
+        }
+    }
+}
+
+pub struct Channels {
+    table: PerRank<Channel>,
+    local: Local,
+    /// The credit that each peer starts with.
+    window: usize,
+    /// The user's limit on eager messages. `None` sends none.
+    eager_limit: Option<usize>,
+    /// No other rank of its host needs the CPUs that this one runs on.
+    has_own_core: bool,
+    /// The ranks whose links are to be given frames, or flushed.
+    due: VecDeque<Rank>,
+    /// As many as threads have ever worked at once.
+    codecs: Vec<Codec>,
+}
+
+impl Channels {
+    pub fn new(
+        (rank, size): (Rank, usize),
+        arena: Arc<Arena>,
+        eager_limit: Option<usize>,
+        has_own_core: bool,
+        clock: fn() -> Instant,
+    ) -> Self {
+        Self {
+            table: PerRank::new(size),
+            local: Local { rank, arena, clock, copies: Default::default() },
+            window: link_credit(size),
+            eager_limit: Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0),
+            has_own_core,
+            due: VecDeque::new(),
+            codecs: Vec::new(),
+        }
+    }
+
+    #[inline]
+    fn at(&mut self, peer: Rank) -> &mut Channel {
+        Self::entry(&mut self.table, peer, self.window)
+    }
+
+    #[inline]
+    fn entry(table: &mut PerRank<Channel>, peer: Rank, window: usize) -> &mut Channel {
+        table.get_or_insert_with(peer, move || {
+            let (state, limits, memory, stats, control, said_goodbye) = Default::default();
+            let link =
+                Common { peer, state, limits, credit: Credit::new(window), memory, stats, control, said_goodbye };
+            Channel {
+                link,
+                sender: Sender::default(),
+                receiver: Receiver::default(),
+                is_due: false,
+                heard_goodbye: false,
+            }
+        })
+    }
+
+    /// Changes a channel, and makes it due if that has left it something to send.
+    fn with<T>(
+        &mut self,
+        ops: &mut Ops,
+        peer: Rank,
+        change: impl FnOnce(&mut Sender, &mut Receiver, &mut Context) -> T,
+    ) -> T {
+        let Channel { link, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.window);
+        let result = change(sender, receiver, &mut Context { ops, local: &mut self.local, link });
+        self.make_due_if_needed(peer);
+        result
+    }
+
+    pub fn open(&mut self, peer: Rank, LinkFacts { backend, capabilities, terms, memory }: LinkFacts) {
+        let limits = Limits::new(capabilities, terms, self.eager_limit, self.has_own_core);
+        let Channel { link, sender, .. } = self.at(peer);
+        (link.state, link.limits, link.memory) = (State::Open, limits, memory);
+        link.stats = LinkStats { peer, backend, max_msg_size: limits.max_msg_size, ..LinkStats::default() };
+        sender.set_compression(limits.compression);
+        self.make_due_if_needed(peer);
+    }
+
+    /// The peer has departed. Transfers end only at [`Self::close`], since its link may hold their memory until then.
+    pub fn stop(&mut self, ops: &mut Ops, peer: Rank) {
+        let link = &mut self.at(peer).link;
+        link.state = State::Closing;
+        ops.discard(Content::Value(Box::new(link.memory.take())));
+    }
+
+    pub fn close(&mut self, ops: &mut Ops, peer: Rank, error: &Error, has_let_go: bool) {
+        self.with(ops, peer, |sender, receiver, cx| {
+            cx.link.state = State::Closed;
+            cx.link.control.clear();
+            sender.close(cx, error, has_let_go);
+            receiver.close(cx, has_let_go);
+        });
+    }
+
+    #[inline]
+    pub fn is_open(&self, peer: Rank) -> bool {
+        self.table.get(peer).is_some_and(|channel| channel.link.state == State::Open)
+    }
+
+    pub fn open_ranks(&self) -> Vec<Rank> {
+        self.table.ranks_where(|channel| channel.link.state == State::Open)
+    }
+
+    // Sending.
+
+    /// Queues a control frame. At most one heartbeat waits for a link that is full.
+    pub fn tell(&mut self, peer: Rank, frame: Frame) {
+        let is_heartbeat = |frame: &Frame| matches!(frame, Frame::Heartbeat { .. });
+        let link = &mut self.at(peer).link;
+        if !is_heartbeat(&frame) || !link.control.iter().any(|(queued, _)| is_heartbeat(queued)) {
+            link.tell(frame);
+            self.make_due(peer);
+        }
+    }
+
+    /// No more messages follow those that are queued, but for the steps of collectives that have begun.
+    pub fn announce_leaving(&mut self, peer: Rank) {
+        self.at(peer).sender.announce_leaving(true);
+        self.make_due(peer);
+    }
+
+    /// Nothing follows this frame.
+    pub fn say_goodbye(&mut self, peer: Rank) {
+        self.tell(peer, Frame::Goodbye);
+        let Channel { link, sender, .. } = self.at(peer);
+        link.said_goodbye = true;
+        sender.announce_leaving(false);
+    }
+
+    pub fn enqueue(&mut self, ops: &mut Ops, op: OpId, peer: Rank, envelope: Envelope, data: Span) {
+        self.with(ops, peer, |sender, _, cx| {
+            sender.enqueue(op, envelope, data);
+            if cx.link.state == State::Unlinked {
+                cx.ops.raise(Event::Connect(peer));
+            }
+        });
+    }
+
+    /// Says whether a message to this rank itself counts as eager, and if so, takes its credit.
+    pub fn send_to_self(&mut self, len: usize) -> bool {
+        let is_short = self.eager_limit.is_some_and(|limit| len <= limit);
+        let credit = &mut self.at(self.local.rank).link.credit;
+        (is_short && credit.covers(len)).then(|| credit.spend(len)).is_some()
+    }
+
+    /// A ticket for a message that the caller is to inject itself, if that can go at once. The caller has the link to
+    /// itself until it calls [`Self::injected`], so nothing else takes that ticket or the credit meanwhile.
+    #[inline]
+    pub fn may_inject(&mut self, peer: Rank, len: usize) -> Option<Ticket> {
+        let clock = self.local.clock;
+        let Channel { link, sender, .. } = self.at(peer);
+        let stage = Stage::Unsent { has_credit: link.credit.covers(len), is_on_heap: false, allows_zero_copy: false };
+        let is_next = link.state == State::Open && link.control.is_empty() && sender.is_clear_for(len, clock);
+        (is_next && select_path(&link.limits, len, stage) == Path::Eager).then(|| sender.next_ticket())
+    }
+
+    #[inline]
+    pub fn injected(
+        &mut self,
+        ops: &mut Ops,
+        peer: Rank,
+        len: usize,
+        submitted: Submitted,
+        parent: Option<OpId>,
+    ) -> Option<Sent> {
+        let Channel { link, sender, .. } = self.at(peer);
+        let sent = match submitted {
+            Submitted::Busy => return None,
+            Submitted::Done => {
+                ops.count_moved(len);
+                Sent::Already
+            }
+            Submitted::Later => {
+                let op = ops.begin(Kind::Plain, parent, len, 0);
+                sender.message_in_flight(op, Content::Nothing);
+                Sent::Underway(op)
+            }
+        };
+        link.credit.spend(len);
+        link.stats.sent += len as u64;
+        Some(sent)
+    }
+
+    /// Whether only a lack of credit keeps a message of `len` bytes from going at once.
+    pub fn lacks_credit(&mut self, peer: Rank, len: usize) -> bool {
+        let Common { limits, credit, .. } = &self.at(peer).link;
+        limits.eager_size.is_some_and(|limit| len <= limit) && !credit.covers(len)
+    }
+
+    /// Fails the queued sends to `peer`, or with `None` to any rank, that are `chosen`.
+    pub fn fail_queued(
+        &mut self,
+        ops: &mut Ops,
+        peer: Option<Rank>,
+        error: &Error,
+        chosen: impl Fn(&Envelope) -> bool,
+    ) {
+        for peer in peer.map_or_else(|| self.table.ranks_where(|_| true), |peer| vec![peer]) {
+            self.with(ops, peer, |sender, _, cx| sender.fail_queued(cx, error, &chosen));
+        }
+    }
+
+    /// Fails the send with that serial if it is still queued, and says whether it was.
+    pub fn withdraw(&mut self, ops: &mut Ops, peer: Rank, serial: u64, error: Error) -> bool {
+        self.with(ops, peer, |sender, _, cx| sender.withdraw(cx, serial, error))
+    }
+
+    // Frames out.
+
+    #[inline]
+    pub fn due(&self) -> usize {
+        self.due.len()
+    }
+
+    /// The caller [polls](Self::poll_transmit) its queues, and makes it due again unless they run dry.
+    #[inline]
+    pub fn next_due(&mut self) -> Option<Rank> {
+        self.due.pop_front().inspect(|&peer| self.at(peer).is_due = false)
+    }
+
+    pub fn make_due(&mut self, peer: Rank) {
+        let channel = self.at(peer);
+        if channel.link.state == State::Open && !mem::replace(&mut channel.is_due, true) {
+            self.due.push_back(peer);
+        }
+    }
+
+    fn make_due_if_needed(&mut self, peer: Rank) {
+        if self.at(peer).has_frames() {
+            self.make_due(peer);
+        }
+    }
+
+    pub fn poll_transmit(&mut self, ops: &mut Ops, peer: Rank, queue: Queue) -> Option<Transmit> {
+        let Channel { link, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.window);
+        let cx = &mut Context { ops, local: &mut self.local, link };
+        match queue {
+            _ if cx.link.state != State::Open => None,
+            Queue::Buffers => receiver.next_post(cx),
+            Queue::Ordered => sender.next_ordered(cx),
+            Queue::Fragments => sender.next_fragment(cx),
+        }
+    }
+
+    pub fn frame_sent(&mut self, ops: &mut Ops, peer: Rank, ticket: Ticket) {
+        self.with(ops, peer, |sender, _, cx| sender.frame_sent(cx, ticket));
+        self.check_parting(ops, peer);
+    }
+
+    // Frames in.
+
+    /// Counts an eager message against its sender's credit.
+    #[inline]
+    pub fn charge(&mut self, peer: Rank, len: usize) -> Result<(), Violation> {
+        let link = &mut self.at(peer).link;
+        link.credit.charge(len)?;
+        link.stats.received.eager += len as u64;
+        Ok(())
+    }
+
+    /// An eager message has been received, or turned away.
+    #[inline]
+    pub fn refund(&mut self, peer: Rank, len: usize) {
+        if peer == self.local.rank {
+            self.at(peer).link.credit.restore(cost(len)).expect("it was spent");
+        } else if let Some(bytes) = self.at(peer).link.credit.refund(len) {
+            self.tell(peer, Frame::Credit { bytes });
+        }
+    }
+
+    /// Handles a frame that concerns this channel alone, and has no payload.
+    pub fn handle_frame(&mut self, ops: &mut Ops, peer: Rank, frame: Frame) -> Result<(), Violation> {
+        self.with(ops, peer, |sender, receiver, cx| match frame {
+            Frame::Credit { bytes } => cx.link.credit.restore(bytes),
+            Frame::Offer { offer, .. } => receiver.check_offer(offer.id),
+            Frame::Placed { id, extent, mapped } => receiver.handle_placed(cx, id, extent, mapped),
+            Frame::ZeroCopyAck { id } => receiver.handle_ack(cx, id),
+            _ => sender.handle(cx, frame),
+        })
+    }
+
+    /// The peer will never take a transfer. `outcome` gives the send's, from its length.
+    pub fn handle_refusal(
+        &mut self,
+        ops: &mut Ops,
+        peer: Rank,
+        id: TransferId,
+        outcome: impl FnOnce(usize) -> Result<Result<()>, Violation>,
+    ) -> Result<(), Violation> {
+        self.with(ops, peer, |sender, _, cx| sender.handle_refusal(cx, id, outcome))
+    }
+
+    pub fn handle_goodbye(&mut self, ops: &mut Ops, peer: Rank) {
+        self.at(peer).heard_goodbye = true;
+        self.check_parting(ops, peer);
+    }
+
+    /// A goodbye is answered only once the link has let go of the fragments that the peer has received. It may
+    /// otherwise keep them for good, and an operation that has succeeded could not hand its buffer back.
+    fn check_parting(&mut self, ops: &mut Ops, peer: Rank) {
+        let channel = self.at(peer);
+        if channel.heard_goodbye && !channel.sender.has_fragments_in_flight() {
+            ops.raise(Event::Parted(peer));
+        }
+    }
+
+    pub fn accept(&mut self, ops: &mut Ops, peer: Rank, receive: OpId, offer: Offer, target: Option<Region>) {
+        self.with(ops, peer, |sender, receiver, cx| receiver.accept(cx, sender, receive, offer, target));
+    }
+
+    /// The place of a fragment, and the length of its whole transfer. [`Self::fragment_landed`] is to follow.
+    pub fn place_of(&mut self, peer: Rank, id: TransferId, offset: usize, len: usize) -> Option<(Region, usize)> {
+        self.at(peer).receiver.place_of(id, offset, len)
+    }
+
+    pub fn fragment_landed(&mut self, ops: &mut Ops, peer: Rank, id: TransferId, len: usize) {
+        self.with(ops, peer, |_, receiver, cx| receiver.fragment_landed(cx, id, len));
+    }
+
+    /// Checks that `compressed` bytes may stand for `len`, and returns what decompresses them.
+    pub fn admit_compressed(&mut self, peer: Rank, len: usize, compressed: usize) -> Result<Codec, Violation> {
+        let Common { limits, stats, .. } = &mut self.at(peer).link;
+        if !limits.takes_compressed {
+            return Err("it sent compressed bytes that were not agreed on");
+        }
+        if len > LONGEST_COMPRESSED || len <= compressed {
+            return Err("it declared a length that compressed bytes may not have");
+        }
+        stats.decompressed += len as u64;
+        stats.compressed += compressed as u64;
+        Ok(self.codecs.pop().unwrap_or_default())
+    }
+
+    pub fn give_back(&mut self, codec: Codec) {
+        self.codecs.push(codec);
+    }
+
+    // Long work.
+
+    #[inline]
+    pub fn has_copies(&self) -> bool {
+        !self.local.copies.own.is_empty() || !self.local.copies.help.is_empty()
+    }
+
+    pub fn next_copy(&mut self, ops: &mut Ops) -> Option<Copy> {
+        loop {
+            let own = match self.local.copies.own.pop_front() {
+                Some((peer, Pending::Direct(direct)))
+                    if direct.direction == Direction::In && self.at(peer).receiver.use_grace(direct.id) =>
+                {
+                    self.local.copies.add(peer, direct);
+                    None
+                }
+                own => own,
+            };
+            let (peer, pending) = own.or_else(|| self.local.copies.help.pop_front())?;
+            let work = match pending {
+                Pending::Compress(piece, place) => {
+                    Some(Work::Compress(piece, place, self.codecs.pop().unwrap_or_default()))
+                }
+                Pending::Direct(direct) => self.with(ops, peer, |sender, receiver, cx| match direct.direction {
+                    Direction::In => receiver.next_read(cx, direct),
+                    Direction::Out => {
+                        let is_push = sender.is_pushing(direct.id);
+                        sender.next_write(cx, direct).inspect(|_| _ = is_push.then(|| receiver.extend_grace()))
+                    }
+                }),
+            };
+            if let Some(work) = work {
+                return Some(Copy { peer, work });
+            }
+        }
+    }
+
+    pub fn finish_copy(&mut self, ops: &mut Ops, Copy { peer, work }: Copy) {
+        // After a departure a chunk may hold the peer's memory last, and letting go of that is a system call.
+        if let Work::Read(chunk, _) | Work::Write(chunk, _) = &work
+            && !self.is_open(peer)
+        {
+            ops.discard(Content::Value(Box::new(chunk.memory.clone())));
+        }
+        match work {
+            Work::Read(chunk, into) => self.with(ops, peer, |_, receiver, cx| receiver.finish_read(cx, chunk, into)),
+            Work::Write(chunk, from) => {
+                drop(from);
+                self.with(ops, peer, |sender, _, cx| sender.finish_write(cx, chunk));
+            }
+            Work::Compress(piece, place, codec) => {
+                self.codecs.push(codec);
+                self.with(ops, peer, |sender, _, cx| sender.finish_compressing(cx, piece, place));
+            }
+        }
+    }
+
+    // Views.
+
+    pub fn arena(&self) -> &Arena {
+        &self.local.arena
+    }
+
+    pub fn memory(&self, peer: Rank) -> Option<&Arc<dyn PeerMemory>> {
+        self.table.get(peer)?.link.memory.as_ref()
+    }
+
+    /// Whether no send or transfer is under way.
+    pub fn are_idle(&self) -> bool {
+        self.table.iter().all(|(_, channel)| channel.is_idle())
+    }
+
+    /// Whether anything waits on the link to `peer`, and the payload bytes that it has brought.
+    pub fn activity(&self, peer: Rank) -> (bool, u64) {
+        let channel = self.table.get(peer);
+        channel.map_or((false, 0), |channel| {
+            (!channel.is_idle() || channel.has_frames(), channel.link.stats.received.total())
+        })
+    }
+
+    pub fn has_lent_pages(&self, peer: Rank) -> bool {
+        self.table.get(peer).is_some_and(|channel| channel.sender.has_lent_pages())
+    }
+
+    /// The sends that wait for their link or their receive.
+    pub fn sends(&self) -> impl Iterator<Item = (Rank, OpId, &Envelope)> {
+        self.table
+            .iter()
+            .flat_map(|(peer, channel)| channel.sender.sends().map(move |(op, envelope)| (peer, op, envelope)))
+    }
+
+    /// The receives whose messages are on their way.
+    pub fn arrivals(&self) -> impl Iterator<Item = OpId> {
+        self.table.iter().flat_map(|(_, channel)| channel.receiver.receives())
+    }
+
+    pub fn stats(&self) -> Vec<LinkStats> {
+        let linked = self.table.iter().filter(|(_, channel)| !channel.link.stats.backend.is_empty());
+        let of = |channel: &Channel| LinkStats { queued_sends: channel.sender.count(), ..channel.link.stats.clone() };
+        let mut links = Vec::from_iter(linked.map(|(_, channel)| of(channel)));
+        links.sort_by_key(|stats| stats.peer);
+        links
+    }
+
+    /// The open links, for a report, and the credit that each began with.
+    pub fn states(&self) -> (Vec<LinkState>, usize) {
+        let open = self.table.iter().filter(|(_, channel)| channel.link.state == State::Open);
+        let mut links = Vec::from_iter(open.map(|(peer, Channel { link, .. })| LinkState {
+            peer,
+            backend: link.stats.backend.into(),
+            max_msg_size: link.limits.max_msg_size,
+            eager_size: link.limits.eager_size,
+            fragment_size: link.limits.posted_size.unwrap_or(link.limits.fragment_size),
+            credit: link.credit.available(),
+        }));
+        links.sort_unstable_by_key(|link| link.peer);
+        (links, self.window)
+    }
+}

@@ -1,0 +1,232 @@
+//! How a message travels: the one choice among the ways to send, from what its link can do.
+
+use std::ops::Range;
+
+use super::claims::{LARGEST_CHUNK, SMALLEST_CHUNK};
+use crate::{
+    memory::Span,
+    transport::{Bottleneck, Capabilities, Reach},
+    wire::{Compression, CompressionPolicy, Frame, MAX_HEADER},
+};
+
+/// Anything shorter goes through the link, which then costs less than a system call or a lease.
+const SHORTEST_DIRECT: usize = 8 << 10;
+/// Anything shorter is fetched in the time that asking its sender to push it would take.
+pub const SHORTEST_PUSHED: usize = 64 << 10;
+/// With shorter fragments, the frames cost more than a push could save.
+const SHORTEST_PUSHED_FRAGMENT: usize = 8 << 10;
+/// Copying a shorter fragment costs less than the frame that names its posted buffer.
+const SHORTEST_POSTED: usize = 2 << 10;
+/// Shorter blocks of a layout are better unpacked from one long fragment than given a posted buffer each.
+const SHORTEST_POSTED_RUN: usize = 64 << 10;
+/// Fragments are multiples of this, so that each can be combined into a window by itself.
+const FRAGMENT_UNIT: usize = 8;
+
+/// What the settings of a link's two ranks come to.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The lower of their limits.
+    pub max_msg_size: usize,
+    /// This rank's setting, and what the other has said of its own.
+    pub compression: Compression,
+    pub peer_policy: CompressionPolicy,
+}
+
+/// A link's capabilities, cut to its terms. No frame that keeps to these is longer than `max_msg_size`.
+#[derive(Clone, Copy, Default)]
+pub struct Limits {
+    pub max_msg_size: usize,
+    /// The largest payloads of an eager message, and of one from outside the arena. `None` allows none.
+    pub eager_size: Option<usize>,
+    heap_eager_size: Option<usize>,
+    pub fragment_size: usize,
+    /// The largest fragment for a posted buffer, if the link has those, and whether this rank asks for them.
+    pub posted_size: Option<usize>,
+    posts_buffers: bool,
+    shortest_zero_copy: Option<usize>,
+    alignment: usize,
+    overlap_unit: Option<usize>,
+    /// What this rank does to long payloads, and whether the peer may send compressed ones.
+    pub compression: Compression,
+    pub takes_compressed: bool,
+    /// Ranks that share a core would take turns at every lap of the ring.
+    may_push: bool,
+}
+
+impl Limits {
+    pub fn new(link: Capabilities, terms: Terms, eager_limit: Option<usize>, has_own_core: bool) -> Self {
+        let max_msg_size = terms.max_msg_size.min(link.max_msg_size);
+        let room = |header| max_msg_size - link.framing - header;
+        let eager = |size: usize| eager_limit.map(|limit| size.min(limit).min(room(MAX_HEADER)));
+        let copied = if link.posted_buffers { link.inline_size.min(link.fragment_size) } else { link.fragment_size };
+        let fragment_size = copied.min(room(Frame::Fragment { id: 0, offset: 0 }.header().len()));
+        let posted_size = link.posted_buffers.then_some(link.fragment_size.min(max_msg_size));
+        let is_agreed = ![terms.compression.policy(), terms.peer_policy].contains(&CompressionPolicy::Never);
+        // What lands in a posted buffer cannot be compressed.
+        let comes_plain = !(is_agreed && terms.peer_policy == CompressionPolicy::Always);
+        Self {
+            max_msg_size,
+            eager_size: eager(link.inline_size),
+            heap_eager_size: eager(link.heap_inline_size),
+            fragment_size: fragment_size / FRAGMENT_UNIT * FRAGMENT_UNIT,
+            posted_size,
+            posts_buffers: comes_plain && posted_size.is_some_and(|size| size >= SHORTEST_POSTED),
+            shortest_zero_copy: link.shortest_zero_copy,
+            alignment: link.alignment,
+            overlap_unit: link.overlap_unit,
+            compression: match (terms.compression, link.bottleneck) {
+                (Compression::Auto, Bottleneck::Processor) | (_, Bottleneck::Memory) => Compression::Off,
+                (compression, _) => Some(compression).filter(|_| is_agreed).unwrap_or(Compression::Off),
+            },
+            takes_compressed: is_agreed && link.bottleneck != Bottleneck::Memory,
+            may_push: has_own_core && fragment_size >= SHORTEST_PUSHED_FRAGMENT,
+        }
+    }
+
+    /// The length of the first fragment of `range` of `data`. It is short if that aligns the others as the link likes.
+    pub fn fragment_len(&self, data: &Span, range: &Range<usize>) -> usize {
+        let quarter = self.overlap_unit.map(|unit| (data.len() / 4).max(1).next_multiple_of(unit));
+        let longest = self.fragment_size.min(quarter.unwrap_or(usize::MAX));
+        if range.len() <= longest || !data.is_contiguous() || !longest.is_multiple_of(self.alignment) {
+            return range.len().min(longest);
+        }
+        let lead = (data.address() + range.start).wrapping_neg() % self.alignment;
+        if lead > 0 && lead.is_multiple_of(FRAGMENT_UNIT) { lead } else { longest }
+    }
+}
+
+/// What is known of a message when its path is chosen. The sender chooses first. If it only offers the message, the
+/// receiver chooses once it has matched that, and again for the rest if a copy comes up short.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Unsent {
+        has_credit: bool,
+        /// It is contiguous, and no neighbour can map it.
+        is_on_heap: bool,
+        /// It is contiguous, and has no effect before its receive ends. What lands in a window has.
+        allows_zero_copy: bool,
+    },
+    Matched {
+        /// The source is on offer where it lies, and the receive has no target of its own.
+        is_lendable: bool,
+        /// How this rank can read the source, if it can.
+        source: Option<Reach>,
+        /// The sender could be told where the destination is.
+        is_writable: bool,
+        /// The mean length of the runs that the destination lies in.
+        run_len: usize,
+        /// This rank is sending to the peer too, so the peer has a copy of its own to make.
+        is_exchange: bool,
+        /// A push has lately been quicker for such messages, or is on trial.
+        prefers_push: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// The whole message goes at once, against credit.
+    Eager,
+    /// Only its envelope goes. With `zero_copy`, the kernel is to take its fragments without copying them.
+    Offer { zero_copy: bool },
+    /// The receiver reads it where it lies, under a lease.
+    Lend,
+    /// The receiver copies it from the sender's memory.
+    Read,
+    /// Both ranks copy, the receiver from the front and the sender from the back.
+    ReadAndWrite,
+    /// Likewise, but the receiver leaves it to the sender for as long as that keeps up. This spares both the kernel's
+    /// copy, which spends more on pinning pages than on their bytes.
+    Push,
+    /// The sender copies it to the receiver's memory if it can, and else sends fragments.
+    Write,
+    /// Fragments into buffers that the receiver has posted.
+    PostedBuffers,
+    /// Fragments through the link, perhaps compressed.
+    Fragments,
+}
+
+/// The cheapest way for `len` bytes.
+#[inline]
+pub fn select_path(limits: &Limits, len: usize, stage: Stage) -> Path {
+    match stage {
+        Stage::Unsent { has_credit, is_on_heap, allows_zero_copy } => {
+            let fits = |size: Option<usize>| size.is_some_and(|size| len <= size);
+            if has_credit && (fits(limits.eager_size) || is_on_heap && fits(limits.heap_eager_size)) {
+                return Path::Eager;
+            }
+            let is_long = limits.shortest_zero_copy.is_some_and(|shortest| len >= shortest);
+            Path::Offer { zero_copy: allows_zero_copy && is_long }
+        }
+        Stage::Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push } => {
+            let is_long = len >= SHORTEST_DIRECT;
+            let source = source.filter(|reach| is_long && reach.suits(run_len));
+            let is_worth_sharing = len > if is_exchange { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
+            let may_push = limits.may_push && len >= SHORTEST_PUSHED;
+            match (source, is_writable && is_long) {
+                _ if is_lendable && is_long => Path::Lend,
+                (Some(Reach::Cma), true) if may_push && prefers_push => Path::Push,
+                (Some(_), true) if is_worth_sharing => Path::ReadAndWrite,
+                (Some(_), _) => Path::Read,
+                (None, true) => Path::Write,
+                _ if limits.posts_buffers && len >= SHORTEST_POSTED && run_len >= SHORTEST_POSTED_RUN => {
+                    Path::PostedBuffers
+                }
+                _ => Path::Fragments,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KIB: usize = 1 << 10;
+    const MIB: usize = 1 << 20;
+
+    fn limits(link: Capabilities, has_own_core: bool) -> Limits {
+        let terms = Terms { max_msg_size: MIB, compression: Compression::Off, peer_policy: CompressionPolicy::Never };
+        Limits::new(link, terms, Some(usize::MAX), has_own_core)
+    }
+
+    const FRAMES: Capabilities = Capabilities::new(usize::MAX, 16 * KIB, 64 * KIB);
+
+    #[test]
+    fn a_sender_offers_what_is_too_long_or_has_no_credit() {
+        let link = limits(Capabilities { heap_inline_size: 64 * KIB, shortest_zero_copy: Some(MIB), ..FRAMES }, true);
+        let offer = |zero_copy| Path::Offer { zero_copy };
+        for (len, [has_credit, is_on_heap, allows_zero_copy], path) in [
+            (16 * KIB, [true, false, true], Path::Eager),
+            (0, [false, true, true], offer(false)),
+            (16 * KIB + 1, [true, false, true], offer(false)),
+            (64 * KIB, [true, true, true], Path::Eager),
+            (MIB - 1, [true, true, true], offer(false)),
+            (MIB, [true, true, true], offer(true)),
+            (MIB, [true, true, false], offer(false)),
+        ] {
+            assert_eq!(select_path(&link, len, Stage::Unsent { has_credit, is_on_heap, allows_zero_copy }), path);
+        }
+    }
+
+    #[test]
+    fn a_receiver_takes_the_first_path_that_is_open() {
+        let (own_core, shared_core) = (limits(FRAMES, true), limits(FRAMES, false));
+        let fabric = limits(Capabilities { posted_buffers: true, ..FRAMES }, true);
+        let (mapped, cma) = (Some(Reach::Mapped), Some(Reach::Cma));
+        for (link, len, source, run_len, [is_lendable, is_writable, is_exchange, prefers_push], path) in [
+            (own_core, MIB, mapped, MIB, [true, true, false, true], Path::Lend),
+            (own_core, KIB, mapped, KIB, [true, true, false, true], Path::Fragments),
+            (own_core, MIB, mapped, MIB, [false, true, false, true], Path::ReadAndWrite),
+            (own_core, MIB, cma, MIB, [false, true, true, false], Path::Read),
+            (own_core, MIB, cma, MIB, [false, true, true, true], Path::Push),
+            (shared_core, MIB, cma, MIB, [false, true, false, true], Path::ReadAndWrite),
+            (own_core, MIB, cma, 64, [false, false, false, true], Path::Fragments),
+            (own_core, MIB, None, MIB, [false, true, false, true], Path::Write),
+            (fabric, MIB, None, MIB, [false; 4], Path::PostedBuffers),
+            (fabric, MIB, None, 64, [false; 4], Path::Fragments),
+        ] {
+            let stage = Stage::Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push };
+            assert_eq!(select_path(&link, len, stage), path);
+        }
+    }
+}

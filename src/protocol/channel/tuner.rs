@@ -1,0 +1,167 @@
+//! Whether a peer's long heap messages come quicker by a [push](super::Path::Push) or by the kernel's copy.
+//!
+//! That depends on the processor, the size of the pages, which cores share a cache, and whether the data was just written.
+//! Either way can take several times as long as the other. So a receiver times both now and then, and keeps the quicker.
+
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+/// Each way is judged by its best of so many samples. The first finds the caches cold, and an interrupt may spoil another.
+const SAMPLES_PER_WAY: u16 = 3;
+/// The samples between two trials. They double for as long as the same way wins.
+const SHORTEST_REST: u16 = 8;
+const LONGEST_REST: u16 = 256;
+/// The kernel's copy must be this much quicker. It leaves lines in the other core's cache, which costs time afterwards.
+const MARGIN: f32 = 1.125;
+/// A sample ends after this many bytes, even if the peer never pauses.
+const LONGEST_SAMPLE: usize = 64 << 20;
+
+/// Transfers that are alike enough to be compared.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Kind {
+    is_exchange: bool,
+    has_mapped_destination: bool,
+    /// The length, to within a factor of four.
+    magnitude: u8,
+}
+
+impl Kind {
+    pub fn new(len: usize, is_exchange: bool, has_mapped_destination: bool) -> Self {
+        Self { is_exchange, has_mapped_destination, magnitude: (len.ilog2() / 2) as u8 }
+    }
+}
+
+struct Trial {
+    push_leads: bool,
+    /// The last samples before a verdict are a trial: first of the leader, and then of the other way.
+    samples_left: u16,
+    last_rest: u16,
+    /// The fewest seconds a byte in those samples, without and with the push.
+    best: [f32; 2],
+}
+
+impl Default for Trial {
+    fn default() -> Self {
+        Self { push_leads: false, samples_left: 2 * SAMPLES_PER_WAY, last_rest: 0, best: [f32::INFINITY; 2] }
+    }
+}
+
+impl Trial {
+    fn pushes(&self) -> bool {
+        self.push_leads != (self.samples_left <= SAMPLES_PER_WAY)
+    }
+
+    fn record(&mut self, pace: f32) {
+        if self.samples_left <= 2 * SAMPLES_PER_WAY {
+            let best = &mut self.best[usize::from(self.pushes())];
+            *best = best.min(pace);
+        }
+        self.samples_left -= 1;
+        if self.samples_left == 0 {
+            let [direct, pushed] = self.best;
+            let push_leads = pushed < direct * MARGIN;
+            let doubled = if push_leads == self.push_leads { 2 * self.last_rest } else { 0 };
+            let rest = doubled.clamp(SHORTEST_REST, LONGEST_REST);
+            *self = Self { push_leads, samples_left: rest + 2 * SAMPLES_PER_WAY, last_rest: rest, ..Self::default() };
+        }
+    }
+}
+
+/// A stretch in which transfers from the peer are under way. They slow each other, so they are timed together.
+struct Sample {
+    /// That of its first transfer.
+    kind: Kind,
+    began: Instant,
+    transfers: usize,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub struct PathTuner {
+    by_kind: FxHashMap<Kind, Trial>,
+    sample: Option<Sample>,
+}
+
+impl PathTuner {
+    /// Begins to time a transfer, and says whether it is to be pushed.
+    pub fn begin(&mut self, kind: Kind, now: Instant) -> bool {
+        let sample = self.sample.get_or_insert(Sample { kind, began: now, transfers: 0, bytes: 0 });
+        sample.transfers += 1;
+        self.by_kind.entry(sample.kind).or_default().pushes()
+    }
+
+    /// A transfer of `len` bytes that was being timed has ended.
+    pub fn end(&mut self, len: usize, now: Instant) {
+        let Some(sample) = &mut self.sample else { return };
+        (sample.transfers, sample.bytes) = (sample.transfers - 1, sample.bytes + len);
+        if sample.transfers == 0 || sample.bytes >= LONGEST_SAMPLE {
+            let pace = (now - sample.began).as_secs_f32() / sample.bytes as f32;
+            self.by_kind.entry(sample.kind).or_default().record(pace);
+            (sample.began, sample.bytes) = (now, 0);
+            self.sample.take_if(|sample| sample.transfers == 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const LEN: usize = 1 << 20;
+
+    /// How many of `count` transfers are pushed, if `micros` gives the time of each by its number and its way.
+    fn pushed(tuner: &mut PathTuner, len: usize, count: usize, micros: impl Fn(usize, bool) -> u64) -> usize {
+        let now = Instant::now();
+        let transfer = |&number: &usize| {
+            let pushes = tuner.begin(Kind::new(len, false, false), now);
+            tuner.end(len, now + Duration::from_micros(micros(number, pushes)));
+            pushes
+        };
+        (0..count).filter(transfer).count()
+    }
+
+    fn taking(direct: u64, pushed: u64) -> impl Fn(usize, bool) -> u64 {
+        move |_, pushes| if pushes { pushed } else { direct }
+    }
+
+    #[test]
+    fn the_slower_way_is_only_tried_ever_more_seldom() {
+        let of_1000 = |(direct, push)| pushed(&mut PathTuner::default(), LEN, 1000, taking(direct, push));
+        // Eight trials, after rests of 0, 8, 16, 32, 64, 128, 256 and 256 samples.
+        assert_eq!([(100, 150), (100, 110), (600, 140)].map(of_1000), [24, 976, 976]);
+    }
+
+    #[test]
+    fn a_change_is_noticed_within_one_rest_and_spoilt_samples_are_not_taken_for_one() {
+        let tuner = &mut PathTuner::default();
+        pushed(tuner, LEN, 1000, taking(100, 50));
+        pushed(tuner, LEN, usize::from(LONGEST_REST + 4 * SAMPLES_PER_WAY), taking(100, 150));
+        let mostly_interrupted = |number, pushes| if number % 3 > 0 { 9000 } else { taking(100, 150)(number, pushes) };
+        assert!(pushed(tuner, LEN, 1000, mostly_interrupted) <= 24);
+    }
+
+    #[test]
+    fn each_size_has_a_verdict_of_its_own() {
+        let tuner = &mut PathTuner::default();
+        pushed(tuner, LEN, 6, taking(100, 50));
+        pushed(tuner, 16 * LEN, 6, taking(1000, 2000));
+        assert_eq!([LEN, 16 * LEN].map(|len| pushed(tuner, len, 8, taking(1, 1))), [8, 0]);
+    }
+
+    #[test]
+    fn a_peer_that_never_pauses_is_judged_too() {
+        let (mut tuner, kind, mut now) = (PathTuner::default(), Kind::new(LEN, false, false), Instant::now());
+        let mut pushes = tuner.begin(kind, now);
+        let overlapping = |_: &usize| {
+            now += Duration::from_micros(if pushes { 50 } else { 100 });
+            pushes = tuner.begin(kind, now);
+            tuner.end(LEN, now);
+            pushes
+        };
+        let per_sample = LONGEST_SAMPLE / LEN;
+        assert_eq!((0..14 * per_sample).filter(overlapping).count(), 11 * per_sample);
+    }
+}

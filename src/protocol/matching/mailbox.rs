@@ -1,0 +1,161 @@
+//! Receives that wait for a message, and messages that wait for a receive.
+//!
+//! Both are filed by pattern, so a match takes the same time however many of either there are.
+
+use slab::Slab;
+
+use super::pattern::{ANY_SOURCE, ANY_TAG, EXACT, Label, Pattern, SHAPES};
+use crate::{
+    Error,
+    memory::Span,
+    protocol::{
+        lists::{Lists, Place},
+        ops::OpId,
+    },
+    wire::Offer,
+};
+
+/// Where the bytes of a message are.
+pub enum Body {
+    Here(Span, OnReceipt),
+    /// Still with its sender.
+    Offered(Offer),
+    /// On its way into the memory of a receive that was dropped.
+    Arriving {
+        carrier: OpId,
+    },
+    /// Its sender departed first. It keeps its place, so that a receive does not take the next message for this one.
+    Lost(Error),
+}
+
+impl Body {
+    /// Whether its send has resolved, or will without a receive.
+    pub fn is_delivered(&self) -> bool {
+        !matches!(self, Self::Offered(_) | Self::Here(_, OnReceipt::CompleteSend(_)))
+    }
+}
+
+/// What the sender of a message is due once that has been received.
+pub enum OnReceipt {
+    Nothing,
+    RefundCredit,
+    /// This rank sent it to itself, and had no credit for it.
+    CompleteSend(OpId),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MessageId(usize);
+
+pub struct Unmatched {
+    pub label: Label,
+    pub body: Body,
+    places: [Option<Place>; SHAPES],
+}
+
+#[derive(Default)]
+pub struct Mailbox {
+    clock: u64,
+    posted: Lists<Pattern, OpId>,
+    posted_by_shape: [usize; SHAPES],
+    messages: Slab<Unmatched>,
+    index: Lists<Pattern, MessageId>,
+    /// Messages are filed only under the shapes that the program has used.
+    indexed: [bool; SHAPES],
+}
+
+impl Mailbox {
+    /// The order of the next receive or message.
+    #[inline]
+    pub fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    #[inline]
+    pub fn post(&mut self, pattern: Pattern, order: u64, receive: OpId) -> Place {
+        self.posted_by_shape[pattern.shape()] += 1;
+        self.posted.insert(pattern, order, receive)
+    }
+
+    #[inline]
+    pub fn unpost(&mut self, place: Place) {
+        self.posted_by_shape[self.posted.remove(place).0.shape()] -= 1;
+    }
+
+    /// The earliest receive that fits the message.
+    #[inline]
+    pub fn first_receive(&self, label: &Label) -> Option<OpId> {
+        if self.posted_by_shape[EXACT + 1..] == [0; SHAPES - 1] {
+            return self.posted.front(&Pattern::fitting(label, EXACT)).map(|(_, receive)| receive);
+        }
+        self.first_receive_of_any_shape(label)
+    }
+
+    #[inline(never)]
+    fn first_receive_of_any_shape(&self, label: &Label) -> Option<OpId> {
+        let shapes = (0..SHAPES).filter(|&shape| self.posted_by_shape[shape] > 0);
+        let fronts = shapes.filter_map(|shape| self.posted.front(&Pattern::fitting(label, shape)));
+        fronts.min_by_key(|&(order, _)| order).map(|(_, receive)| receive)
+    }
+
+    #[inline]
+    pub fn has_receives(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
+    pub fn has_receives_from_anyone(&self) -> bool {
+        self.posted_by_shape[ANY_SOURCE] + self.posted_by_shape[ANY_SOURCE | ANY_TAG] > 0
+    }
+
+    pub fn posted(&self) -> impl Iterator<Item = (&Pattern, OpId)> {
+        self.posted.iter()
+    }
+
+    pub fn store(&mut self, label: Label, body: Body) -> MessageId {
+        let id = MessageId(self.messages.vacant_key());
+        let mut file = |shape| self.index.insert(Pattern::fitting(&label, shape), label.order, id);
+        let places = std::array::from_fn(|shape| self.indexed[shape].then(|| file(shape)));
+        self.messages.insert(Unmatched { label, body, places });
+        id
+    }
+
+    pub fn take(&mut self, id: MessageId) -> (Label, Body) {
+        let Unmatched { label, body, places } = self.messages.remove(id.0);
+        for place in places.into_iter().flatten() {
+            self.index.remove(place);
+        }
+        (label, body)
+    }
+
+    pub fn message(&mut self, id: MessageId) -> &mut Unmatched {
+        &mut self.messages[id.0]
+    }
+
+    /// The earliest message that fits the pattern.
+    #[inline]
+    pub fn first_message(&mut self, pattern: &Pattern) -> Option<MessageId> {
+        if self.messages.is_empty() { None } else { self.look_up(pattern) }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, pattern: &Pattern) -> Option<MessageId> {
+        if !self.indexed[pattern.shape()] {
+            self.index_by(pattern.shape());
+        }
+        self.index.front(pattern).map(|(_, id)| id)
+    }
+
+    #[cold]
+    fn index_by(&mut self, shape: usize) {
+        self.indexed[shape] = true;
+        let mut messages: Vec<_> = self.messages.iter_mut().collect();
+        messages.sort_unstable_by_key(|(_, message)| message.label.order);
+        for (id, Unmatched { label, places, .. }) in messages {
+            places[shape] = Some(self.index.insert(Pattern::fitting(label, shape), label.order, MessageId(id)));
+        }
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = (MessageId, &Unmatched)> {
+        self.messages.iter().map(|(id, message)| (MessageId(id), message))
+    }
+}

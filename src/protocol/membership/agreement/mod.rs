@@ -1,0 +1,274 @@
+//! Deciding one thing among the survivors of a group, whoever fails meanwhile: `agree`, `shrink`, and a window's end.
+//!
+//! The ranks make an [attempt] among those that they count as still there, and start another whenever one departs.
+//! Notices bring all to the same view in the end. A rank that has finished answers those that still wait for it.
+
+mod attempt;
+mod verdict;
+
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+
+pub use self::{attempt::AgreeStep, verdict::Survivors};
+use self::{
+    attempt::Attempt,
+    verdict::{has_majority, remaining, verdict},
+};
+use super::{Group, Membership, Phase, SETTLING_TIME};
+use crate::{
+    Rank,
+    protocol::ops::{Content, Event, Kind, OpId, Ops, Waiter},
+    wire::{Ballot, CallId, Collective, Frame, GroupId, Outcome, ScopeId},
+};
+
+/// A rank that leaves is seldom there for longer. If it is, it may be waiting for those that wait for it.
+const LEAVER_PATIENCE: Duration = Duration::from_secs(1);
+
+/// This rank's call.
+struct Proposal {
+    op: OpId,
+    group: Arc<Group>,
+    collective: Collective,
+    /// Its own vote, or else what it has accepted. Each attempt starts from this.
+    standing: Ballot,
+    attempt: Option<Attempt>,
+    /// How many of the job's departures the latest attempt reflects, once there has been one.
+    departures_seen: Option<usize>,
+}
+
+#[derive(Default)]
+struct Agreement {
+    /// Others may call first.
+    proposal: Option<Proposal>,
+    heard: Vec<AgreeStep>,
+    /// Those that have waited for this rank.
+    askers: Vec<Rank>,
+    /// Since when this rank has been unable to take part.
+    hindered_since: Option<Duration>,
+    outcome: Option<Outcome>,
+}
+
+/// The agreements of one scope, which run one at a time.
+#[derive(Default)]
+struct History {
+    called: u64,
+    ended: u64,
+    /// No rank can get further than the next one without the ranks that have yet to hear this.
+    last: Option<Outcome>,
+}
+
+#[derive(Default)]
+pub struct Agreements {
+    open: BTreeMap<CallId, Agreement>,
+    histories: FxHashMap<ScopeId, History>,
+    /// The windows whose end has not been agreed on. Each has the ranks that share it, from when it has opened here
+    /// until this rank lets go.
+    windows: FxHashMap<GroupId, Option<Arc<Group>>>,
+    /// Those that may be able to go on.
+    due: Vec<CallId>,
+    /// The members have changed, so all may.
+    are_all_due: bool,
+}
+
+impl Agreements {
+    /// The operation completes with the AND of the votes as a word, or for a `shrink` with the [`Survivors`].
+    pub fn call(&mut self, ops: &mut Ops, scope: ScopeId, group: &Arc<Group>, ballot: Ballot) -> (OpId, CallId) {
+        let history = self.histories.entry(scope).or_default();
+        let call = CallId { scope, order: CallId::AGREEMENT | history.called };
+        history.called += 1;
+        (self.propose(ops, call, group.clone(), ballot), call)
+    }
+
+    /// A window is being opened, or with its `holders`, that has ended. Only then can it be released.
+    pub fn hold(&mut self, window: GroupId, holders: Option<Arc<Group>>) {
+        self.windows.insert(window, holders);
+    }
+
+    pub fn held(&self) -> Vec<GroupId> {
+        self.windows.iter().filter(|(_, holders)| holders.is_some()).map(|(&window, _)| window).collect()
+    }
+
+    /// The window closes once every rank that is still there has called this. That needs no majority.
+    pub fn release(&mut self, ops: &mut Ops, window: GroupId) {
+        if let Some(holders) = self.windows.get_mut(&window).and_then(Option::take) {
+            let call = CallId { scope: ScopeId::default().within(window), order: CallId::RELEASE };
+            let op = self.propose(ops, call, holders, Ballot::default());
+            ops.set_waiter(op, Waiter::Nobody);
+        }
+    }
+
+    fn propose(&mut self, ops: &mut Ops, call: CallId, group: Arc<Group>, standing: Ballot) -> OpId {
+        let op = ops.begin(Kind::Plain, None, 0, 0);
+        let collective = if standing.shrinks { Collective::Shrink } else { Collective::Agree };
+        let agreement = self.open.entry(call).or_default();
+        agreement.proposal = Some(Proposal { op, group, collective, standing, attempt: None, departures_seen: None });
+        agreement.hindered_since = None;
+        self.due.push(call);
+        op
+    }
+
+    /// The agreement that a frame is about. If it has ended here, how it did, as far as anyone can still need that.
+    fn agreement(&mut self, call: CallId) -> Result<&mut Agreement, Option<Outcome>> {
+        if call.order == CallId::RELEASE {
+            if !self.windows.contains_key(&call.scope.group()) {
+                return Err(Some(Outcome::Decided { ballot: Ballot::default() }));
+            }
+        } else if let Some(history) = self.histories.get(&call.scope).filter(|history| call.number() < history.ended) {
+            let is_last = call.number() + 1 == history.ended;
+            return Err(history.last.filter(|last| is_last || !matches!(last, Outcome::Decided { .. })));
+        }
+        self.due.push(call);
+        Ok(self.open.entry(call).or_default())
+    }
+
+    pub fn handle_step(&mut self, ops: &mut Ops, call: CallId, step: AgreeStep) {
+        match self.agreement(call) {
+            Ok(agreement) => agreement.heard.push(step),
+            // The window may yet open here, and this rank would then wait for the step that it has dropped. No rank can
+            // have a handle before it has, so the sender may as well let go.
+            Err(Some(outcome)) if call.order == CallId::RELEASE => {
+                ops.raise(Event::Send(step.from, Frame::AgreeDone { call, outcome }));
+            }
+            Err(_) => {}
+        }
+    }
+
+    pub fn handle_await(&mut self, ops: &mut Ops, rank: Rank, call: CallId) {
+        match self.agreement(call) {
+            Ok(agreement) if !agreement.askers.contains(&rank) => agreement.askers.push(rank),
+            Err(Some(outcome)) => ops.raise(Event::Send(rank, Frame::AgreeDone { call, outcome })),
+            _ => {}
+        }
+    }
+
+    pub fn handle_done(&mut self, call: CallId, outcome: Outcome) {
+        // Only a rank that has made an attempt can have asked.
+        let has_asked = |open: &&mut Agreement| open.proposal.as_ref().is_some_and(|own| own.departures_seen.is_some());
+        if let Some(agreement) = self.open.get_mut(&call).filter(has_asked) {
+            agreement.outcome.get_or_insert(outcome);
+            self.due.push(call);
+        }
+    }
+
+    /// Rank `own` cannot open a link to `rank`. A window's end waits instead, since others may still use it.
+    pub fn give_up_with(&mut self, own: Rank, rank: Rank) {
+        for (&call, agreement) in &mut self.open {
+            if call.order != CallId::RELEASE && agreement.partners().is_some_and(|partners| partners.contains(&rank)) {
+                agreement.outcome.get_or_insert(Outcome::Local { rank: own });
+                self.due.push(call);
+            }
+        }
+    }
+
+    pub fn members_changed(&mut self) {
+        self.are_all_due = !self.open.is_empty();
+    }
+
+    pub fn time_passed(&mut self) {
+        let waiting = self.open.iter().filter(|(_, open)| open.hindered_since.is_some() || open.proposal.is_none());
+        self.due.extend(waiting.map(|(&call, _)| call));
+    }
+
+    #[inline]
+    pub fn can_advance(&self) -> bool {
+        self.are_all_due || !self.due.is_empty()
+    }
+
+    pub fn advance(&mut self, ops: &mut Ops, membership: &Membership) {
+        if mem::take(&mut self.are_all_due) {
+            self.due.extend(self.open.keys());
+        }
+        while let Some(call) = self.due.pop() {
+            let Some(mut agreement) = self.open.remove(&call) else { continue };
+            let ended = self.histories.get(&call.scope).map_or(0, |history| history.ended);
+            let is_next = call.order == CallId::RELEASE || call.number() == ended;
+            match agreement.outcome.or_else(|| is_next.then(|| agreement.advance(ops, membership, call))?) {
+                Some(outcome) => self.end(ops, membership, call, agreement, outcome),
+                None => drop(self.open.insert(call, agreement)),
+            }
+        }
+    }
+
+    fn end(&mut self, ops: &mut Ops, membership: &Membership, call: CallId, agreement: Agreement, outcome: Outcome) {
+        agreement.askers.into_iter().for_each(|rank| ops.raise(Event::Send(rank, Frame::AgreeDone { call, outcome })));
+        if call.order == CallId::RELEASE {
+            self.windows.remove(&call.scope.group());
+            ops.raise(Event::WindowReleased(call.scope.group()));
+        } else {
+            let history = self.histories.entry(call.scope).or_default();
+            (history.ended, history.last) = (history.ended + 1, Some(outcome));
+            self.due.push(CallId { order: call.order + 1, ..call });
+        }
+        if let Some(Proposal { op, group, .. }) = agreement.proposal {
+            match verdict(membership, &group, outcome, mem::take(ops.content(op))) {
+                Ok(content) => ops.end(op, None, content),
+                Err(error) => ops.end(op, Some(error), Content::Nothing),
+            }
+        }
+    }
+
+    /// This rank's calls that have not ended.
+    pub fn live(&self) -> impl Iterator<Item = (CallId, OpId, Collective, &Arc<Group>)> {
+        let proposals = self.open.iter().filter_map(|(&call, open)| Some((call, open.proposal.as_ref()?)));
+        proposals.map(|(call, own)| (call, own.op, own.collective, &own.group))
+    }
+
+    pub fn was_called(&self, call: CallId) -> bool {
+        self.histories.get(&call.scope).is_some_and(|history| call.number() < history.called)
+    }
+
+    pub fn partners(&self) -> impl Iterator<Item = Rank> {
+        self.open.values().filter_map(Agreement::partners).flatten()
+    }
+}
+
+impl Agreement {
+    fn partners(&self) -> Option<[Rank; 2]> {
+        self.proposal.as_ref()?.attempt.as_ref()?.partners()
+    }
+
+    /// Goes as far as it can.
+    fn advance(&mut self, ops: &mut Ops, membership: &Membership, call: CallId) -> Option<Outcome> {
+        let (rank, now, is_release) = (membership.rank, ops.now(), call.order == CallId::RELEASE);
+        let mut hindered_for = || now - *self.hindered_since.get_or_insert(now);
+        let Some(own) = &mut self.proposal else {
+            let will_never_call = !is_release && membership.phase != Phase::Running;
+            return (will_never_call && hindered_for() >= LEAVER_PATIENCE).then_some(Outcome::Leaving { rank });
+        };
+        if !is_release && membership.expelled_by.is_some() {
+            return Some(Outcome::NoMajority { rank });
+        }
+        if own.attempt.is_none() || own.departures_seen != Some(membership.departures.len()) {
+            if !is_release && !has_majority(membership, &own.group) {
+                // News that some of the others have exited may be on its way.
+                own.attempt = None;
+                return (hindered_for() >= SETTLING_TIME).then_some(Outcome::NoMajority { rank });
+            }
+            let members = remaining(membership, &own.group, usize::MAX);
+            let attempt = Attempt::new(rank, members, own.group.members.len(), own.standing);
+            self.heard.retain(|step| step.view.departed >= attempt.view.departed);
+            // The rank that has gone may not be a member.
+            own.attempt = own.attempt.take().filter(|old| old.view == attempt.view).or(Some(attempt));
+            (own.departures_seen, self.hindered_since) = (Some(membership.departures.len()), None);
+        }
+        let attempt = own.attempt.as_mut()?;
+        while let Some([to, from]) = attempt.partners() {
+            let Attempt { view, step, ballot, .. } = *attempt;
+            if attempt.has_accepted() {
+                own.standing = ballot;
+            }
+            if !mem::replace(&mut attempt.has_sent, true) {
+                for (partner, frame) in
+                    [(to, Frame::AgreeStep { call, view, step, ballot }), (from, Frame::Await { call })]
+                {
+                    ops.raise(Event::Connect(partner));
+                    ops.raise(Event::Send(partner, frame));
+                }
+            }
+            let awaited = self.heard.iter().position(|step| attempt.awaits(step))?;
+            attempt.absorb(self.heard.swap_remove(awaited).ballot);
+        }
+        Some(Outcome::Decided { ballot: attempt.ballot })
+    }
+}

@@ -1,0 +1,87 @@
+//! Who may decide, and what the end of an agreement means to its caller.
+
+use std::any::Any;
+
+use crate::{
+    Error, ErrorKind, Rank, Result,
+    error::Ranks,
+    protocol::{
+        membership::{Group, Membership, errors::expulsion},
+        ops::Content,
+    },
+    wire::{Ballot, Departure, Outcome},
+};
+
+/// What a `shrink` completes with.
+pub struct Survivors {
+    pub group: Group,
+    /// What its caller gave it to keep.
+    pub context: Box<dyn Any + Send + Sync>,
+}
+
+/// The members of `group`, in its order, but for the first `departed` of them to go.
+///
+/// Every rank that took part in a view has had exactly its departures at one time, so all find the same ranks.
+pub fn remaining(membership: &Membership, group: &Group, departed: usize) -> Vec<Rank> {
+    let mut remains = vec![true; group.members.len()];
+    for place in membership.departures.iter().filter_map(|&rank| group.place_of(rank)).take(departed) {
+        remains[place] = false;
+    }
+    group.members.iter().zip(remains).filter_map(|(&rank, remains)| remains.then_some(rank)).collect()
+}
+
+/// The members that are not known to have exited, each with whether it is cut off.
+fn electorate(membership: &Membership, group: &Group) -> impl Iterator<Item = (Rank, bool)> {
+    let departure = |rank| membership.members.get(rank).and_then(|member| member.departure.as_ref());
+    group.members.iter().filter_map(move |&rank| match departure(rank) {
+        None => Some((rank, false)),
+        Some((how, _)) => (*how == Departure::CutOff).then_some((rank, true)),
+    })
+}
+
+/// No two sides of a partition both have it. A tie goes to the side of the first rank, but never to a rank that was
+/// suspended: word that it is cut off may not have fitted into a full link.
+pub fn has_majority(membership: &Membership, group: &Group) -> bool {
+    let lead: isize = electorate(membership, group).map(|(_, is_cut_off)| if is_cut_off { -1 } else { 1 }).sum();
+    let has_first = electorate(membership, group).next().is_some_and(|(_, is_cut_off)| !is_cut_off);
+    lead > 0 || lead == 0 && has_first && !membership.detector.was_suspended()
+}
+
+/// `context` is there for a `shrink`.
+pub fn verdict(membership: &Membership, group: &Group, outcome: Outcome, context: Content) -> Result<Content> {
+    let own = membership.rank;
+    let other = |rank| Vec::from_iter((rank != own).then_some(rank));
+    let (kind, ranks, message) = match (outcome, context) {
+        (Outcome::Decided { ballot: Ballot { agrees: true, shrinks: true, .. } }, _) => {
+            let message = "some ranks called `agree` and others `shrink`; all must call them in the same order";
+            (ErrorKind::Mismatch, Vec::new(), message.into())
+        }
+        (Outcome::Decided { ballot }, Content::Value(context)) => {
+            let members = remaining(membership, group, ballot.accepted.unwrap_or(0) as usize);
+            let place = members.iter().position(|&rank| rank == own).expect("a rank never departs from itself");
+            let group = Group::new(ballot.fresh_id, members, place);
+            return Ok(Content::Value(Box::new(Survivors { group, context })));
+        }
+        (Outcome::Decided { ballot }, _) => return Ok(Content::Word(ballot.vote.into())),
+        (Outcome::NoMajority { rank }, _) => {
+            let cut_off = electorate(membership, group).filter_map(|(rank, is_cut_off)| is_cut_off.then_some(rank));
+            let mut cut_off = Vec::from_iter(cut_off);
+            cut_off.sort_unstable();
+            let message = format!("the ranks cannot agree: rank {rank} finds no majority");
+            let message = match membership.expelled_by {
+                Some(by) => expulsion(own, by),
+                None if cut_off.is_empty() => message,
+                None => format!("{message} without {}, which may still run beyond a partition", Ranks(&cut_off)),
+            };
+            (ErrorKind::PeerFailed, cut_off, message)
+        }
+        (Outcome::Leaving { rank }, _) => {
+            let message = format!("the ranks cannot agree: rank {rank} is shutting down, and has yet to finish that");
+            (ErrorKind::PeerLeft, other(rank), message)
+        }
+        (Outcome::Local { rank }, _) => {
+            (ErrorKind::Io, other(rank), format!("the ranks cannot agree: rank {rank} could not open a link"))
+        }
+    };
+    Err(Error::blaming(kind, ranks, message))
+}

@@ -1,0 +1,106 @@
+//! What one part of the protocol has to tell the others.
+
+use super::{Content, OpId};
+use crate::{
+    Error, Rank, Tag,
+    memory::Region,
+    wire::{Cause, Frame, GroupId, Offer},
+};
+
+/// What a peer did that the wire format does not allow.
+pub type Violation = &'static str;
+
+/// A part [raises](super::Ops::raise) these, and `Protocol::route` handles them in the order in which they were raised.
+pub enum Event {
+    // From any part.
+    /// A control frame is to go to one rank.
+    Send(Rank, Frame),
+    /// A notice is to go over every open link.
+    Broadcast(Frame),
+    /// A link to this rank is needed.
+    Connect(Rank),
+    Warning(String),
+
+    // From `ops`.
+    /// A step of one of this group's collectives has failed.
+    OpFailed(GroupId, Error),
+    /// A step in serving an access to a window has ended.
+    AccessStepEnded(OpId),
+
+    // From `matching`.
+    /// An eager message has left the mailbox, so its sender is due its credit.
+    Consumed {
+        source: Rank,
+        len: usize,
+    },
+    /// A receive has matched a message that is still with its sender.
+    OfferMatched {
+        receive: OpId,
+        source: Rank,
+        offer: Offer,
+        target: Option<Region>,
+    },
+    /// A receive from any rank has lost its message, and is to look for another.
+    Unmatched(OpId),
+    /// A collective's receive has met a message of another call, and is to fail with its group.
+    Mismatch {
+        receive: OpId,
+        group: GroupId,
+        cause: Cause,
+    },
+    RequestTaken {
+        caller: Rank,
+        id: Tag,
+        group: GroupId,
+    },
+
+    // From `channel`.
+    TransferArrived {
+        receive: OpId,
+        content: Content,
+    },
+    /// The sender departed first. `target` is the receive's own memory, unless the sender could still write to it.
+    TransferLost {
+        receive: OpId,
+        target: Salvage,
+    },
+    /// There is no memory for the message that a receive has matched.
+    TransferTooLarge(OpId),
+    Violation(Rank, Violation),
+    /// The peer has said goodbye, and its link holds none of this rank's memory any more.
+    Parted(Rank),
+
+    // From `membership`.
+    /// This rank begins to leave.
+    Leaving,
+    /// That rank starts nothing more.
+    PeerLeaving(Rank),
+    /// That rank has departed, and its link is about to close.
+    PeerClosing(Rank),
+    /// That rank has departed, and has no link any more. `has_let_go` if it is past touching this rank's memory.
+    PeerDown {
+        rank: Rank,
+        error: Error,
+        has_let_go: bool,
+    },
+    /// A rank that was cut off has exited, which changes who has a majority.
+    PeerExited,
+    /// No link could be opened, through no fault of that rank.
+    DialFailed(Rank, Error),
+    /// Every rank has let go of this window.
+    WindowReleased(GroupId),
+
+    // From `groups`.
+    /// The group's collectives have ended.
+    GroupAborted(GroupId, Error),
+    /// So have its messages, because a member has called `shrink`.
+    GroupRevoked(GroupId, Error),
+}
+
+/// What became of a receive's target when its message was lost.
+pub enum Salvage {
+    /// The receive has none, or the message never got there.
+    Untouched,
+    Returned(Region),
+    Leaked,
+}

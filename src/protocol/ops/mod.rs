@@ -1,0 +1,499 @@
+//! The operations under way, who waits for each, and the events that the other parts raise.
+
+mod event;
+mod tally;
+
+use std::{
+    any::Any,
+    collections::VecDeque,
+    mem,
+    ops::{Index, IndexMut},
+    task::Waker,
+    time::Duration,
+};
+
+pub use self::{
+    event::{Event, Salvage, Violation},
+    tally::{Progress, Tally},
+};
+use crate::{
+    Error, Rank, Tag,
+    memory::{Region, Span},
+    sync::contain,
+    wire::GroupId,
+};
+
+/// Good until the operation's completion is taken, or it is abandoned. Its slot is then reused in a later generation,
+/// so a stale id never names another operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OpId {
+    slot: u32,
+    generation: u32,
+}
+
+/// The memory that an operation hands back, whether or not it succeeded.
+#[derive(Debug, Default)]
+pub enum Content {
+    #[default]
+    Nothing,
+    Data(Span),
+    Target(Region),
+    Parts(Vec<Span>),
+    Word(u64),
+    /// What is not payload, such as a new communicator.
+    Value(Box<dyn Any + Send + Sync>),
+}
+
+impl Content {
+    pub fn into_value<V: Any>(self) -> Option<V> {
+        if let Self::Value(value) = self { value.downcast().ok().map(|value| *value) } else { None }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Completion {
+    pub error: Option<Error>,
+    pub content: Content,
+    /// The payload bytes of the whole operation.
+    pub len: usize,
+    /// These two mean something only for a receive.
+    pub source: Rank,
+    pub tag: Tag,
+}
+
+impl Completion {
+    #[inline]
+    pub fn of(content: Content) -> Self {
+        Self { content, ..Self::default() }
+    }
+
+    pub fn failed(error: Error, content: Content) -> Self {
+        Self { error: Some(error), ..Self::of(content) }
+    }
+}
+
+/// What an operation is, as far as that decides what giving it up does, and what its steps do to it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// It finishes whether or not anyone waits, as a send does.
+    #[default]
+    Plain,
+    Receive,
+    /// A failure of any of its steps ends that group's collectives.
+    Collective(GroupId),
+    /// It only waits for something to happen, so giving it up ends it.
+    Watch,
+}
+
+#[derive(Default)]
+pub enum Waiter {
+    /// Its owner will look again.
+    #[default]
+    Owner,
+    Task(Waker),
+    /// The collective or background task that it is a step of.
+    Parent,
+    /// The server of window accesses.
+    Responder,
+    Nobody,
+}
+
+/// Changed in place: moving its parts about would be most of the cost of a small message.
+#[derive(Default)]
+struct Entry {
+    generation: u32,
+    kind: Kind,
+    is_complete: bool,
+    waiter: Waiter,
+    parent: Option<OpId>,
+    tally: Tally,
+    /// Its place among all that this rank has begun, and when that was.
+    serial: u64,
+    born: Duration,
+    error: Option<Error>,
+    /// A receive's target is here from the start, unless a transfer or a copy has it.
+    content: Content,
+    source: Rank,
+    tag: Tag,
+}
+
+/// What must happen outside the executor's lock, because it runs the user's code or takes long.
+#[derive(Default)]
+pub struct Deferred {
+    wakers: Vec<Waker>,
+    garbage: Vec<Content>,
+}
+
+impl Deferred {
+    pub fn run(self) {
+        self.wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
+        drop(self.garbage);
+    }
+}
+
+#[derive(Default)]
+pub struct Ops {
+    entries: Vec<Entry>,
+    /// The slots that are not in use. They hold no error or content.
+    free: Vec<u32>,
+    events: VecDeque<Event>,
+    deferred: Option<Deferred>,
+    /// Collectives and background tasks that can go on.
+    runnable: VecDeque<OpId>,
+    /// Tasks ever woken, and payload bytes ever moved. Both wrap.
+    woken: usize,
+    moved: usize,
+    begun: u64,
+    now: Duration,
+}
+
+impl Ops {
+    /// Adds an operation whose total is `bytes` plus the lengths of `messages`.
+    #[inline]
+    pub fn begin(&mut self, kind: Kind, parent: Option<OpId>, bytes: usize, messages: usize) -> OpId {
+        let slot = self.free.pop().unwrap_or_else(|| self.grow());
+        self.begun += 1;
+        let entry = &mut self.entries[slot as usize];
+        (entry.serial, entry.born, entry.tally) = (self.begun, self.now, Tally::default());
+        (entry.kind, entry.is_complete, entry.waiter, entry.parent) = (kind, false, Waiter::Owner, parent);
+        entry.tally.expect(bytes, messages);
+        OpId { slot, generation: entry.generation }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.entries.push(Entry::default());
+        u32::try_from(self.entries.len() - 1).expect("no host has memory for more operations")
+    }
+
+    #[inline]
+    fn entry(&self, op: OpId) -> &Entry {
+        let entry = &self.entries[op.slot as usize];
+        assert!(entry.generation == op.generation, "the operation has ended");
+        entry
+    }
+
+    #[inline]
+    fn entry_mut(&mut self, op: OpId) -> &mut Entry {
+        let entry = &mut self.entries[op.slot as usize];
+        assert!(entry.generation == op.generation, "the operation has ended");
+        entry
+    }
+
+    /// Completes an operation whose content is in place, and tells whoever waits for it.
+    #[inline]
+    pub fn complete(&mut self, op: OpId, error: Option<Error>) {
+        match error {
+            None => {
+                let rest = self.entry_mut(op).tally.finish();
+                self.advance(op, rest);
+            }
+            Some(error) => self.note_failure(op, error),
+        }
+        let entry = self.entry_mut(op);
+        entry.is_complete = true;
+        if !matches!(entry.waiter, Waiter::Owner) {
+            self.notify(op);
+        }
+    }
+
+    #[cold]
+    fn note_failure(&mut self, op: OpId, error: Error) {
+        if let Some(Kind::Collective(group)) = self.entry(op).parent.map(|parent| self.kind(parent)) {
+            self.raise(Event::OpFailed(group, error.clone()));
+        }
+        self.entry_mut(op).error = Some(error);
+    }
+
+    fn notify(&mut self, op: OpId) {
+        let entry = self.entry_mut(op);
+        let parent = entry.parent;
+        match mem::take(&mut entry.waiter) {
+            Waiter::Owner => {}
+            Waiter::Task(waker) => self.wake_later(waker),
+            Waiter::Parent => self.runnable.extend(parent),
+            Waiter::Responder => self.raise(Event::AccessStepEnded(op)),
+            Waiter::Nobody => {
+                let content = self.remove(op).content;
+                self.discard(content);
+            }
+        }
+    }
+
+    pub fn end(&mut self, op: OpId, error: Option<Error>, content: Content) {
+        *self.content(op) = content;
+        self.complete(op, error);
+    }
+
+    /// Adds a [`Kind::Watch`] to `watches`. Those that were given up go, since a `select!` in a loop leaves one a turn.
+    pub fn watch(&mut self, watches: &mut Vec<OpId>) -> OpId {
+        watches.retain(|&op| self.is_live(op));
+        watches.push(self.begin(Kind::Watch, None, 0, 0));
+        watches[watches.len() - 1]
+    }
+
+    /// Completes those of `watches` that have not been given up.
+    pub fn end_watches(&mut self, watches: Vec<OpId>) {
+        for op in watches {
+            if self.is_live(op) {
+                self.complete(op, None);
+            }
+        }
+    }
+
+    fn is_live(&self, op: OpId) -> bool {
+        self.entries[op.slot as usize].generation == op.generation
+    }
+
+    /// Its owner no longer waits. Returns its memory if that is free at once. A receive is for `matching` to give up.
+    pub fn abandon(&mut self, op: OpId) -> Content {
+        let entry = self.entry_mut(op);
+        if entry.is_complete || entry.kind == Kind::Watch {
+            return self.remove(op).content;
+        }
+        (entry.parent, entry.waiter) = (None, Waiter::Nobody);
+        Content::Nothing
+    }
+
+    /// Ends an operation, complete or not.
+    #[inline]
+    pub fn remove(&mut self, op: OpId) -> Completion {
+        let mut done = Completion::default();
+        self.remove_into(op, &mut done);
+        done
+    }
+
+    /// Likewise, into a completion that is empty.
+    #[inline]
+    pub fn remove_into(&mut self, op: OpId, done: &mut Completion) {
+        let entry = self.entry_mut(op);
+        entry.generation = entry.generation.wrapping_add(1);
+        mem::swap(&mut entry.error, &mut done.error);
+        mem::swap(&mut entry.content, &mut done.content);
+        (done.len, done.source, done.tag) = (entry.tally.total(), entry.source, entry.tag);
+        self.free.push(op.slot);
+    }
+
+    /// Whether the operation has succeeded, once it is complete.
+    #[inline]
+    pub fn succeeded(&self, op: OpId) -> Option<bool> {
+        let entry = self.entry(op);
+        entry.is_complete.then_some(entry.error.is_none())
+    }
+
+    /// Ends the operation if it is complete.
+    #[inline]
+    pub fn take(&mut self, op: OpId) -> Option<Completion> {
+        self.succeeded(op).map(|_| self.remove(op))
+    }
+
+    /// Likewise for a step. If it is not complete, its parent becomes runnable when it is.
+    #[inline]
+    pub fn take_step(&mut self, step: OpId) -> Option<Completion> {
+        self.entry_mut(step).waiter = Waiter::Parent;
+        self.take(step)
+    }
+
+    /// Returns the waker that waited before, to be dropped outside the lock.
+    #[inline]
+    pub fn set_waiter(&mut self, op: OpId, waiter: Waiter) -> Option<Waker> {
+        match mem::replace(&mut self.entry_mut(op).waiter, waiter) {
+            Waiter::Task(waker) => Some(waker),
+            _ => None,
+        }
+    }
+
+    /// Whether it is one of the program's own, and the program still waits for it.
+    pub fn has_owner(&self, op: OpId) -> bool {
+        matches!(self.entry(op).waiter, Waiter::Owner | Waiter::Task(_))
+    }
+
+    pub fn set_parent(&mut self, step: OpId, parent: OpId) {
+        self.entry_mut(step).parent = Some(parent);
+    }
+
+    /// Has the task that waits for `op`, if any, look at it again.
+    pub fn wake(&mut self, op: OpId) {
+        if let Some(waker) = self.set_waiter(op, Waiter::Owner) {
+            self.wake_later(waker);
+        }
+    }
+
+    fn wake_later(&mut self, waker: Waker) {
+        self.woken = self.woken.wrapping_add(1);
+        self.deferred.get_or_insert_default().wakers.push(waker);
+    }
+
+    /// A receive has matched a message.
+    #[inline]
+    pub fn set_message(&mut self, receive: OpId, source: Rank, tag: Tag) {
+        let entry = self.entry_mut(receive);
+        (entry.source, entry.tag) = (source, tag);
+    }
+
+    /// A receive has learnt its length.
+    #[inline]
+    pub fn size(&mut self, receive: OpId, len: usize) {
+        let entry = self.entry_mut(receive);
+        entry.tally.size(len);
+        if let Some(parent) = entry.parent {
+            self.tally(parent).size(len);
+        }
+    }
+
+    /// Counts bytes that have moved. A collective's progress is what its steps have received.
+    #[inline]
+    pub fn advance(&mut self, op: OpId, bytes: usize) {
+        self.count_moved(bytes);
+        let entry = self.entry_mut(op);
+        entry.tally.advance(bytes);
+        if let (Kind::Receive, Some(parent)) = (entry.kind, entry.parent) {
+            self.tally(parent).advance(bytes);
+        }
+    }
+
+    #[inline]
+    pub fn count_moved(&mut self, bytes: usize) {
+        self.moved = self.moved.wrapping_add(bytes);
+    }
+
+    /// Drops `content` once the lock is released.
+    pub fn discard(&mut self, content: Content) {
+        if !matches!(content, Content::Nothing) {
+            self.deferred.get_or_insert_default().garbage.push(content);
+        }
+    }
+
+    #[inline]
+    pub fn has_deferred(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    pub fn take_deferred(&mut self) -> Deferred {
+        self.deferred.take().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn raise(&mut self, event: Event) {
+        self.events.push_back(event);
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    #[inline]
+    pub fn runnable(&mut self) -> &mut VecDeque<OpId> {
+        &mut self.runnable
+    }
+
+    #[inline]
+    pub fn has_runnable(&self) -> bool {
+        !self.runnable.is_empty()
+    }
+
+    #[inline]
+    pub fn kind(&self, op: OpId) -> Kind {
+        self.entry(op).kind
+    }
+
+    #[inline]
+    pub fn content(&mut self, op: OpId) -> &mut Content {
+        &mut self.entry_mut(op).content
+    }
+
+    #[inline]
+    pub fn tally(&mut self, op: OpId) -> &mut Tally {
+        &mut self.entry_mut(op).tally
+    }
+
+    /// Its place among all operations that this rank has begun.
+    pub fn serial(&self, op: OpId) -> u64 {
+        self.entry(op).serial
+    }
+
+    /// Its age, its bytes done, and their total if that is known.
+    pub fn figures(&self, op: OpId) -> (Duration, (usize, Option<usize>)) {
+        (self.now - self.entry(op).born, self.entry(op).tally.figures())
+    }
+
+    #[inline]
+    pub fn woken(&self) -> usize {
+        self.woken
+    }
+
+    #[inline]
+    pub fn moved(&self) -> usize {
+        self.moved
+    }
+
+    pub fn live(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
+    /// The most that have been under way at once.
+    pub fn capacity(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// How long this rank has been running, to the last tick.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    pub fn let_time_pass(&mut self, time: Duration) {
+        self.now += time;
+    }
+}
+
+/// What another part keeps for each of its operations, found as quickly as the operation itself.
+#[derive(Default)]
+pub struct PerOp<T>(Vec<T>);
+
+impl<T: Default> PerOp<T> {
+    /// The place for an operation that has just begun. It holds what an earlier one left there.
+    #[inline]
+    pub fn slot(&mut self, op: OpId) -> &mut T {
+        if self.0.len() <= op.slot as usize {
+            self.0.resize_with(op.slot as usize + 1, T::default);
+        }
+        &mut self[op]
+    }
+}
+
+impl<T> Index<OpId> for PerOp<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, op: OpId) -> &T {
+        &self.0[op.slot as usize]
+    }
+}
+
+impl<T> IndexMut<OpId> for PerOp<T> {
+    #[inline]
+    fn index_mut(&mut self, op: OpId) -> &mut T {
+        &mut self.0[op.slot as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_watch_that_was_given_up_does_not_complete_the_next_operation_in_its_slot() {
+        let (mut ops, mut watches) = (Ops::default(), Vec::new());
+        let watch = ops.watch(&mut watches);
+        ops.abandon(watch);
+        let send = ops.begin(Kind::Plain, None, 0, 0);
+        ops.end_watches(watches);
+        assert_eq!((send.slot, ops.succeeded(send)), (watch.slot, None));
+    }
+}
