@@ -26,6 +26,10 @@ pub trait Wire: Sized {
     /// Reads one value from the front of `input`, and advances past it.
     fn read(input: &mut &[u8]) -> Result<Self, Malformed>;
 
+    /// Any value, made without the decoder.
+    #[cfg(test)]
+    fn sample(random: &mut fastrand::Rng) -> Self;
+
     fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         self.write(&mut bytes);
@@ -52,6 +56,11 @@ impl<const N: usize> Wire for [u8; N] {
         *input = rest;
         Ok(*value)
     }
+
+    #[cfg(test)]
+    fn sample(random: &mut fastrand::Rng) -> Self {
+        std::array::from_fn(|_| random.u8(..))
+    }
 }
 
 /// Encodes each type as another that it converts to and from.
@@ -66,6 +75,11 @@ macro_rules! wire_via {
             #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
                 ($from as fn($via) -> Option<Self>)(Wire::read(input)?).ok_or(Malformed)
+            }
+
+            #[cfg(test)]
+            fn sample(random: &mut fastrand::Rng) -> Self {
+                std::iter::repeat_with(|| Wire::sample(random)).find_map($from as fn($via) -> Option<Self>).unwrap()
             }
         }
     )* };
@@ -97,6 +111,11 @@ impl<T: Wire> Wire for Option<T> {
     fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
         if bool::read(input)? { T::read(input).map(Some) } else { Ok(None) }
     }
+
+    #[cfg(test)]
+    fn sample(random: &mut fastrand::Rng) -> Self {
+        random.bool().then(|| T::sample(random))
+    }
 }
 
 impl<T: Wire> Wire for Vec<T> {
@@ -108,6 +127,11 @@ impl<T: Wire> Wire for Vec<T> {
     /// Grows with the items read, so a false count allocates nothing.
     fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
         (0..usize::read(input)?).map(|_| T::read(input)).collect()
+    }
+
+    #[cfg(test)]
+    fn sample(random: &mut fastrand::Rng) -> Self {
+        (0..random.usize(..4)).map(|_| T::sample(random)).collect()
     }
 }
 
@@ -126,6 +150,11 @@ macro_rules! wire_struct {
             #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, $crate::wire::Malformed> {
                 Ok(Self { $($field: $crate::wire::Wire::read(input)?,)* })
+            }
+
+            #[cfg(test)]
+            fn sample(random: &mut fastrand::Rng) -> Self {
+                Self { $($field: $crate::wire::Wire::sample(random),)* }
             }
         }
     };
@@ -155,6 +184,14 @@ macro_rules! wire_enum {
                 match <u8 as $crate::wire::Wire>::read(input)? {
                     $($number => Ok(Self::$variant $({ $($field: $crate::wire::Wire::read(input)?),* })?),)*
                     _ => Err($crate::wire::Malformed),
+                }
+            }
+
+            #[cfg(test)]
+            fn sample(random: &mut fastrand::Rng) -> Self {
+                match random.choice([$($number),*]) {
+                    $(Some($number) => Self::$variant $({ $($field: $crate::wire::Wire::sample(random)),* })?,)*
+                    _ => unreachable!("each number has a variant"),
                 }
             }
         }

@@ -5,12 +5,7 @@ use std::{cell::RefCell, collections::BTreeSet};
 use futures::future::try_join_all;
 
 use super::*;
-use crate::{ErrorKind, op};
-
-/// Up to one past the largest job that is linked whole.
-fn ranks(seed: u64) -> usize {
-    1 + seed as usize % 18
-}
+use crate::op;
 
 /// Between them they select every algorithm, at every size of job.
 fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
@@ -36,13 +31,11 @@ fn equals_the_serial_reference(verb: Verb) {
         let size = 1 + seed as usize % 17;
         let (cut_overs, hosts) = layouts(size).swap_remove(seed as usize / 17 % 6);
         let simulation = Simulation { cut_overs: Some(cut_overs), hosts: Some(hosts), ..Simulation::new(seed, size) };
-        let has_root =
-            matches!(verb, Verb::Broadcast | Verb::BroadcastInPlace | Verb::Gather | Verb::Scatter | Verb::Reduce);
         let sends_to_each =
             matches!(verb, Verb::Allgather | Verb::AllgatherInPlace | Verb::Alltoall | Verb::AlltoallInto);
         let lens = [0, 1, size - 1, size + 1, 31, if sends_to_each { 53 } else { 499 }];
         simulation.run(&async |world| {
-            for number in 0..if has_root { size.max(3) * 2 } else { 6 } {
+            for number in 0..if ROOTED.contains(&verb) { size.max(3) * 2 } else { 6 } {
                 let (root, len) = (number / 2 % size, lens[(number + seed as usize) % 6]);
                 let ordered = (number as u64 + seed / 6).is_multiple_of(2);
                 Case { verb, root, len, ordered, shared: false }.check(&world).await.unwrap();
@@ -94,15 +87,14 @@ fn any_calls_side_by_side_are_right() {
 
 #[test]
 fn the_progress_of_an_allgather_ends_at_its_total() {
-    for_seeds(0..36, |seed| {
+    // Up to one past the largest job that is linked whole.
+    for_jobs(0..36, 1..=18, async |world, seed| {
         let part = |rank| pattern(rank, 0, length(seed, rank, 0) % 20_000);
-        Simulation::new(seed, ranks(seed)).run(&async |world| {
-            let gather = world.allgather(part(world.rank()));
-            let progress = gather.progress();
-            let total: usize = gather.await.unwrap().iter().map(|part| part.len()).sum();
-            let received = (total - part(world.rank()).len()) as u64;
-            assert_eq!((progress.done(), progress.total()), (received, Some(received)));
-        });
+        let gather = world.allgather(part(world.rank()));
+        let progress = gather.progress();
+        let total: usize = gather.await.unwrap().iter().map(|part| part.len()).sum();
+        let received = (total - part(world.rank()).len()) as u64;
+        assert_eq!((progress.done(), progress.total()), (received, Some(received)));
     });
 }
 
@@ -133,7 +125,7 @@ fn a_crash_during_any_collective_is_an_error_that_names_it_or_comes_too_late_to_
         let crash = Some((victim, random.usize(1..40 * size)));
         Simulation { crash, ..Simulation::new(seed, size) }.run(&async |world| {
             if let Err(error) = case.check(&world).await {
-                assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerFailed, &[victim][..]), "{error}");
+                assert_names(&error, ErrorKind::PeerFailed, victim);
             }
         });
     });
@@ -143,7 +135,7 @@ fn a_crash_during_any_collective_is_an_error_that_names_it_or_comes_too_late_to_
 fn no_rank_leaves_a_barrier_before_all_have_entered() {
     for_seeds(0..90, |seed| {
         let entered = std::cell::Cell::new(0);
-        Simulation::new(seed, ranks(seed)).run(&async |world| {
+        Simulation::new(seed, 1 + seed as usize % 18).run(&async |world| {
             for round in 1..=3 {
                 entered.set(entered.get() + 1);
                 world.barrier().await.unwrap();
@@ -155,35 +147,30 @@ fn no_rank_leaves_a_barrier_before_all_have_entered() {
 
 #[test]
 fn scopes_pair_up_in_any_order_and_a_key_used_again_queues() {
-    for_seeds(0..60, |seed| {
-        Simulation::new(seed, 2 + seed as usize % 5).run(&async |world| {
-            let mut keys: Vec<usize> = (0..8).collect();
-            Rng::with_seed(seed + world.rank() as u64).shuffle(&mut keys);
-            let uses = keys.iter().flat_map(|&key| [(key, key), (key, key + 100)]);
-            let part = |rank, number| pattern(rank, number, length(seed, rank, number) % 5000);
-            let started: Vec<_> =
-                uses.map(|(key, number)| (number, world.scope(key).allgather(part(world.rank(), number)))).collect();
-            let (numbers, gathers): (Vec<_>, Vec<_>) = started.into_iter().unzip();
-            for (number, parts) in numbers.into_iter().zip(try_join_all(gathers).await.unwrap()) {
-                assert!(parts == Vec::from_iter((0..world.size()).map(|rank| part(rank, number))));
-            }
-        });
+    for_jobs(0..60, 2..=6, async |world, seed| {
+        let mut keys: Vec<usize> = (0..8).collect();
+        Rng::with_seed(seed + world.rank() as u64).shuffle(&mut keys);
+        let uses = keys.iter().flat_map(|&key| [(key, key), (key, key + 100)]);
+        let part = |rank, number| pattern(rank, number, length(seed, rank, number) % 5000);
+        let started: Vec<_> =
+            uses.map(|(key, number)| (number, world.scope(key).allgather(part(world.rank(), number)))).collect();
+        let (numbers, gathers): (Vec<_>, Vec<_>) = started.into_iter().unzip();
+        for (number, parts) in numbers.into_iter().zip(try_join_all(gathers).await.unwrap()) {
+            assert!(parts == Vec::from_iter((0..world.size()).map(|rank| part(rank, number))));
+        }
     });
 }
 
 #[test]
 fn a_dropped_collective_finishes_unnoticed_even_if_its_rank_leaves_at_once() {
-    for_seeds(0..200, |seed| {
-        let size = 2 + seed as usize % 6;
+    for_jobs(0..200, 2..=7, async |world, seed| {
         let part = |rank| pattern(rank, 0, length(seed, rank, 0));
-        Simulation::new(seed, size).run(&async |world| {
-            let gather = world.allgather(part(world.rank()));
-            if world.rank() % 2 == 1 {
-                give_up_after(seed as usize % 7, gather).await.transpose().unwrap();
-            } else {
-                assert!(gather.await.unwrap() == Vec::from_iter((0..size).map(part)));
-            }
-        });
+        let gather = world.allgather(part(world.rank()));
+        if world.rank() % 2 == 1 {
+            give_up_after(seed as usize % 7, gather).await.transpose().unwrap();
+        } else {
+            assert!(gather.await.unwrap() == Vec::from_iter((0..world.size()).map(part)));
+        }
     });
 }
 
@@ -194,8 +181,8 @@ fn any_dropped_collective_finishes_unnoticed() {
         let size = random.usize(2..=7);
         let (case, polls) = (random_case(&mut random, size), random.usize(1..8));
         Simulation::new(seed, size).run(&async |world| {
-            let patience = if world.rank() % 2 == 1 { polls } else { usize::MAX };
-            give_up_after(patience, Box::pin(case.check(&world))).await.transpose().unwrap();
+            let poll_limit = if world.rank() % 2 == 1 { polls } else { usize::MAX };
+            give_up_after(poll_limit, Box::pin(case.check(&world))).await.transpose().unwrap();
         });
     });
 }

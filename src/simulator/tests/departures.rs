@@ -1,12 +1,7 @@
 //! Ranks that crash or leave at any moment.
 
 use super::*;
-use crate::{Any, Error, ErrorKind};
-
-#[track_caller]
-fn assert_names(error: &Error, kind: ErrorKind, rank: Rank) {
-    assert_eq!((error.kind(), error.ranks()), (kind, &[rank][..]), "{error}");
-}
+use crate::Any;
 
 #[test]
 fn a_crash_at_any_step_ends_every_collective_with_its_rank() {
@@ -14,26 +9,24 @@ fn a_crash_at_any_step_ends_every_collective_with_its_rank() {
         let mut random = Rng::with_seed(seed);
         let size = random.usize(2..=10);
         let victim = random.usize(..size);
-        Simulation { crash: Some((victim, random.usize(1..3000))), ..Simulation::new(seed, size) }.run(
-            &async |world| {
-                for round in 0.. {
-                    let len = length(seed, 0, round) / size;
-                    let part = |rank| pattern(rank, round, len);
-                    let expected: Vec<_> = (0..size).flat_map(part).collect();
-                    let gathered = if round % 2 == 0 {
-                        world.allgather(part(world.rank())).await.map(|parts| parts.iter().flatten().copied().collect())
-                    } else {
-                        let in_place = world.allgather_in_place(part(world.rank()).repeat(size)).await;
-                        in_place
-                            .inspect_err(|error| assert_eq!(error.take_buffer::<Vec<u8>>().unwrap().len(), size * len))
-                    };
-                    match gathered {
-                        Ok(gathered) => assert!(gathered == expected),
-                        Err(error) => return assert_names(&error, ErrorKind::PeerFailed, victim),
-                    }
+        let crash = Some((victim, random.usize(1..3000)));
+        Simulation { crash, ..Simulation::new(seed, size) }.run(&async |world| {
+            for round in 0.. {
+                let len = length(seed, 0, round) / size;
+                let part = |rank| pattern(rank, round, len);
+                let expected: Vec<_> = (0..size).flat_map(part).collect();
+                let gathered = if round % 2 == 0 {
+                    world.allgather(part(world.rank())).await.map(|parts| parts.iter().flatten().copied().collect())
+                } else {
+                    let in_place = world.allgather_in_place(part(world.rank()).repeat(size)).await;
+                    in_place.inspect_err(|error| assert_eq!(error.take_buffer::<Vec<u8>>().unwrap().len(), size * len))
+                };
+                match gathered {
+                    Ok(gathered) => assert!(gathered == expected),
+                    Err(error) => return assert_names(&error, ErrorKind::PeerFailed, victim),
                 }
-            },
-        );
+            }
+        });
     });
 }
 
@@ -77,55 +70,48 @@ fn messages_of_a_crashed_rank_come_without_a_gap_and_the_others_go_on() {
 
 #[test]
 fn a_receive_from_anyone_gets_all_that_was_sent_and_fails_once_all_are_gone() {
-    for_seeds(0..200, |seed| {
-        let size = 2 + seed as usize % 12;
+    for_jobs(0..200, 2..=13, async |world, seed| {
         let message = |rank| pattern(rank, 0, length(seed, rank, 0));
-        Simulation::new(seed, size).run(&async |world| {
-            if world.rank() > 0 {
-                // Odd ranks leave with their send still under way, and the others send nothing.
-                return drop((world.rank() % 2 == 1).then(|| world.send(0, 0, message(world.rank()))));
-            }
-            for _ in 0..size / 2 {
-                let received = world.recv(Any, Any).await.unwrap();
-                assert!(received.data == message(received.source));
-            }
-            assert_eq!(world.recv(Any, Any).await.unwrap_err().kind(), ErrorKind::PeerLeft);
-        });
+        if world.rank() > 0 {
+            // Odd ranks leave with their send still under way, and the others send nothing.
+            return drop((world.rank() % 2 == 1).then(|| world.send(0, 0, message(world.rank()))));
+        }
+        for _ in 0..world.size() / 2 {
+            let received = world.recv(Any, Any).await.unwrap();
+            assert!(received.data == message(received.source));
+        }
+        assert_eq!(world.recv(Any, Any).await.unwrap_err().kind(), ErrorKind::PeerLeft);
     });
 }
 
 #[test]
 fn whatever_needs_a_rank_that_left_says_so() {
-    for_seeds(0..200, |seed| {
-        let size = 2 + seed as usize % 9;
+    for_jobs(0..200, 2..=10, async |world, seed| {
+        let size = world.size();
         let leaver = seed as usize / 9 % size;
-        Simulation::new(seed, size).run(&async |world| {
-            if world.rank() == leaver {
-                let unmatched = world.recv(Any, 9);
-                world.shutdown().await.unwrap();
-                assert_eq!(unmatched.await.unwrap_err().kind(), ErrorKind::Closed);
-                return assert_eq!(world.barrier().await.unwrap_err().kind(), ErrorKind::Closed);
-            }
-            let (send, receive) = (world.send(leaver, 0, vec![0u8; 5 << 20]), world.recv(leaver, 0));
-            for outcome in [world.barrier().await, send.await, receive.await.map(drop)] {
-                assert_names(&outcome.unwrap_err(), ErrorKind::PeerLeft, leaver);
-            }
-        });
+        if world.rank() == leaver {
+            let unmatched = world.recv(Any, 9);
+            world.shutdown().await.unwrap();
+            assert_eq!(unmatched.await.unwrap_err().kind(), ErrorKind::Closed);
+            return assert_eq!(world.barrier().await.unwrap_err().kind(), ErrorKind::Closed);
+        }
+        let (send, receive) = (world.send(leaver, 0, vec![0u8; 5 << 20]), world.recv(leaver, 0));
+        for outcome in [world.barrier().await, send.await, receive.await.map(drop)] {
+            assert_names(&outcome.unwrap_err(), ErrorKind::PeerLeft, leaver);
+        }
     });
 }
 
 #[test]
 fn ranks_that_leave_with_unmatched_sends_and_unlike_collectives_do_not_wait_for_each_other() {
-    for_seeds(0..200, |seed| {
-        Simulation::new(seed, 2 + seed as usize % 6).run(&async |world| {
-            let rank = world.rank();
-            for to in 0..world.size() {
-                drop(world.send(to, 0, pattern(rank, to, length(seed, rank, to))));
-            }
-            let barrier = world.scope(rank).barrier();
-            world.shutdown().await.unwrap();
-            assert!(barrier.await.is_err());
-        });
+    for_jobs(0..200, 2..=7, async |world, seed| {
+        let rank = world.rank();
+        for to in 0..world.size() {
+            drop(world.send(to, 0, pattern(rank, to, length(seed, rank, to))));
+        }
+        let barrier = world.scope(rank).barrier();
+        world.shutdown().await.unwrap();
+        assert!(barrier.await.is_err());
     });
 }
 
@@ -152,14 +138,12 @@ fn a_rank_that_outlives_all_its_neighbours_still_knows_who_left() {
 
 #[test]
 fn a_leaving_rank_turns_away_the_next_use_of_a_key() {
-    for_seeds(0..300, |seed| {
-        Simulation::new(seed, 2).run(&async |world| {
-            let first = world.scope("key").barrier();
-            if world.rank() == 0 {
-                return drop(world.send(1, 0, vec![0u8; 70_000]));
-            }
-            first.await.unwrap();
-            assert_names(&world.scope("key").barrier().await.unwrap_err(), ErrorKind::PeerLeft, 0);
-        });
+    for_jobs(0..300, 2..=2, async |world, _| {
+        let first = world.scope("key").barrier();
+        if world.rank() == 0 {
+            return drop(world.send(1, 0, vec![0u8; 70_000]));
+        }
+        first.await.unwrap();
+        assert_names(&world.scope("key").barrier().await.unwrap_err(), ErrorKind::PeerLeft, 0);
     });
 }

@@ -3,7 +3,7 @@
 use futures::future::{join_all, try_join_all};
 
 use super::*;
-use crate::{Any, Communicator, ErrorKind};
+use crate::Any;
 
 const MESSAGES: usize = 6;
 
@@ -54,35 +54,31 @@ async fn all_to_all(world: Communicator, seed: u64) {
 
 #[test]
 fn messages_arrive_once_whole_and_in_order_however_receives_are_dropped() {
-    for_seeds(0..400, |seed| {
-        _ = Simulation::new(seed, 1 + seed as usize % 6).run(&async |world| all_to_all(world, seed).await)
-    });
+    for_jobs(0..400, 1..=6, all_to_all);
 }
 
 #[test]
 fn each_byte_of_a_long_message_comes_once_whichever_end_moves_it() {
-    /// The first to be relayed is the fourth.
+    /// The first that the sender pushes is the fourth.
     const ROUNDS: usize = 5;
     let mixed = std::cell::Cell::new(0);
-    for_seeds(0..100, |seed| {
-        Simulation::new(seed, 2).run(&async |world: Communicator| {
-            let (rank, other, len) = (world.rank(), 1 - world.rank(), 70_001 + 3000 * seed as usize);
-            let sends = |rank| seed % 3 != rank as u64;
-            let (to, from) = (sends(rank).then_some(other), sends(other).then_some(other));
-            let due = if from.is_some() { len } else { 0 };
-            let mut before = crate::Paths::default();
-            for round in 0..ROUNDS {
-                assert!(
-                    world.sendrecv(to, from, 0, pattern(rank, round, len)).await.unwrap() == pattern(other, round, due)
-                );
-                let paths = world.links()[0].received;
-                let by_cma = paths.cma_read + paths.cma_written > before.cma_read + before.cma_written;
-                assert_eq!(paths.total() - before.total(), due as u64);
-                mixed.set(mixed.get() + usize::from(round > 2 && by_cma && paths.fragments > before.fragments));
-                world.barrier().await.unwrap();
-                before = paths;
-            }
-        });
+    for_jobs(0..100, 2..=2, async |world, seed| {
+        let (rank, other, len) = (world.rank(), 1 - world.rank(), 70_001 + 3000 * seed as usize);
+        let sends = |rank| seed % 3 != rank as u64;
+        let (to, from) = (sends(rank).then_some(other), sends(other).then_some(other));
+        let due = if from.is_some() { len } else { 0 };
+        let mut before = crate::Paths::default();
+        for round in 0..ROUNDS {
+            assert!(
+                world.sendrecv(to, from, 0, pattern(rank, round, len)).await.unwrap() == pattern(other, round, due)
+            );
+            let paths = world.links()[0].received;
+            let by_cma = paths.cma_read + paths.cma_written > before.cma_read + before.cma_written;
+            assert_eq!(paths.total() - before.total(), due as u64);
+            mixed.set(mixed.get() + usize::from(round > 2 && by_cma && paths.fragments > before.fragments));
+            world.barrier().await.unwrap();
+            before = paths;
+        }
     });
     assert!(mixed.get() > 0 || std::env::var_os("ALLHANDS_TEST_SEED").is_some());
 }
@@ -96,45 +92,37 @@ fn a_seed_replays_the_same_run() {
 
 #[test]
 fn a_thousand_transfers_at_once_each_land_in_their_own_place() {
-    for_seeds(0..12, |seed| {
-        Simulation::new(seed, 2).run(&async |world| {
-            let (rank, other) = (world.rank(), 1 - world.rank());
-            let len = |rank, number| length(seed, rank, number) % 20_000;
-            let receives: Vec<_> = (0..1000).rev().map(|number| world.recv(other, number as u64)).collect();
-            let sends =
-                (0..1000).map(|number| world.send(other, number as u64, pattern(rank, number, len(rank, number))));
-            let sends: Vec<_> = sends.collect();
-            for (number, message) in (0..1000).rev().zip(join_all(receives).await) {
-                assert!(message.unwrap().data == pattern(other, number, len(other, number)), "message {number}");
-            }
-            try_join_all(sends).await.unwrap();
-            assert_eq!(
-                world.links()[0].received.total(),
-                (0..1000).map(|number| len(other, number) as u64).sum::<u64>()
-            );
-        });
+    for_jobs(0..12, 2..=2, async |world, seed| {
+        let (rank, other) = (world.rank(), 1 - world.rank());
+        let len = |rank, number| length(seed, rank, number) % 20_000;
+        let receives: Vec<_> = (0..1000).rev().map(|number| world.recv(other, number as u64)).collect();
+        let sends = (0..1000).map(|number| world.send(other, number as u64, pattern(rank, number, len(rank, number))));
+        let sends: Vec<_> = sends.collect();
+        for (number, message) in (0..1000).rev().zip(join_all(receives).await) {
+            assert!(message.unwrap().data == pattern(other, number, len(other, number)), "message {number}");
+        }
+        try_join_all(sends).await.unwrap();
+        assert_eq!(world.links()[0].received.total(), (0..1000).map(|number| len(other, number) as u64).sum::<u64>());
     });
 }
 
 #[test]
 fn past_its_credit_a_sender_waits_and_a_posted_receive_still_completes() {
     const SENDS: usize = 20_000;
-    for_seeds(0..8, |seed| {
-        Simulation::new(seed, 2).run(&async |world| {
-            if world.rank() == 0 {
-                let mut sends: Vec<_> = (0..SENDS).map(|number| world.send(1, 0, number)).collect();
-                world.send(1, 1, "behind them all").await.unwrap();
-                assert!((&mut sends[SENDS - 1]).now_or_never().is_none(), "the last send has no credit");
-                world.barrier().await.unwrap();
-                try_join_all(sends).await.unwrap();
-            } else {
-                assert_eq!(world.recv(0, 1).await.unwrap().data, "behind them all");
-                world.barrier().await.unwrap();
-                for number in 0..SENDS {
-                    assert_eq!(world.recv_into(0, 0, 0usize).await.unwrap().0, number);
-                }
+    for_jobs(0..8, 2..=2, async |world, _| {
+        if world.rank() == 0 {
+            let mut sends: Vec<_> = (0..SENDS).map(|number| world.send(1, 0, number)).collect();
+            world.send(1, 1, "behind them all").await.unwrap();
+            assert!((&mut sends[SENDS - 1]).now_or_never().is_none(), "the last send has no credit");
+            world.barrier().await.unwrap();
+            try_join_all(sends).await.unwrap();
+        } else {
+            assert_eq!(world.recv(0, 1).await.unwrap().data, "behind them all");
+            world.barrier().await.unwrap();
+            for number in 0..SENDS {
+                assert_eq!(world.recv_into(0, 0, 0usize).await.unwrap().0, number);
             }
-        });
+        }
     });
 }
 
@@ -160,14 +148,12 @@ fn corrupted_frames_cause_no_panic_and_cut_their_sender_off() {
 /// The simulated clock makes `auto` change its mind every few messages.
 #[test]
 fn a_buffer_comes_back_though_compression_stops_while_it_is_being_compressed() {
-    for_seeds(0..300, |seed| {
-        Simulation::new(seed, 2).run(&async |world| {
-            for number in (0..24).step_by(2) {
-                let buffer = if world.rank() == 0 { pattern(0, number, 20_000) } else { vec![0; 20_000] };
-                drop(world.send(1 - world.rank(), 0, pattern(0, number, 20_000)));
-                assert!(world.broadcast_in_place(0, buffer).await.unwrap() == pattern(0, number, 20_000));
-                world.recv(1 - world.rank(), 0).await.unwrap();
-            }
-        });
+    for_jobs(0..300, 2..=2, async |world, _| {
+        for number in (0..24).step_by(2) {
+            let buffer = if world.rank() == 0 { pattern(0, number, 20_000) } else { vec![0; 20_000] };
+            drop(world.send(1 - world.rank(), 0, pattern(0, number, 20_000)));
+            assert!(world.broadcast_in_place(0, buffer).await.unwrap() == pattern(0, number, 20_000));
+            world.recv(1 - world.rank(), 0).await.unwrap();
+        }
     });
 }

@@ -1,9 +1,7 @@
 //! Calls that ranks make differently, or that one makes wrongly.
 
 use super::*;
-use crate::{Communicator, Data, ErrorKind, op};
-
-const ROOTED: [Verb; 5] = [Verb::Broadcast, Verb::BroadcastInPlace, Verb::Gather, Verb::Scatter, Verb::Reduce];
+use crate::{Data, op};
 
 async fn assert_mismatch(world: &Communicator, case: Case) -> String {
     let error = case.check(world).await.unwrap_err();
@@ -56,56 +54,49 @@ fn when_all_are_root_or_none_is_every_rank_hears_of_the_mismatch() {
 
 #[test]
 fn another_operator_is_a_mismatch_that_shows_both_and_returns_the_buffer() {
-    for_seeds(0..100, |seed| {
-        let (size, len) = (2 + seed as usize % 7, [1, 5000][seed as usize % 2]);
-        Simulation::new(seed, size).run(&async |world| {
-            let buffer = vec![1i32; len];
-            let call =
-                if world.rank() == 1 { world.allreduce(buffer, op::Max) } else { world.allreduce(buffer, op::Sum) };
-            let error = call.await.unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Mismatch);
-            assert!(["by Max", "by Sum"].iter().all(|call| error.to_string().contains(call)), "{error}");
-            assert_eq!(error.take_buffer::<Vec<i32>>().unwrap().len(), len);
-        });
+    for_jobs(0..100, 2..=8, async |world, seed| {
+        let len = [1, 5000][seed as usize % 2];
+        let buffer = vec![1i32; len];
+        let call = if world.rank() == 1 { world.allreduce(buffer, op::Max) } else { world.allreduce(buffer, op::Sum) };
+        let error = call.await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert!(["by Max", "by Sum"].iter().all(|call| error.to_string().contains(call)), "{error}");
+        assert_eq!(error.take_buffer::<Vec<i32>>().unwrap().len(), len);
     });
 }
 
 #[test]
 fn a_bad_argument_fails_there_and_ends_the_call_on_the_others() {
-    for_seeds(0..120, |seed| {
-        let size = 2 + seed as usize % 7;
+    for_jobs(0..120, 2..=8, async |world, seed| {
+        let size = world.size();
         let culprit = seed as usize / 7 % size;
-        Simulation::new(seed, size).run(&async |world| {
-            let wrong = usize::from(world.rank() == culprit);
-            let parts = |count| vec![Data::<u8>::default(); count];
-            let outcome = match seed % 6 {
-                0 => world.gather(wrong * size, 1u8).await.map(drop),
-                1 => world.broadcast::<u8>(culprit, None).await.map(drop),
-                2 => world.scatter(culprit, Some(parts(size - 1))).await.map(drop),
-                3 => world.alltoall(parts(size + wrong)).await.map(drop),
-                4 => world.alltoall_into(vec![0u8; size + wrong], vec![0; size + wrong]).await.map(drop),
-                _ => world.alltoall_into(vec![0u8; size << wrong], vec![0; size]).await.map(drop),
-            };
-            let error = outcome.unwrap_err();
-            let expected =
-                if wrong == 1 { (ErrorKind::InvalidArgument, vec![]) } else { (ErrorKind::Revoked, vec![culprit]) };
-            assert_eq!((error.kind(), error.ranks().to_vec()), expected, "{error}");
-        });
+        let wrong = usize::from(world.rank() == culprit);
+        let parts = |count| vec![Data::<u8>::default(); count];
+        let outcome = match seed % 6 {
+            0 => world.gather(wrong * size, 1u8).await.map(drop),
+            1 => world.broadcast::<u8>(culprit, None).await.map(drop),
+            2 => world.scatter(culprit, Some(parts(size - 1))).await.map(drop),
+            3 => world.alltoall(parts(size + wrong)).await.map(drop),
+            4 => world.alltoall_into(vec![0u8; size + wrong], vec![0; size + wrong]).await.map(drop),
+            _ => world.alltoall_into(vec![0u8; size << wrong], vec![0; size]).await.map(drop),
+        };
+        let error = outcome.unwrap_err();
+        let expected =
+            if wrong == 1 { (ErrorKind::InvalidArgument, vec![]) } else { (ErrorKind::Revoked, vec![culprit]) };
+        assert_eq!((error.kind(), error.ranks().to_vec()), expected, "{error}");
     });
 }
 
 #[test]
 fn an_operator_that_panics_on_one_rank_leaves_nobody_waiting() {
-    for_seeds(0..100, |seed| {
-        let (size, len) = (2 + seed as usize % 7, [1, 5000][seed as usize % 2]);
-        Simulation::new(seed, size).run(&async |world| {
-            // The last rank combines in every algorithm.
-            let is_last = world.rank() == size - 1;
-            let fails =
-                op::from_fn(move |left: u32, _| if is_last { std::panic::resume_unwind(Box::new("no")) } else { left });
-            let outcome = world.allreduce(vec![1u32; len], fails).await.map(drop);
-            let error = outcome.and(world.barrier().await).unwrap_err();
-            assert_eq!(error.kind(), if is_last { ErrorKind::InvalidArgument } else { ErrorKind::Revoked }, "{error}");
-        });
+    for_jobs(0..100, 2..=8, async |world, seed| {
+        let len = [1, 5000][seed as usize % 2];
+        // The last rank combines in every algorithm.
+        let is_last = world.rank() == world.size() - 1;
+        let fails =
+            op::from_fn(move |left: u32, _| if is_last { std::panic::resume_unwind(Box::new("no")) } else { left });
+        let outcome = world.allreduce(vec![1u32; len], fails).await.map(drop);
+        let error = outcome.and(world.barrier().await).unwrap_err();
+        assert_eq!(error.kind(), if is_last { ErrorKind::InvalidArgument } else { ErrorKind::Revoked }, "{error}");
     });
 }

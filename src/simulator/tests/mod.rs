@@ -14,7 +14,11 @@ mod silence;
 mod subgroups;
 mod windows;
 
-use std::{future::poll_fn, task::Poll};
+use std::{
+    future::poll_fn,
+    ops::{Range, RangeInclusive},
+    task::Poll,
+};
 
 use fastrand::Rng;
 use futures::FutureExt;
@@ -25,10 +29,25 @@ use super::{
     faults::{Fault, LONG, TIMEOUT},
     for_seeds,
 };
-use crate::{Rank, Result, collective::CutOvers, progress::Hosts};
+use crate::{Communicator, Error, ErrorKind, Rank, Result, collective::CutOvers, progress::Hosts};
 
 /// Under these, a few hundred bytes are large and take several pieces.
 const LOW: CutOvers = CutOvers { few_ranks: 4, linked_whole: 16, small_part: 16, small_message: 16, piece: 100 };
+
+/// Runs `program` on every rank of one job for each seed. The jobs take each of `sizes` in turn.
+fn for_jobs(seeds: Range<u64>, sizes: RangeInclusive<usize>, program: impl AsyncFn(Communicator, u64)) {
+    for_seeds(seeds, |seed| {
+        let size = sizes.start() + seed as usize % sizes.clone().count();
+        Simulation::new(seed, size).run(&async |world| program(world, seed).await);
+    });
+}
+
+#[track_caller]
+fn assert_names(error: &Error, kind: ErrorKind, rank: Rank) {
+    assert_eq!((error.kind(), error.ranks()), (kind, &[rank][..]), "{error}");
+}
+
+const ROOTED: [Verb; 5] = [Verb::Broadcast, Verb::BroadcastInPlace, Verb::Gather, Verb::Scatter, Verb::Reduce];
 
 /// Any call among `size` ranks.
 fn random_case(random: &mut Rng, size: usize) -> Case {

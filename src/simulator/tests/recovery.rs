@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::BTreeSet, ops::Range};
 use futures::StreamExt;
 
 use super::*;
-use crate::{Communicator, ErrorKind, simulator::faults::random_schedule};
+use crate::simulator::faults::random_schedule;
 
 #[derive(Clone, Debug, PartialEq)]
 enum Decision {
@@ -107,22 +107,20 @@ fn a_rank_that_exits_while_another_is_silent_does_not_count_against_the_majority
 
 #[test]
 fn a_shrink_ends_what_the_others_are_waiting_for_and_leaves_out_a_rank_that_left() {
-    for_seeds(0..200, |seed| {
-        Simulation::new(seed, 6).run(&async |world| {
-            let waiting = match world.rank() {
-                0 => return,
-                1 => world.recv(2, 0).await.map(drop),
-                2 => world.send(1, 1, vec![0u8; 5 << 20]).await,
-                3 => world.scope("own").send(3, 0, vec![0u8; 5 << 20]).await,
-                4 => world.recv(crate::Any, 0).await.map(drop),
-                _ => Ok(()),
-            };
-            assert_eq!(waiting.err().map(|error| error.kind()), (world.rank() < 5).then_some(ErrorKind::Revoked));
-            let smaller = world.shrink().await.unwrap();
-            assert_eq!(smaller.members(), [1, 2, 3, 4, 5]);
-            assert_eq!(world.send(world.rank(), 0, 1u8).await.unwrap_err().kind(), ErrorKind::Revoked);
-            assert_eq!(smaller.allreduce([1u32], crate::op::Sum).await.unwrap(), [5]);
-        });
+    for_jobs(0..200, 6..=6, async |world, _| {
+        let waiting = match world.rank() {
+            0 => return,
+            1 => world.recv(2, 0).await.map(drop),
+            2 => world.send(1, 1, vec![0u8; 5 << 20]).await,
+            3 => world.scope("own").send(3, 0, vec![0u8; 5 << 20]).await,
+            4 => world.recv(crate::Any, 0).await.map(drop),
+            _ => Ok(()),
+        };
+        assert_eq!(waiting.err().map(|error| error.kind()), (world.rank() < 5).then_some(ErrorKind::Revoked));
+        let smaller = world.shrink().await.unwrap();
+        assert_eq!(smaller.members(), [1, 2, 3, 4, 5]);
+        assert_eq!(world.send(world.rank(), 0, 1u8).await.unwrap_err().kind(), ErrorKind::Revoked);
+        assert_eq!(smaller.allreduce([1u32], crate::op::Sum).await.unwrap(), [5]);
     });
 }
 
@@ -136,7 +134,7 @@ fn a_leaver_that_waits_for_those_who_agree_does_not_hold_them_up() {
                 return world.shutdown().await.unwrap();
             }
             let error = world.agree(true).await.unwrap_err();
-            assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLeft, &[2][..]));
+            assert_names(&error, ErrorKind::PeerLeft, 2);
         });
     });
 }

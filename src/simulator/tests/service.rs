@@ -7,7 +7,6 @@ use futures::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::{Communicator, Error, ErrorKind};
 
 const PARTS: usize = 30;
 
@@ -22,7 +21,7 @@ fn job(seed: u64, size: usize) -> (Simulation, Option<Rank>) {
 }
 
 /// How many polls a rank spends before it drops its work. Most finish it.
-fn patience(seed: u64, rank: Rank, half: u64) -> Option<usize> {
+fn poll_limit(seed: u64, rank: Rank, half: u64) -> Option<usize> {
     let mut random = Rng::with_seed(seed << 16 | (rank as u64) << 1 | half);
     (random.usize(..5) == 0).then(|| random.usize(..200))
 }
@@ -41,7 +40,7 @@ fn a_reader_gets_the_whole_stream_or_a_prefix_and_an_error() {
         let (is_broadcast, whole) = (simulation.ranks > 2, Vec::from_iter((0..PARTS).flat_map(|n| part(seed, 0, n))));
         let inner = |error: std::io::Error| error.downcast::<Error>().unwrap();
         simulation.run(&async |world: Communicator| {
-            let polls = patience(seed, world.rank(), 0);
+            let polls = poll_limit(seed, world.rank(), 0);
             if world.rank() == 0 {
                 let mut writer = if is_broadcast { world.broadcast_writer() } else { world.writer(1, 0) };
                 let write = async move {
@@ -51,7 +50,7 @@ fn a_reader_gets_the_whole_stream_or_a_prefix_and_an_error() {
                     writer.shutdown().await.map_err(inner)
                 };
                 if let Some(Err(error)) = unless_dropped(polls, write).await {
-                    assert!(victim.is_some() || !is_broadcast && patience(seed, 1, 0).is_some(), "{error}");
+                    assert!(victim.is_some() || !is_broadcast && poll_limit(seed, 1, 0).is_some(), "{error}");
                 }
                 return;
             }
@@ -59,7 +58,7 @@ fn a_reader_gets_the_whole_stream_or_a_prefix_and_an_error() {
             let mut found = Vec::new();
             match unless_dropped(polls, async { reader.read_to_end(&mut found).await.map_err(inner) }).await {
                 Some(Ok(_)) => assert!(found == whole),
-                Some(Err(error)) => assert!(victim.is_some() || patience(seed, 0, 0).is_some(), "{error}"),
+                Some(Err(error)) => assert!(victim.is_some() || poll_limit(seed, 0, 0).is_some(), "{error}"),
                 None => {}
             }
             assert!(whole.starts_with(&found));
@@ -72,7 +71,7 @@ fn a_shuffle_that_ends_without_an_error_has_brought_every_part() {
     for_seeds(0..300, |seed| {
         let size = 1 + seed as usize / 2 % 4;
         let (simulation, victim) = job(seed, size);
-        let may_be_cut = victim.is_some() || (0..size).any(|rank| patience(seed, rank, 0).is_some());
+        let may_be_cut = victim.is_some() || (0..size).any(|rank| poll_limit(seed, rank, 0).is_some());
         simulation.run(&async |world: Communicator| {
             let (rank, (mut sender, mut receiver)) = (world.rank(), world.shuffle::<u8>());
             let send = async move {
@@ -90,9 +89,11 @@ fn a_shuffle_that_ends_without_an_error_has_brought_every_part() {
                 assert_eq!(counts, vec![PARTS; size]);
                 Ok(())
             };
-            let (sent, received) =
-                join(unless_dropped(patience(seed, rank, 0), send), unless_dropped(patience(seed, rank, 1), receive))
-                    .await;
+            let (sent, received) = join(
+                unless_dropped(poll_limit(seed, rank, 0), send),
+                unless_dropped(poll_limit(seed, rank, 1), receive),
+            )
+            .await;
             assert!(victim.is_some() || !matches!(sent, Some(Err(_))), "{sent:?}");
             assert!(may_be_cut || !matches!(received, Some(Err(_))), "{received:?}");
         });
@@ -131,21 +132,19 @@ fn a_request_gets_its_own_reply_whatever_becomes_of_the_others() {
 
 #[test]
 fn no_later_message_overtakes_the_news_that_a_request_was_given_up() {
-    for_seeds(0..300, |seed| {
-        Simulation::new(seed, 2).run(&async |world: Communicator| {
-            for number in 0..PARTS {
-                if world.rank() == 0 {
-                    let request = world.request::<u8>(1, 0, "");
-                    world.recv(1, 0).await.unwrap();
-                    drop(request);
-                    world.send(1, 0, part(seed, 0, number)).await.unwrap();
-                } else {
-                    let (_, responder) = world.requests::<u8>(0).next().await.unwrap();
-                    world.send(0, 0, "taken").await.unwrap();
-                    world.recv(0, 0).await.unwrap();
-                    assert!(responder.cancelled().now_or_never().is_some());
-                }
+    for_jobs(0..300, 2..=2, async |world, seed| {
+        for number in 0..PARTS {
+            if world.rank() == 0 {
+                let request = world.request::<u8>(1, 0, "");
+                world.recv(1, 0).await.unwrap();
+                drop(request);
+                world.send(1, 0, part(seed, 0, number)).await.unwrap();
+            } else {
+                let (_, responder) = world.requests::<u8>(0).next().await.unwrap();
+                world.send(0, 0, "taken").await.unwrap();
+                world.recv(0, 0).await.unwrap();
+                assert!(responder.cancelled().now_or_never().is_some());
             }
-        });
+        }
     });
 }

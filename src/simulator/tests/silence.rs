@@ -5,7 +5,7 @@ use std::cell::Cell;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::*;
-use crate::{ErrorKind, simulator::network::Network};
+use crate::simulator::network::Network;
 
 #[test]
 fn a_job_that_is_suspended_as_a_whole_suspects_nobody() {
