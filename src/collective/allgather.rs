@@ -9,13 +9,20 @@ use super::{
     Call, Team, Tiers, broadcast,
     patterns::{Bundle, Part, Unbundler, exchange, spread, spread_across_hosts},
 };
-use crate::{Result, memory::Span};
+use crate::{Result, memory::Span, wire::Wire};
 
 pub async fn allgather(call: &Call, part: Span) -> Result<Vec<Span>> {
     match &call.roster.by_host {
         None => among(call.everyone(), part).await,
         Some(tiers) => Box::pin(across_hosts(call, tiers, part)).await,
     }
+}
+
+/// The record of every rank.
+pub(super) async fn allgather_records<T: Wire>(call: &Call, own: T) -> Result<Vec<T>> {
+    let records = allgather(call, Span::copy_of(&own.to_bytes())).await?;
+    let decode = |(rank, bytes): (_, &Span)| T::from_bytes(bytes).map_err(|_| call.everyone().garbled(rank));
+    records.iter().enumerate().map(decode).collect()
 }
 
 async fn among(team: Team<'_>, part: Span) -> Result<Vec<Span>> {
@@ -41,7 +48,7 @@ async fn bruck(team: Team<'_>, parts: &mut [Part]) -> Result<()> {
         let count = distance.min(team.size() - distance);
         let mut bundle = Bundle::new(limit);
         (0..count).for_each(|place| bundle.push(&parts[ring.behind(place)]));
-        team.send_copy(ring.ahead(distance), &bundle).leave();
+        team.send_copy(ring.ahead(distance), &bundle.bytes).leave();
         let from = ring.behind(distance);
         let mut bundle = Unbundler::new(team.receive(from).data().await?, limit);
         for place in distance..distance + count {
@@ -62,14 +69,14 @@ async fn across_hosts(call: &Call, tiers: &Tiers, part: Span) -> Result<Vec<Span
     if let Some(leaders) = call.team(&tiers.leaders) {
         let mut of_this_host = Bundle::new(limit);
         local_parts.iter().for_each(|part| of_this_host.push(part));
-        for (host, bundle) in among(leaders, Span::copy_of(&of_this_host)).await?.into_iter().enumerate() {
+        for (host, bundle) in among(leaders, Span::copy_of(&of_this_host.bytes)).await?.into_iter().enumerate() {
             let mut bundle = Unbundler::new(bundle, limit);
             for _ in &tiers.sets[host] {
                 of_all_hosts.push(&bundle.part().ok_or_else(|| leaders.garbled(host))?);
             }
         }
     }
-    let bundle = broadcast::among(locals, locals.last(), Span::copy_of(&of_all_hosts)).await?;
+    let bundle = broadcast::among(locals, locals.last(), Span::copy_of(&of_all_hosts.bytes)).await?;
     let mut bundle = Unbundler::new(bundle, limit);
     let mut parts: Vec<_> = (0..everyone.size()).map(|_| Part::Awaited).collect();
     for &rank in tiers.sets.iter().flatten() {

@@ -48,7 +48,7 @@ async fn announce(team: Team<'_>, root: Rank, data: &Span) -> Result<Part> {
     if team.rank() == root {
         let mut bundle = Bundle::new(limit);
         bundle.push(&Part::Here(data.clone()));
-        header = Span::copy_of(&bundle);
+        header = Span::copy_of(&bundle.bytes);
     }
     for distance in ring.doubling() {
         let message = if binomial.sends_at(distance) { header.clone() } else { Span::default() };

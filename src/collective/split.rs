@@ -2,19 +2,18 @@
 //!
 //! Every rank also brings an id that it has never brought before, and a group takes that of its first member.
 
-use super::{Call, Roster, allgather};
+use super::{Call, Roster, allgather::allgather_records};
 use crate::{
     Result,
-    memory::Span,
     protocol::Group,
-    wire::{GroupId, ScopeId, Wire, wire_struct},
+    wire::{GroupId, ScopeId, wire_struct},
 };
 
 /// A hash of what the ranks of one group have in common.
 type Colour = ScopeId;
 
 wire_struct! {
-    struct Ballot {
+    struct Entry {
         pub colour: Colour,
         pub order: usize,
         pub fresh_id: GroupId,
@@ -24,15 +23,10 @@ wire_struct! {
 pub async fn split(call: &Call, colour: Colour, order: usize) -> Result<Roster> {
     let (team, parent) = (call.everyone(), &call.roster);
     let fresh_id = call.fresh_id()?;
-    let ballots = allgather(call, Span::copy_of(&Ballot { colour, order, fresh_id }.to_bytes())).await?;
+    let entries = allgather_records(call, Entry { colour, order, fresh_id }).await?;
 
-    let mut joining = Vec::new();
-    for (rank, ballot) in ballots.iter().enumerate() {
-        let ballot = Ballot::read(&mut &ballot[..]).map_err(|_| team.garbled(rank))?;
-        if ballot.colour == colour {
-            joining.push((ballot.order, rank, ballot.fresh_id));
-        }
-    }
+    let alike = entries.iter().enumerate().filter(|(_, entry)| entry.colour == colour);
+    let mut joining: Vec<_> = alike.map(|(rank, entry)| (entry.order, rank, entry.fresh_id)).collect();
     joining.sort_unstable();
     let place =
         joining.iter().position(|&(_, rank, _)| rank == team.rank()).ok_or_else(|| team.garbled(team.rank()))?;

@@ -2,10 +2,10 @@
 //!
 //! No rank has a handle before the barrier ends. By then every rank serves its part, and knows who maps it.
 
-use super::{Call, Team, allgather};
+use super::{Call, Team, allgather::allgather_records};
 use crate::{
     Rank, Result,
-    memory::{Access, Span, WindowSegment},
+    memory::{Access, WindowSegment},
     op,
     protocol::{Exposure, WindowId},
     wire::{Location, Wire, wire_struct},
@@ -38,13 +38,7 @@ pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, V
         own.lendable_address().map(|address| Location { address, arena_offset: engine.arena.offset_of(address) });
     let location = location.filter(|location| location.arena_offset.is_some());
     let placement = Placement { fresh_id: call.fresh_id()?, len: own.len(), location };
-    let placements = allgather(call, Span::copy_of(&placement.to_bytes())).await?;
-    let placements = placements
-        .iter()
-        .enumerate()
-        .map(|(rank, placement)| Placement::from_bytes(placement).map_err(|_| team.garbled(rank)));
-    let placements = placements.collect::<Result<Vec<_>>>()?;
-
+    let placements = allgather_records(call, placement).await?;
     let id = placements[0].fresh_id;
 
     let exposure = Exposure { segment: own.clone(), element: call.signature.element, combiner: op::combiner };

@@ -104,12 +104,10 @@ impl Communicator {
     /// Parts may differ in length, and no rank needs to know another's. A part from [`alloc`](Self::alloc) reaches the
     /// ranks on this host without a copy.
     pub fn allgather<P: Payload>(&self, part: P) -> Operation<Vec<Data<P::Item>>> {
-        self.call_with(
-            part,
-            |_| Ok(Collective::Allgather),
-            calls::parts,
-            |call, part| async move { call.end(collective::allgather(&call, part).await.map(Content::Parts)).await },
-        )
+        let collective = |_| Ok(Collective::Allgather);
+        self.call_with(part, collective, calls::parts, |call, part| async move {
+            call.end(collective::allgather(&call, part).await.map(Content::Parts)).await
+        })
     }
 
     /// Fills `buffer` with the parts of all ranks. It holds one part for each, all of one length, and this rank's is
@@ -160,14 +158,11 @@ impl Communicator {
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless the two have one length, a multiple of the size.
     pub fn alltoall_into<B: Target>(&self, parts: impl Payload<Item = B::Item>, buffer: B) -> Operation<B> {
-        self.alltoall_payload_into(parts, self.take(buffer))
+        self.alltoall_payload_into(parts, buffer)
     }
 
-    fn alltoall_payload_into<P: Payload, B: Target>(
-        &self,
-        parts: P,
-        (mut buffer, checked): (Region, Result<()>),
-    ) -> Operation<B> {
+    fn alltoall_payload_into<P: Payload, B: Target>(&self, parts: P, buffer: B) -> Operation<B> {
+        let (mut buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
         let checked = checked.and_then(|()| {
             let signature = signature::<P::Item>(Collective::AlltoallInto { bytes })?;

@@ -1,10 +1,8 @@
 //! The ways to get a communicator.
 
-use std::{env, process};
+use std::{env, process, sync::Arc};
 
 use futures::channel::oneshot;
-
-use std::sync::Arc;
 
 use super::Communicator;
 use crate::{

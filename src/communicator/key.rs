@@ -60,14 +60,8 @@ fn describe(encoding: &mut &[u8], name: &mut String) -> Result<(), Malformed> {
             }
             name.push(')');
         }
-        sign => {
-            _ = write!(
-                name,
-                "{}{}",
-                if sign == NEGATIVE { "-" } else { "" },
-                u128::from_le_bytes(Wire::read(encoding)?)
-            )
-        }
+        NEGATIVE => _ = write!(name, "-{}", u128::from_le_bytes(Wire::read(encoding)?)),
+        _ => _ = write!(name, "{}", u128::from_le_bytes(Wire::read(encoding)?)),
     }
     Ok(())
 }

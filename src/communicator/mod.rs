@@ -105,13 +105,13 @@ impl Communicator {
         if !roster.group.is_whole_job() {
             job.0.lock().protocol.groups.remember(roster.group.clone());
         }
-        let scope = ScopeId::default().within(roster.group.id);
-        Self {
-            member: Arc::new(Member { job, roster: Arc::new(roster), window: None }),
-            scope,
-            usage: Arc::default(),
-            timeout,
-        }
+        Self::of_member(Member { job, roster: Arc::new(roster), window: None }, timeout)
+    }
+
+    /// In the root scope of the member's window, or else of its group.
+    fn of_member(member: Member, timeout: Option<Duration>) -> Self {
+        let scope = ScopeId::default().within(member.window.unwrap_or(member.roster.group.id));
+        Self { member: Arc::new(member), scope, usage: Arc::default(), timeout }
     }
 
     #[inline]
@@ -155,12 +155,12 @@ impl Communicator {
     pub fn scope(&self, key: impl Key) -> Self {
         let (scope, name) = (key::derive(self.scope, &key), key::name(self.usage.name.as_deref(), &key));
         let name = Some(self.engine().lock().protocol.name_scope(scope, &name));
-        Self {
-            member: self.member.clone(),
-            scope,
-            usage: Arc::new(Usage { name, ..Usage::default() }),
-            timeout: self.timeout,
-        }
+        self.in_scope(scope, name)
+    }
+
+    fn in_scope(&self, scope: ScopeId, name: Option<Arc<str>>) -> Self {
+        let usage = Arc::new(Usage { name, ..Usage::default() });
+        Self { member: self.member.clone(), scope, usage, timeout: self.timeout }
     }
 
     /// A clone whose operations fail with [`Timeout`](ErrorKind::Timeout) when they take longer, counted from their
@@ -265,8 +265,7 @@ fn element_type<T: Element>() -> Result<ElementType> {
 
 impl fmt::Debug for Communicator {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut debug = f.debug_struct("Communicator");
-        debug
+        f.debug_struct("Communicator")
             .field("rank", &self.rank())
             .field("size", &self.size())
             .field("timeout", &self.timeout)

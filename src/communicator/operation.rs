@@ -1,6 +1,7 @@
 //! The future that every verb returns.
 
 use std::{
+    any::Any,
     fmt, mem,
     pin::Pin,
     sync::Arc,
@@ -218,6 +219,12 @@ impl<T> fmt::Debug for Operation<T> {
 #[inline]
 pub(super) fn unit(completion: Completion) -> Result<()> {
     completion.error.map_or(Ok(()), Err)
+}
+
+/// What an operation that makes a `V` has made.
+pub(super) fn value<V: Any>(done: Completion) -> Result<V> {
+    done.error.map_or(Ok(()), Err)?;
+    Ok(done.content.into_value().expect("an operation that succeeds, and keeps its job, has its value"))
 }
 
 /// The caller's buffer, or the error with that buffer in it where it is free.

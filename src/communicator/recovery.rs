@@ -88,8 +88,7 @@ impl Communicator {
 }
 
 fn shrunken(done: Completion) -> Result<Communicator> {
-    done.error.map_or(Ok(()), Err)?;
-    let Survivors { group, context } = done.content.into_value().expect("a shrink that succeeds has survivors");
+    let Survivors { group, context } = operation::value(done)?;
     let (job, cut_overs, timeout) = *context.downcast::<Inherited>().expect("it was given that");
     let job = job.upgrade().expect("an operation keeps its job");
     let roster = Roster::new(group, &job.0.hosts, cut_overs);

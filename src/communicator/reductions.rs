@@ -69,14 +69,10 @@ impl Communicator {
     pub fn reduce_scatter<P: Payload>(&self, data: P, op: impl Reduce<P::Item>) -> Operation<Data<P::Item>> {
         let operator = Operator::new(op);
         let name = operator.name();
-        self.call_with(
-            data,
-            |bytes| Ok(Collective::ReduceScatter { bytes, operator: name }),
-            calls::data,
-            |call, data| async move {
-                call.end(collective::reduce_scatter(&call, data, &operator).await.map(Content::Data)).await
-            },
-        )
+        let collective = |bytes| Ok(Collective::ReduceScatter { bytes, operator: name });
+        self.call_with(data, collective, calls::data, |call, data| async move {
+            call.end(collective::reduce_scatter(&call, data, &operator).await.map(Content::Data)).await
+        })
     }
 
     /// Replaces each rank's `buffer` with the reduction of those of all ranks up to and including it.

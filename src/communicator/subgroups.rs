@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Communicator, Key, Operation, key};
+use super::{Communicator, Key, Operation, key, operation};
 use crate::{
     collective,
     memory::ElementType,
-    protocol::{Completion, Content},
+    protocol::Content,
     wire::{Collective, ScopeId, Signature},
 };
 
@@ -31,11 +31,7 @@ impl Communicator {
         let colour = key::derive(ScopeId::default(), &colour);
         // A split that was dropped must not keep this rank in the job.
         let (job, timeout) = (Arc::downgrade(&self.member.job), self.timeout);
-        let output = |done: Completion| {
-            done.error.map_or(Ok(()), Err)?;
-            Ok(done.content.into_value().expect("an operation keeps its job"))
-        };
-        self.call(Ok(signature), output, |call| async move {
+        self.call(Ok(signature), operation::value, |call| async move {
             let roster = collective::split(&call, colour, order).await;
             let subgroup = |roster| Some(Content::Value(Box::new(Self::of_group(job.upgrade()?, roster, timeout))));
             call.end(roster.map(|roster| subgroup(roster).unwrap_or_default())).await

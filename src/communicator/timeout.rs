@@ -11,33 +11,15 @@ use crate::{
 /// Long enough to open a link and hear back across a loaded cluster.
 pub const INQUIRY_TIME: Duration = Duration::from_millis(250);
 
+/// What an operation waits for. `None` is any.
 #[derive(Clone, Copy)]
 pub enum Purpose {
-    Send {
-        to: Rank,
-        tag: Tag,
-    },
-    /// `None` is any.
-    Receive {
-        from: Option<Rank>,
-        tag: Option<Tag>,
-    },
-    Exchange {
-        to: Rank,
-        from: Rank,
-        tag: Tag,
-    },
-    Collective {
-        call: CallId,
-        signature: Signature,
-    },
-    Access {
-        owner: Rank,
-    },
-    Request {
-        to: Rank,
-        tag: Tag,
-    },
+    Send { to: Rank, tag: Tag },
+    Receive { from: Option<Rank>, tag: Option<Tag> },
+    Exchange { to: Rank, from: Rank, tag: Tag },
+    Collective { call: CallId, signature: Signature },
+    Access { owner: Rank },
+    Request { to: Rank, tag: Tag },
     Stream,
     Shutdown,
 }
@@ -65,25 +47,24 @@ impl Timeout {
             let tag = tag.map_or("any tag".into(), |tag| format!("tag {tag}"));
             (from, format!("a message from {source} with {tag}"))
         };
-        let (absent, waits): (Vec<_>, Vec<_>) = match self.purpose {
-            Purpose::Send { to, tag } => vec![send(to, tag)],
-            Purpose::Receive { from, tag } => vec![receive(from, tag)],
-            Purpose::Exchange { to, from, tag } => {
-                // Both may have finished since the deadline passed.
-                let halves =
-                    [(unfinished[0] || !unfinished[1], receive(Some(from), Some(tag))), (unfinished[1], send(to, tag))];
-                halves.into_iter().filter(|(unfinished, _)| *unfinished).map(|(_, half)| half).collect()
+        let (absent, waiting) = match self.purpose {
+            Purpose::Exchange { to, from, tag } if unfinished == [true; 2] => {
+                let both = [receive(Some(from), Some(tag)).1, send(to, tag).1];
+                return self.error(rank, vec![from, to], &both.join(", and for "));
             }
-            Purpose::Access { owner } => vec![(Some(owner), format!("an access to the window of rank {owner}"))],
-            Purpose::Request { to, tag } => vec![(Some(to), format!("rank {to} to answer its request with tag {tag}"))],
-            Purpose::Stream => vec![(None, "a stream".into())],
+            Purpose::Exchange { to, tag, .. } if unfinished[1] => send(to, tag),
+            // Both may have finished since the deadline passed.
+            Purpose::Exchange { from, tag, .. } => receive(Some(from), Some(tag)),
+            Purpose::Send { to, tag } => send(to, tag),
+            Purpose::Receive { from, tag } => receive(from, tag),
+            Purpose::Access { owner } => (Some(owner), format!("an access to the window of rank {owner}")),
+            Purpose::Request { to, tag } => (Some(to), format!("rank {to} to answer its request with tag {tag}")),
+            Purpose::Stream => (None, "a stream".into()),
             Purpose::Collective { .. } | Purpose::Shutdown => {
-                vec![(None, "other ranks to finish what it began; its shutdown goes on".into())]
+                (None, "other ranks to finish what it began; its shutdown goes on".into())
             }
-        }
-        .into_iter()
-        .unzip();
-        self.error(rank, absent.into_iter().flatten().collect(), &waits.join(", and for "))
+        };
+        self.error(rank, Vec::from_iter(absent), &waiting)
     }
 
     pub fn of_collective(&self, rank: Rank, findings: Findings) -> Error {

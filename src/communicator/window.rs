@@ -19,7 +19,7 @@ use crate::{
     memory::{ElementType, Region, Span, WindowSegment},
     op::{self, Builtin, Operator},
     protocol::{Completion, Content, Sink, update_word},
-    wire::{Collective, Envelope, Role, ScopeId, Verb},
+    wire::{Collective, Envelope, Role, Verb},
 };
 
 /// Up to this much is copied within the call: a few µs. More goes a chunk at a time, as the executor is driven.
@@ -94,8 +94,7 @@ impl Communicator {
         self.call(signature, output, |call| async move {
             let opened = collective::open_window(&call, own.unwrap_or_default()).await;
             let handle = |(id, parts): (_, Vec<WindowPart>)| {
-                let member = Arc::new(Member { job: job.upgrade()?, roster, window: Some(id) });
-                let world = Self { member, scope: ScopeId::default().within(id), usage: Arc::default(), timeout };
+                let world = Self::of_member(Member { job: job.upgrade()?, roster, window: Some(id) }, timeout);
                 Some(Content::Value(Box::new((world, parts))))
             };
             call.end(opened.map(|opened| handle(opened).unwrap_or_default())).await
@@ -104,8 +103,7 @@ impl Communicator {
 }
 
 fn opened<T: Element>(done: Completion) -> Result<ReadWindow<T>> {
-    done.error.map_or(Ok(()), Err)?;
-    let (world, parts) = done.content.into_value::<(_, Vec<WindowPart>)>().expect("an operation keeps its job");
+    let (world, parts): (_, Vec<WindowPart>) = operation::value(done)?;
     Ok(ReadWindow { world, parts: parts.into(), element: PhantomData })
 }
 

@@ -14,7 +14,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::{net::TcpStream, try_join};
 
-use super::{Connection, Link, Options, SharedQueue, Transport, record, tcp::Tcp};
+use super::{Connection, Link, Options, SharedQueue, Transport, Unlinked, record, tcp::Tcp};
 use crate::{Rank, wire::wire_enum};
 
 /// Far above any address, key or certificate chain.
@@ -144,7 +144,7 @@ impl Brokered {
     }
 
     fn connection(&self, stream: TcpStream) -> Box<dyn Connection> {
-        Box::new(BrokeredConnection { stream, linker: self.linker.clone(), rank: self.rank })
+        Box::new(Unlinked { stream, backend: (self.linker.clone(), self.rank) })
     }
 }
 
@@ -171,16 +171,10 @@ impl Transport for Brokered {
     }
 }
 
-struct BrokeredConnection {
-    stream: TcpStream,
-    linker: Arc<dyn Linker>,
-    rank: Rank,
-}
-
 #[async_trait]
-impl Connection for BrokeredConnection {
+impl Connection for Unlinked<TcpStream, (Arc<dyn Linker>, Rank)> {
     async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>> {
-        let Self { stream, linker, rank } = *self;
+        let Self { stream, backend: (linker, rank) } = *self;
         let mut meeting = Meeting { local_ip: stream.local_addr()?.ip().to_canonical(), stream, rank, peer };
         match linker.link(&mut meeting).await {
             Ok(link) => meeting.converse(ready(Ok(Remark::Linked))).await?.map_or(Ok(link), |_| Err(out_of_step())),
@@ -192,5 +186,3 @@ impl Connection for BrokeredConnection {
         }
     }
 }
-
-super::read_and_write_through_stream!(BrokeredConnection);

@@ -20,10 +20,17 @@ mod shm;
 pub mod simulated;
 mod tcp;
 
-use std::{fmt, io, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    fmt, io,
+    net::IpAddr,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use async_trait::async_trait;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 pub use self::{
     control::Meeting,
@@ -136,6 +143,32 @@ pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {
     async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>>;
 }
 
+/// A stream, with what its backend needs in order to make a link of it.
+struct Unlinked<S, B> {
+    stream: S,
+    backend: B,
+}
+
+impl<S: AsyncRead + Unpin, B: Unpin> AsyncRead for Unlinked<S, B> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, into)
+    }
+}
+
+impl<S: AsyncWrite + Unpin, B: Unpin> AsyncWrite for Unlinked<S, B> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
 /// What backends need to know of their rank.
 #[cfg_attr(not(feature = "ofi"), expect(dead_code))]
 pub struct Options {
@@ -186,39 +219,3 @@ fn split_frame(frame: &[u8]) -> Option<(&[u8], &[u8])> {
     let (&header_len, rest) = frame.split_first()?;
     rest.split_at_checked(header_len.into())
 }
-
-/// Makes a connection read and write through its field `stream`.
-macro_rules! read_and_write_through_stream {
-    ($connection:ty) => {
-        const _: () = {
-            use std::{
-                io,
-                pin::Pin,
-                task::{Context, Poll},
-            };
-
-            use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-
-            impl AsyncRead for $connection {
-                fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-                    Pin::new(&mut self.stream).poll_read(cx, into)
-                }
-            }
-
-            impl AsyncWrite for $connection {
-                fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-                    Pin::new(&mut self.stream).poll_write(cx, bytes)
-                }
-
-                fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-                    Pin::new(&mut self.stream).poll_flush(cx)
-                }
-
-                fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-                    Pin::new(&mut self.stream).poll_shutdown(cx)
-                }
-            }
-        };
-    };
-}
-use read_and_write_through_stream;

@@ -1,6 +1,6 @@
 //! Parts, and bundles that carry small ones whole and announce large ones.
 
-use std::{mem, ops::Deref};
+use std::mem;
 
 use crate::{
     Rank,
@@ -73,7 +73,7 @@ impl Part {
 
 /// A message of numbers and parts. A part stands as its length, and its bytes follow if they are at most `limit`.
 pub struct Bundle {
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
     limit: usize,
 }
 
@@ -92,14 +92,6 @@ impl Bundle {
             self.bytes.resize(self.bytes.len().next_multiple_of(ALIGN), 0);
             self.bytes.extend_from_slice(&part.data().packed());
         }
-    }
-}
-
-impl Deref for Bundle {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes
     }
 }
 

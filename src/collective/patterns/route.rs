@@ -25,7 +25,7 @@ pub async fn route(team: Team<'_>, outgoing: Vec<(Rank, Span)>) -> Result<Vec<Sp
             bundle.push_number(journey);
             bundle.push(&part);
         }
-        team.send_copy(ring.ahead(distance), &bundle).leave();
+        team.send_copy(ring.ahead(distance), &bundle.bytes).leave();
         let from = ring.behind(distance);
         let mut bundle = Unbundler::new(team.receive(from).data().await?, limit);
         while !bundle.is_finished() {

@@ -13,8 +13,8 @@ use futures::{FutureExt, Stream};
 use super::{Credit, END, KINDS, MORE, Way, number_in};
 use crate::{
     Communicator, Data, Error, ErrorKind, Message, Operation, Rank, Result, Tag,
-    communicator::point_to_point::message,
-    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sink},
+    communicator::{operation, point_to_point::message},
+    protocol::{Content, Expects, OpId, Pattern, Receive, Sink},
 };
 
 /// Credit goes back in this many portions: seldom, and yet before its outlet has run out.
@@ -88,11 +88,8 @@ impl Inlet {
             (0..ahead).for_each(|_| intake.post());
             Ok(Content::Value(Box::new(intake)))
         })?;
-        let intake = |done: Completion| {
-            done.error.map_or(Ok(()), Err)?;
-            Ok(done.content.into_value().expect("an opening that succeeds has an intake"))
-        };
-        Ok(Self { world: meeting.clone(), from, state: State::Opening(meeting.wait_without_timeout(op, intake)) })
+        let state = State::Opening(meeting.wait_without_timeout(op, operation::value));
+        Ok(Self { world: meeting.clone(), from, state })
     }
 
     pub fn sender(&self) -> Rank {

@@ -2,22 +2,18 @@
 
 use std::{
     collections::VecDeque,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use futures::FutureExt;
 
 use super::{Credit, END, KINDS, MORE, Way, number_in};
-use crate::{
-    Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, communicator::Usage, protocol::cost,
-    wire::Wire,
-};
+use crate::{Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, protocol::cost, wire::Wire};
 
 pub struct Outlet {
     /// In the pipe's own scope.
     pipe: Communicator,
-    to: Rank,
+    pub to: Rank,
     way: Way,
     rates: Credit,
     /// Below zero after a part that took more than was left.
@@ -29,7 +25,7 @@ pub struct Outlet {
     /// Each with its weight.
     sends: VecDeque<(Operation<()>, usize)>,
     /// Roughly the memory that those two hold.
-    weight: usize,
+    pub weight: usize,
     feedback: Option<Operation<Message>>,
     state: State,
 }
@@ -50,11 +46,10 @@ impl Outlet {
         let number = engine.lock().protocol.rpc.fresh_number();
         let scope = Way::scope_of(meeting.scope, engine.rank, number);
         let name = meeting.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
-        let (member, usage) = (meeting.member.clone(), Arc::new(Usage { name, ..Usage::default() }));
         let opening = Communicator { timeout: None, ..meeting.clone() }.send(to, tag, number.to_bytes());
         let rates = Credit::of(engine);
         Ok(Self {
-            pipe: Communicator { member, scope, usage, timeout: None },
+            pipe: Communicator { timeout: None, ..meeting.in_scope(scope, name) },
             to,
             way: Way { engine: engine.clone(), scope, peer },
             rates,
@@ -66,14 +61,6 @@ impl Outlet {
             feedback: None,
             state: State::Open,
         })
-    }
-
-    pub fn to(&self) -> Rank {
-        self.to
-    }
-
-    pub fn weight(&self) -> usize {
-        self.weight
     }
 
     pub fn is_deserted(&self) -> bool {

@@ -74,9 +74,9 @@ type Step = fn(&mut Outlet, &mut Context) -> Poll<Result<()>>;
 impl<T: Element> ShuffleSender<T> {
     fn poll_one(&mut self, to: Rank, cx: &mut Context, step: Step) -> Poll<Result<()>> {
         let outlet = &mut self.outlets[to];
-        self.weight -= outlet.weight();
+        self.weight -= outlet.weight;
         let poll = step(outlet, cx);
-        self.weight += outlet.weight();
+        self.weight += outlet.weight;
         // A rank that has left has dropped its receiver.
         poll.map(|outcome| {
             outcome.or_else(|error| if error.kind() == ErrorKind::PeerLeft { Ok(()) } else { Err(error) })
@@ -92,22 +92,18 @@ impl<T: Element> ShuffleSender<T> {
         enough: usize,
     ) -> Poll<Result<()>> {
         ready!(self.patience.poll_start(cx))?;
-        let (mut awaited, mut poll) = (Vec::new(), Poll::Ready(Ok(())));
-        for to in ranks {
-            match self.poll_one(to, cx, step) {
-                Poll::Ready(Err(error)) => poll = Poll::Ready(Err(error)),
-                _ if self.weight < enough => awaited.clear(),
-                Poll::Ready(Ok(())) => continue,
-                Poll::Pending => {
-                    awaited.push(to);
-                    continue;
+        let mut awaited = Vec::new();
+        let poll = 'polling: {
+            for to in ranks {
+                match self.poll_one(to, cx, step) {
+                    failed @ Poll::Ready(Err(_)) => break 'polling failed,
+                    _ if self.weight < enough => break 'polling Poll::Ready(Ok(())),
+                    Poll::Ready(Ok(())) => {}
+                    Poll::Pending => awaited.push(to),
                 }
             }
-            break;
-        }
-        if matches!(poll, Poll::Ready(Ok(()))) && !awaited.is_empty() {
-            poll = Poll::Pending;
-        }
+            if awaited.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
+        };
         let poll = self.patience.watch(poll, cx, self.weight, || awaited);
         if let Poll::Ready(Err(_)) = poll {
             self.outlets.clear();
@@ -133,9 +129,9 @@ impl<T: Element> Sink<(Rank, Data<T>)> for ShuffleSender<T> {
         let outlet = this.outlets.get_mut(to).filter(|_| !this.is_closed).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, "cannot send in a shuffle that has been closed, or has failed")
         })?;
-        this.weight -= outlet.weight();
+        this.weight -= outlet.weight;
         outlet.push(part.cast()?);
-        (this.weight, this.last) = (this.weight + outlet.weight(), to);
+        (this.weight, this.last) = (this.weight + outlet.weight, to);
         Ok(())
     }
 

@@ -84,14 +84,14 @@ impl Writer {
         let (mut awaited, mut failure) = (Vec::new(), None);
         for outlet in outlets.iter_mut() {
             match step(outlet, cx) {
-                Poll::Pending => awaited.push(outlet.to()),
+                Poll::Pending => awaited.push(outlet.to),
                 Poll::Ready(Err(error))
-                    if !*is_broadcast || error.ranks() != [outlet.to()] || error.kind() == ErrorKind::Revoked =>
+                    if !*is_broadcast || error.ranks() != [outlet.to] || error.kind() == ErrorKind::Revoked =>
                 {
                     failure = Some(error);
                 }
                 Poll::Ready(_) if outlet.is_deserted() && !*is_broadcast => {
-                    let (rank, to) = (patience.world().rank(), outlet.to());
+                    let (rank, to) = (patience.world().rank(), outlet.to);
                     let message = format!("rank {to} has dropped its reader of the stream from rank {rank}");
                     failure =
                         Some(Error::blaming(ErrorKind::Refused, Vec::from_iter((to != rank).then_some(to)), message));
@@ -104,7 +104,7 @@ impl Writer {
             None if awaited.is_empty() => Poll::Ready(Ok(())),
             None => Poll::Pending,
         };
-        let poll = patience.watch(poll, cx, outlets.iter().map(Outlet::weight).sum(), || awaited);
+        let poll = patience.watch(poll, cx, outlets.iter().map(|outlet| outlet.weight).sum(), || awaited);
         if let Poll::Ready(Err(_)) = poll {
             outlets.clear();
         }
@@ -153,7 +153,7 @@ impl AsyncWrite for Writer {
 
 impl fmt::Debug for Writer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let readers = Vec::from_iter(self.outlets.iter().map(Outlet::to));
+        let readers = Vec::from_iter(self.outlets.iter().map(|outlet| outlet.to));
         f.debug_struct("Writer").field("to", &readers).finish_non_exhaustive()
     }
 }

@@ -124,12 +124,11 @@ impl<N> Endpoint<N> {
             check("fi_ep_bind", fi::fi_ep_bind(endpoint.raw(), queue.fid(), (fi::FI_TRANSMIT | fi::FI_RECV).into()))?;
             let faults = faults.filter(|faults| fi::fi_ep_bind(endpoint.raw(), faults.fid(), 0) == 0);
             check("fi_enable", fi::fi_enable(endpoint.raw()))?;
-            let (endpoint, operations, registry) = (ManuallyDrop::new(endpoint), Slab::new(), Registry::new(facts));
             let opened = Self {
-                endpoint,
-                operations,
+                endpoint: ManuallyDrop::new(endpoint),
+                operations: Slab::new(),
                 retired: VecDeque::new(),
-                registry,
+                registry: Registry::new(facts),
                 faults,
                 queue,
                 addresses,
@@ -309,7 +308,8 @@ impl<N> Endpoint<N> {
         let mut entry = fi::fi_eq_err_entry::default();
         // SAFETY: the queue is open, and with `err_data_size` at zero only the entry is written.
         if self.faults.as_ref().is_some_and(|faults| unsafe { fi::fi_eq_readerr(faults.raw(), &mut entry, 0) } > 0) {
-            tracing::warn!(fault = %error("the endpoint", entry.err as isize), code = entry.prov_errno, "libfabric reports a fault");
+            let fault = error("the endpoint", entry.err as isize);
+            tracing::warn!(%fault, code = entry.prov_errno, "libfabric reports a fault");
         }
     }
 

@@ -98,6 +98,11 @@ impl Limits {
             fragments_per_link: (sends.min(posted_buffers) / 8).clamp(1, 4),
         })
     }
+
+    /// How many operations can be unfinished at once.
+    fn depth(&self) -> usize {
+        self.sends + self.posted + self.posted_buffers
+    }
 }
 
 /// What a rank's links and its executor share.
@@ -182,17 +187,15 @@ impl Ofi {
         let limits = Limits::new(&facts, options.max_msg_size)?;
         let (router, descriptor) = Router::open(info, &facts, limits)?;
         tracing::debug!(?facts, can_sleep = descriptor.is_some(), "libfabric endpoint opened");
-        let (router, last_active) = (Mutex::new(Some(router)), Mutex::new(Instant::now()));
-        let (bell, patience) = (Bell::new()?, options.peer_timeout / 2);
         Ok(Self(Arc::new(Fabric {
-            router,
+            router: Mutex::new(Some(router)),
             in_process: InProcessEndpoints::default(),
             facts,
             limits,
-            bell,
+            bell: Bell::new()?,
             descriptor,
-            last_active,
-            patience,
+            last_active: Mutex::new(Instant::now()),
+            patience: options.peer_timeout / 2,
         })))
     }
 }

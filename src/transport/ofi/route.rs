@@ -24,20 +24,15 @@ pub fn read_stamp(packet: &[u8]) -> Option<(Token, u32)> {
     Some((Token::from_le_bytes(*token), u32::from_le_bytes(*rest.first_chunk()?)))
 }
 
+/// What has completed for a link. A packet that had overtaken another is `Copied`.
 pub enum Event {
-    Packet {
-        packet: Packet,
-        len: usize,
-    },
-    /// A packet that had overtaken another.
+    Packet { packet: Packet, len: usize },
     Copied(Vec<u8>),
-    Landed {
-        header: Vec<u8>,
-        destination: Region,
-    },
+    Landed { header: Vec<u8>, destination: Region },
     Completed(Ticket),
 }
 
+#[derive(Default)]
 pub struct Route {
     pub peer: Rank,
     /// Where its packets go, and with which token. Known once the ranks have been introduced.
@@ -60,20 +55,7 @@ pub struct Route {
 
 impl Route {
     pub fn new(peer: Rank) -> Self {
-        Self {
-            peer,
-            far_end: None,
-            packets_sent: 0,
-            next_due: 0,
-            early: FxHashMap::default(),
-            events: VecDeque::new(),
-            packets_out: 0,
-            fragments_out: 0,
-            posted_buffers: Vec::new(),
-            failure: None,
-            is_listed: false,
-            is_open: false,
-        }
+        Self { peer, ..Self::default() }
     }
 
     /// Writes the next packet, which `bytes` fits exactly.

@@ -47,8 +47,7 @@ pub struct Router {
 
 impl Router {
     pub fn open(info: Info, facts: &Facts, limits: Limits) -> io::Result<(Self, Option<OwnedFd>)> {
-        let (mut endpoint, descriptor) =
-            Endpoint::open(info, facts, limits.sends + limits.posted + limits.posted_buffers)?;
+        let (mut endpoint, descriptor) = Endpoint::open(info, facts, limits.depth())?;
         let unposted =
             (0..limits.posted).map(|_| endpoint.new_packet(limits.packet_size)).collect::<io::Result<_>>()?;
         let mut router = Self {
@@ -200,10 +199,11 @@ impl Router {
         let per_link = self.limits.fragments_per_link;
         let route = self.route(token);
         let (Some((to, _)), None) = (route.far_end, &route.failure) else { return false };
-        let is_taken = route.fragments_out < per_link
-            && self
-                .post(token, Work::SendTagged { payload: payload.packed(), tag, to }, Note::Fragment(token, ticket))
-                .is_ok();
+        if route.fragments_out >= per_link {
+            return false;
+        }
+        let work = Work::SendTagged { payload: payload.packed(), tag, to };
+        let is_taken = self.post(token, work, Note::Fragment(token, ticket)).is_ok();
         self.route(token).fragments_out += usize::from(is_taken);
         self.sends += usize::from(is_taken);
         is_taken
@@ -262,7 +262,7 @@ impl Router {
 
     /// Sorts all that has completed, as far as one pass over the queue goes.
     pub fn drain(&mut self) {
-        (0..self.limits.sends + self.limits.posted + self.limits.posted_buffers).all(|_| self.advance());
+        (0..self.limits.depth()).all(|_| self.advance());
     }
 
     fn sort(&mut self, Completion { key, work, note, outcome }: Completion<Note>) {

@@ -29,9 +29,8 @@ use tokio::net::{UnixListener, UnixStream};
 use self::{
     ring::Memory,
     segment::{Lap, Segment},
-    setup::ShmConnection,
 };
-use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, random};
+use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, Unlinked, random};
 use crate::memory::{Arena, CACHE_LINE};
 
 pub const NAME: &str = "shm";
@@ -103,7 +102,7 @@ impl Shm {
     }
 
     fn connection(&self, stream: UnixStream) -> Box<dyn Connection> {
-        Box::new(ShmConnection { stream, resources: self.resources.clone() })
+        Box::new(Unlinked { stream, backend: self.resources.clone() })
     }
 }
 

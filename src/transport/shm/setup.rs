@@ -27,22 +27,17 @@ use super::{
 use crate::{
     Rank,
     memory::Mapping,
-    transport::{Connection, Link, corrupt},
+    transport::{Connection, Link, Unlinked, corrupt},
     wire::Wire,
 };
 
 /// Room for a segment's descriptor and an arena's.
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
 
-pub struct ShmConnection {
-    pub stream: UnixStream,
-    pub(super) resources: Resources,
-}
-
 #[async_trait]
-impl Connection for ShmConnection {
+impl Connection for Unlinked<UnixStream, Resources> {
     async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
-        let Self { mut stream, resources } = *self;
+        let Self { mut stream, backend: resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
         // A limit on the size of files may allow only the short one.
@@ -96,5 +91,3 @@ fn receive(stream: &UnixStream) -> io::Result<(Fingerprint, Vec<OwnedFd>)> {
     });
     Ok((fingerprint, files.flatten().collect()))
 }
-
-crate::transport::read_and_write_through_stream!(ShmConnection);

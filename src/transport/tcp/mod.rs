@@ -4,7 +4,6 @@
 
 mod plain;
 mod reader;
-mod splice;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "tls")]

@@ -1,20 +1,66 @@
 //! A link's way to its socket without TLS.
+//!
+//! In a zero-copy send, the kernel takes the pages through a pipe, and reads them only when it must.
 
-use std::io::{self, IoSlice};
+use std::{
+    io::{self, IoSlice},
+    mem::MaybeUninit,
+    os::fd::OwnedFd,
+    ptr,
+};
 
+use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
 use socket2::Socket;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{Pipe, reader::Reader, send_quietly, splice::Splicer, writer::Sink};
+use super::{FRAGMENT_SIZE, Pipe, reader::Reader, send_quietly, writer::Sink};
 use crate::transport::Inbox;
+
+/// Pipes cost the process descriptors, and its user a quota of pages. A link that finds none free copies.
+static PIPES: Semaphore = Semaphore::const_new(4);
+
+struct Conduit {
+    outlet: OwnedFd,
+    inlet: OwnedFd,
+    /// The bytes in it, which the socket has yet to take.
+    held: usize,
+    _permit: SemaphorePermit<'static>,
+}
+
+impl Conduit {
+    fn open(_permit: SemaphorePermit<'static>) -> io::Result<Self> {
+        let (outlet, inlet) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        // An unaligned fragment lies in one page more than its length.
+        pipe::fcntl_setpipe_size(&inlet, 2 * FRAGMENT_SIZE)?;
+        Ok(Self { outlet, inlet, held: 0, _permit })
+    }
+}
 
 pub struct Plain {
     socket: Socket,
-    splicer: Splicer,
+    conduit: Option<Conduit>,
+    /// The host has refused a pipe or some pages, since the link last slept.
+    is_refused: bool,
 }
 
 impl Plain {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, splicer: Splicer::default() }
+        Self { socket, conduit: None, is_refused: false }
+    }
+
+    /// As [`Sink::write`]. `None` if these bytes must be copied instead.
+    fn splice(&mut self, bytes: &[u8]) -> Option<io::Result<usize>> {
+        if self.is_refused {
+            return None;
+        }
+        if self.conduit.is_none() {
+            self.conduit = Conduit::open(PIPES.try_acquire().ok()?).ok();
+        }
+        let written = self.conduit.as_mut().and_then(|conduit| pass_on(conduit, &self.socket, bytes));
+        if written.is_none() {
+            (self.conduit, self.is_refused) = (None, true);
+        }
+        written
     }
 }
 
@@ -29,8 +75,11 @@ impl Pipe for Plain {
         reader.poll(&mut self.socket, inbox)
     }
 
+    /// Frees the pipe, unless it holds anything.
     fn rest(&mut self) {
-        self.splicer.rest();
+        if self.conduit.as_ref().is_none_or(|conduit| conduit.held == 0) {
+            (self.conduit, self.is_refused) = (None, false);
+        }
     }
 }
 
@@ -44,6 +93,84 @@ impl Sink for Plain {
     }
 
     fn write_zero_copy(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.splicer.write(&self.socket, bytes).unwrap_or_else(|| self.write(&[IoSlice::new(bytes)]))
+        self.splice(bytes).unwrap_or_else(|| self.write(&[IoSlice::new(bytes)]))
+    }
+}
+
+fn pass_on(conduit: &mut Conduit, socket: &Socket, bytes: &[u8]) -> Option<io::Result<usize>> {
+    if conduit.held == 0 {
+        // SAFETY: this is the end that is written to, so the kernel only reads the bytes. It keeps their pages alive itself.
+        let taken = unsafe { pipe::vmsplice(&conduit.inlet, &[IoSliceRaw::from_slice(bytes)], SpliceFlags::NONBLOCK) };
+        conduit.held = taken.ok()?;
+    }
+    match without_sigpipe(|| pipe::splice(&conduit.outlet, None, socket, None, conduit.held, SpliceFlags::NONBLOCK)) {
+        Ok(written) => {
+            conduit.held -= written;
+            Some(Ok(written))
+        }
+        Err(rustix::io::Errno::AGAIN) => Some(Err(io::Error::from_raw_os_error(libc::EAGAIN))),
+        // If it is the socket that has failed, so will the copy.
+        Err(_) => None,
+    }
+}
+
+/// Unlike `send`, `splice` has no flag against that signal, and may raise it even after writing some bytes.
+fn without_sigpipe<T>(write: impl FnOnce() -> T) -> T {
+    let [mut sigpipe, mut before, mut pending] = [MaybeUninit::zeroed(); 3];
+    // SAFETY: zeros are an empty set, and only this thread's mask changes, until the end of the block.
+    unsafe {
+        libc::sigaddset(sigpipe.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, sigpipe.as_ptr(), before.as_mut_ptr());
+        // A program that blocks it too may have one of its own waiting.
+        if libc::sigismember(before.as_ptr(), libc::SIGPIPE) == 1 {
+            libc::sigpending(pending.as_mut_ptr());
+        }
+        let result = write();
+        if libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 {
+            libc::sigtimedwait(sigpipe.as_ptr(), ptr::null_mut(), &libc::timespec::default());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::Read,
+        net::{Ipv4Addr, Shutdown, TcpListener, TcpStream},
+        time::Duration,
+    };
+
+    use super::*;
+
+    fn connected() -> (Socket, TcpStream, Conduit) {
+        static OWN_PIPES: Semaphore = Semaphore::const_new(9);
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let (near, far) = (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0);
+        far.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        (near.into(), far, Conduit::open(OWN_PIPES.try_acquire().unwrap()).unwrap())
+    }
+
+    /// This is why a receiver waits for a `ZeroCopyAck`.
+    #[test]
+    fn the_receiver_reads_the_senders_own_pages() {
+        let ((near, mut far, mut conduit), mut bytes, mut found) = (connected(), vec![1u8; 9000], [0; 9000]);
+        assert_eq!(pass_on(&mut conduit, &near, &bytes).unwrap().unwrap(), bytes.len());
+        std::hint::black_box(&mut bytes).fill(2);
+        far.read_exact(&mut found).unwrap();
+        assert!(found[..] == bytes);
+    }
+
+    #[test]
+    fn a_dead_socket_leaves_no_sigpipe_behind() {
+        let (near, _far, mut conduit) = connected();
+        near.shutdown(Shutdown::Write).unwrap();
+        // The outer call keeps the signal blocked, so that one left behind would show.
+        let status = without_sigpipe(|| {
+            assert!(pass_on(&mut conduit, &near, &[0; 100]).is_none());
+            std::fs::read_to_string("/proc/thread-self/status").unwrap()
+        });
+        assert!(status.contains("SigPnd:\t0000000000000000"), "{status}");
     }
 }

@@ -108,20 +108,14 @@ pub struct Case {
 /// An operation, at one size or at its usual ones.
 #[derive(Clone)]
 pub struct Selection {
-    op: Op,
-    bytes: Option<usize>,
+    pub op: Op,
+    pub bytes: Option<usize>,
 }
 
 impl Selection {
     pub fn cases(self) -> Vec<Case> {
         let sizes = if self.bytes.is_some() { self.bytes.as_slice() } else { self.op.usual_sizes() };
         sizes.iter().map(|&bytes| Case { op: self.op, bytes }).collect()
-    }
-}
-
-impl From<Op> for Selection {
-    fn from(op: Op) -> Self {
-        Self { op, bytes: None }
     }
 }
 

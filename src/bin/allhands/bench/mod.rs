@@ -72,7 +72,8 @@ pub fn run(options: Options) -> Outcome {
 }
 
 async fn bench(Options { csv, buffers, service, cases }: Options) -> Result<()> {
-    let selections = if cases.is_empty() { Op::value_variants().iter().map(|&op| op.into()).collect() } else { cases };
+    let every_op = Op::value_variants().iter().map(|&op| Selection { op, bytes: None });
+    let selections = if cases.is_empty() { every_op.collect() } else { cases };
     let cases: Vec<_> = selections.into_iter().flat_map(Selection::cases).collect();
     let world = allhands::join_or_spawn(2).await?;
     if world.size() < 2 {

@@ -98,6 +98,10 @@ impl Transfers {
         Ok(Self { world: world.clone(), buffers, contents: Contents::new(case), sources, targets })
     }
 
+    pub fn pingpong(world: &Communicator, bytes: usize) -> Result<Self> {
+        Self::new(world, Case { op: Op::Pingpong, bytes }, Buffers::Heap)
+    }
+
     /// The same, with results taken as `Data` whatever the buffers.
     pub fn receiving_data(self) -> Self {
         Self { targets: Vec::new(), ..self }

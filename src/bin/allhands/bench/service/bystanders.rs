@@ -3,12 +3,7 @@
 use allhands::Communicator;
 
 use super::{Result, Row, TURNS};
-use crate::bench::{
-    Buffers,
-    case::{Case, Op},
-    measure,
-    transfers::Transfers,
-};
+use crate::bench::{measure, transfers::Transfers};
 
 /// Nothing is sent with this tag or those after it.
 const SILENT: u64 = 1000;
@@ -37,7 +32,7 @@ pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
 }
 
 async fn pingpong(world: Communicator) -> Result<f64> {
-    let mut workload = Transfers::new(&world, Case { op: Op::Pingpong, bytes: 8 }, Buffers::Heap)?;
+    let mut workload = Transfers::pingpong(&world, 8)?;
     Ok(measure(&world, &mut workload).await? / 2.0 * 1e6)
 }
 

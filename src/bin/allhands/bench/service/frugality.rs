@@ -6,11 +6,7 @@ use allhands::Communicator;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 use super::{Result, Row, tracer::Tracer};
-use crate::bench::{
-    Buffers, Workload,
-    case::{Case, Op},
-    transfers::Transfers,
-};
+use crate::bench::{Workload, transfers::Transfers};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -26,22 +22,18 @@ pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
     let allocations = Row {
         name: "allocations of a round trip: recv instead of recv_into",
         unit: "calls",
-        without: of_each(&mut pingpong(world, 8)?, allocations).await?,
-        with: of_each(&mut pingpong(world, 8)?.receiving_data(), allocations).await?,
+        without: of_each(&mut Transfers::pingpong(world, 8)?, allocations).await?,
+        with: of_each(&mut Transfers::pingpong(world, 8)?.receiving_data(), allocations).await?,
     };
     let mut tracer = if world.rank() == 0 { Tracer::attach()? } else { None };
     let mut system_calls = || tracer.as_mut().map_or(Ok(f64::NAN), Tracer::count);
     let system_calls = Row {
         name: "system calls of a round trip: 1 KiB instead of 8 B",
         unit: "calls",
-        without: of_each(&mut pingpong(world, 8)?, &mut system_calls).await?,
-        with: of_each(&mut pingpong(world, 1 << 10)?, &mut system_calls).await?,
+        without: of_each(&mut Transfers::pingpong(world, 8)?, &mut system_calls).await?,
+        with: of_each(&mut Transfers::pingpong(world, 1 << 10)?, &mut system_calls).await?,
     };
     Ok(vec![allocations, system_calls])
-}
-
-fn pingpong(world: &Communicator, bytes: usize) -> Result<Transfers> {
-    Transfers::new(world, Case { op: Op::Pingpong, bytes }, Buffers::Heap)
 }
 
 /// How much one call adds to `count`, after as many have warmed up.

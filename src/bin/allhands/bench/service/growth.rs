@@ -5,12 +5,7 @@ use std::{fs, time::Instant};
 use allhands::Communicator;
 
 use super::{Result, Row, quantile, worst};
-use crate::bench::{
-    Buffers,
-    case::{Case, Op},
-    measure,
-    transfers::Transfers,
-};
+use crate::bench::{measure, transfers::Transfers};
 
 const FEW_OPERATIONS: usize = 10_000;
 const ROUNDS: usize = 9;
@@ -67,7 +62,7 @@ async fn operations(world: &Communicator, count: usize, before: f64) -> Result<C
 
 /// The memory includes the message's source and its target.
 async fn message(world: &Communicator, bytes: usize, before: f64) -> Result<Cost> {
-    let mut workload = Transfers::new(world, Case { op: Op::Pingpong, bytes }, Buffers::Heap)?;
+    let mut workload = Transfers::pingpong(world, bytes)?;
     let seconds = measure(world, &mut workload).await? / 2.0;
     each_of(world, bytes, seconds, resident()? - before).await
 }
