@@ -1,12 +1,14 @@
 //! Turns signals into events of the poll loop.
 
-use std::{fs, io, os::unix::net::UnixStream};
+use std::{io, os::unix::net::UnixStream};
 
 use rustix::{
     event::{PollFd, PollFlags},
     process::{Pid, Signal},
 };
 use signal_hook::iterator::{backend::SignalDelivery, exfiltrator::WithOrigin};
+
+use crate::sys::host;
 
 /// The signals that ask a program to end.
 pub const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
@@ -24,7 +26,7 @@ pub struct Caught {
 impl Signals {
     pub fn catch() -> io::Result<Self> {
         // A handler would undo `nohup`, for the ranks as well.
-        let nohup = is_ignored(Signal::HUP);
+        let nohup = host::ignores(Signal::HUP);
         let signals = ENDING.into_iter().chain(OTHERS).filter(|&signal| !(nohup && signal == Signal::HUP));
         let (reader, writer) = UnixStream::pair()?;
         SignalDelivery::with_pipe(reader, writer, WithOrigin::default(), signals.map(Signal::as_raw)).map(Self)
@@ -49,10 +51,4 @@ impl Signals {
         }
         caught
     }
-}
-
-fn is_ignored(signal: Signal) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }

@@ -1,14 +1,18 @@
 //! Facts about the host, and the limits that it sets this process. What cannot be found out is empty or zero.
 
 use std::{
+    fmt::Display,
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::{
+        fd::RawFd,
+        unix::fs::{FileTypeExt, MetadataExt},
+    },
     path::{Path, PathBuf},
 };
 
 pub use rustix::param::page_size;
 use rustix::{
-    process::{Resource, getrlimit},
+    process::{Resource, Signal, getrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 
@@ -57,9 +61,32 @@ pub fn environment_of(pid: u32) -> Vec<u8> {
     fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()
 }
 
+/// One line of the kernel's account of a process, which is a PID or `self`.
+fn status_of(process: impl Display, field: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| Some(line.strip_prefix(field)?.trim().into()))
+}
+
 pub fn parent_of(pid: u32) -> Option<u32> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    status_of(pid, "PPid:")?.parse().ok()
+}
+
+/// Whether this process ignores `signal`.
+pub fn ignores(signal: Signal) -> bool {
+    let mask = status_of("self", "SigIgn:").and_then(|mask| u128::from_str_radix(&mask, 16).ok());
+    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
+}
+
+/// Whether this process's descriptor with that number is a socket. Asking does not touch it.
+pub fn is_socket(number: RawFd) -> io::Result<bool> {
+    Ok(fs::metadata(format!("/proc/self/fd/{number}"))?.file_type().is_socket())
+}
+
+/// The names of the abstract Unix sockets in this thread's network namespace, without their leading zero.
+pub fn abstract_sockets() -> io::Result<Vec<String>> {
+    let table = fs::read("/proc/thread-self/net/unix")?;
+    let name_in = |row: &str| Some(row.split_whitespace().nth(7)?.strip_prefix('@')?.into());
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(name_in).collect())
 }
 
 /// A path to the file that another process calls `path`, whatever its root and working directory.

@@ -4,20 +4,19 @@
 //! and nothing is done to the duplicate unless it is one end of a socket pair that another process made.
 
 use std::{
-    fs, io,
-    os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
-        unix::fs::FileTypeExt,
-    },
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
     process,
 };
 
 use socket2::{Socket, Type};
 use tokio::net::UnixStream;
 
+use crate::sys::host;
+
 pub fn inherited_socket(number: RawFd) -> io::Result<UnixStream> {
     // Closing a duplicate of a file would release this process's locks on it.
-    if !fs::metadata(format!("/proc/self/fd/{number}"))?.file_type().is_socket() {
+    if !host::is_socket(number)? {
         return Err(not_the_launchers());
     }
     // SAFETY: the call takes no pointer, fails on a number that is not open, and leaves one that is as it was.

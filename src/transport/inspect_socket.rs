@@ -1,13 +1,13 @@
 //! The abstract Unix socket by which a rank can be found on its host. It leaves no file, and carries no link.
 
-use std::{ffi::OsStr, fs, io, os::unix::ffi::OsStrExt};
+use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt};
 
 use async_trait::async_trait;
 use futures::{Stream, stream};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::{Connection, Link, handshake::JobId, random};
-use crate::Rank;
+use crate::{Rank, sys::host};
 
 const PREFIX: &str = "allhands-inspect-";
 
@@ -39,16 +39,14 @@ pub struct LocalRank {
 impl LocalRank {
     /// Those in this network namespace, by job and then by rank.
     pub fn all() -> io::Result<Vec<Self>> {
-        let table = fs::read("/proc/thread-self/net/unix")?;
-        let mut found = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(Self::parse));
+        let mut found = Vec::from_iter(host::abstract_sockets()?.iter().filter_map(|name| Self::parse(name)));
         found.sort_unstable();
         // An accepted connection is listed under its listener's name.
         found.dedup();
         Ok(found)
     }
 
-    fn parse(row: &str) -> Option<Self> {
-        let name = row.split_whitespace().nth(7)?.strip_prefix('@')?;
+    fn parse(name: &str) -> Option<Self> {
         let [job, port, rank, _] = Vec::from_iter(name.strip_prefix(PREFIX)?.split('-')).try_into().ok()?;
         let (job, port, rank) = (u128::from_str_radix(job, 16).ok()?, port.parse().ok()?, rank.parse().ok()?);
         Some(Self { job, port, rank, name: format!("\0{name}") })

@@ -19,6 +19,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use crate::{
     memory::{Region, View},
+    sys::host,
     transport::{Direction, random},
     wire::wire_struct,
 };
@@ -62,7 +63,7 @@ impl Guard {
         let page = unsafe {
             rustix::mm::mmap_anonymous(ptr::without_provenance_mut(hint), 2 * WORD, access, MapFlags::PRIVATE)
         }?;
-        let is_remote = page.addr().abs_diff(hint) < rustix::param::page_size();
+        let is_remote = page.addr().abs_diff(hint) < host::page_size();
         let guard = Self { page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)?, nonce, is_remote };
         // SAFETY: the page is new and writable, and the advice only keeps it from a forked child.
         unsafe {
