@@ -60,8 +60,9 @@ async fn across_hosts(call: &Call, tiers: &Tiers, buffer: &mut Region, operator:
 
 /// Recursive doubling among a power of two of the ranks, the core.
 ///
-/// The first ranks pair up beforehand, and the lower of each pair hands its operand to the higher and sits out. That round
-/// is also the greeting between neighbours, so there is one even where all ranks would fit the core, unless they are two.
+/// The first ranks pair up beforehand, and the lower of each pair hands its operand to the higher and sits out. That
+/// round is also the greeting between neighbours, so there is one even where all ranks would fit the core, unless they
+/// are two.
 pub struct SmallAllreduce<O> {
     ring: Ring,
     operator: O,

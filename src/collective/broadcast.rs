@@ -13,8 +13,8 @@ use crate::{Rank, Result, memory::Span};
 /// `data` counts only at the root.
 pub async fn broadcast(call: &Call, root: Rank, mut data: Span) -> Result<Span> {
     let Some(tiers) = &call.roster.by_host else { return among(call.everyone(), root, data).await };
-    let relays = Relays::new(call, tiers, root);
-    for (team, root) in relays.teams(call).await? {
+    let gateways = Gateways::new(call, tiers, root);
+    for (team, root) in gateways.teams(call).await? {
         data = among(team, root, data).await?;
     }
     Ok(data)
@@ -33,7 +33,7 @@ pub(super) async fn among(team: Team<'_>, root: Rank, data: Span) -> Result<Span
         Some(parent) if tree.piece >= len => team.receive_exactly(parent, len).data().await?,
         Some(parent) => {
             let mut target = team.call.allocate(len, 1)?;
-            team.call.divided(&mut target, false, |target| tree.relay(parent, target)).await?;
+            team.call.divided(&mut target, false, |target| tree.forward(parent, target)).await?;
             return Ok(target.into());
         }
     };
@@ -84,13 +84,13 @@ impl Binomial {
 }
 
 /// The ranks that take a broadcast from host to host: the root, and the leader of each other host.
-pub(super) struct Relays<'a> {
+pub(super) struct Gateways<'a> {
     tiers: &'a Tiers,
     members: Vec<Rank>,
     root_host: usize,
 }
 
-impl<'a> Relays<'a> {
+impl<'a> Gateways<'a> {
     pub fn new(call: &Call, tiers: &'a Tiers, root: Rank) -> Self {
         let root_host = tiers.sets.iter().position(|set| set.contains(&root)).expect("every member has a host");
         let mut members = tiers.leaders.clone();
@@ -102,11 +102,11 @@ impl<'a> Relays<'a> {
     pub async fn teams<'c>(&'c self, call: &'c Call) -> Result<Vec<(Team<'c>, Rank)>> {
         let locals = call.locals(self.tiers);
         call.everyone().greet().await?;
-        // A relay then vouches for the calls of its whole host.
+        // A gateway then knows that every rank of its host has made the same call.
         locals.synchronise().await?;
-        let relay = self.members[self.tiers.own_set];
-        let local_root = self.tiers.locals.iter().position(|&rank| rank == relay).expect("a relay is on its host");
-        let across = call.team(&self.members).map(|relays| (relays.counted(true), self.root_host));
+        let gateway = self.members[self.tiers.own_set];
+        let local_root = self.tiers.locals.iter().position(|&rank| rank == gateway).expect("a gateway is on its host");
+        let across = call.team(&self.members).map(|gateways| (gateways.counted(true), self.root_host));
         Ok(across.into_iter().chain([(locals.counted(true), local_root)]).collect())
     }
 }

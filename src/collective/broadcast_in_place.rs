@@ -2,7 +2,7 @@
 
 use super::{
     Call, Ring, Roster, Team,
-    broadcast::{Binomial, Relays},
+    broadcast::{Binomial, Gateways},
     patterns::Tree,
 };
 use crate::{
@@ -13,8 +13,8 @@ use crate::{
 
 pub async fn broadcast_in_place(call: &Call, root: Rank, buffer: &mut Region) -> Result<()> {
     let Some(tiers) = &call.roster.by_host else { return among(call.everyone(), root, buffer).await };
-    let relays = Relays::new(call, tiers, root);
-    for (team, root) in relays.teams(call).await? {
+    let gateways = Gateways::new(call, tiers, root);
+    for (team, root) in gateways.teams(call).await? {
         among(team, root, buffer).await?;
     }
     Ok(())
@@ -31,7 +31,7 @@ pub(super) async fn among(team: Team<'_>, root: Rank, buffer: &mut Region) -> Re
     let tree = Tree::new(team, root, buffer.len()).in_place();
     match tree.parent {
         None => team.call.divided(buffer, false, |message| tree.feed(message.into())).await,
-        Some(parent) => team.call.divided(buffer, false, |target| tree.relay(parent, target)).await,
+        Some(parent) => team.call.divided(buffer, false, |target| tree.forward(parent, target)).await,
     }
 }
 

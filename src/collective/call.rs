@@ -26,12 +26,12 @@ pub struct Call {
     op: OpId,
     id: CallId,
     /// Steps that the algorithm has let go of unfinished.
-    strays: Mutex<Vec<OpId>>,
+    unfinished: Mutex<Vec<OpId>>,
 }
 
 impl Call {
     pub fn new(engine: Arc<Engine>, roster: Arc<Roster>, op: OpId, id: CallId, signature: Signature) -> Self {
-        Self { engine, roster, signature, op, id, strays: Mutex::default() }
+        Self { engine, roster, signature, op, id, unfinished: Mutex::default() }
     }
 
     /// States how much this rank will receive: `bytes`, and whatever its next `messages` turn out to hold.
@@ -92,14 +92,14 @@ impl Call {
         receive
     }
 
-    /// Awaits every stray step, so that none holds any memory afterwards. The first error wins.
+    /// Awaits every step that was left, so that none holds any memory afterwards. The first error wins.
     pub(super) async fn settle<T>(&self, mut outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome {
             // Otherwise a step might wait for ever.
             self.engine.intervene(|protocol| protocol.break_group(self.roster.group.id, error));
         }
-        let strays = mem::take(&mut *lock(&self.strays));
-        for op in strays {
+        let unfinished = mem::take(&mut *lock(&self.unfinished));
+        for op in unfinished {
             let ended = Step { call: self, op: Some(op), len: None }.await;
             outcome = outcome.and_then(|value| ended.map(|_| value));
         }
@@ -197,7 +197,7 @@ impl Future for Step<'_> {
 impl Drop for Step<'_> {
     fn drop(&mut self) {
         if let Some(op) = self.op {
-            lock(&self.call.strays).push(op);
+            lock(&self.call.unfinished).push(op);
         }
     }
 }

@@ -17,7 +17,7 @@ pub struct Roster {
     /// All members are linked by their memory.
     pub(super) in_memory: bool,
     /// They are a few on one host, and take turns on its cores.
-    pub(super) takes_turns: bool,
+    pub(super) is_oversubscribed: bool,
 }
 
 /// Members in sets that each lie on one host. There are several sets, and fewer sets than members.
@@ -44,7 +44,7 @@ impl Roster {
         let runs = ranks.chunk_by(|&a, &b| host_of(a) == host_of(b)).map(Vec::from).collect();
         Self {
             in_memory: hosts.share_memory && sets.len() == 1,
-            takes_turns: hosts.are_oversubscribed
+            is_oversubscribed: hosts.are_oversubscribed
                 && sets.len() == 1
                 && (3..=cut_overs.linked_whole).contains(&ranks.len()),
             by_host: Tiers::new(sets, &group),

@@ -1,7 +1,7 @@
 //! Small collectives through one rank, for a host with more ranks than cores.
 //!
-//! There a step costs a turn on a core, which is ten times its message. In log P rounds each rank needs a turn for most of
-//! them. Here it needs one: it leaves its share with the hub, and finds the result when it next runs.
+//! There a step costs a turn on a core, which is ten times its message. In log P rounds each rank needs a turn for most
+//! of them. Here it needs one: it leaves its share with the coordinator, and finds the result when it next runs.
 
 use std::ops::Range;
 
@@ -13,9 +13,9 @@ use crate::{
     protocol::{Fault, Round, Rounds},
 };
 
-const HUB: Rank = 0;
+const COORDINATOR: Rank = 0;
 
-/// What each rank gives the hub. All get the hub's whole buffer back.
+/// What each rank gives the coordinator. All get the coordinator's whole buffer back.
 pub enum Share {
     /// Its own one of equal parts. For a barrier they are empty.
     Part,
@@ -29,7 +29,7 @@ pub struct Star {
     ring: Ring,
     share: Share,
     stage: Stage,
-    /// Those that the hub has so far, after its own.
+    /// Those that the coordinator has so far, after its own.
     operands: Vec<Region>,
 }
 
@@ -39,7 +39,7 @@ enum Stage {
     /// Gives its share, and takes the greeting.
     Give,
     Await,
-    /// These two are the hub's, with the rank whose turn it is.
+    /// These two are the coordinator's, with the rank whose turn it is.
     Collect(Rank),
     Release(Rank),
     Done,
@@ -49,7 +49,7 @@ impl Star {
     /// Whether it is the algorithm for a buffer of `len` bytes.
     #[inline]
     pub fn suits(roster: &Roster, len: usize) -> bool {
-        roster.takes_turns && len <= roster.cut_overs.small_part
+        roster.is_oversubscribed && len <= roster.cut_overs.small_part
     }
 
     pub fn new(ring: Ring, share: Share) -> Self {
@@ -85,10 +85,11 @@ impl Rounds for Star {
                 self.stage = Stage::Give;
                 (Some((self.ring.ahead(1), &[][..])), None)
             }
-            Stage::Give => {
-                ((rank != HUB).then(|| (HUB, &buffer[self.place(rank, buffer.len())])), Some(self.ring.behind(1)))
-            }
-            Stage::Await => (None, Some(HUB)),
+            Stage::Give => (
+                (rank != COORDINATOR).then(|| (COORDINATOR, &buffer[self.place(rank, buffer.len())])),
+                Some(self.ring.behind(1)),
+            ),
+            Stage::Await => (None, Some(COORDINATOR)),
             Stage::Collect(from) => (None, Some(from)),
             Stage::Release(to) => {
                 self.stage = if to + 1 < size { Stage::Release(to + 1) } else { Stage::Done };
@@ -101,7 +102,7 @@ impl Rounds for Star {
 
     fn absorb(&mut self, buffer: &mut [u8], message: &[u8]) -> Result<(), Fault> {
         let (place, next) = match self.stage {
-            Stage::Give => (0..0, if self.ring.rank == HUB { Stage::Collect(1) } else { Stage::Await }),
+            Stage::Give => (0..0, if self.ring.rank == COORDINATOR { Stage::Collect(1) } else { Stage::Await }),
             Stage::Collect(from) => {
                 let is_last = from + 1 == self.ring.size;
                 (self.place(from, buffer.len()), if is_last { Stage::Release(1) } else { Stage::Collect(from + 1) })

@@ -143,7 +143,7 @@ impl<'a> Team<'a> {
         stage.into()
     }
 
-    /// The data, or a copy in the arena if several `readers` can then read it in place. One would copy it as fast itself.
+    /// The data, or a copy in the arena if several `readers` can then read it in place. A single one gains nothing.
     pub async fn staged(self, data: &Span, readers: usize) -> Result<Span> {
         let pays = self.in_memory && readers > 1 && data.len() > self.cut_overs().small_message && !data.is_lendable();
         match pays.then(|| self.call.engine.arena.allocate_shared(data.len())).flatten() {

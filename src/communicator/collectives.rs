@@ -21,12 +21,12 @@ use crate::{
 impl Communicator {
     /// Resolves once every rank has called it.
     pub fn barrier(&self) -> Operation<()> {
-        self.meet(Signature { collective: Collective::Barrier, element: ElementType::default() })
+        self.barrier_as(Signature { collective: Collective::Barrier, element: ElementType::default() })
     }
 
     /// A barrier in which the ranks compare `signature`.
     #[inline]
-    pub(super) fn meet(&self, signature: Signature) -> Operation<()> {
+    pub(super) fn barrier_as(&self, signature: Signature) -> Operation<()> {
         if Star::suits(self.roster(), 0) {
             return self.call_in_star(signature, Region::default(), operation::unit, Share::Part);
         }
@@ -137,7 +137,8 @@ impl Communicator {
         })
     }
 
-    /// Sends each rank its one of `parts`, and returns the part from each, both in rank order. Parts may differ in length.
+    /// Sends each rank its one of `parts`, and returns the part from each, both in rank order. Parts may differ in
+    /// length.
     ///
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless there is one part for each rank.

@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// A subgroup has its own ranks, messages and order of collectives. A failed collective in one group leaves all others
-/// working. Errors number ranks as the subgroup does in [`Error::ranks`](crate::Error::ranks), and both ways in their text.
+/// working. Errors number ranks as the subgroup does in [`Error::ranks`](crate::Error::ranks), and both ways in their
+/// text.
 impl Communicator {
     /// A collective: ranks of one colour form a communicator, ordered by `order` and then by rank.
     pub fn split(&self, color: impl Key, order: usize) -> Operation<Communicator> {

@@ -143,7 +143,7 @@ impl<T: Element> ReadWindow<T> {
     #[inline(always)]
     pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, mut buffer: B) -> Operation<B> {
         if let Some(bytes) = B::bytes(&mut buffer)
-            && let Some(segment) = self.at_hand(from, offset, bytes.len())
+            && let Some(segment) = self.mapped_part(from, offset, bytes.len())
         {
             segment.read(offset * size_of::<T>(), bytes);
             let len = bytes.len();
@@ -154,7 +154,7 @@ impl<T: Element> ReadWindow<T> {
 
     /// The part of `rank`, if an access to `bytes` of it is allowed, and is just a copy within the call.
     #[inline(always)]
-    fn at_hand(&self, rank: Rank, offset: usize, bytes: usize) -> Option<&WindowSegment> {
+    fn mapped_part(&self, rank: Rank, offset: usize, bytes: usize) -> Option<&WindowSegment> {
         let part = self.parts.get(rank)?;
         let end = offset.checked_mul(size_of::<T>())?.checked_add(bytes)?;
         part.segment
@@ -256,7 +256,7 @@ impl<T: Element> Window<T> {
     #[inline(always)]
     fn put_payload<P: Payload>(&self, to: Rank, offset: usize, data: P) -> Operation<()> {
         if let Ok(view) = P::view(&data)
-            && let Some(segment) = self.at_hand(to, offset, view.len())
+            && let Some(segment) = self.mapped_part(to, offset, view.len())
         {
             segment.write(offset * size_of::<T>(), &view, None);
             return self.world.ready((), view.len());

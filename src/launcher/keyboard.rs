@@ -1,4 +1,4 @@
-//! Relays what is typed at the terminal to rank 0.
+//! Forwards what is typed at the terminal to rank 0.
 //!
 //! Only the foreground process group may read a controlling terminal, and that is the launcher's, so that Ctrl-C and
 //! the rest of a pipeline work as usual. Any other standard input goes to rank 0 as it is.
@@ -28,7 +28,7 @@ pub struct Keyboard {
 }
 
 impl Keyboard {
-    /// The relay, if one is needed, and rank 0's standard input.
+    /// The forwarder, if one is needed, and rank 0's standard input.
     pub fn open() -> io::Result<(Option<Self>, Stdio)> {
         if tcgetpgrp(io::stdin()).is_err() {
             return Ok((None, Stdio::inherit()));
@@ -53,11 +53,12 @@ impl Keyboard {
     }
 
     /// Moves what can be moved without blocking. Returns whether both ends are still open.
-    pub fn relay(&mut self) -> bool {
-        self.try_relay().unwrap_or_else(|error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted))
+    pub fn forward(&mut self) -> bool {
+        self.try_forward()
+            .unwrap_or_else(|error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted))
     }
 
-    fn try_relay(&mut self) -> io::Result<bool> {
+    fn try_forward(&mut self) -> io::Result<bool> {
         if self.unsent.is_empty() {
             if self.in_background() {
                 return Ok(true);

@@ -22,7 +22,7 @@ const DRAIN_READS: usize = 17;
 /// A longer line is passed on in pieces. Roomy enough for a record of JSON.
 const LONGEST_LINE: usize = 1 << 20;
 /// How long a progress bar or a prompt is held, in case its line is about to end. Too short to notice.
-const PATIENCE: Duration = Duration::from_millis(50);
+const HOLD_TIME: Duration = Duration::from_millis(50);
 
 pub struct Output {
     pub console: Console,
@@ -125,7 +125,7 @@ impl Pipe {
         if self.held.len() > LONGEST_LINE {
             self.release(console);
         } else if !self.held.is_empty() && (self.redraws || self.may_prompt) {
-            self.due.get_or_insert_with(|| Instant::now() + PATIENCE);
+            self.due.get_or_insert_with(|| Instant::now() + HOLD_TIME);
         }
     }
 

@@ -105,7 +105,7 @@ impl Supervisor {
             self.output.read(pipe);
         }
         self.output.release_overdue(Instant::now());
-        self.keyboard.take_if(|keyboard| !keyboard.relay());
+        self.keyboard.take_if(|keyboard| !keyboard.forward());
 
         let caught = self.signals.take();
         if let Some(order) = caught.children {

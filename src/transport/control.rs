@@ -34,7 +34,7 @@ pub trait Linker: Send + Sync {
 }
 
 wire_enum! {
-    enum Remark {
+    enum SetupMessage {
         0 => Note { bytes: Vec<u8> },
         /// The sender has its end of the link.
         1 => Linked,
@@ -78,24 +78,24 @@ impl Meeting {
             let message = format!("a note of {} bytes is over the {LONGEST_NOTE} that ranks can exchange", note.len());
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        self.converse(ready(Ok(Remark::Note { bytes: note.into() }))).await?.ok_or_else(out_of_step)
+        self.converse(ready(Ok(SetupMessage::Note { bytes: note.into() }))).await?.ok_or_else(out_of_step)
     }
 
     /// Returns once `stage` has ended on both ranks, or at once if it fails on either.
     #[cfg(feature = "ofi")]
     pub(super) async fn pass(&mut self, stage: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-        let passed = async { stage.await.map(|()| Remark::Note { bytes: Vec::new() }) };
+        let passed = async { stage.await.map(|()| SetupMessage::Note { bytes: Vec::new() }) };
         self.converse(passed).await?.map(drop).ok_or_else(out_of_step)
     }
 
     /// Returns the peer's note, or `None` if it has its link.
-    async fn converse(&mut self, ours: impl Future<Output = io::Result<Remark>>) -> io::Result<Option<Vec<u8>>> {
+    async fn converse(&mut self, ours: impl Future<Output = io::Result<SetupMessage>>) -> io::Result<Option<Vec<u8>>> {
         let (mut from, mut to) = self.stream.split();
         let hear = async {
             match record::receive(&mut from, 2 * LONGEST_NOTE).await? {
-                Remark::Note { bytes } => Ok(Some(bytes)),
-                Remark::Linked => Ok(None),
-                Remark::Failed { reason } => Err(io::Error::other(format!("on rank {}, {reason}", self.peer))),
+                SetupMessage::Note { bytes } => Ok(Some(bytes)),
+                SetupMessage::Linked => Ok(None),
+                SetupMessage::Failed { reason } => Err(io::Error::other(format!("on rank {}, {reason}", self.peer))),
             }
         };
         Ok(try_join!(biased; hear, async { record::send(&mut to, &ours.await?).await })?.0)
@@ -177,10 +177,12 @@ impl Connection for Unlinked<TcpStream, (Arc<dyn Linker>, Rank)> {
         let Self { stream, backend: (linker, rank) } = *self;
         let mut meeting = Meeting { local_ip: stream.local_addr()?.ip().to_canonical(), stream, rank, peer };
         match linker.link(&mut meeting).await {
-            Ok(link) => meeting.converse(ready(Ok(Remark::Linked))).await?.map_or(Ok(link), |_| Err(out_of_step())),
+            Ok(link) => {
+                meeting.converse(ready(Ok(SetupMessage::Linked))).await?.map_or(Ok(link), |_| Err(out_of_step()))
+            }
             Err(error) => {
                 // Only the dialler's error reaches a user, and the cause may be at the other end.
-                let _ = record::send(&mut meeting.stream, &Remark::Failed { reason: error.to_string() }).await;
+                let _ = record::send(&mut meeting.stream, &SetupMessage::Failed { reason: error.to_string() }).await;
                 Err(error)
             }
         }

@@ -30,7 +30,7 @@ pub enum Role {
 }
 
 /// What sets one handshake apart from all others.
-struct Occasion {
+struct Transcript {
     /// The dialler's first.
     nonces: [[u8; 32]; 2],
     session: Option<SessionKey>,
@@ -123,9 +123,9 @@ impl Identity {
         let theirs = read_greeting(connection).await?;
         ours.check_fits(&theirs)?;
         let session = connection.start_tls(Role::Dialler).await?;
-        let occasion = Occasion { nonces: [ours.nonce, theirs.nonce], session };
-        send_bytes(connection, &self.prove(Role::Dialler, &occasion).to_bytes()).await?;
-        self.verify(Role::Acceptor, &occasion, &read(connection).await?)
+        let transcript = Transcript { nonces: [ours.nonce, theirs.nonce], session };
+        send_bytes(connection, &self.prove(Role::Dialler, &transcript).to_bytes()).await?;
+        self.verify(Role::Acceptor, &transcript, &read(connection).await?)
     }
 
     pub async fn accept(&self, connection: &mut dyn Connection) -> Result<Hello, HandshakeError> {
@@ -134,10 +134,10 @@ impl Identity {
         send_bytes(connection, &ours.to_bytes()).await?;
         ours.check_fits(&theirs)?;
         let session = connection.start_tls(Role::Acceptor).await?;
-        let occasion = Occasion { nonces: [theirs.nonce, ours.nonce], session };
-        let peer = self.verify(Role::Dialler, &occasion, &read(connection).await?);
+        let transcript = Transcript { nonces: [theirs.nonce, ours.nonce], session };
+        let peer = self.verify(Role::Dialler, &transcript, &read(connection).await?);
         // A blank proof tells the dialler why it is turned away, and nothing else.
-        let proof = if peer.is_ok() { self.prove(Role::Acceptor, &occasion) } else { Proof::default() };
+        let proof = if peer.is_ok() { self.prove(Role::Acceptor, &transcript) } else { Proof::default() };
         send_bytes(connection, &proof.to_bytes()).await?;
         peer
     }
@@ -147,7 +147,7 @@ impl Identity {
         Ok(Greeting { magic, version: self.version, nonce: random()? })
     }
 
-    fn hash(&self, role: Role, Occasion { nonces, session }: &Occasion, hello: &Hello) -> blake3::Hash {
+    fn hash(&self, role: Role, Transcript { nonces, session }: &Transcript, hello: &Hello) -> blake3::Hash {
         let role: &[u8] = match role {
             Role::Dialler => b"dial",
             Role::Acceptor => b"accept",
@@ -156,13 +156,13 @@ impl Identity {
         blake3::keyed_hash(&self.secret.0, &parts.concat())
     }
 
-    fn prove(&self, role: Role, occasion: &Occasion) -> Proof {
-        Proof { hello: self.hello, hash: self.hash(role, occasion, &self.hello).into() }
+    fn prove(&self, role: Role, transcript: &Transcript) -> Proof {
+        Proof { hello: self.hello, hash: self.hash(role, transcript, &self.hello).into() }
     }
 
-    fn verify(&self, role: Role, occasion: &Occasion, proof: &Proof) -> Result<Hello, HandshakeError> {
+    fn verify(&self, role: Role, transcript: &Transcript, proof: &Proof) -> Result<Hello, HandshakeError> {
         // `Hash` compares in constant time.
-        if self.hash(role, occasion, &proof.hello) == proof.hash {
+        if self.hash(role, transcript, &proof.hello) == proof.hash {
             Ok(proof.hello)
         } else {
             Err(HandshakeError::WrongSecret)
@@ -233,9 +233,10 @@ mod tests {
 
     #[test]
     fn a_proof_holds_only_in_its_own_tls_session() {
-        let (identity, occasion) = (identity("secret", 1), |session| Occasion { nonces: [[1; 32], [2; 32]], session });
-        let proof = identity.prove(Role::Dialler, &occasion(Some([3; 32])));
-        let holds_in = |session| identity.verify(Role::Dialler, &occasion(session), &proof).is_ok();
+        let (identity, transcript) =
+            (identity("secret", 1), |session| Transcript { nonces: [[1; 32], [2; 32]], session });
+        let proof = identity.prove(Role::Dialler, &transcript(Some([3; 32])));
+        let holds_in = |session| identity.verify(Role::Dialler, &transcript(session), &proof).is_ok();
         assert_eq!([Some([3; 32]), Some([4; 32]), None].map(holds_in), [true, false, false]);
     }
 

@@ -58,14 +58,14 @@ impl Codec {
     /// `None` unless that saves an eighth of the bytes, and more than a frame's header grows by.
     pub fn compress(&mut self, plain: &[u8], level: i32) -> Option<Vec<u8>> {
         let longest = plain.len().checked_sub((plain.len() / 8).max(16))?;
-        let mut packed = Vec::with_capacity(longest);
-        self.contexts.0.get_or_insert_default().compress(&mut packed, plain, level).ok()?;
-        (packed.len() <= longest).then_some(packed)
+        let mut compressed = Vec::with_capacity(longest);
+        self.contexts.0.get_or_insert_default().compress(&mut compressed, plain, level).ok()?;
+        (compressed.len() <= longest).then_some(compressed)
     }
 
     /// Fails unless the bytes fill `plain` exactly. It needs no other memory, whatever window they claim.
-    pub fn decompress(&mut self, packed: &[u8], plain: &mut [u8]) -> Result<(), Malformed> {
-        let len = self.contexts.1.get_or_insert_default().decompress(plain, packed);
+    pub fn decompress(&mut self, compressed: &[u8], plain: &mut [u8]) -> Result<(), Malformed> {
+        let len = self.contexts.1.get_or_insert_default().decompress(plain, compressed);
         if len == Ok(plain.len()) { Ok(()) } else { Err(Malformed) }
     }
 }
@@ -90,14 +90,14 @@ mod tests {
     #[test]
     fn bytes_that_expand_to_more_or_less_than_was_declared_are_refused() {
         let mut codec = Codec::default();
-        let packed = codec.compress(&[7; 1000], 1).unwrap();
+        let compressed = codec.compress(&[7; 1000], 1).unwrap();
         let mut plain = [0; 1002];
         for declared in [0, 999, 1001] {
-            assert_eq!(codec.decompress(&packed, &mut plain[..declared]), Err(Malformed));
+            assert_eq!(codec.decompress(&compressed, &mut plain[..declared]), Err(Malformed));
             assert!(plain[declared..].iter().all(|&byte| byte == 0), "it wrote past {declared} bytes");
         }
-        assert_eq!(codec.decompress(&packed[..packed.len() - 1], &mut plain[..1000]), Err(Malformed));
-        codec.decompress(&packed, &mut plain[..1000]).unwrap();
+        assert_eq!(codec.decompress(&compressed[..compressed.len() - 1], &mut plain[..1000]), Err(Malformed));
+        codec.decompress(&compressed, &mut plain[..1000]).unwrap();
         assert_eq!(plain[..1000], [7; 1000]);
     }
 

@@ -126,7 +126,8 @@ wire_enum! {
         1 => Offer { envelope: Envelope, offer: Offer },
         /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
         2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
-        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to push them all.
+        /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to push
+        /// them all.
         3 => Share { id: TransferId, slot: u8, destination: Location, push: bool },
         4 => Fragment { id: TransferId, offset: usize },
         /// The sender has written these bytes straight to the destination.
@@ -145,7 +146,7 @@ wire_enum! {
         /// Has the receiver called this collective? If it is a repeat, an earlier use of the key had such a call too.
         13 => Ask { call: CallId, is_repeat: bool },
         14 => Answer { call: CallId, called: bool },
-        /// The sender is to move these bytes as one fragment, to a place that the receiver's link has opened.
+        /// The sender is to move these bytes as one fragment, to a buffer that the receiver's link has posted.
         15 => Ready { id: TransferId, extent: Extent, buffer: u64 },
         /// As `Eager` and `Fragment`, with a payload that decompresses to `len` bytes.
         16 => CompressedEager { envelope: Envelope, len: usize },

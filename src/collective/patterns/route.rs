@@ -1,7 +1,7 @@
 //! Parts of any lengths from any ranks to any ranks.
 //!
-//! Bruck's algorithm takes small parts, and the lengths of large ones, to their ranks in log P rounds: in round k, those
-//! whose distance has bit k set move 2^k places on. Large parts then go straight.
+//! Bruck's algorithm takes small parts, and the lengths of large ones, to their ranks in log P rounds: in round k,
+//! those whose distance has bit k set move 2^k places on. Large parts then go straight.
 
 use std::mem;
 
@@ -13,15 +13,15 @@ pub async fn route(team: Team<'_>, outgoing: Vec<(Rank, Span)>) -> Result<Vec<Sp
     let (ring, limit) = (team.ring, team.cut_overs().small_part);
     let mut large = vec![None; team.size()];
     // Each with the length of its whole journey.
-    let mut travellers = Vec::with_capacity(outgoing.len());
+    let mut in_transit = Vec::with_capacity(outgoing.len());
     for (to, part) in outgoing {
         large[to] = (part.len() > limit).then(|| part.clone());
-        travellers.push(((to + team.size() - team.rank()) % team.size(), Part::Here(part)));
+        in_transit.push(((to + team.size() - team.rank()) % team.size(), Part::Here(part)));
     }
 
     for distance in ring.doubling() {
         let mut bundle = Bundle::new(limit);
-        for (journey, part) in travellers.extract_if(.., |(journey, _)| *journey & distance != 0) {
+        for (journey, part) in in_transit.extract_if(.., |(journey, _)| *journey & distance != 0) {
             bundle.push_number(journey);
             bundle.push(&part);
         }
@@ -30,12 +30,12 @@ pub async fn route(team: Team<'_>, outgoing: Vec<(Rank, Span)>) -> Result<Vec<Sp
         let mut bundle = Unbundler::new(team.receive(from).data().await?, limit);
         while !bundle.is_finished() {
             let journey = bundle.number().filter(|&journey| journey < team.size());
-            travellers.push(journey.zip(bundle.part()).ok_or_else(|| team.garbled(from))?);
+            in_transit.push(journey.zip(bundle.part()).ok_or_else(|| team.garbled(from))?);
         }
     }
 
     let mut incoming: Vec<_> = (0..team.size()).map(|_| Part::default()).collect();
-    for (journey, part) in travellers {
+    for (journey, part) in in_transit {
         incoming[ring.behind(journey)] = part;
     }
     team.expect(Part::len_of_others(&incoming, team.rank()), 0);

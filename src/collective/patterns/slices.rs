@@ -1,12 +1,12 @@
 //! A large reduction among ranks that are all linked: each owns one slice, and reduces it for all.
 //!
 //! The work goes a stripe at a time, which is one piece of every slice. A rank sends each owner its piece, combines
-//! the pieces that it is sent, in rank order and while they are in its cache, and sends the result to those who keep it.
-//! A piece that lies in an arena is read where it is.
+//! the pieces that it is sent, in rank order and while they are in its cache, and sends the result to those who keep
+//! it. A piece that lies in an arena is read where it is.
 //!
-//! For an allreduce on one host, the owner also writes the result over each piece that it has read. A cache line then has
-//! one user at a time, which between distant cores is three times as fast as sharing it. Heap data is copied into the
-//! arena for that, and back.
+//! For an allreduce on one host, the owner also writes the result over each piece that it has read. A cache line then
+//! has one user at a time, which between distant cores is three times as fast as sharing it. Heap data is copied into
+//! the arena for that, and back.
 
 use std::{cmp::Ordering, mem, ops::Range};
 
@@ -173,7 +173,7 @@ impl<'a> Reduction<'a> {
     async fn finish(self, Stripe { own, arrivals, departures }: Stripe<'a>, backlog: &mut Backlog<'a>) -> Result<()> {
         let Self { team, keepers, .. } = self;
         let (result, mut borrowed) = self.combine(own, arrivals).await?;
-        // A send of lent memory ends before its reader lets go, and the caller's buffer must be back when the call ends.
+        // A send of lent memory ends before its reader lets go, and the caller's buffer must be back by the end.
         let result = Span::from(if self.overwrites { result.unlendable() } else { result });
         for to in team.ring.onwards().filter(|&to| keepers.include(to, team.rank())) {
             // The lease ends before an empty message says that the result is there.

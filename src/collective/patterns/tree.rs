@@ -35,7 +35,8 @@ impl<'a> Tree<'a> {
         Self { team, parent, children, piece }
     }
 
-    /// For ranks that copy the message into their own buffers, and so can take it in pieces that are [mapped](Team::mapped).
+    /// For ranks that copy the message into their own buffers, and so can take it in pieces that are
+    /// [mapped](Team::mapped).
     #[must_use]
     pub fn in_place(self) -> Self {
         let is_staged = self.team.in_memory && self.team.size() > 2;
@@ -52,7 +53,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Fills `target` from `parent`, and passes each piece on as it comes.
-    pub async fn relay(&self, parent: Rank, mut target: Region) -> Result<()> {
+    pub async fn forward(&self, parent: Rank, mut target: Region) -> Result<()> {
         let mut sends = Backlog::new(DEPTH * self.children.len());
         let receives = pieces(0..target.len(), self.piece)
             .map(|piece| self.team.receive_into(parent, target.split_to(piece.len())));

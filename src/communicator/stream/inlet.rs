@@ -10,7 +10,7 @@ use std::{
 
 use futures::{FutureExt, Stream};
 
-use super::{Credit, END, KINDS, MORE, Way, number_in};
+use super::{Credit, END, KINDS, MORE, Route, number_in};
 use crate::{
     Communicator, Data, Error, ErrorKind, Message, Operation, Rank, Result, Tag,
     communicator::{operation, point_to_point::message},
@@ -28,15 +28,15 @@ pub struct Inlet {
 }
 
 enum State {
-    Opening(Operation<Intake>),
+    Opening(Operation<OpenPipe>),
     /// The earliest receive is first, so as to be dropped first.
-    Open(Option<Operation<Message>>, Intake),
+    Open(Option<Operation<Message>>, OpenPipe),
     Ended,
 }
 
-/// A pipe whose name has come. It is made by a background task, so dropping it does the right thing whoever does that.
-struct Intake {
-    way: Way,
+/// A pipe whose name has come. A background task makes it and may be the one to drop it, so its `Drop` ends the pipe.
+struct OpenPipe {
+    route: Route,
     _name: Option<Arc<str>>,
     /// Receives that bring parts while the program does something else.
     ahead: VecDeque<OpId>,
@@ -47,49 +47,49 @@ struct Intake {
     has_ended: bool,
 }
 
-impl Intake {
+impl OpenPipe {
     fn post(&mut self) {
-        let receive = Receive { pattern: self.way.pattern(), expects: Expects::Anything, sink: Sink::Data };
-        self.ahead.push_back(self.way.engine.receive(receive, None));
+        let receive = Receive { pattern: self.route.pattern(), expects: Expects::Anything, sink: Sink::Data };
+        self.ahead.push_back(self.route.engine.receive(receive, None));
     }
 
     fn take(&mut self, len: usize) {
-        let rates = Credit::of(&self.way.engine);
+        let rates = Credit::of(&self.route.engine);
         self.parts += 1;
         self.refund += rates.for_part(len);
         if self.refund >= rates.whole / REFUNDS {
-            self.way.feed_back(MORE, mem::take(&mut self.refund));
+            self.route.feed_back(MORE, mem::take(&mut self.refund));
         }
         self.post();
     }
 }
 
-impl Drop for Intake {
+impl Drop for OpenPipe {
     fn drop(&mut self) {
-        self.way.engine.begin(|protocol| self.ahead.drain(..).rev().for_each(|receive| protocol.give_up(receive)));
-        self.way.feed_back(END, 0);
+        self.route.engine.begin(|protocol| self.ahead.drain(..).rev().for_each(|receive| protocol.give_up(receive)));
+        self.route.feed_back(END, 0);
         if !self.has_ended {
-            self.way.drain();
+            self.route.drain();
         }
     }
 }
 
 impl Inlet {
-    /// Pairs with the next outlet that `from` opens for this rank, with that tag in the scope of `meeting`.
+    /// Pairs with the next outlet that `from` opens for this rank, with that tag in the scope of `parent`.
     /// Up to `ahead` parts arrive before they are asked for.
-    pub fn open(meeting: &Communicator, from: Rank, tag: Tag, ahead: usize) -> Result<Self> {
-        let (scope, peer, name) = (meeting.scope, meeting.in_job(from)?, meeting.usage.name.clone());
-        let op = meeting.engine().spawn(|task| async move {
+    pub fn open(parent: &Communicator, from: Rank, tag: Tag, ahead: usize) -> Result<Self> {
+        let (scope, peer, name) = (parent.scope, parent.in_job(from)?, parent.usage.name.clone());
+        let op = parent.engine().spawn(|task| async move {
             let opening = message::<u8>(task.receive(Pattern::new(scope, Some(peer), Some(tag))).await)?;
-            let (engine, scope) = (task.engine, Way::scope_of(scope, peer, number_in(&opening.data, peer)?));
+            let (engine, scope) = (task.engine, Route::scope_of(scope, peer, number_in(&opening.data, peer)?));
             let _name = name.map(|name| engine.lock().protocol.name_scope(scope, &name));
-            let way = Way { engine, scope, peer };
-            let mut intake = Intake { way, _name, ahead: VecDeque::new(), parts: 0, refund: 0, has_ended: false };
-            (0..ahead).for_each(|_| intake.post());
-            Ok(Content::Value(Box::new(intake)))
+            let route = Route { engine, scope, peer };
+            let mut pipe = OpenPipe { route, _name, ahead: VecDeque::new(), parts: 0, refund: 0, has_ended: false };
+            (0..ahead).for_each(|_| pipe.post());
+            Ok(Content::Value(Box::new(pipe)))
         })?;
-        let state = State::Opening(meeting.wait_without_timeout(op, operation::value));
-        Ok(Self { world: meeting.clone(), from, state })
+        let state = State::Opening(parent.wait_without_timeout(op, operation::value));
+        Ok(Self { world: parent.clone(), from, state })
     }
 
     pub fn sender(&self) -> Rank {
@@ -100,21 +100,21 @@ impl Inlet {
         if let State::Opening(opening) = &mut self.state {
             self.state = State::Open(None, ready!(opening.poll_unpin(cx))?);
         }
-        let State::Open(next, intake) = &mut self.state else { return Poll::Ready(Ok(None)) };
+        let State::Open(next, pipe) = &mut self.state else { return Poll::Ready(Ok(None)) };
         let earliest =
-            || self.world.wait_without_timeout(intake.ahead.pop_front().expect("one is always posted"), message);
+            || self.world.wait_without_timeout(pipe.ahead.pop_front().expect("one is always posted"), message);
         let Message { tag, data, .. } = ready!(next.get_or_insert_with(earliest).poll_unpin(cx))?;
-        (*next, intake.has_ended) = (None, tag % KINDS != MORE);
+        (*next, pipe.has_ended) = (None, tag % KINDS != MORE);
         Poll::Ready(match tag % KINDS {
             // Revoking a group discards the parts that were still with their sender, and no others.
-            _ if tag / KINDS != intake.parts => {
-                let (way, world) = (&intake.way, &self.world);
-                let revocation = way.engine.lock().protocol.groups.revocation(way.scope.group());
+            _ if tag / KINDS != pipe.parts => {
+                let (route, world) = (&pipe.route, &self.world);
+                let revocation = route.engine.lock().protocol.groups.revocation(route.scope.group());
                 Err(revocation
                     .map_or_else(|| Error::garbled(self.from, "a stream"), |error| world.group().renumber(&error)))
             }
             MORE => {
-                intake.take(data.len());
+                pipe.take(data.len());
                 Ok(Some(data))
             }
             END => Ok(None),

@@ -2,12 +2,13 @@
 //! [`Inlet`](inlet::Inlet).
 //!
 //! A pipe begins with a message that names it, and that pairs its ends in call order as any message does. All else goes
-//! in a scope made from that name: parts one way, and credit for them in its reverse. Each direction ends with exactly one
-//! last message. An end that stops early leaves a background task to discard what comes before that, so nothing of a pipe remains.
+//! in a scope made from that name: parts one way, and credit for them in its reverse. Each direction ends with
+//! exactly one last message. An end that stops early leaves a background task to discard what comes before that, so
+//! nothing of a pipe remains.
 
 mod inlet;
+mod monitor;
 mod outlet;
-mod patience;
 mod reader;
 mod shuffle;
 mod writer;
@@ -46,17 +47,17 @@ const FEWEST_PARTS: usize = 8;
 
 /// One direction between two ranks, as the layers below know it.
 #[derive(Clone)]
-struct Way {
+struct Route {
     engine: Arc<Engine>,
     scope: ScopeId,
     /// A rank of the job.
     peer: Rank,
 }
 
-impl Way {
-    /// The scope of the pipe that `writer` has opened in `meeting`, and given this number.
-    fn scope_of(meeting: ScopeId, writer: Rank, number: u64) -> ScopeId {
-        key::derive(meeting, &(writer, number))
+impl Route {
+    /// The scope of the pipe that `writer` has opened in `parent`, and given this number.
+    fn scope_of(parent: ScopeId, writer: Rank, number: u64) -> ScopeId {
+        key::derive(parent, &(writer, number))
     }
 
     fn reverse(&self) -> Self {
@@ -73,7 +74,7 @@ impl Way {
         self.engine.begin(|protocol| protocol.send_unwatched(self.peer, envelope, Span::default()));
     }
 
-    /// A writer looks for feedback only when it needs some, so a send that waited for its receive could hold up `shutdown`.
+    /// A writer reads feedback only when it needs some, so a send that awaited its receive could hold up `shutdown`.
     fn feed_back(&self, kind: Tag, credit: usize) {
         self.engine.begin(|protocol| protocol.send_note(self.peer, self.scope.reverse(), kind, credit as u64));
     }
@@ -118,12 +119,12 @@ fn number_in(bytes: &[u8], from: Rank) -> Result<u64> {
 }
 
 /// The collective in which the ranks compare their calls, before any part goes. Both halves of a shuffle await it.
-type Meeting = Shared<Operation<()>>;
+type StartBarrier = Shared<Operation<()>>;
 
 impl Communicator {
-    fn meet_for<T: Element>(&self, collective: Result<Collective>) -> Meeting {
+    fn start_barrier<T: Element>(&self, collective: Result<Collective>) -> StartBarrier {
         match collective.and_then(calls::signature::<T>) {
-            Ok(signature) => self.meet(signature),
+            Ok(signature) => self.barrier_as(signature),
             Err(error) => self.refuse(error, None, operation::unit),
         }
         .shared()

@@ -7,14 +7,14 @@ use std::{
 
 use futures::FutureExt;
 
-use super::{Credit, END, KINDS, MORE, Way, number_in};
+use super::{Credit, END, KINDS, MORE, Route, number_in};
 use crate::{Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, protocol::cost, wire::Wire};
 
 pub struct Outlet {
     /// In the pipe's own scope.
     pipe: Communicator,
     pub to: Rank,
-    way: Way,
+    route: Route,
     rates: Credit,
     /// Below zero after a part that took more than was left.
     credit: isize,
@@ -36,22 +36,22 @@ enum State {
     /// Its last message is on its way.
     Ended,
     /// Its inlet has gone, so parts are discarded.
-    Deserted,
+    Abandoned,
 }
 
 impl Outlet {
-    /// Pairs with the next inlet that `to` opens for this rank, with that tag in the scope of `meeting`.
-    pub fn open(meeting: &Communicator, to: Rank, tag: Tag) -> Result<Self> {
-        let (engine, peer) = (meeting.engine(), meeting.in_job(to)?);
+    /// Pairs with the next inlet that `to` opens for this rank, with that tag in the scope of `parent`.
+    pub fn open(parent: &Communicator, to: Rank, tag: Tag) -> Result<Self> {
+        let (engine, peer) = (parent.engine(), parent.in_job(to)?);
         let number = engine.lock().protocol.rpc.fresh_number();
-        let scope = Way::scope_of(meeting.scope, engine.rank, number);
-        let name = meeting.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
-        let opening = Communicator { timeout: None, ..meeting.clone() }.send(to, tag, number.to_bytes());
+        let scope = Route::scope_of(parent.scope, engine.rank, number);
+        let name = parent.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
+        let opening = Communicator { timeout: None, ..parent.clone() }.send(to, tag, number.to_bytes());
         let rates = Credit::of(engine);
         Ok(Self {
-            pipe: Communicator { timeout: None, ..meeting.in_scope(scope, name) },
+            pipe: Communicator { timeout: None, ..parent.in_scope(scope, name) },
             to,
-            way: Way { engine: engine.clone(), scope, peer },
+            route: Route { engine: engine.clone(), scope, peer },
             rates,
             credit: rates.whole as isize,
             parts: 0,
@@ -63,8 +63,8 @@ impl Outlet {
         })
     }
 
-    pub fn is_deserted(&self) -> bool {
-        self.state == State::Deserted
+    pub fn is_abandoned(&self) -> bool {
+        self.state == State::Abandoned
     }
 
     /// Sends a part whether or not there is credit. None may be held.
@@ -95,7 +95,7 @@ impl Outlet {
     }
 
     /// Forgets the sends that have ended, and spends any credit that has come. It is pending only to yield.
-    pub fn poll_tidy(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+    pub fn poll_finished_sends(&mut self, cx: &mut Context) -> Poll<Result<()>> {
         while self.sends.front().is_some_and(|(send, _)| send.is_finished()) {
             ready!(self.poll_send(cx))?;
         }
@@ -143,7 +143,7 @@ impl Outlet {
     fn poll_send(&mut self, cx: &mut Context) -> Poll<Result<()>> {
         let outcome = ready!(self.sends[0].0.poll_unpin(cx));
         self.weight -= self.sends.pop_front().map_or(0, |(_, weight)| weight);
-        Poll::Ready(outcome.inspect_err(|_| self.desert()))
+        Poll::Ready(outcome.inspect_err(|_| self.abandon()))
     }
 
     fn feedback(&mut self) -> &mut Operation<Message> {
@@ -155,15 +155,15 @@ impl Outlet {
         let outcome = ready!(self.feedback().poll_unpin(cx));
         self.feedback = None;
         let credit = |message: Message| (message.tag == MORE).then(|| number_in(&message.data, self.to)).transpose();
-        match outcome.and_then(credit).inspect_err(|_| self.desert())? {
+        match outcome.and_then(credit).inspect_err(|_| self.abandon())? {
             Some(credit) => {
                 self.credit += credit.min(2 * self.rates.whole as u64) as isize;
                 self.release();
             }
             None => {
-                self.way.cut(self.parts);
+                self.route.cut(self.parts);
                 self.state = State::Ended;
-                self.desert();
+                self.abandon();
             }
         }
         Poll::Ready(Ok(()))
@@ -171,23 +171,23 @@ impl Outlet {
 
     fn stop_listening(&mut self) {
         (self.feedback, self.state) = (None, State::Ended);
-        self.way.reverse().drain();
+        self.route.reverse().drain();
     }
 
     /// Cuts the pipe, unless it has ended.
-    fn desert(&mut self) {
+    fn abandon(&mut self) {
         if self.state == State::Open {
-            self.way.cut(self.parts);
+            self.route.cut(self.parts);
             self.stop_listening();
         }
         self.held.clear();
         self.sends.clear();
-        (self.weight, self.state) = (0, State::Deserted);
+        (self.weight, self.state) = (0, State::Abandoned);
     }
 }
 
 impl Drop for Outlet {
     fn drop(&mut self) {
-        self.desert();
+        self.abandon();
     }
 }

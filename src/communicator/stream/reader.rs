@@ -9,7 +9,7 @@ use std::{
 use futures::StreamExt;
 use tokio::io::{AsyncBufRead, AsyncRead, ReadBuf};
 
-use super::{Meeting, inlet::Inlet, patience::Patience};
+use super::{StartBarrier, inlet::Inlet, monitor::Monitor};
 use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, wire::Collective};
 
 /// Enough that a network link stays busy while the program works on one.
@@ -28,42 +28,43 @@ impl Communicator {
         let is_root =
             || Error::new(ErrorKind::InvalidArgument, "the root of a broadcast stream calls `broadcast_writer`");
         let checked = if root == self.rank() { Err(is_root()) } else { self.check_root(root) };
-        let meeting = self.meet_for::<u8>(checked.clone().map(|root| Collective::BroadcastStream { root }));
+        let barrier = self.start_barrier::<u8>(checked.clone().map(|root| Collective::BroadcastStream { root }));
         let inlet = checked.and_then(|_| Inlet::open(&self.broadcast_streams(), root, 0, PARTS_AHEAD));
-        Reader::new(self, root, Some(meeting), inlet)
+        Reader::new(self, root, Some(barrier), inlet)
     }
 }
 
 /// The receiving end of a stream. From [`Communicator::reader`] or [`Communicator::broadcast_reader`].
 ///
-/// As an `AsyncBufRead` it shows the bytes where they lie, which saves a copy. A stream whose writer was dropped, or left
-/// the job, ends in `UnexpectedEof`. Every error holds an [`Error`]. Dropping it discards the rest, and tells the writer.
+/// As an `AsyncBufRead` it shows the bytes where they lie, which saves a copy. A stream whose writer was dropped, or
+/// left the job, ends in `UnexpectedEof`. Every error holds an [`Error`]. Dropping it discards the rest, and tells the
+/// writer.
 #[must_use = "dropping it discards the stream"]
 pub struct Reader {
     from: Rank,
     inlet: Option<Inlet>,
-    patience: Patience,
+    monitor: Monitor,
     part: Data,
     consumed: usize,
 }
 
 impl Reader {
-    fn new(world: &Communicator, from: Rank, meeting: Option<Meeting>, inlet: Result<Inlet>) -> Self {
-        let mut patience = Patience::new(world, meeting);
-        let inlet = inlet.map_err(|error| patience.fail(error)).ok();
-        Self { from, inlet, patience, part: Data::default(), consumed: 0 }
+    fn new(world: &Communicator, from: Rank, barrier: Option<StartBarrier>, inlet: Result<Inlet>) -> Self {
+        let mut monitor = Monitor::new(world, barrier);
+        let inlet = inlet.map_err(|error| monitor.fail(error)).ok();
+        Self { from, inlet, monitor, part: Data::default(), consumed: 0 }
     }
 }
 
 impl AsyncBufRead for Reader {
     fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<&[u8]>> {
-        let Self { from, inlet, patience, part, consumed } = self.get_mut();
+        let Self { from, inlet, monitor, part, consumed } = self.get_mut();
         while *consumed == part.len() {
             (*part, *consumed) = Default::default();
-            ready!(patience.poll_start(cx))?;
+            ready!(monitor.poll_start(cx))?;
             let Some(open) = inlet else { break };
             let poll = open.poll_next_unpin(cx).map(Option::transpose);
-            match ready!(patience.watch(poll, cx, 0, || vec![*from])) {
+            match ready!(monitor.watch(poll, cx, 0, || vec![*from])) {
                 Ok(Some((_, next))) => *part = next,
                 Ok(None) | Err(_) => *inlet = None,
             }

@@ -12,7 +12,7 @@ use futures::{
     stream::{FusedStream, SelectAll},
 };
 
-use super::{FEWEST_PARTS, inlet::Inlet, outlet::Outlet, patience::Patience};
+use super::{FEWEST_PARTS, inlet::Inlet, monitor::Monitor, outlet::Outlet};
 use crate::{
     Communicator, Data, Element, Error, ErrorKind, Rank, Result, communicator::key::Reserved, wire::Collective,
 };
@@ -37,30 +37,30 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     pub fn shuffle<T: Element>(&self) -> (ShuffleSender<T>, ShuffleReceiver<T>) {
-        let (meeting, scope) = (self.meet_for::<T>(Ok(Collective::Shuffle)), self.scope(Reserved("shuffle")));
+        let (barrier, scope) = (self.start_barrier::<T>(Ok(Collective::Shuffle)), self.scope(Reserved("shuffle")));
         let ahead = FEWEST_PARTS.div_ceil(self.size());
         let (mut sending, mut receiving) =
-            (Patience::new(self, Some(meeting.clone())), Patience::new(self, Some(meeting)));
+            (Monitor::new(self, Some(barrier.clone())), Monitor::new(self, Some(barrier)));
         let inlets: Result<_> = (0..self.size()).map(|from| Inlet::open(&scope, from, 0, ahead)).collect();
         let outlets: Result<_> = (0..self.size()).map(|to| Outlet::open(&scope, to, 0)).collect();
         let inlets = inlets.map_err(|error| receiving.fail(error)).unwrap_or_default();
         let outlets = outlets.map_err(|error| sending.fail(error)).unwrap_or_default();
         (
-            ShuffleSender { outlets, patience: sending, weight: 0, last: 0, is_closed: false, element: PhantomData },
-            ShuffleReceiver { inlets, patience: receiving, has_ended: false, element: PhantomData },
+            ShuffleSender { outlets, monitor: sending, weight: 0, last: 0, is_closed: false, element: PhantomData },
+            ShuffleReceiver { inlets, monitor: receiving, has_ended: false, element: PhantomData },
         )
     }
 }
 
 /// Takes each part with its destination. From [`Communicator::shuffle`].
 ///
-/// It is ready while it holds less than 32 MiB for all destinations together. After `flush` every part goes on by itself.
-/// `close` ends this rank's share; dropped unclosed, or after an error, every receiver gets [`Cut`](ErrorKind::Cut).
-/// Parts for a receiver that was dropped are discarded.
+/// It is ready while it holds less than 32 MiB for all destinations together. After `flush` every part goes on by
+/// itself. `close` ends this rank's share; dropped unclosed, or after an error, every receiver gets
+/// [`Cut`](ErrorKind::Cut). Parts for a receiver that was dropped are discarded.
 #[must_use = "dropping it cuts the shuffle"]
 pub struct ShuffleSender<T: Element = u8> {
     outlets: Vec<Outlet>,
-    patience: Patience,
+    monitor: Monitor,
     /// Of all outlets.
     weight: usize,
     /// The destination of the latest part.
@@ -91,7 +91,7 @@ impl<T: Element> ShuffleSender<T> {
         step: Step,
         enough: usize,
     ) -> Poll<Result<()>> {
-        ready!(self.patience.poll_start(cx))?;
+        ready!(self.monitor.poll_start(cx))?;
         let mut awaited = Vec::new();
         let poll = 'polling: {
             for to in ranks {
@@ -104,7 +104,7 @@ impl<T: Element> ShuffleSender<T> {
             }
             if awaited.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
         };
-        let poll = self.patience.watch(poll, cx, self.weight, || awaited);
+        let poll = self.monitor.watch(poll, cx, self.weight, || awaited);
         if let Poll::Ready(Err(_)) = poll {
             self.outlets.clear();
         }
@@ -118,14 +118,14 @@ impl<T: Element> Sink<(Rank, Data<T>)> for ShuffleSender<T> {
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
         let this = self.get_mut();
         if this.weight < BUDGET {
-            return this.poll_each([this.last], cx, Outlet::poll_tidy, 0);
+            return this.poll_each([this.last], cx, Outlet::poll_finished_sends, 0);
         }
         this.poll_each(0..this.outlets.len(), cx, Outlet::poll_empty, BUDGET)
     }
 
     fn start_send(self: Pin<&mut Self>, (to, part): (Rank, Data<T>)) -> Result<()> {
         let this = self.get_mut();
-        this.patience.world().in_job(to)?;
+        this.monitor.world().in_job(to)?;
         let outlet = this.outlets.get_mut(to).filter(|_| !this.is_closed).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, "cannot send in a shuffle that has been closed, or has failed")
         })?;
@@ -153,7 +153,7 @@ impl<T: Element> Sink<(Rank, Data<T>)> for ShuffleSender<T> {
 #[must_use = "dropping it discards this rank's parts"]
 pub struct ShuffleReceiver<T: Element = u8> {
     inlets: SelectAll<Inlet>,
-    patience: Patience,
+    monitor: Monitor,
     has_ended: bool,
     element: PhantomData<fn() -> T>,
 }
@@ -162,10 +162,10 @@ type Part<T> = (Rank, Data<T>);
 
 impl<T: Element> ShuffleReceiver<T> {
     fn poll_part(&mut self, cx: &mut Context) -> Poll<Result<Option<Part<T>>>> {
-        let Self { inlets, patience, .. } = self;
-        ready!(patience.poll_start(cx))?;
+        let Self { inlets, monitor, .. } = self;
+        ready!(monitor.poll_start(cx))?;
         let poll = inlets.poll_next_unpin(cx).map(Option::transpose);
-        let next = ready!(patience.watch(poll, cx, inlets.len(), || inlets.iter().map(Inlet::sender).collect()))?;
+        let next = ready!(monitor.watch(poll, cx, inlets.len(), || inlets.iter().map(Inlet::sender).collect()))?;
         Poll::Ready(next.map(|(from, part)| Ok((from, part.cast()?))).transpose())
     }
 }
@@ -192,12 +192,12 @@ impl<T: Element> FusedStream for ShuffleReceiver<T> {
 
 impl<T: Element> fmt::Debug for ShuffleSender<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("ShuffleSender").field("of", self.patience.world()).finish_non_exhaustive()
+        f.debug_struct("ShuffleSender").field("of", self.monitor.world()).finish_non_exhaustive()
     }
 }
 
 impl<T: Element> fmt::Debug for ShuffleReceiver<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("ShuffleReceiver").field("of", self.patience.world()).finish_non_exhaustive()
+        f.debug_struct("ShuffleReceiver").field("of", self.monitor.world()).finish_non_exhaustive()
     }
 }

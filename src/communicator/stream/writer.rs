@@ -8,7 +8,7 @@ use std::{
 
 use tokio::io::AsyncWrite;
 
-use super::{Meeting, outlet::Outlet, patience::Patience};
+use super::{StartBarrier, monitor::Monitor, outlet::Outlet};
 use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, wire::Collective};
 
 /// The most that one write takes. It takes some tens of µs to copy, and is long enough for a zero-copy send over TCP.
@@ -38,9 +38,9 @@ impl Communicator {
     ///
     /// The slowest reader sets the pace. One that is dropped, or whose rank leaves or fails, is left behind.
     pub fn broadcast_writer(&self) -> Writer {
-        let meeting = self.meet_for::<u8>(Ok(Collective::BroadcastStream { root: self.rank() as u32 }));
+        let barrier = self.start_barrier::<u8>(Ok(Collective::BroadcastStream { root: self.rank() as u32 }));
         let (scope, others) = (self.broadcast_streams(), (0..self.size()).filter(|&rank| rank != self.rank()));
-        Writer::new(self, Some(meeting), others.map(|to| Outlet::open(&scope, to, 0)).collect())
+        Writer::new(self, Some(barrier), others.map(|to| Outlet::open(&scope, to, 0)).collect())
     }
 
     pub(super) fn streams(&self) -> Self {
@@ -54,23 +54,23 @@ impl Communicator {
 
 /// The sending end of a stream. From [`Communicator::writer`] or [`Communicator::broadcast_writer`].
 ///
-/// As with a socket, each write is on its way when it returns, so gather tiny ones with a `BufWriter`. `shutdown` is the
-/// end of the stream. Dropped without that, its readers get what was written and then `UnexpectedEof`.
+/// As with a socket, each write is on its way when it returns, so gather tiny ones with a `BufWriter`. `shutdown` is
+/// the end of the stream. Dropped without that, its readers get what was written and then `UnexpectedEof`.
 ///
 /// Writing to a reader that has gone is `BrokenPipe`, once that news has been read. Every error holds an [`Error`].
 #[must_use = "dropping it cuts the stream"]
 pub struct Writer {
     outlets: Vec<Outlet>,
-    patience: Patience,
+    monitor: Monitor,
     is_broadcast: bool,
     is_shut: bool,
 }
 
 impl Writer {
-    fn new(world: &Communicator, meeting: Option<Meeting>, outlets: Result<Vec<Outlet>>) -> Self {
-        let (is_broadcast, mut patience) = (meeting.is_some(), Patience::new(world, meeting));
-        let outlets = outlets.map_err(|error| patience.fail(error)).unwrap_or_default();
-        Self { outlets, patience, is_broadcast, is_shut: false }
+    fn new(world: &Communicator, barrier: Option<StartBarrier>, outlets: Result<Vec<Outlet>>) -> Self {
+        let (is_broadcast, mut monitor) = (barrier.is_some(), Monitor::new(world, barrier));
+        let outlets = outlets.map_err(|error| monitor.fail(error)).unwrap_or_default();
+        Self { outlets, monitor, is_broadcast, is_shut: false }
     }
 
     /// Until `step` is ready on every outlet.
@@ -79,8 +79,8 @@ impl Writer {
         cx: &mut Context,
         step: fn(&mut Outlet, &mut Context) -> Poll<Result<()>>,
     ) -> Poll<io::Result<()>> {
-        let Self { outlets, patience, is_broadcast, .. } = self;
-        ready!(patience.poll_start(cx)).map_err(broken_pipe)?;
+        let Self { outlets, monitor, is_broadcast, .. } = self;
+        ready!(monitor.poll_start(cx)).map_err(broken_pipe)?;
         let (mut awaited, mut failure) = (Vec::new(), None);
         for outlet in outlets.iter_mut() {
             match step(outlet, cx) {
@@ -90,8 +90,8 @@ impl Writer {
                 {
                     failure = Some(error);
                 }
-                Poll::Ready(_) if outlet.is_deserted() && !*is_broadcast => {
-                    let (rank, to) = (patience.world().rank(), outlet.to);
+                Poll::Ready(_) if outlet.is_abandoned() && !*is_broadcast => {
+                    let (rank, to) = (monitor.world().rank(), outlet.to);
                     let message = format!("rank {to} has dropped its reader of the stream from rank {rank}");
                     failure =
                         Some(Error::blaming(ErrorKind::Refused, Vec::from_iter((to != rank).then_some(to)), message));
@@ -104,7 +104,7 @@ impl Writer {
             None if awaited.is_empty() => Poll::Ready(Ok(())),
             None => Poll::Pending,
         };
-        let poll = patience.watch(poll, cx, outlets.iter().map(|outlet| outlet.weight).sum(), || awaited);
+        let poll = monitor.watch(poll, cx, outlets.iter().map(|outlet| outlet.weight).sum(), || awaited);
         if let Poll::Ready(Err(_)) = poll {
             outlets.clear();
         }
@@ -124,7 +124,7 @@ impl AsyncWrite for Writer {
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, error)));
         }
         ready!(this.poll_all(cx, |outlet, cx| {
-            ready!(outlet.poll_tidy(cx))?;
+            ready!(outlet.poll_finished_sends(cx))?;
             outlet.poll_credit(cx)
         }))?;
         let part = &bytes[..bytes.len().min(LONGEST_PART)];
@@ -133,7 +133,7 @@ impl AsyncWrite for Writer {
             [only] => only.send(part, part.len()),
             several => {
                 // One copy, which all readers on this host read in place.
-                let shared = Data::<u8>::from_span(this.patience.world().keep(part)?)?;
+                let shared = Data::<u8>::from_span(this.monitor.world().keep(part)?)?;
                 several.iter_mut().for_each(|outlet| outlet.send(&shared, part.len()));
             }
         }
@@ -141,7 +141,7 @@ impl AsyncWrite for Writer {
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.get_mut().poll_all(cx, Outlet::poll_tidy)
+        self.get_mut().poll_all(cx, Outlet::poll_finished_sends)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {

@@ -102,7 +102,8 @@ pub struct Endpoint<N> {
 unsafe impl<N: Send> Send for Endpoint<N> {}
 
 impl<N> Endpoint<N> {
-    /// `depth` operations can be unfinished at once. The descriptor, if the provider has one, is for [`Self::try_wait`].
+    /// `depth` operations can be unfinished at once. The descriptor, if the provider has one, is for
+    /// [`Self::try_wait`].
     pub fn open(info: Info, facts: &Facts, depth: usize) -> io::Result<(Self, Option<OwnedFd>)> {
         let contexts = Region::zeroed((depth + RETIRED) * CONTEXT, CONTEXT).ok_or(io::ErrorKind::OutOfMemory)?;
         let none = ptr::null_mut();

@@ -20,7 +20,7 @@ pub struct InProcessEndpoints(Mutex<Vec<Arc<Store>>>);
 
 impl InProcessEndpoints {
     /// To be called before a peer learns this rank's `name`.
-    pub fn enrol(&self, name: &[u8]) {
+    pub fn register(&self, name: &[u8]) {
         let mut held = lock(&self.0);
         if held.is_empty() {
             held.push(Arc::default());

@@ -56,7 +56,7 @@ impl OfiLink {
         let mut link = Self { capabilities: super::capabilities(max_msg_size), fabric, token, control, end: None };
 
         if !link.fabric.facts.reaches_other_hosts {
-            link.fabric.in_process.enrol(&name);
+            link.fabric.in_process.register(&name);
         }
         let ours = Introduction { provider, name, token, max_msg_size };
         let theirs = Introduction::from_bytes(&meeting.exchange(&ours.to_bytes()).await?);
@@ -73,7 +73,7 @@ impl OfiLink {
         }
         link.capabilities = super::capabilities(max_msg_size.min(theirs.max_msg_size));
         link.fabric.in_process.hold(&theirs.name);
-        link.fabric.with_open(|router| router.aim_route(token, &theirs.name, theirs.token))?;
+        link.fabric.with_open(|router| router.connect_route(token, &theirs.name, theirs.token))?;
         // Neither sends before the other has its address, which some providers need to take a message.
         meeting.exchange(&[]).await?;
         link.prove_the_fabric(meeting).await?;
@@ -103,11 +103,11 @@ impl OfiLink {
             io::Error::other(format!(
                 "the provider `{}` did not reach rank {peer} in {:?}, though TCP does; \
                  check its interface, and that no firewall is in between",
-                fabric.facts.name, fabric.patience
+                fabric.facts.name, fabric.setup_timeout
             ))
         };
         // A packet moves only while its endpoint is driven, so that goes on until both ranks have theirs.
-        let mut passed = pin!(meeting.pass(timeout(fabric.patience, greeted.notified()).map_err(unreached)));
+        let mut passed = pin!(meeting.pass(timeout(fabric.setup_timeout, greeted.notified()).map_err(unreached)));
         loop {
             fabric.with_open(&mut step)?;
             if let Ok(outcome) = timeout(SETUP_STEP, &mut passed).await {

@@ -1,7 +1,7 @@
 //! The libfabric backend: one reliable-datagram endpoint a rank, which all its links share.
 //!
 //! Frames are copied into packets, which arrive in buffers that are always posted. Bulk data is not copied: its
-//! receiver posts each fragment's destination as a tagged receive, a posted buffer, and only then asks for it. Addresses and
+//! receiver posts each fragment's destination as a tagged receive, and only then asks for it. Addresses and
 //! tokens are exchanged over a link's [control connection](super::control), which also tells of death.
 
 mod endpoint;
@@ -42,7 +42,7 @@ const FRAMING: usize = STAMP + 1;
 
 /// A provider moves a fragment only while it is polled, and tells nothing until the end. So a rank keeps polling for
 /// as long as that takes at 500 MB/s.
-const BULK_PATIENCE: Duration = Duration::from_millis(2);
+const BULK_POLL_TIME: Duration = Duration::from_millis(2);
 /// Where only polling finds work, a rank naps for a quarter of the time that it has found none, within these bounds.
 /// The longest costs about 0.2% of a core.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
@@ -68,7 +68,7 @@ struct Limits {
     tag_mask: u64,
     /// Buffers for incoming packets.
     posted: usize,
-    /// Unfinished sends and open posted buffers, of all links together.
+    /// Unfinished sends, and buffers posted for fragments, of all links together.
     sends: usize,
     posted_buffers: usize,
     /// One link's share is small, since what is sent to a dead peer may stay unfinished for good.
@@ -117,7 +117,7 @@ struct Fabric {
     descriptor: Option<OwnedFd>,
     last_active: Mutex<Instant>,
     /// How long a new link's first packet may take. The rest of the peer's timeout is left for the next backend.
-    patience: Duration,
+    setup_timeout: Duration,
 }
 
 impl Fabric {
@@ -151,7 +151,7 @@ impl SharedQueue for Fabric {
             *last_active = Instant::now();
         }
         let quiet = last_active.elapsed();
-        if router.has_news() || quiet < BULK_PATIENCE && router.is_moving_bulk() {
+        if router.has_news() || quiet < BULK_POLL_TIME && router.is_moving_bulk() {
             return Rest::Never;
         }
         self.bell.silence();
@@ -195,7 +195,7 @@ impl Ofi {
             bell: Bell::new()?,
             descriptor,
             last_active: Mutex::new(Instant::now()),
-            patience: options.peer_timeout / 2,
+            setup_timeout: options.peer_timeout / 2,
         })))
     }
 }

@@ -42,7 +42,7 @@ pub struct Route {
     /// Copies, so that the buffers are posted again for the packets that these overtook.
     early: FxHashMap<u32, Vec<u8>>,
     pub events: VecDeque<Event>,
-    /// Unfinished sends of packets and of fragments, and open posted buffers.
+    /// Unfinished sends of packets and of fragments, and the buffers that still await a fragment.
     pub packets_out: usize,
     pub fragments_out: usize,
     pub posted_buffers: Vec<Key>,

@@ -78,7 +78,7 @@ impl Router {
     }
 
     /// The address stays in the vector for good, since a send to it may never complete.
-    pub fn aim_route(&mut self, token: Token, name: &[u8], their_token: Token) -> io::Result<()> {
+    pub fn connect_route(&mut self, token: Token, name: &[u8], their_token: Token) -> io::Result<()> {
         self.route(token).far_end = Some((self.endpoint.insert(name)?, their_token));
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Router {
         self.routes.get_mut(&token).expect("a route lasts as long as its link")
     }
 
-    /// Asks for the destinations of the route's posted buffers back. Those that have begun to fill may never come.
+    /// Asks for the route's posted buffers back. Those that have begun to fill may never come.
     pub fn cancel_buffers(&mut self, token: Token) {
         self.route(token).posted_buffers.clone().into_iter().for_each(|key| self.endpoint.cancel(key));
     }
@@ -140,7 +140,7 @@ impl Router {
     }
 
     /// Fails a link that would wait for ever, because a full queue holds nothing of any link that is still open.
-    fn fail_if_clogged(&mut self, token: Token, holds_room: impl Fn(&Route) -> bool) {
+    fn fail_if_stuck(&mut self, token: Token, holds_room: impl Fn(&Route) -> bool) {
         if !self.routes.values().any(holds_room) {
             let cause = "this rank's libfabric queue is full of operations with departed ranks, which never end";
             self.fail(token, io::Error::other(cause));
@@ -167,7 +167,7 @@ impl Router {
         } else if route.packets_out >= self.limits.packets_per_link {
             return false;
         } else if self.sends >= self.limits.sends {
-            self.fail_if_clogged(token, Route::is_sending);
+            self.fail_if_stuck(token, Route::is_sending);
             return false;
         } else {
             let packet = self.spare.pop().map_or_else(|| self.endpoint.new_packet(self.limits.packet_size), Ok);
@@ -193,7 +193,7 @@ impl Router {
     /// Says whether the fragment was taken.
     pub fn send_fragment(&mut self, token: Token, tag: BufferTag, payload: Span, ticket: Ticket) -> bool {
         if self.sends >= self.limits.sends {
-            self.fail_if_clogged(token, Route::is_sending);
+            self.fail_if_stuck(token, Route::is_sending);
             return false;
         }
         let per_link = self.limits.fragments_per_link;
@@ -211,7 +211,7 @@ impl Router {
 
     pub fn post_buffer(&mut self, token: Token, header: &[u8], destination: Region) -> Result<BufferTag, Region> {
         if self.posted_buffers >= self.limits.posted_buffers {
-            self.fail_if_clogged(token, |route| !route.posted_buffers.is_empty());
+            self.fail_if_stuck(token, |route| !route.posted_buffers.is_empty());
             return Err(destination);
         }
         let per_link = self.limits.fragments_per_link;

@@ -147,11 +147,14 @@ impl Cma {
     fn give_up(&self, direction: Direction, error: &io::Error) {
         self.permission(direction).store(false, Ordering::Relaxed);
         if !self.reported.swap(true, Ordering::Relaxed) {
-            tracing::info!(%error, "cross-memory attach does not work here; heap data goes through shared rings instead");
+            tracing::info!(
+                %error,
+                "cross-memory attach does not work here; heap data goes through shared rings instead"
+            );
         }
     }
 
-    /// Returns how many bytes were read. If that is some but not all, the peer vouches for them by sending the rest.
+    /// Returns how many bytes were read. If that is some but not all, the peer confirms them by sending the rest.
     pub fn read(&self, address: usize, into: &mut Region) -> usize {
         let (len, mut done) = (into.len(), 0);
         loop {
@@ -192,7 +195,7 @@ impl Cma {
             let (mut local, rest) = vectors(from.runs(done, MOST_RUNS));
             local.insert(0, vector((&raw const filler).expose_provenance(), WORD));
             let remote = [vector(self.peer.address.wrapping_add(WORD), WORD), vector(address.wrapping_add(done), rest)];
-            // SAFETY: the remote vectors name the guard's spare word, and what the caller vouches for.
+            // SAFETY: the remote vectors name the guard's spare word, and the destination that the caller has promised.
             match unsafe { (self.call)(Direction::Out, self.pid, &local, &remote) } {
                 Ok(moved) if moved > WORD => done += moved - WORD,
                 outcome => {
@@ -218,12 +221,12 @@ mod tests {
     use crate::{Layout, Target};
 
     thread_local! {
-        /// The bytes that `stingy` will still move before it is forbidden.
+        /// The bytes that `short_copy` will still move before it is forbidden.
         static ALLOWANCE: Cell<usize> = const { Cell::new(0) };
     }
 
     /// Moves at most 1,000 bytes a call, as the kernel moves at most 0x7ffff000.
-    unsafe fn stingy(direction: Direction, pid: pid_t, local: &[iovec], remote: &[iovec; 2]) -> io::Result<usize> {
+    unsafe fn short_copy(direction: Direction, pid: pid_t, local: &[iovec], remote: &[iovec; 2]) -> io::Result<usize> {
         let mut left = ALLOWANCE.get().min(1000);
         if left == 0 {
             return Err(io::Error::from_raw_os_error(libc::EPERM));
@@ -256,7 +259,7 @@ mod tests {
     #[test]
     fn short_counts_are_continued_and_no_byte_moves_twice() {
         let guard = Guard::new().unwrap();
-        let cma = Cma { call: stingy, ..attach_to_self(&guard) };
+        let cma = Cma { call: short_copy, ..attach_to_self(&guard) };
         for len in [1, 992, 993, 999, 1000, 1001, 10_000, 10_995] {
             let (source, mut read, mut written) = (pattern(len), zeros(len), vec![0; len]);
             ALLOWANCE.set(len + 2 * WORD);
@@ -280,7 +283,7 @@ mod tests {
         let (guard, source, layout) =
             (Guard::new().unwrap(), pattern(3 * 2500), Layout::vector(1, 2500, 3, 4).unwrap());
         ALLOWANCE.set(usize::MAX);
-        for call in [kernel as SystemCall, stingy] {
+        for call in [kernel as SystemCall, short_copy] {
             let filled = both_ways(&Cma { call, ..attach_to_self(&guard) }, &source, layout.over(vec![255; 10_000]));
             assert!(filled.into_inner() == Vec::from_iter(source.chunks(3).flat_map(|block| [&[255], block].concat())));
         }
@@ -289,7 +292,7 @@ mod tests {
     #[test]
     fn permission_lost_midway_reports_the_bytes_that_moved_and_spares_the_other_direction() {
         let guard = Guard::new().unwrap();
-        let cma = Cma { call: stingy, ..attach_to_self(&guard) };
+        let cma = Cma { call: short_copy, ..attach_to_self(&guard) };
         let (source, mut read) = (pattern(5000), zeros(5000));
         ALLOWANCE.set(2500);
         assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut read), 2500);

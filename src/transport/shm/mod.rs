@@ -43,7 +43,8 @@ const HEAP_INLINE_SIZE: usize = 64 << 10;
 const FRAGMENT_SIZE: usize = 64 << 10;
 /// Any shorter, and the frames cost more than is saved by filling one part of the ring while another is emptied.
 const SHORTEST_FRAGMENT: usize = 16 << 10;
-/// How many of a rank's links get a [long lap](Lap::Long), which bounds their memory. Its first links are to its neighbours.
+/// How many of a rank's links get a [long lap](Lap::Long), which bounds their memory. Its first links are to its
+/// neighbours.
 const LONG_LAPS: usize = 8;
 
 fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {

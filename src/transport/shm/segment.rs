@@ -31,8 +31,8 @@ const WORDS_LEN: usize = CLAIM_SLOTS * size_of::<u64>() + LEASES_LEN;
 #[derive(Clone, Copy)]
 pub enum Lap {
     Short,
-    /// Longer than a second-level cache. A line has left the consumer's by the time that it is written again, which is up
-    /// to three times as quick as taking it from there.
+    /// Longer than a second-level cache. A line has left the consumer's by the time that it is written again, which is
+    /// up to three times as quick as taking it from there.
     Long,
 }
 

@@ -19,7 +19,7 @@ use crate::transport::Inbox;
 /// Pipes cost the process descriptors, and its user a quota of pages. A link that finds none free copies.
 static PIPES: Semaphore = Semaphore::const_new(4);
 
-struct Conduit {
+struct KernelPipe {
     outlet: OwnedFd,
     inlet: OwnedFd,
     /// The bytes in it, which the socket has yet to take.
@@ -27,7 +27,7 @@ struct Conduit {
     _permit: SemaphorePermit<'static>,
 }
 
-impl Conduit {
+impl KernelPipe {
     fn open(_permit: SemaphorePermit<'static>) -> io::Result<Self> {
         let (outlet, inlet) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         // An unaligned fragment lies in one page more than its length.
@@ -38,14 +38,14 @@ impl Conduit {
 
 pub struct Plain {
     socket: Socket,
-    conduit: Option<Conduit>,
+    kernel_pipe: Option<KernelPipe>,
     /// The host has refused a pipe or some pages, since the link last slept.
     is_refused: bool,
 }
 
 impl Plain {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, conduit: None, is_refused: false }
+        Self { socket, kernel_pipe: None, is_refused: false }
     }
 
     /// As [`Sink::write`]. `None` if these bytes must be copied instead.
@@ -53,12 +53,12 @@ impl Plain {
         if self.is_refused {
             return None;
         }
-        if self.conduit.is_none() {
-            self.conduit = Conduit::open(PIPES.try_acquire().ok()?).ok();
+        if self.kernel_pipe.is_none() {
+            self.kernel_pipe = KernelPipe::open(PIPES.try_acquire().ok()?).ok();
         }
-        let written = self.conduit.as_mut().and_then(|conduit| pass_on(conduit, &self.socket, bytes));
+        let written = self.kernel_pipe.as_mut().and_then(|kernel_pipe| pass_on(kernel_pipe, &self.socket, bytes));
         if written.is_none() {
-            (self.conduit, self.is_refused) = (None, true);
+            (self.kernel_pipe, self.is_refused) = (None, true);
         }
         written
     }
@@ -77,8 +77,8 @@ impl Pipe for Plain {
 
     /// Frees the pipe, unless it holds anything.
     fn rest(&mut self) {
-        if self.conduit.as_ref().is_none_or(|conduit| conduit.held == 0) {
-            (self.conduit, self.is_refused) = (None, false);
+        if self.kernel_pipe.as_ref().is_none_or(|kernel_pipe| kernel_pipe.held == 0) {
+            (self.kernel_pipe, self.is_refused) = (None, false);
         }
     }
 }
@@ -97,15 +97,18 @@ impl Sink for Plain {
     }
 }
 
-fn pass_on(conduit: &mut Conduit, socket: &Socket, bytes: &[u8]) -> Option<io::Result<usize>> {
-    if conduit.held == 0 {
-        // SAFETY: this is the end that is written to, so the kernel only reads the bytes. It keeps their pages alive itself.
-        let taken = unsafe { pipe::vmsplice(&conduit.inlet, &[IoSliceRaw::from_slice(bytes)], SpliceFlags::NONBLOCK) };
-        conduit.held = taken.ok()?;
+fn pass_on(kernel_pipe: &mut KernelPipe, socket: &Socket, bytes: &[u8]) -> Option<io::Result<usize>> {
+    if kernel_pipe.held == 0 {
+        // SAFETY: this is the end that is written to, so the kernel only reads the bytes. It keeps their pages alive.
+        let taken =
+            unsafe { pipe::vmsplice(&kernel_pipe.inlet, &[IoSliceRaw::from_slice(bytes)], SpliceFlags::NONBLOCK) };
+        kernel_pipe.held = taken.ok()?;
     }
-    match without_sigpipe(|| pipe::splice(&conduit.outlet, None, socket, None, conduit.held, SpliceFlags::NONBLOCK)) {
+    match without_sigpipe(|| {
+        pipe::splice(&kernel_pipe.outlet, None, socket, None, kernel_pipe.held, SpliceFlags::NONBLOCK)
+    }) {
         Ok(written) => {
-            conduit.held -= written;
+            kernel_pipe.held -= written;
             Some(Ok(written))
         }
         Err(rustix::io::Errno::AGAIN) => Some(Err(io::Error::from_raw_os_error(libc::EAGAIN))),
@@ -144,19 +147,19 @@ mod tests {
 
     use super::*;
 
-    fn connected() -> (Socket, TcpStream, Conduit) {
+    fn connected() -> (Socket, TcpStream, KernelPipe) {
         static OWN_PIPES: Semaphore = Semaphore::const_new(9);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let (near, far) = (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0);
         far.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        (near.into(), far, Conduit::open(OWN_PIPES.try_acquire().unwrap()).unwrap())
+        (near.into(), far, KernelPipe::open(OWN_PIPES.try_acquire().unwrap()).unwrap())
     }
 
     /// This is why a receiver waits for a `ZeroCopyAck`.
     #[test]
     fn the_receiver_reads_the_senders_own_pages() {
-        let ((near, mut far, mut conduit), mut bytes, mut found) = (connected(), vec![1u8; 9000], [0; 9000]);
-        assert_eq!(pass_on(&mut conduit, &near, &bytes).unwrap().unwrap(), bytes.len());
+        let ((near, mut far, mut kernel_pipe), mut bytes, mut found) = (connected(), vec![1u8; 9000], [0; 9000]);
+        assert_eq!(pass_on(&mut kernel_pipe, &near, &bytes).unwrap().unwrap(), bytes.len());
         std::hint::black_box(&mut bytes).fill(2);
         far.read_exact(&mut found).unwrap();
         assert!(found[..] == bytes);
@@ -164,11 +167,11 @@ mod tests {
 
     #[test]
     fn a_dead_socket_leaves_no_sigpipe_behind() {
-        let (near, _far, mut conduit) = connected();
+        let (near, _far, mut kernel_pipe) = connected();
         near.shutdown(Shutdown::Write).unwrap();
         // The outer call keeps the signal blocked, so that one left behind would show.
         let status = without_sigpipe(|| {
-            assert!(pass_on(&mut conduit, &near, &[0; 100]).is_none());
+            assert!(pass_on(&mut kernel_pipe, &near, &[0; 100]).is_none());
             std::fs::read_to_string("/proc/thread-self/status").unwrap()
         });
         assert!(status.contains("SigPnd:\t0000000000000000"), "{status}");

@@ -279,12 +279,12 @@ fn writing_resumes_after_a_passing_error_and_never_after_a_fatal_one() {
 
 #[tokio::test]
 async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const DEADLINE: Duration = Duration::from_secs(60);
     // The kernel raises this to its minimum.
     let buffer = Some(1);
     let listener = listen((Ipv4Addr::LOCALHOST, 0).into(), buffer).unwrap();
     let both = async { tokio::try_join!(connect(listener.local_addr()?, buffer), listener.accept()) };
-    let (near, (far, _)) = tokio::time::timeout(PATIENCE, both).await.unwrap().unwrap();
+    let (near, (far, _)) = tokio::time::timeout(DEADLINE, both).await.unwrap().unwrap();
     let mut sender = Box::new(near).into_link(1).await.unwrap();
     let mut receiver = Box::new(far).into_link(0).await.unwrap();
 
@@ -295,7 +295,7 @@ async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
     sender.flush(&mut log);
     assert_eq!(sender.arm(), Sleep::UntilReadableOrWritable);
     while log.frames.len() < frames.len() {
-        assert!(began.elapsed() < PATIENCE, "the transfer stalled");
+        assert!(began.elapsed() < DEADLINE, "the transfer stalled");
         if sender.flush(&mut log) + receiver.poll(&mut log).unwrap() == 0 {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }

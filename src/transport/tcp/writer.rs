@@ -154,12 +154,13 @@ impl Writer {
     /// Writes the first chunk if it is zero-copy, or else the chunks before the next such.
     fn write_front(&mut self, sink: &mut impl Sink) -> usize {
         let chunks = std::mem::take(&mut self.chunks);
-        let reference = chunks.iter().take(VECTORS_PER_WRITE).position(|chunk| matches!(chunk, Chunk::ZeroCopy(_)));
+        let first_zero_copy =
+            chunks.iter().take(VECTORS_PER_WRITE).position(|chunk| matches!(chunk, Chunk::ZeroCopy(_)));
         let mut slices = [IoSlice::new(&[]); VECTORS_PER_WRITE];
         for (index, (slice, chunk)) in slices.iter_mut().zip(&chunks).enumerate() {
             *slice = IoSlice::new(&chunk.bytes()[if index == 0 { self.cursor } else { 0 }..]);
         }
-        let written = self.write(|| match reference {
+        let written = self.write(|| match first_zero_copy {
             Some(0) => sink.write_zero_copy(&slices[0]),
             Some(count) => sink.write_before_more(&slices[..count]),
             None => sink.write(&slices[..chunks.len().min(VECTORS_PER_WRITE)]),

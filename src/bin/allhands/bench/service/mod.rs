@@ -1,7 +1,7 @@
 //! `allhands bench --service`: what messaging costs the rest of a service, and what the rest costs messaging.
 
 mod bystanders;
-mod frugality;
+mod call_counts;
 mod growth;
 mod responsiveness;
 mod streams;
@@ -46,7 +46,7 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
     rows.extend(responsiveness::rows(world, bulk).await?);
     rows.extend(bystanders::rows(world).await?);
     rows.extend(streams::rows(world, bulk).await?);
-    rows.extend(frugality::rows(world).await?);
+    rows.extend(call_counts::rows(world).await?);
     if world.rank() != 0 {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! What every handle of a stream does round its pipes: it awaits the meeting, times stalls, and keeps its first error.
+//! What every handle of a stream does round its pipes: it awaits the barrier, times stalls, and keeps its first error.
 
 use std::{
     task::{Context, Poll, ready},
@@ -7,16 +7,16 @@ use std::{
 
 use futures::FutureExt;
 
-use super::Meeting;
+use super::StartBarrier;
 use crate::{
     Communicator, Error, ErrorKind, Operation, Rank, Result,
     communicator::{operation, timeout::Purpose},
     error::Ranks,
 };
 
-pub struct Patience {
+pub struct Monitor {
     world: Communicator,
-    meeting: Option<Meeting>,
+    barrier: Option<StartBarrier>,
     error: Option<Error>,
     stall: Option<Stall>,
 }
@@ -29,9 +29,9 @@ struct Stall {
     is_overdue: bool,
 }
 
-impl Patience {
-    pub fn new(world: &Communicator, meeting: Option<Meeting>) -> Self {
-        Self { world: world.clone(), meeting, error: None, stall: None }
+impl Monitor {
+    pub fn new(world: &Communicator, barrier: Option<StartBarrier>) -> Self {
+        Self { world: world.clone(), barrier, error: None, stall: None }
     }
 
     pub fn world(&self) -> &Communicator {
@@ -44,10 +44,10 @@ impl Patience {
     }
 
     pub fn poll_start(&mut self, cx: &mut Context) -> Poll<Result<()>> {
-        if let Some(meeting) = &mut self.meeting {
+        if let Some(barrier) = &mut self.barrier {
             // It says more than an error in opening a pipe does.
-            self.error = ready!(meeting.poll_unpin(cx)).err().or(self.error.take());
-            self.meeting = None;
+            self.error = ready!(barrier.poll_unpin(cx)).err().or(self.error.take());
+            self.barrier = None;
         }
         Poll::Ready(self.error.clone().map_or(Ok(()), Err))
     }
