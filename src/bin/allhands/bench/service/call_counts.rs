@@ -1,30 +1,28 @@
 //! What a ping-pong asks of the kernel and of the allocator, once it is under way.
 
-use std::alloc::System;
-
 use allhands::Communicator;
-use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use taktora_bounded_alloc::CountingAllocator;
 
 use super::{Result, Row, tracer::Tracer};
 use crate::bench::{Workload, transfers::Transfers};
 
+/// The system's allocator. It counts only for the row that asks, since counting would slow whatever is timed.
 #[global_allocator]
-static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+static ALLOCATOR: CountingAllocator = CountingAllocator::new();
 
 /// Enough that credit goes back several times.
 const ROUND_TRIPS: usize = 10_000;
 
 pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
-    let allocations = || {
-        let stats = ALLOCATOR.stats();
-        Ok((stats.allocations + stats.reallocations) as f64)
-    };
+    let allocations = || Ok(ALLOCATOR.alloc_count() as f64);
+    ALLOCATOR.set_tracking(true);
     let allocations = Row {
         name: "allocations of a round trip: recv instead of recv_into",
         unit: "calls",
         without: of_each(&mut Transfers::pingpong(world, 8)?, allocations).await?,
         with: of_each(&mut Transfers::pingpong(world, 8)?.receiving_data(), allocations).await?,
     };
+    ALLOCATOR.set_tracking(false);
     let mut tracer = if world.rank() == 0 { Tracer::attach()? } else { None };
     let mut system_calls = || tracer.as_mut().map_or(Ok(f64::NAN), Tracer::count);
     let system_calls = Row {
