@@ -4,8 +4,8 @@
 //! Without one it takes a [`tour`] of itself, and checks every answer.
 //!
 //! ```text
-//! cargo run --release --example sharded_search
-//! cargo run --release --example sharded_search 127.0.0.1:8080
+//! cargo run --release -p sharded_search
+//! cargo run --release -p sharded_search 127.0.0.1:8080
 //! curl 'http://127.0.0.1:8080/search?q=red+oak'
 //! ```
 

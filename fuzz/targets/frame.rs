@@ -1,3 +1,5 @@
-#![no_main]
+//! Fuzzes `allhands::fuzzing::frame`.
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| allhands::fuzzing::frame(bytes));
+#![cfg_attr(fuzzing, no_main)]
+
+allhands_fuzz::target!(frame);

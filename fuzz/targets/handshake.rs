@@ -1,3 +1,5 @@
-#![no_main]
+//! Fuzzes `allhands::fuzzing::handshake`.
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| allhands::fuzzing::handshake(bytes));
+#![cfg_attr(fuzzing, no_main)]
+
+allhands_fuzz::target!(handshake);

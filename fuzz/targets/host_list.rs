@@ -1,3 +1,5 @@
-#![no_main]
+//! Fuzzes `allhands::fuzzing::host_list`.
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| allhands::fuzzing::host_list(bytes));
+#![cfg_attr(fuzzing, no_main)]
+
+allhands_fuzz::target!(host_list);

@@ -1,6 +1,6 @@
 //! Compression between processes: with different settings and builds, at great size, and on a slow network.
 
-use std::{env, path::Path, time::Duration};
+use std::{env, time::Duration};
 
 use allhands::{Builder, Compression};
 
@@ -60,13 +60,9 @@ fn on_a_slow_network_text_is_compressed_unasked_and_noise_is_not() {
 }
 
 #[test]
-#[ignore = "builds the program again, without zstd"]
+#[ignore = "needs LEAN_ALLHANDS, the path of the program as built with `--no-default-features --features cli`"]
 fn ranks_built_with_and_without_zstd_work_together() {
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join("without-zstd");
-    let mut cargo = command(env!("CARGO"));
-    cargo.args(["build", "--locked", "--no-default-features", "--features=cli", "--target-dir"]).arg(&directory);
-    Process::start(cargo.env("CARGO_PROFILE_DEV_DEBUG", "false")).finish(10 * DEADLINE).with_status(0);
-    let lean = directory.join("debug/allhands");
+    let lean = env::var_os("LEAN_ALLHANDS").expect("LEAN_ALLHANDS must name a build of the program without zstd");
 
     // The benchmark checks what it receives. Rank 1 is the lean one.
     let script = r#"[ $ALLHANDS_RANK = 1 ] && exec "$1" bench "$2"; ALLHANDS_COMPRESSION=3 exec "$0" bench "$2""#;

@@ -17,6 +17,7 @@ mod joining;
 mod large;
 mod leaving;
 mod monitoring;
+mod process;
 mod programs;
 mod recovery;
 #[path = "../reference/mod.rs"]
@@ -33,27 +34,13 @@ mod system_calls;
 mod windows;
 mod zero_copy;
 
-use std::{
-    env,
-    ffi::OsStr,
-    fs::{self, File},
-    process::{Child, Command, ExitStatus, Stdio},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{fs, thread};
 
 use allhands::{Communicator, Error, ErrorKind, Paths, Rank};
-use tempfile::TempDir;
+
+use crate::process::{BACKENDS, DEADLINE, Outcome, Process, assert_contains, command, within};
 
 const ALLHANDS: &str = env!("CARGO_BIN_EXE_allhands");
-const BACKENDS: &[&str] = &[
-    "shm",
-    "tcp",
-    #[cfg(feature = "ofi")]
-    "ofi",
-];
-/// Only a hang takes this long, even on a loaded machine.
-const DEADLINE: Duration = Duration::from_secs(120);
 const MIB: usize = 1 << 20;
 /// The words in a mebibyte.
 const MIB_OF_WORDS: usize = MIB / size_of::<u64>();
@@ -91,11 +78,6 @@ fn assert_blames(error: &Error, kind: ErrorKind, rank: Rank) {
     assert_contains(&error.to_string(), &format!("rank {rank}"));
 }
 
-#[track_caller]
-fn assert_contains(text: &str, part: &str) {
-    assert!(text.contains(part), "{part:?} is missing from:\n{text}");
-}
-
 fn received_from(world: &Communicator, peer: Rank) -> Paths {
     world.links().iter().find(|link| link.peer == peer).expect("the two ranks have a link").received
 }
@@ -107,75 +89,9 @@ fn status_field(process: &str, name: &str) -> Option<String> {
     value.split_whitespace().next().map(String::from)
 }
 
-/// Returns whether `done` came true in time.
-fn within(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    while !done() {
-        if start.elapsed() > limit {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(5));
-    }
-    true
-}
-
-/// A command that inherits no setting from whoever runs the tests.
-fn command(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
-    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ALLHANDS_")) {
-        command.env_remove(name);
-    }
-    command
-}
-
 /// The arguments with which this program runs the calling test alone.
 fn this_test() -> [String; 4] {
     let thread = thread::current();
     let name = thread.name().expect("a test's thread bears its name");
     ["--exact", name, "--include-ignored", "--nocapture"].map(String::from)
-}
-
-/// A child with its output in files. Dropping it kills it, and a launcher takes its ranks along.
-struct Process {
-    child: Child,
-    directory: TempDir,
-}
-
-struct Outcome {
-    status: ExitStatus,
-    stdout: String,
-    stderr: String,
-}
-
-impl Process {
-    fn start(command: &mut Command) -> Self {
-        let directory = TempDir::new().unwrap();
-        let file = |name| File::create(directory.path().join(name)).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
-        Self { child, directory }
-    }
-
-    #[track_caller]
-    fn finish(mut self, limit: Duration) -> Outcome {
-        let ended = within(limit, || self.child.try_wait().unwrap().is_some());
-        let [stdout, stderr] =
-            ["stdout", "stderr"].map(|name| fs::read_to_string(self.directory.path().join(name)).unwrap());
-        assert!(ended, "still running after {limit:?}:\n{stdout}\n{stderr}");
-        Outcome { status: self.child.wait().unwrap(), stdout, stderr }
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.child.kill();
-        _ = self.child.wait();
-    }
-}
-
-impl Outcome {
-    #[track_caller]
-    fn with_status(self, status: i32) -> Self {
-        assert_eq!(self.status.code(), Some(status), "{}\n{}", self.stdout, self.stderr);
-        self
-    }
 }

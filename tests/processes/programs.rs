@@ -11,7 +11,7 @@ fn example(name: &str) -> PathBuf {
     let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
     assert!(
         path.exists(),
-        "{} is not built; run `cargo test` without `--test`, or `cargo build --profile test --examples` first",
+        "{} is not built; run `cargo test` without `--test`, or `cargo build --examples` first",
         path.display()
     );
     path
@@ -100,14 +100,6 @@ fn the_fault_tolerant_example_loses_rank_0_and_gets_the_right_answer() {
 }
 
 #[test]
-fn the_arrow_example_groups_any_number_of_batches() {
-    for &backend in BACKENDS {
-        assert_contains(&verdict("arrow_shuffle", &["3"], backend), "checked 786432 rows into 1000 shops on 4 ranks");
-    }
-    assert_contains(&verdict("arrow_shuffle", &["0"], "shm"), "checked 0 rows into 0 shops");
-}
-
-#[test]
 fn the_weights_example_leaves_an_exact_copy_with_each_other_rank() {
     for (backend, len) in BACKENDS.iter().flat_map(|&backend| [(backend, 0), (backend, 20_000_003)]) {
         let directory = TempDir::new().unwrap();
@@ -119,17 +111,6 @@ fn the_weights_example_leaves_an_exact_copy_with_each_other_rank() {
         assert_contains(&verdict, &blake3::hash(weights).to_hex());
         assert_eq!(fs::read_dir(&copies).unwrap().count(), 3);
         assert!((1..4).all(|rank| fs::read(copies.join(format!("weights.{rank}"))).unwrap() == *weights));
-    }
-}
-
-#[test]
-fn the_search_example_answers_without_a_dead_shard_and_drains() {
-    for &backend in BACKENDS {
-        let outcome = Process::start(command(example("sharded_search")).env("ALLHANDS_TRANSPORTS", backend));
-        let Outcome { stdout, stderr, .. } = outcome.finish(DEADLINE).with_status(0);
-        assert_contains(&stdout, "all shards found 1500 products\nwithout shard 2, the others found 1000\n");
-        assert_contains(&stdout, "the search under way still found 1000");
-        assert_eq!(stderr, "allhands: rank 2 was killed by signal 9 (SIGKILL)\n");
     }
 }
 

@@ -4,7 +4,7 @@
 //! bounded however many batches there are, and Arrow reads each piece where it arrived. An argument gives the batches a rank.
 //!
 //! ```text
-//! cargo run --release --example arrow_shuffle
+//! cargo run --release -p arrow_shuffle
 //! ```
 
 use std::{collections::BTreeMap, env, error::Error, hash::BuildHasher, sync::Arc, time::Instant};
