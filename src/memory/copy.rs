@@ -10,7 +10,7 @@ pub const CACHE_LINE: usize = 64;
 pub const OUTGROWS_CACHES: usize = 8 << 20;
 
 /// As `ptr::copy_nonoverlapping`.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe { if len < LONG { ptr::copy_nonoverlapping(from, to, len) } else { copy_long(from, to, len) } }
@@ -35,13 +35,6 @@ fn minds_alignment() -> bool {
     return is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]
     false
-}
-
-/// Copies straight to memory, without first taking each line of `to` from the cache that has it. They are equally long.
-pub fn copy_past_caches(from: &[u8], to: &mut [u8]) {
-    assert_eq!(from.len(), to.len());
-    // SAFETY: they are slices, and one is exclusive.
-    unsafe { by_lines::<true>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -106,7 +99,10 @@ mod tests {
         let plain = |from: &[u8], to: &mut [u8]| unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) };
         // SAFETY: as above.
         let lines = |from: &[u8], to: &mut [u8]| unsafe { by_lines::<false>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
-        for method in [plain, lines, copy_past_caches] {
+        // SAFETY: as above.
+        let streams =
+            |from: &[u8], to: &mut [u8]| unsafe { by_lines::<true>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+        for method in [plain, lines, streams] {
             for len in [0, 1, 63, 64, 65, 127, 128, LONG - 1, LONG, LONG + 77] {
                 for (from, to) in [0, 1, 16].into_iter().flat_map(|from| (0..=CACHE_LINE).map(move |to| (from, to))) {
                     let (mut target, mut expected) = (vec![255; 2 * LONG], vec![255; 2 * LONG]);

@@ -42,7 +42,7 @@ pub use self::{
     arena::Arena,
     buffer::Buffer,
     concurrent::Combiner,
-    copy::{CACHE_LINE, copy_past_caches},
+    copy::CACHE_LINE,
     data::Data,
     element::{Element, ElementType},
     layout::Layout,

@@ -146,7 +146,7 @@ impl Place {
     }
 
     /// Panics as slicing does. Bytes that lie in one block come out contiguous.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {} bytes", self.len);
         let start = self.start.map_addr(|address| address.saturating_add(range.start));
@@ -306,7 +306,7 @@ impl Place {
     /// As for packing or unpacking, with `packed` pointing to as many bytes as the place has.
     unsafe fn move_runs<const PACKS: bool>(&self, mut packed: *mut u8) {
         /// With a constant `len`, each copy is a few moves and no call.
-        #[inline(always)]
+        #[inline]
         unsafe fn each<const PACKS: bool>(first: *mut u8, packed: *mut u8, runs: Runs, len: usize) {
             for index in 0..runs.count {
                 // SAFETY: a walk stays within the buffer, and visits as many bytes as it is asked for.

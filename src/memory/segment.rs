@@ -79,7 +79,7 @@ impl WindowSegment {
     }
 
     /// As copying from [`Self::source`], with no allocation.
-    #[inline(always)]
+    #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let range = offset..offset + into.len();
         if self.is_writable {
@@ -101,14 +101,14 @@ impl WindowSegment {
     }
 
     /// The segment is writable.
-    #[inline(always)]
+    #[inline]
     fn start_of(&self, range: Range<usize>) -> NonNull<u8> {
         assert!(range.start <= range.end && range.end <= self.len());
         self.memory.place().bytes().cast().map_addr(|address| address.saturating_add(range.start))
     }
 
     /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns.
-    #[inline(always)]
+    #[inline]
     pub fn write(&self, offset: usize, from: &View, combiner: Option<Combiner>) {
         let range = offset..offset + from.len();
         match from.as_bytes().filter(|_| self.is_writable) {

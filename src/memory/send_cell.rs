@@ -11,7 +11,7 @@ unsafe impl<T> Sync for SendCell<T> {}
 impl<T> Unpin for SendCell<T> {}
 
 impl<T> SendCell<T> {
-    #[inline(always)]
+    #[inline]
     pub fn new(value: T) -> Self
     where
         T: Send,
@@ -19,7 +19,7 @@ impl<T> SendCell<T> {
         Self(value)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn open(self) -> T {
         self.0
     }

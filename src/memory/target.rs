@@ -41,17 +41,17 @@ pub(crate) trait SealedTarget {
 macro_rules! targets {
     ($([$($generics:tt)*] $type:ty => $item:ty, $elements:expr, $into:expr, $from:expr;)*) => { $(
         impl<$($generics)*> SealedTarget for $type {
-            #[inline(always)]
+            #[inline]
             fn bytes(target: &mut Self) -> Option<&mut [u8]> {
                 bytemuck::try_cast_slice_mut::<$item, u8>($elements(target)).ok()
             }
 
-            #[inline(always)]
+            #[inline]
             fn into_region(target: Self) -> (Region, Result<()>) {
                 ($into(target), Ok(()))
             }
 
-            #[inline(always)]
+            #[inline]
             fn from_region(region: Region) -> Self {
                 $from(region)
             }

@@ -49,19 +49,16 @@ impl Core {
         Self { protocol, ports, waiters: Waiters::new(), deadlines, tasks, connector: Some(connector), is_armed: true }
     }
 
-    #[inline]
     pub(super) fn is_armed(&self) -> bool {
         self.is_armed
     }
 
     /// Whether [`Locked::push_out`] has anything to do or to try again.
-    #[inline]
     pub(super) fn has_output(&self) -> bool {
         self.protocol.has_news() || self.ports.has_blocked() || !self.protocol.membership.is_running()
     }
 
     /// Whether a turn would get further, whatever the links do.
-    #[inline]
     pub(super) fn has_work(&self) -> bool {
         let Protocol { ops, matching, channels, .. } = &self.protocol;
         self.protocol.has_news() || ops.has_runnable() || matching.copies().has_next() || channels.has_copies()
@@ -103,7 +100,6 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
     fn drop(&mut self) {
         if self.guard.as_ref().is_some_and(|core| core.protocol.ops.has_deferred()) {
             self.run_deferred();
@@ -112,7 +108,6 @@ impl Drop for Locked<'_> {
 }
 
 impl<'a> Locked<'a> {
-    #[inline]
     pub(super) fn new(engine: &'a Engine) -> Self {
         Self { engine, guard: Some(engine.core.try_lock().unwrap_or_else(|_| Self::contend(engine))) }
     }
@@ -127,7 +122,6 @@ impl<'a> Locked<'a> {
 
     /// Lets other threads in until [`Self::acquire`]. It wakes no task: a waker may run anything, such as a call that
     /// needs the link that this thread has checked out.
-    #[inline]
     pub(super) fn release(&mut self) {
         debug_assert!(self.guard.as_ref().is_none_or(|core| !core.protocol.ops.has_events()), "events wait");
         self.guard = None;
@@ -136,11 +130,12 @@ impl<'a> Locked<'a> {
     /// Says whether the lock had been released.
     #[inline]
     pub(super) fn acquire(&mut self) -> bool {
-        let was_released = self.guard.is_none();
-        if was_released {
-            self.guard = Self::new(self.engine).guard.take();
-        }
-        was_released
+        self.guard.is_none().then(|| self.relock()).is_some()
+    }
+
+    #[inline(never)]
+    fn relock(&mut self) {
+        self.guard = Self::new(self.engine).guard.take();
     }
 
     #[inline(never)]
@@ -232,7 +227,6 @@ impl<'a> Locked<'a> {
     }
 
     /// Keeps a task until it is runnable.
-    #[inline]
     pub(super) fn shelve(&mut self, op: OpId, task: Task) {
         if let Task::Woken = mem::replace(&mut self.tasks[op], task) {
             self.protocol.ops.runnable().push_back(op);
@@ -338,7 +332,6 @@ impl<'a> Locked<'a> {
     }
 
     /// A task is driving, or is about to.
-    #[inline]
     pub(super) fn disarm(&mut self) {
         if self.is_armed {
             self.take_over();

@@ -15,7 +15,6 @@ use crate::{
     protocol::{Action, OpId, Protocol, SHORT_COPY, Sent},
     sys::Poller,
     transport::{Flow, Inbox, Link, Submitted, Ticket},
-    wire::{Envelope, Frame},
 };
 
 /// Reading this many sockets blindly costs no more than asking which are ready and then reading one.
@@ -28,7 +27,6 @@ struct Visit<'a, 'b> {
 }
 
 impl Visit<'_, '_> {
-    #[inline]
     fn locked<T>(&mut self, work: impl FnOnce(&mut Locked, Rank) -> T) -> T {
         let was_released = self.core.acquire();
         let result = work(self.core, self.rank);
@@ -48,7 +46,7 @@ impl Inbox for Visit<'_, '_> {
                 delivery.run(payload);
                 core.acquire();
                 was_slow = delivery.is_compressed();
-                core.protocol.intake(rank).finish(delivery);
+                core.protocol.intake(rank).finish(*delivery);
             }
             // The program is about to post its next receive, which saves the next message a copy into the mailbox.
             let was_last = had_receives && !core.protocol.matching.has_posted();
@@ -69,7 +67,7 @@ impl Inbox for Visit<'_, '_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_in(core: &mut Locked, rank: Rank, port: Box<Port>, is_heard: bool) {
     if is_heard && !port.link.is_flushed() {
         core.protocol.channels.make_due(rank);
@@ -121,7 +119,7 @@ pub fn poll_memory(core: &mut Locked) -> bool {
 }
 
 /// A link that another thread has is left to a later turn: its descriptor stays ready, or its shared queue names it.
-#[inline]
+#[inline(always)]
 fn poll_link(core: &mut Locked, rank: Rank, is_signalled: bool) -> bool {
     let Some(mut port) = core.ports.check_out(rank) else { return false };
     if is_signalled || !port.is_in_memory {
@@ -140,13 +138,13 @@ fn poll_link(core: &mut Locked, rank: Rank, is_signalled: bool) -> bool {
     happened
 }
 
-/// Watches the link from `rank` for an eager message with that envelope, and shows it to `take` where it lies.
+/// Watches the link from `rank` for an eager message with that header, and shows it to `take` where it lies.
 /// Returns its length, unless another frame is next or none comes within `polls`.
 #[inline]
 pub fn take_next(
     core: &mut Locked,
     rank: Rank,
-    envelope: &Envelope,
+    header: &[u8],
     polls: usize,
     is_long: bool,
     mut take: impl FnMut(&[u8]),
@@ -156,7 +154,7 @@ pub fn take_next(
         core.release();
     }
     let mut len = None;
-    port.link.take_next(&Frame::eager_header(envelope), polls, &mut |message| {
+    port.link.take_next(header, polls, &mut |message| {
         len = Some(message.len());
         take(message);
     });
@@ -165,28 +163,23 @@ pub fn take_next(
     len.inspect(|&len| core.protocol.intake(rank).taken(len))
 }
 
-/// Sends a small message without keeping its bytes, if nothing stands in its way. Unless it `may_release` the lock,
-/// the link must be in memory.
-#[inline]
+/// Sends an eager message without keeping its bytes, if it can go at once. The caller has checked that it may be sent.
+/// Unless it `may_release` the lock, the link must be in memory.
+#[inline(always)]
 pub fn send_now(
     core: &mut Locked,
     to: Rank,
-    envelope: &Envelope,
+    header: &[u8],
     bytes: &[u8],
     parent: Option<OpId>,
     may_release: bool,
 ) -> Option<Sent> {
-    let protocol = &mut core.protocol;
-    let ticket = protocol
-        .obstacle_to_sending(to, envelope)
-        .is_none()
-        .then(|| protocol.channels.may_inject(to, bytes.len()))??;
+    let ticket = core.protocol.channels.may_inject(to, bytes.len())?;
     let mut port = core.ports.check_out(to)?;
     if may_release && (!port.is_in_memory || bytes.len() > SHORT_COPY) {
         core.release();
     }
-    let header = Frame::eager_header(envelope);
-    let submitted = if port.is_clear() { port.link.inject(&header, bytes, Some(ticket)) } else { Submitted::Busy };
+    let submitted = if port.is_clear() { port.link.inject(header, bytes, Some(ticket)) } else { Submitted::Busy };
     let rings_doorbell = submitted == Submitted::Done && port.is_in_memory && !port.link.is_flushed();
     core.acquire();
     // Before any flush, which may report the ticket.

@@ -49,7 +49,7 @@ use crate::{
     memory::{Arena, Span},
     protocol::{Channels, Completion, Content, Expects, Membership, OpId, Pattern, Protocol, Receive, Sent, Sink},
     sys::Poller,
-    wire::{CallId, Envelope, Signature},
+    wire::{CallId, Envelope, Frame, Signature},
 };
 
 /// Each operation that begins here is on its link, as far as that has room, before its call returns.
@@ -106,13 +106,11 @@ impl Engine {
     }
 
     /// False as long as no rank has departed, and this one has not begun to leave.
-    #[inline]
     pub fn is_troubled(&self) -> bool {
         self.is_troubled.load(Ordering::Relaxed)
     }
 
     /// Makes a change that a task is about to wait for.
-    #[inline]
     pub fn begin<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut core = self.lock();
         let result = change(&mut core.protocol);
@@ -129,10 +127,13 @@ impl Engine {
     }
 
     /// Sends a small message by copying it to its link. With `None` nothing has happened: use [`Self::send`].
-    #[inline]
+    #[inline(always)]
     pub fn send_now(&self, to: Rank, envelope: &Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
-        let mut core = self.lock();
-        let sent = io::send_now(&mut core, to, envelope, bytes, parent, true)?;
+        let (header, mut core) = (Frame::eager_header(envelope), self.lock());
+        if core.protocol.obstacle_to_sending(to, envelope).is_some() {
+            return None;
+        }
+        let sent = io::send_now(&mut core, to, &header, bytes, parent, true)?;
         // Nothing is pushed out, so that the link can gather a burst of these into one write.
         if matches!(sent, Sent::Underway(_)) {
             core.disarm();
@@ -151,9 +152,12 @@ impl Engine {
         op
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&self, receive: Receive, parent: Option<OpId>) -> OpId {
-        self.begin(|protocol| protocol.receive(receive, parent))
+        let mut core = self.lock();
+        let op = core.protocol.receive(receive, parent);
+        core.leave_to_task();
+        op
     }
 
     /// Begins a collective, which `algorithm` makes from its operation.

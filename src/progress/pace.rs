@@ -10,7 +10,7 @@ use std::{
 use super::Engine;
 
 /// About a microsecond, for which a call keeps its caller: a few times what a message takes between distant cores.
-const POLLS_PER_ROUND: usize = 1000;
+const POLLS_PER_ROUND: usize = 2000;
 /// After this much effort, some 100 µs, a task lets its runtime see to timers and sockets.
 const EFFORT_PER_YIELD: usize = 1 << 20;
 /// Higher, so that a task which does wait now and then yields there, where the runtime is sure to see to its timers.
@@ -61,13 +61,11 @@ impl Pace {
     }
 
     /// None while a task owes its runtime a yield, or the executor a thorough turn.
-    #[inline]
     pub(super) fn busy_polls(&self, engine: &Engine) -> usize {
         let is_behind = engine.effort.is_spent() || engine.is_thorough_turn_due.load(Ordering::Relaxed);
         if is_behind { 0 } else { self.busy_polls }
     }
 
-    #[inline]
     pub(super) fn polls_per_round(&self, engine: &Engine) -> usize {
         self.busy_polls(engine).min(POLLS_PER_ROUND)
     }
@@ -78,13 +76,11 @@ impl Pace {
 pub struct Effort(AtomicUsize);
 
 impl Effort {
-    #[inline]
     pub(super) fn is_spent(&self) -> bool {
         self.0.load(Ordering::Relaxed) >= EFFORT_PER_YIELD
     }
 
     /// Counts an operation that has ended. Says whether a task that never has to wait is to [yield](Self::step_aside).
-    #[inline]
     pub fn add(&self, bytes: usize) -> bool {
         let effort = self.0.load(Ordering::Relaxed) + EFFORT_PER_POLL + bytes.min(EFFORT_PER_YIELD);
         self.0.store(effort, Ordering::Relaxed);

@@ -54,7 +54,6 @@ impl Port {
     }
 
     /// Whether a message that is injected now would overtake none.
-    #[inline]
     pub fn is_clear(&self) -> bool {
         self.outbox[Queue::Ordered as usize].is_empty()
     }

@@ -84,13 +84,12 @@ impl Ports {
     }
 
     /// `None` if another thread has the link, or if there is none. The shared queue's key is no rank.
-    #[inline]
     pub fn check_out(&mut self, rank: Rank) -> Option<Box<Port>> {
         self.slots.get_mut(rank)?.port.take()
     }
 
     /// Says whether the executor has been armed meanwhile, though this link has work.
-    #[inline]
+    #[inline(always)]
     pub fn check_in(&mut self, rank: Rank, port: Box<Port>, is_heard: bool) -> bool {
         let slot = &mut self.slots[rank];
         slot.is_heard |= is_heard;
@@ -104,18 +103,15 @@ impl Ports {
         self.visits
     }
 
-    #[inline]
     pub fn has_blocked(&self) -> bool {
         !self.blocked.is_empty()
     }
 
-    #[inline]
     pub fn are_all_in_memory(&self) -> bool {
         self.on_sockets.is_empty() && self.on_shared_queue.is_empty()
     }
 
     /// While any link uses it.
-    #[inline]
     pub fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
         self.shared_queue.as_ref().filter(|_| !self.on_shared_queue.is_empty()).cloned()
     }

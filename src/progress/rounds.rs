@@ -14,8 +14,8 @@ use super::{Engine, Locked, Task, io};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
-    protocol::{Content, Expects, Group, OpId, Pattern, Receive, Round, Rounds, SHORT_COPY, Sent, Sink},
-    wire::{CallId, Envelope, Signature},
+    protocol::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Round, Rounds, SHORT_COPY, Sent, Sink},
+    wire::{CallId, Envelope, Frame, Header, Signature},
 };
 
 pub enum Begun {
@@ -28,6 +28,8 @@ pub enum Begun {
 pub struct Schedule<R: ?Sized = dyn Rounds> {
     call: CallId,
     signature: Signature,
+    /// Of each of its messages. Encoded where the verb is known at compile time, which takes a fraction as long.
+    header: Header,
     /// `None` for the whole job, which spares a count of references.
     group: Option<Arc<Group>>,
     buffer: Region,
@@ -47,10 +49,11 @@ struct Steps {
 }
 
 impl<R: Rounds + 'static> Schedule<R> {
-    #[inline]
+    #[inline(always)]
     pub fn new(call: CallId, signature: Signature, group: &Arc<Group>, buffer: Region, rounds: R) -> Self {
         let group = (!group.is_whole_job()).then(|| group.clone());
-        Self { call, signature, group, buffer, steps: Steps::default(), rounds }
+        let header = Frame::eager_header(&Envelope::of_call(call, signature));
+        Self { call, signature, header, group, buffer, steps: Steps::default(), rounds }
     }
 
     /// Begins the collective. Its completion hands the buffer back.
@@ -61,13 +64,14 @@ impl<R: Rounds + 'static> Schedule<R> {
         let may_watch = groups.is_untroubled(membership) && !groups.has_calls() && core.ports.are_all_in_memory();
         let mut polls = if may_watch && core.is_quiet() { engine.pace.polls_per_round(engine) } else { 0 };
         // No other thread may see a call that is half done and has no operation, so this keeps the lock throughout.
-        if polls > 0 && self.buffer.len() <= SHORT_COPY {
-            if self.run(&mut core, None, mem::take(&mut polls)) && self.steps.error.is_none() {
-                engine.is_driven.store(true, Ordering::Relaxed);
-                core.protocol.groups.note_end(self.call);
-                core.leave_to_task();
-                return Begun::Ended(Ok(self.steps.taken), self.buffer);
-            }
+        let is_short = polls > 0 && self.buffer.len() <= SHORT_COPY;
+        if is_short && self.run(&mut core, None, mem::take(&mut polls)) && self.steps.error.is_none() {
+            #[cfg(test)]
+            cov_mark::hit!(inline_completion);
+            engine.is_driven.store(true, Ordering::Relaxed);
+            core.protocol.groups.note_end(self.call);
+            core.leave_to_task();
+            return Begun::Ended(Ok(self.steps.taken), self.buffer);
         }
         <Schedule>::begin_operation(Box::new(self), &mut core, polls)
     }
@@ -107,29 +111,29 @@ impl Schedule {
 impl<R: Rounds + ?Sized> Schedule<R> {
     /// Returns true once the collective has ended, and false if it waits for a step, or needs an `op` to go on.
     /// It watches a link `polls` times before it posts a receive.
-    #[inline]
+    #[inline(always)]
     fn run(&mut self, core: &mut Locked, op: Option<OpId>, polls: usize) -> bool {
-        let Self { call, signature, ref group, ref mut buffer, ref mut steps, ref mut rounds } = *self;
+        let Self { call, ref signature, ref header, ref group, ref mut buffer, ref mut steps, ref mut rounds } = *self;
         let in_job = |rank: Rank| group.as_ref().map_or(rank, |group| group.members[rank]);
-        let (envelope, is_long) = (Envelope::of_call(call, signature), buffer.len() > SHORT_COPY);
+        let is_long = buffer.len() > SHORT_COPY;
         loop {
             if let Some(from) = steps.awaited {
                 let pattern = Pattern::of_call(call, from);
                 let mut absorb = |message: &[u8]| {
-                    steps.error = rounds.absorb(buffer, message).err().map(|fault| fault.into_error(from, signature));
+                    steps.error = rounds.absorb(buffer, message).err().map(|fault| fault.into_error(from, *signature));
                 };
                 if polls > 0
                     && steps.sends.is_empty()
                     && core.protocol.matching.find(&pattern).is_none()
-                    && let Some(len) = io::take_next(core, from, &envelope, polls, is_long, &mut absorb)
+                    && let Some(len) = io::take_next(core, from, header, polls, is_long, &mut absorb)
                 {
                     steps.taken += len;
+                } else if op.is_none() {
+                    return false;
                 } else {
-                    let receive = Receive { pattern, expects: Expects::Call(signature), sink: Sink::Data };
-                    steps.receive = steps.receive.or_else(|| Some(core.protocol.receive(receive, Some(op?))));
-                    let Some(done) = steps.receive.and_then(|step| core.protocol.ops.take_step(step)) else {
-                        return false;
-                    };
+                    let receive = Receive { pattern, expects: Expects::Call(*signature), sink: Sink::Data };
+                    let receive = *steps.receive.get_or_insert_with(|| core.protocol.receive(receive, op));
+                    let Some(done) = core.protocol.ops.take_step(receive) else { return false };
                     match (done.error, &done.content) {
                         (None, Content::Data(message)) => outside_if(is_long, core, || absorb(message)),
                         (error, _) => steps.error = error,
@@ -143,12 +147,14 @@ impl<R: Rounds + ?Sized> Schedule<R> {
             }
             let Some(Round { send, from }) = outside_if(is_long, core, || rounds.next(buffer)) else { break };
             if let Some((to, bytes)) = send.map(|(to, bytes)| (in_job(to), bytes)) {
-                match io::send_now(core, to, &envelope, bytes, op, op.is_some()) {
+                let Protocol { groups, membership, .. } = &core.protocol;
+                let is_allowed = groups.obstacle(membership, to, call.scope.group(), true).is_none();
+                match if is_allowed { io::send_now(core, to, header, bytes, op, op.is_some()) } else { None } {
                     Some(Sent::Already) => {}
                     Some(Sent::Underway(send)) => steps.sends.push(send),
                     None => {
                         let data = outside_if(is_long, core, || Span::copy_of(bytes));
-                        steps.sends.push(core.protocol.send(to, envelope, data, op));
+                        steps.sends.push(core.protocol.send(to, Envelope::of_call(call, *signature), data, op));
                     }
                 }
             }
@@ -163,7 +169,6 @@ impl<R: Rounds + ?Sized> Schedule<R> {
     }
 }
 
-#[inline]
 fn outside_if<T>(is_long: bool, core: &mut Locked, work: impl FnOnce() -> T) -> T {
     if is_long {
         core.release();

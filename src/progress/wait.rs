@@ -31,7 +31,6 @@ impl Waiters {
         Self { spinners: 0, epoch: 0, busy_until: Instant::now(), bytes_seen: 0 }
     }
 
-    #[inline]
     pub fn any_spins(&self) -> bool {
         self.spinners > 0
     }
@@ -69,7 +68,6 @@ enum State {
 }
 
 impl Wait {
-    #[inline]
     pub fn new(op: OpId, companion: Option<OpId>, deadline: Option<Instant>) -> Self {
         Self { op, companion, deadline, state: State::Fresh }
     }
@@ -78,7 +76,7 @@ impl Wait {
     /// deadline has passed: then [`abandon`](Self::abandon) it.
     ///
     /// Returning the completion instead would copy it through every caller, each stalling on the stores before.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, engine: &Engine, done: &mut Completion, cx: &mut Context) -> Poll<bool> {
         if matches!((self.state, self.companion), (State::Fresh, None)) && busy_poll(engine, self.op, done) {
             return Poll::Ready(true);
@@ -164,7 +162,6 @@ impl Wait {
     }
 
     /// Both operations are complete, or one has failed.
-    #[inline]
     fn is_finished(&self, core: &Core) -> bool {
         let succeeded = |op| core.protocol.ops.succeeded(op);
         matches!(
@@ -174,7 +171,6 @@ impl Wait {
     }
 
     /// The completion of a finished wait: the operation's, unless its companion has failed.
-    #[inline]
     fn finish(&self, core: &mut Locked) -> Completion {
         let protocol = &mut core.protocol;
         let Some(companion) = self.companion else { return protocol.ops.remove(self.op) };
@@ -203,7 +199,6 @@ impl Wait {
     }
 
     /// Takes back all that [`Self::leave`] left.
-    #[inline]
     fn withdraw(&mut self, core: &mut Core) -> [Option<Waker>; 2] {
         match mem::replace(&mut self.state, State::Fresh) {
             State::Fresh => return [None, None],
@@ -240,7 +235,7 @@ impl Wait {
 /// The short way to a small message that is about to arrive: no clock, no waker and no whole turns. It gives up as soon
 /// as there is anything else to do, or another thread wants the lock.
 fn busy_poll(engine: &Engine, op: OpId, done: &mut Completion) -> bool {
-    let polls = engine.pace.busy_polls(engine);
+    let mut polls = engine.pace.busy_polls(engine);
     if polls == 0 {
         return false;
     }
@@ -250,9 +245,11 @@ fn busy_poll(engine: &Engine, op: OpId, done: &mut Completion) -> bool {
             return false;
         }
         engine.is_driven.store(true, Ordering::Relaxed);
-        let mut sweeps = 0..polls.div_ceil(core.ports.in_memory.len().max(1));
-        while sweeps.next().is_some() && engine.contenders.load(Ordering::Relaxed) == 0 {
+        while polls > 0 && engine.contenders.load(Ordering::Relaxed) == 0 {
+            polls = polls.saturating_sub(core.ports.in_memory.len().max(1));
             if io::poll_memory(&mut core) {
+                #[cfg(test)]
+                cov_mark::hit!(busy_poll);
                 let is_next =
                     core.protocol.ops.runnable().front() == Some(&op) && matches!(core.tasks[op], Task::Rounds(_));
                 if is_next {

@@ -35,8 +35,8 @@ enum Purpose {
 }
 
 impl Delivery {
-    fn new(purpose: Purpose, place: Option<Region>, len: usize, whole: usize, codec: Option<Codec>) -> Self {
-        Self { len, whole, place, data: Span::default(), codec, is_faithful: true, purpose }
+    fn new(purpose: Purpose, place: Option<Region>, len: usize, whole: usize, codec: Option<Codec>) -> Box<Self> {
+        Box::new(Self { len, whole, place, data: Span::default(), codec, is_faithful: true, purpose })
     }
 
     pub fn is_compressed(&self) -> bool {
@@ -70,7 +70,7 @@ pub struct Intake<'a> {
 
 impl Intake<'_> {
     #[inline]
-    pub fn frame(&mut self, header: &[u8], payload: &[u8]) -> Option<Delivery> {
+    pub fn frame(&mut self, header: &[u8], payload: &[u8]) -> Option<Box<Delivery>> {
         let outcome = match Frame::read_eager(header) {
             _ if !self.protocol.channels.is_open(self.rank) => Ok(None),
             Some(envelope) if self.protocol.membership.phase() < Phase::Parting => self.eager(envelope, payload),
@@ -85,7 +85,7 @@ impl Intake<'_> {
     }
 
     #[inline]
-    fn eager(&mut self, envelope: Envelope, payload: &[u8]) -> Result<Option<Delivery>, Violation> {
+    fn eager(&mut self, envelope: Envelope, payload: &[u8]) -> Result<Option<Box<Delivery>>, Violation> {
         let (Protocol { ops, matching, channels, .. }, len) = (&mut *self.protocol, payload.len());
         channels.charge(self.rank, len)?;
         let label = matching.label(self.rank, envelope, len);
@@ -111,7 +111,7 @@ impl Intake<'_> {
     }
 
     #[inline(never)]
-    fn other(&mut self, header: &[u8], payload: &[u8]) -> Result<Option<Delivery>, Violation> {
+    fn other(&mut self, header: &[u8], payload: &[u8]) -> Result<Option<Box<Delivery>>, Violation> {
         let frame = Frame::from_bytes(header).map_err(|_| "it sent a malformed frame")?;
         let (Protocol { matching, channels, membership, .. }, rank) = (&mut *self.protocol, self.rank);
         let (id, offset, len, codec) = match frame {
@@ -229,7 +229,7 @@ impl Intake<'_> {
 
     pub fn landed(&mut self, header: &[u8], place: Region) {
         if let (Ok(Frame::Fragment { id, .. }), len) = (Frame::from_bytes(header), place.len()) {
-            self.finish(Delivery::new(Purpose::Fragment(id), Some(place), len, len, None));
+            self.finish(*Delivery::new(Purpose::Fragment(id), Some(place), len, len, None));
         }
     }
 }

@@ -34,7 +34,7 @@ impl<K, V> Default for Lists<K, V> {
 }
 
 impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
-    #[inline]
+    #[inline(always)]
     fn head(&self, key: &K) -> Option<usize> {
         match self.newest {
             Some(head) if self.nodes[head].key == *key => Some(head),
@@ -49,7 +49,7 @@ impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
     }
 
     /// Inserts by `order`. It takes constant time at the back, and little near the front.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, key: K, order: u64, value: V) -> Place {
         let (head, new) = (self.head(&key), self.nodes.vacant_key());
         self.nodes.insert(Node { key, order, value, previous: new, next: new });
@@ -82,7 +82,6 @@ impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
     }
 
     /// Does nothing unless `old` is a head.
-    #[inline]
     fn replace_head(&mut self, old: usize, new: Option<usize>) {
         if self.newest == Some(old) { self.newest = new } else { self.replace_older_head(old, new) }
     }
@@ -97,7 +96,7 @@ impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
     }
 
     /// Returns the item's key, and whether others remain in its queue.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, Place(place): Place) -> (K, bool) {
         let Node { previous, next, .. } = self.nodes[place];
         self.replace_head(place, (next != place).then_some(next));
@@ -109,7 +108,7 @@ impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
     }
 
     /// The first item of a queue, with its order.
-    #[inline]
+    #[inline(always)]
     pub fn front(&self, key: &K) -> Option<(u64, V)> {
         let node = &self.nodes[self.head(key)?];
         Some((node.order, node.value))

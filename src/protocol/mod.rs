@@ -72,7 +72,6 @@ impl Protocol {
     // Events.
 
     /// Handles events until there are none, those that handling them raises included.
-    #[inline]
     pub fn route(&mut self) {
         while self.ops.has_events() {
             self.route_next();
@@ -173,7 +172,6 @@ impl Protocol {
     }
 
     /// Whether there is anything to [advance](Self::advance), to transmit, or for the executor to act on.
-    #[inline]
     pub fn has_news(&self) -> bool {
         self.ops.has_events()
             || self.agreements.can_advance()
@@ -182,7 +180,6 @@ impl Protocol {
     }
 
     /// Routes events, and takes agreements and this rank's leaving as far as they can go.
-    #[inline]
     pub fn advance(&mut self) {
         if !self.membership.is_running() {
             self.route();
@@ -241,7 +238,6 @@ impl Protocol {
         self.route();
     }
 
-    #[inline]
     pub fn intake(&mut self, rank: Rank) -> Intake<'_> {
         Intake { protocol: self, rank }
     }
@@ -249,7 +245,6 @@ impl Protocol {
     // Sending.
 
     /// Why this message cannot be sent, if so.
-    #[inline]
     pub fn obstacle_to_sending(&self, to: Rank, envelope: &Envelope) -> Option<Error> {
         self.groups.obstacle(&self.membership, to, envelope.scope.group(), envelope.collective_group().is_some())
     }
@@ -291,7 +286,7 @@ impl Protocol {
 
     // Receiving.
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, receive: Receive, parent: Option<OpId>) -> OpId {
         let op = self.matching.begin(&mut self.ops, receive, parent);
         self.seek(op);
@@ -300,7 +295,7 @@ impl Protocol {
     }
 
     /// Matches a loose receive to the earliest message that fits, or posts it if one may yet come.
-    #[inline]
+    #[inline(always)]
     fn seek(&mut self, op: OpId) {
         let Self { ops, matching, membership, groups, .. } = self;
         let Some(pattern) = matching.seek(ops, op) else { return };
@@ -409,14 +404,12 @@ impl Protocol {
     // Collectives and agreements.
 
     /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
-    #[inline]
     pub fn begin_call(&mut self, call: CallId, signature: Signature) -> Result<(OpId, bool)> {
         self.membership.check_running()?;
         self.groups.begin_call(&mut self.ops, call, signature)
     }
 
     /// Completes a collective or a background task.
-    #[inline]
     pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
         *self.ops.content(op) = content;
         self.groups.end_call(&mut self.ops, op, error);

@@ -14,12 +14,10 @@ impl<T> PerRank<T> {
         Self { entries: (0..size).map(|_| None).collect(), known: Vec::new() }
     }
 
-    #[inline]
     pub fn get(&self, rank: Rank) -> Option<&T> {
         self.entries[rank].as_deref()
     }
 
-    #[inline]
     pub fn get_or_insert_with(&mut self, rank: Rank, make: impl FnOnce() -> T) -> &mut T {
         #[cold]
         fn insert<T>(known: &mut Vec<Rank>, rank: Rank, make: impl FnOnce() -> T) -> Box<T> {
@@ -32,7 +30,6 @@ impl<T> PerRank<T> {
         }
     }
 
-    #[inline]
     pub fn at(&mut self, rank: Rank) -> &mut T
     where
         T: Default,

@@ -20,7 +20,7 @@ pub use self::{
     codec::{Malformed, Output, Wire},
     compression::{Codec, Compression, CompressionPolicy},
     envelope::{Answer, CallId, Envelope, GroupId, Role, ScopeId},
-    frame::{Cause, Departure, Extent, Frame, Location, MAX_HEADER, Offer, Party, Refusal, TransferId},
+    frame::{Cause, Departure, Extent, Frame, Header, Location, MAX_HEADER, Offer, Party, Refusal, TransferId},
     operator::OperatorName,
     request::{Rejection, Verb},
     signature::{Collective, Signature},

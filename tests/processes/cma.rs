@@ -44,9 +44,13 @@ pub fn assert_came_by_cma(paths: Paths, bytes: u64) {
 
 /// Makes `calls` fail with `errno` on every thread of this process.
 pub fn forbid(calls: &[c_long], errno: i32) {
+    intercept(calls, SeccompAction::Errno(errno as u32));
+}
+
+pub fn intercept(calls: &[c_long], action: SeccompAction) {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
-    let (refusal, architecture) = (SeccompAction::Errno(errno as u32), env::consts::ARCH.try_into().unwrap());
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, architecture).unwrap();
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, action, env::consts::ARCH.try_into().unwrap()).unwrap();
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
 }
 

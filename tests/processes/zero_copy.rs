@@ -3,15 +3,36 @@
 use allhands::{Data, ErrorKind::PeerFailed};
 use libc::{EPERM, SYS_pipe2, SYS_splice, SYS_vmsplice};
 use rustix::process::Signal;
+use seccompiler::SeccompAction;
 
 use crate::{
     MIB_OF_WORDS, assert_blames, assert_words,
-    cma::forbid,
+    cma::{forbid, intercept},
     failing::endless_message,
     job::{Job, kill, mark, meet, signal, stop, wait_for_first_bytes, wait_for_mark},
     silence::impatient,
     words,
 };
+
+/// The sender dies at its first `vmsplice`.
+#[test]
+fn the_kernel_is_given_the_pages_of_a_mebibyte_and_of_nothing_shorter() {
+    extern "C" fn die(_: libc::c_int) {
+        kill(0);
+    }
+    Job::of(2).over("tcp").losing(&[0]).run(async |world| {
+        if world.rank() == 0 {
+            // SAFETY: only that system call raises the signal, so the handler interrupts no other code.
+            unsafe { libc::signal(libc::SIGSYS, die as *const () as libc::sighandler_t) };
+            intercept(&[SYS_vmsplice], SeccompAction::Trap);
+            world.send(1, 0, words(0, 0, MIB_OF_WORDS - 1)).await.unwrap();
+            world.send(1, 0, words(0, 1, MIB_OF_WORDS)).await.unwrap();
+        } else {
+            assert_words(&world.recv_as(0, 0).await.unwrap().data, 0, 0, MIB_OF_WORDS - 1);
+            assert_blames(&world.recv(0, 0).await.unwrap_err(), PeerFailed, 0);
+        }
+    });
+}
 
 #[test]
 fn memory_that_is_reused_after_a_failed_send_never_passes_for_the_message() {

@@ -111,7 +111,7 @@ impl Region {
     }
 
     /// Copies only if the bytes are not the front of a block that suits a `Vec<T>`.
-    #[inline(always)]
+    #[inline]
     pub fn into_vec<T: Element>(self) -> Vec<T> {
         let len = self.place.len();
         // The two ways join before the `Vec` is made, so that the usual one stays in registers.

@@ -31,7 +31,7 @@ impl Region {
     }
 
     /// A contiguous stand-in for the whole of a scattered target, if that has at most `longest` bytes.
-    #[inline(always)]
+    #[inline]
     pub fn staged(self, longest: usize) -> Self {
         if self.is_contiguous() || self.len() > longest { self } else { self.stage() }
     }

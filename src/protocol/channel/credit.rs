@@ -12,7 +12,6 @@ const BUDGET: usize = 64 << 20;
 const MESSAGE_COST: usize = 256;
 
 /// The credit that an eager message of `len` bytes uses.
-#[inline]
 pub fn cost(len: usize) -> usize {
     len.saturating_add(MESSAGE_COST)
 }
@@ -41,12 +40,10 @@ impl Credit {
         self.available
     }
 
-    #[inline]
     pub fn covers(&self, len: usize) -> bool {
         cost(len) <= self.available
     }
 
-    #[inline]
     pub fn spend(&mut self, len: usize) {
         self.available -= cost(len);
     }
@@ -60,7 +57,6 @@ impl Credit {
     }
 
     /// Counts a message from the peer.
-    #[inline]
     pub fn charge(&mut self, len: usize) -> Result<(), Violation> {
         self.charged += cost(len);
         if self.charged > self.window { Err("it sent more than its credit") } else { Ok(()) }
@@ -68,7 +64,6 @@ impl Credit {
 
     /// That message has been received. Returns the credit to give back now: seldom enough to cost nothing, and soon
     /// enough that a steady sender never runs out.
-    #[inline]
     pub fn refund(&mut self, len: usize) -> Option<usize> {
         self.refundable += cost(len);
         (self.refundable >= self.window / 4).then(|| {

@@ -125,7 +125,6 @@ impl Channels {
         Self::entry(&mut self.table, peer, self.window)
     }
 
-    #[inline]
     fn entry(table: &mut PerRank<Channel>, peer: Rank, window: usize) -> &mut Channel {
         table.get_or_insert_with(peer, move || {
             let (state, limits, memory, stats, control, said_goodbye) = Default::default();
@@ -179,7 +178,6 @@ impl Channels {
         });
     }
 
-    #[inline]
     pub fn is_open(&self, peer: Rank) -> bool {
         self.table.get(peer).is_some_and(|channel| channel.link.state == State::Open)
     }
@@ -232,7 +230,7 @@ impl Channels {
 
     /// A ticket for a message that the caller is to inject itself, if that can go at once. The caller has the link to
     /// itself until it calls [`Self::injected`], so nothing else takes that ticket or the credit meanwhile.
-    #[inline]
+    #[inline(always)]
     pub fn may_inject(&mut self, peer: Rank, len: usize) -> Option<Ticket> {
         let clock = self.local.clock;
         let Channel { link, sender, .. } = self.at(peer);
@@ -241,7 +239,7 @@ impl Channels {
         (is_next && select_path(&link.limits, len, stage) == Path::Eager).then(|| sender.next_ticket())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn injected(
         &mut self,
         ops: &mut Ops,
@@ -294,13 +292,11 @@ impl Channels {
 
     // Frames out.
 
-    #[inline]
     pub fn due(&self) -> usize {
         self.due.len()
     }
 
     /// The caller [polls](Self::poll_transmit) its queues, and makes it due again unless they run dry.
-    #[inline]
     pub fn next_due(&mut self) -> Option<Rank> {
         self.due.pop_front().inspect(|&peer| self.at(peer).is_due = false)
     }
@@ -337,7 +333,6 @@ impl Channels {
     // Frames in.
 
     /// Counts an eager message against its sender's credit.
-    #[inline]
     pub fn charge(&mut self, peer: Rank, len: usize) -> Result<(), Violation> {
         let link = &mut self.at(peer).link;
         link.credit.charge(len)?;
@@ -346,7 +341,7 @@ impl Channels {
     }
 
     /// An eager message has been received, or turned away.
-    #[inline]
+    #[inline(always)]
     pub fn refund(&mut self, peer: Rank, len: usize) {
         if peer == self.local.rank {
             self.at(peer).link.credit.restore(cost(len)).expect("it was spent");
@@ -424,7 +419,6 @@ impl Channels {
 
     // Long work.
 
-    #[inline]
     pub fn has_copies(&self) -> bool {
         !self.local.copies.own.is_empty() || !self.local.copies.help.is_empty()
     }

@@ -146,7 +146,6 @@ pub enum Path {
 }
 
 /// The cheapest way for `len` bytes.
-#[inline]
 pub fn select_path(limits: &Limits, len: usize, stage: Stage) -> Path {
     match stage {
         Stage::Unsent { has_credit, is_on_heap, allows_zero_copy } => {

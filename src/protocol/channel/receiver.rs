@@ -199,6 +199,8 @@ impl Receiver {
     /// The place of a fragment has been filled, and dropped.
     pub fn fragment_landed(&mut self, cx: &mut Context, id: TransferId, len: usize) {
         if self.transfers.get(&id).is_some_and(|transfer| transfer.is_pushed) {
+            #[cfg(test)]
+            cov_mark::hit!(sender_push);
             self.grace = FRAGMENT_GRACE;
         }
         cx.link.stats.fragments += 1;

@@ -94,14 +94,12 @@ impl Sender {
     }
 
     /// Whether a message of `len` bytes could go now, and neither overtake another nor escape the compressor.
-    #[inline]
     pub fn is_clear_for(&mut self, len: usize, clock: fn() -> std::time::Instant) -> bool {
         let is_watched = |compressor: &mut Box<Compressor>| compressor.is_active(clock());
         self.queue.is_empty() && (len < SHORTEST_COMPRESSED || !self.compressor.as_mut().is_some_and(is_watched))
     }
 
     /// The ticket of the next frame to be counted as in flight.
-    #[inline]
     pub fn next_ticket(&self) -> Ticket {
         Ticket(self.in_flight.vacant_key() as u64)
     }

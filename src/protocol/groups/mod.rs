@@ -74,7 +74,6 @@ impl Groups {
     }
 
     /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
-    #[inline]
     pub fn begin_call(&mut self, ops: &mut Ops, call: CallId, signature: Signature) -> Result<(OpId, bool)> {
         self.error(call.scope.group()).map_or(Ok(()), Err)?;
         let op = ops.begin(Kind::Collective(call.scope.group()), None, 0, usize::MAX);
@@ -90,7 +89,6 @@ impl Groups {
     }
 
     /// Completes a collective or a task, whose content is in place.
-    #[inline]
     pub fn end_call(&mut self, ops: &mut Ops, op: OpId, error: Option<Error>) {
         let Some((place, _)) = self.calls.slot(op).take() else {
             self.tasks -= 1;
@@ -117,7 +115,6 @@ impl Groups {
         self.ended.push_back(call);
     }
 
-    #[inline]
     pub fn is_live(&self, call: CallId) -> bool {
         self.live.front(&call).is_some()
     }
@@ -130,7 +127,6 @@ impl Groups {
         &self.ended
     }
 
-    #[inline]
     pub fn has_calls(&self) -> bool {
         !self.live.is_empty()
     }
@@ -187,7 +183,6 @@ impl Groups {
     }
 
     /// Why the group's collectives have ended, if they have.
-    #[inline]
     pub fn error(&self, group: GroupId) -> Option<Error> {
         self.broken.get(&group).map(|(_, error)| error.clone())
     }
@@ -203,7 +198,6 @@ impl Groups {
     }
 
     /// Whether no rank has begun to leave or failed, and no collective has.
-    #[inline]
     pub fn is_untroubled(&self, membership: &Membership) -> bool {
         membership.is_whole() && self.broken.is_empty()
     }
@@ -229,7 +223,6 @@ impl Groups {
     }
 
     /// Why no receive will ever take this message, if that is so.
-    #[inline]
     pub fn refusal(&mut self, ops: &mut Ops, phase: Phase, label: &Label, is_delivered: bool) -> Option<Refusal> {
         let group = label.envelope.scope.group();
         let Some(call) = label.envelope.call() else {

@@ -23,7 +23,6 @@ pub enum Fault {
 }
 
 impl Fault {
-    #[inline]
     pub fn unless_len(message: &[u8], len: usize) -> Result<(), Self> {
         if message.len() == len { Ok(()) } else { Err(Self::Garbled) }
     }

@@ -39,7 +39,6 @@ pub struct LocalCopies {
 }
 
 impl LocalCopies {
-    #[inline]
     pub fn has_next(&self) -> bool {
         !self.queue.is_empty()
     }

@@ -24,7 +24,7 @@ pub enum Expects {
 
 impl Expects {
     /// `room` is the length of the receive's target, if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn fits(&self, Label { envelope, len, .. }: &Label, room: Option<usize>) -> bool {
         match self {
             Self::Anything => true,

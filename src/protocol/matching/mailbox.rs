@@ -65,25 +65,24 @@ pub struct Mailbox {
 
 impl Mailbox {
     /// The order of the next receive or message.
-    #[inline]
     pub fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, pattern: Pattern, order: u64, receive: OpId) -> Place {
         self.posted_by_shape[pattern.shape()] += 1;
         self.posted.insert(pattern, order, receive)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unpost(&mut self, place: Place) {
         self.posted_by_shape[self.posted.remove(place).0.shape()] -= 1;
     }
 
     /// The earliest receive that fits the message.
-    #[inline]
+    #[inline(always)]
     pub fn first_receive(&self, label: &Label) -> Option<OpId> {
         if self.posted_by_shape[EXACT + 1..] == [0; SHAPES - 1] {
             return self.posted.front(&Pattern::fitting(label, EXACT)).map(|(_, receive)| receive);
@@ -98,7 +97,6 @@ impl Mailbox {
         fronts.min_by_key(|&(order, _)| order).map(|(_, receive)| receive)
     }
 
-    #[inline]
     pub fn has_receives(&self) -> bool {
         !self.posted.is_empty()
     }
@@ -132,7 +130,6 @@ impl Mailbox {
     }
 
     /// The earliest message that fits the pattern.
-    #[inline]
     pub fn first_message(&mut self, pattern: &Pattern) -> Option<MessageId> {
         if self.messages.is_empty() { None } else { self.look_up(pattern) }
     }

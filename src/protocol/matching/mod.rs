@@ -93,13 +93,12 @@ impl Matching {
     }
 
     /// Gives a message that has just come its place in the order.
-    #[inline]
     pub fn label(&mut self, source: Rank, envelope: Envelope, len: usize) -> Label {
         Label { source, envelope, len, order: self.mailbox.tick() }
     }
 
     /// Begins a receive that is neither posted nor matched.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, ops: &mut Ops, Receive { pattern, expects, sink }: Receive, parent: Option<OpId>) -> OpId {
         let (op, order) = (ops.begin(Kind::Receive, parent, 0, 1), self.mailbox.tick());
         let entry = self.receives.slot(op);
@@ -122,7 +121,7 @@ impl Matching {
 
     /// Matches a loose receive to the earliest message that fits. If there is none, it stays loose and its pattern is
     /// returned: then [post](Self::post) it or [fail](Self::fail) it.
-    #[inline]
+    #[inline(always)]
     pub fn seek(&mut self, ops: &mut Ops, op: OpId) -> Option<Pattern> {
         let pattern = self.receives[op].pattern;
         while let Some(id) = self.mailbox.first_message(&pattern) {
@@ -161,13 +160,13 @@ impl Matching {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, op: OpId) {
         let entry = &mut self.receives[op];
         entry.state = State::Posted(self.mailbox.post(entry.pattern, entry.order, op));
     }
 
-    #[inline]
+    #[inline(always)]
     fn unpost(&mut self, op: OpId) {
         if let State::Posted(place) = mem::take(&mut self.receives[op].state) {
             self.mailbox.unpost(place);
@@ -175,7 +174,7 @@ impl Matching {
     }
 
     /// The earliest posted receive that takes the message. Probes and unfit receives before it end on the way.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, ops: &mut Ops, label: &Label) -> Option<OpId> {
         loop {
             let op = self.mailbox.first_receive(label)?;
@@ -187,7 +186,7 @@ impl Matching {
     }
 
     /// Whether a receive takes the message that it matched. If not, the receive has ended and the message stays.
-    #[inline]
+    #[inline(always)]
     fn takes(&mut self, ops: &mut Ops, op: OpId, label: &Label) -> bool {
         let entry = &mut self.receives[op];
         entry.label = *label;
@@ -278,7 +277,6 @@ impl Matching {
         self.copies.add(receive, data, target, is_data);
     }
 
-    #[inline]
     pub fn copies(&self) -> &LocalCopies {
         &self.copies
     }
@@ -402,7 +400,6 @@ impl Matching {
     }
 
     /// The earliest unmatched message that fits.
-    #[inline]
     pub fn find(&mut self, pattern: &Pattern) -> Option<MessageId> {
         self.mailbox.first_message(pattern)
     }
@@ -419,7 +416,6 @@ impl Matching {
         self.mailbox.posted().map(|(pattern, op)| (*pattern, op))
     }
 
-    #[inline]
     pub fn has_posted(&self) -> bool {
         self.mailbox.has_receives()
     }

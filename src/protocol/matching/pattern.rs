@@ -35,7 +35,6 @@ pub const ANY_TAG: usize = 2;
 
 impl Pattern {
     /// For the user's messages. `None` is any.
-    #[inline]
     pub fn new(scope: ScopeId, source: Option<Rank>, tag: Option<Tag>) -> Self {
         let shape = usize::from(source.is_none()) * ANY_SOURCE + usize::from(tag.is_none()) * ANY_TAG;
         Self {
@@ -47,7 +46,6 @@ impl Pattern {
         }
     }
 
-    #[inline]
     pub fn of_call(call: CallId, source: Rank) -> Self {
         Self { class: Class::Step, ..Self::new(call.scope, Some(source), Some(call.order)) }
     }
@@ -56,7 +54,6 @@ impl Pattern {
         Self { class: Class::Reply, ..Self::new(scope, Some(source), Some(tag)) }
     }
 
-    #[inline]
     pub fn source(&self) -> Option<Rank> {
         (self.shape() & ANY_SOURCE == 0).then_some(self.source as Rank)
     }
@@ -66,17 +63,14 @@ impl Pattern {
     }
 
     /// The group whose collectives it belongs to, if any.
-    #[inline]
     pub fn collective_group(&self) -> Option<GroupId> {
         (self.class == Class::Step).then(|| self.scope.group())
     }
 
-    #[inline]
     pub(super) fn shape(&self) -> usize {
         usize::from(self.shape) % SHAPES
     }
 
-    #[inline]
     pub(super) fn fitting(Label { source, envelope, .. }: &Label, shape: usize) -> Self {
         let (source, tag) =
             ((shape & ANY_SOURCE == 0).then_some(*source), (shape & ANY_TAG == 0).then_some(envelope.tag));

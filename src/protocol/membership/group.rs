@@ -28,7 +28,6 @@ impl Group {
         Self { id, places: members.iter().copied().zip(0..).collect(), members, rank }
     }
 
-    #[inline]
     pub fn is_whole_job(&self) -> bool {
         self.id == WHOLE_JOB
     }

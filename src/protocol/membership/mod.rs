@@ -179,12 +179,10 @@ impl Membership {
         }
     }
 
-    #[inline]
     pub fn actions(&mut self) -> &mut VecDeque<Action> {
         &mut self.actions
     }
 
-    #[inline]
     pub fn has_actions(&self) -> bool {
         !self.actions.is_empty()
     }
@@ -502,23 +500,19 @@ impl Membership {
 
     // Views.
 
-    #[inline]
     pub fn phase(&self) -> Phase {
         self.phase
     }
 
-    #[inline]
     pub fn is_running(&self) -> bool {
         self.phase == Phase::Running
     }
 
     /// Whether no rank has begun to leave, or failed.
-    #[inline]
     pub fn is_whole(&self) -> bool {
         self.phase == Phase::Running && self.gone == 0
     }
 
-    #[inline]
     pub fn check_running(&self) -> Result<()> {
         if self.phase == Phase::Running { Ok(()) } else { Err(closed(self.rank)) }
     }

@@ -25,10 +25,18 @@ use crate::{
 
 /// Good until the operation's completion is taken, or it is abandoned. Its slot is then reused in a later generation,
 /// so a stale id never names another operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct OpId {
-    slot: u32,
-    generation: u32,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OpId(u64);
+
+/// One word, since a processor stalls when it loads as one what it has just stored as two.
+impl OpId {
+    fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+
+    fn successor(self) -> Self {
+        Self(self.0.wrapping_add(1 << u32::BITS))
+    }
 }
 
 /// The memory that an operation hands back, whether or not it succeeded.
@@ -62,7 +70,6 @@ pub struct Completion {
 }
 
 impl Completion {
-    #[inline]
     pub fn of(content: Content) -> Self {
         Self { content, ..Self::default() }
     }
@@ -101,7 +108,8 @@ pub enum Waiter {
 /// Changed in place: moving its parts about would be most of the cost of a small message.
 #[derive(Default)]
 struct Entry {
-    generation: u32,
+    /// Of the operation in this slot, or of the next.
+    id: OpId,
     kind: Kind,
     is_complete: bool,
     waiter: Waiter,
@@ -115,6 +123,13 @@ struct Entry {
     content: Content,
     source: Rank,
     tag: Tag,
+}
+
+impl Entry {
+    /// A collective's progress is what its steps have received.
+    fn receiving_parent(&self) -> Option<OpId> {
+        self.parent.filter(|_| self.kind == Kind::Receive)
+    }
 }
 
 /// What must happen outside the executor's lock, because it runs the user's code or takes long.
@@ -135,7 +150,7 @@ impl Deferred {
 pub struct Ops {
     entries: Vec<Entry>,
     /// The slots that are not in use. They hold no error or content.
-    free: Vec<u32>,
+    free: Vec<usize>,
     events: VecDeque<Event>,
     deferred: Option<Deferred>,
     /// Collectives and background tasks that can go on.
@@ -149,50 +164,46 @@ pub struct Ops {
 
 impl Ops {
     /// Adds an operation whose total is `bytes` plus the lengths of `messages`.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, kind: Kind, parent: Option<OpId>, bytes: usize, messages: usize) -> OpId {
         let slot = self.free.pop().unwrap_or_else(|| self.grow());
         self.begun += 1;
-        let entry = &mut self.entries[slot as usize];
+        let entry = &mut self.entries[slot];
         (entry.serial, entry.born, entry.tally) = (self.begun, self.now, Tally::default());
         (entry.kind, entry.is_complete, entry.waiter, entry.parent) = (kind, false, Waiter::Owner, parent);
         entry.tally.expect(bytes, messages);
-        OpId { slot, generation: entry.generation }
+        entry.id
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
-        self.entries.push(Entry::default());
-        u32::try_from(self.entries.len() - 1).expect("no host has memory for more operations")
+    fn grow(&mut self) -> usize {
+        let slot = u32::try_from(self.entries.len()).expect("no host has memory for more operations");
+        self.entries.push(Entry { id: OpId(slot.into()), ..Entry::default() });
+        slot as usize
     }
 
-    #[inline]
     fn entry(&self, op: OpId) -> &Entry {
-        let entry = &self.entries[op.slot as usize];
-        assert!(entry.generation == op.generation, "the operation has ended");
+        let entry = &self.entries[op.slot()];
+        assert!(entry.id == op, "the operation has ended");
         entry
     }
 
-    #[inline]
     fn entry_mut(&mut self, op: OpId) -> &mut Entry {
-        let entry = &mut self.entries[op.slot as usize];
-        assert!(entry.generation == op.generation, "the operation has ended");
+        let entry = &mut self.entries[op.slot()];
+        assert!(entry.id == op, "the operation has ended");
         entry
     }
 
     /// Completes an operation whose content is in place, and tells whoever waits for it.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, op: OpId, error: Option<Error>) {
-        match error {
-            None => {
-                let rest = self.entry_mut(op).tally.finish();
-                self.advance(op, rest);
-            }
-            Some(error) => self.note_failure(op, error),
-        }
+        let has_succeeded = error.map(|error| self.note_failure(op, error)).is_none();
         let entry = self.entry_mut(op);
+        let rest = if has_succeeded { entry.tally.finish() } else { 0 };
+        let (parent, is_awaited) = (entry.receiving_parent(), !matches!(entry.waiter, Waiter::Owner));
         entry.is_complete = true;
-        if !matches!(entry.waiter, Waiter::Owner) {
+        self.count(parent, rest);
+        if is_awaited {
             self.notify(op);
         }
     }
@@ -242,7 +253,7 @@ impl Ops {
     }
 
     fn is_live(&self, op: OpId) -> bool {
-        self.entries[op.slot as usize].generation == op.generation
+        self.entries[op.slot()].id == op
     }
 
     /// Its owner no longer waits. Returns its memory if that is free at once. A receive is for `matching` to give up.
@@ -256,7 +267,6 @@ impl Ops {
     }
 
     /// Ends an operation, complete or not.
-    #[inline]
     pub fn remove(&mut self, op: OpId) -> Completion {
         let mut done = Completion::default();
         self.remove_into(op, &mut done);
@@ -264,38 +274,34 @@ impl Ops {
     }
 
     /// Likewise, into a completion that is empty.
-    #[inline]
+    #[inline(always)]
     pub fn remove_into(&mut self, op: OpId, done: &mut Completion) {
         let entry = self.entry_mut(op);
-        entry.generation = entry.generation.wrapping_add(1);
+        entry.id = op.successor();
         mem::swap(&mut entry.error, &mut done.error);
         mem::swap(&mut entry.content, &mut done.content);
         (done.len, done.source, done.tag) = (entry.tally.total(), entry.source, entry.tag);
-        self.free.push(op.slot);
+        self.free.push(op.slot());
     }
 
     /// Whether the operation has succeeded, once it is complete.
-    #[inline]
     pub fn succeeded(&self, op: OpId) -> Option<bool> {
         let entry = self.entry(op);
         entry.is_complete.then_some(entry.error.is_none())
     }
 
     /// Ends the operation if it is complete.
-    #[inline]
     pub fn take(&mut self, op: OpId) -> Option<Completion> {
         self.succeeded(op).map(|_| self.remove(op))
     }
 
     /// Likewise for a step. If it is not complete, its parent becomes runnable when it is.
-    #[inline]
     pub fn take_step(&mut self, step: OpId) -> Option<Completion> {
         self.entry_mut(step).waiter = Waiter::Parent;
         self.take(step)
     }
 
     /// Returns the waker that waited before, to be dropped outside the lock.
-    #[inline]
     pub fn set_waiter(&mut self, op: OpId, waiter: Waiter) -> Option<Waker> {
         match mem::replace(&mut self.entry_mut(op).waiter, waiter) {
             Waiter::Task(waker) => Some(waker),
@@ -325,14 +331,13 @@ impl Ops {
     }
 
     /// A receive has matched a message.
-    #[inline]
     pub fn set_message(&mut self, receive: OpId, source: Rank, tag: Tag) {
         let entry = self.entry_mut(receive);
         (entry.source, entry.tag) = (source, tag);
     }
 
     /// A receive has learnt its length.
-    #[inline]
+    #[inline(always)]
     pub fn size(&mut self, receive: OpId, len: usize) {
         let entry = self.entry_mut(receive);
         entry.tally.size(len);
@@ -341,18 +346,19 @@ impl Ops {
         }
     }
 
-    /// Counts bytes that have moved. A collective's progress is what its steps have received.
-    #[inline]
+    /// Counts bytes that have moved.
     pub fn advance(&mut self, op: OpId, bytes: usize) {
-        self.count_moved(bytes);
         let entry = self.entry_mut(op);
         entry.tally.advance(bytes);
-        if let (Kind::Receive, Some(parent)) = (entry.kind, entry.parent) {
-            self.tally(parent).advance(bytes);
-        }
+        let parent = entry.receiving_parent();
+        self.count(parent, bytes);
     }
 
-    #[inline]
+    fn count(&mut self, parent: Option<OpId>, bytes: usize) {
+        self.count_moved(bytes);
+        parent.into_iter().for_each(|parent| self.tally(parent).advance(bytes));
+    }
+
     pub fn count_moved(&mut self, bytes: usize) {
         self.moved = self.moved.wrapping_add(bytes);
     }
@@ -364,7 +370,6 @@ impl Ops {
         }
     }
 
-    #[inline]
     pub fn has_deferred(&self) -> bool {
         self.deferred.is_some()
     }
@@ -373,42 +378,34 @@ impl Ops {
         self.deferred.take().unwrap_or_default()
     }
 
-    #[inline]
     pub fn raise(&mut self, event: Event) {
         self.events.push_back(event);
     }
 
-    #[inline]
     pub fn has_events(&self) -> bool {
         !self.events.is_empty()
     }
 
-    #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
-    #[inline]
     pub fn runnable(&mut self) -> &mut VecDeque<OpId> {
         &mut self.runnable
     }
 
-    #[inline]
     pub fn has_runnable(&self) -> bool {
         !self.runnable.is_empty()
     }
 
-    #[inline]
     pub fn kind(&self, op: OpId) -> Kind {
         self.entry(op).kind
     }
 
-    #[inline]
     pub fn content(&mut self, op: OpId) -> &mut Content {
         &mut self.entry_mut(op).content
     }
 
-    #[inline]
     pub fn tally(&mut self, op: OpId) -> &mut Tally {
         &mut self.entry_mut(op).tally
     }
@@ -423,12 +420,10 @@ impl Ops {
         (self.now - self.entry(op).born, self.entry(op).tally.figures())
     }
 
-    #[inline]
     pub fn woken(&self) -> usize {
         self.woken
     }
 
-    #[inline]
     pub fn moved(&self) -> usize {
         self.moved
     }
@@ -458,10 +453,9 @@ pub struct PerOp<T>(Vec<T>);
 
 impl<T: Default> PerOp<T> {
     /// The place for an operation that has just begun. It holds what an earlier one left there.
-    #[inline]
     pub fn slot(&mut self, op: OpId) -> &mut T {
-        if self.0.len() <= op.slot as usize {
-            self.0.resize_with(op.slot as usize + 1, T::default);
+        if self.0.len() <= op.slot() {
+            self.0.resize_with(op.slot() + 1, T::default);
         }
         &mut self[op]
     }
@@ -470,16 +464,14 @@ impl<T: Default> PerOp<T> {
 impl<T> Index<OpId> for PerOp<T> {
     type Output = T;
 
-    #[inline]
     fn index(&self, op: OpId) -> &T {
-        &self.0[op.slot as usize]
+        &self.0[op.slot()]
     }
 }
 
 impl<T> IndexMut<OpId> for PerOp<T> {
-    #[inline]
     fn index_mut(&mut self, op: OpId) -> &mut T {
-        &mut self.0[op.slot as usize]
+        &mut self.0[op.slot()]
     }
 }
 
@@ -494,6 +486,6 @@ mod tests {
         ops.abandon(watch);
         let send = ops.begin(Kind::Plain, None, 0, 0);
         ops.end_watches(watches);
-        assert_eq!((send.slot, ops.succeeded(send)), (watch.slot, None));
+        assert_eq!((send.slot(), ops.succeeded(send)), (watch.slot(), None));
     }
 }

@@ -49,13 +49,11 @@ pub struct Tally {
 
 impl Tally {
     /// Starts again, with a total of `bytes` plus the lengths of `messages`.
-    #[inline]
     pub fn expect(&mut self, bytes: usize, messages: usize) {
         (self.done, self.total, self.unsized_messages) = (0, bytes, messages);
         self.publish();
     }
 
-    #[inline]
     pub fn size(&mut self, len: usize) {
         if self.unsized_messages > 0 {
             self.unsized_messages -= 1;
@@ -64,13 +62,11 @@ impl Tally {
         }
     }
 
-    #[inline]
     pub fn advance(&mut self, bytes: usize) {
         self.done = self.done.saturating_add(bytes);
         self.publish();
     }
 
-    #[inline]
     pub fn total(&self) -> usize {
         self.total
     }
@@ -81,7 +77,6 @@ impl Tally {
     }
 
     /// Returns how much of the total had not been counted.
-    #[inline]
     pub fn finish(&mut self) -> usize {
         let rest = self.total.saturating_sub(self.done);
         (self.done, self.unsized_messages) = (self.total, 0);
@@ -95,7 +90,6 @@ impl Tally {
         progress
     }
 
-    #[inline]
     fn publish(&self) {
         if let Some(Progress(meter)) = &self.watcher {
             meter.total.store(if self.unsized_messages == 0 { self.total as u64 } else { UNKNOWN }, Ordering::Relaxed);

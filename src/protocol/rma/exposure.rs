@@ -19,7 +19,6 @@ pub struct Exposure {
 }
 
 /// Applies an atomic verb, and returns the value that it found.
-#[inline]
 pub fn update_word(word: &AtomicU64, verb: Verb, [first, second]: [u64; 2]) -> u64 {
     match verb {
         Verb::FetchAdd => word.fetch_add(first, Ordering::SeqCst),

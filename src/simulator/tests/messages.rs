@@ -157,3 +157,18 @@ fn a_buffer_comes_back_though_compression_stops_while_it_is_being_compressed() {
         }
     });
 }
+
+#[test]
+fn every_fast_path_of_the_executor_is_taken() {
+    cov_mark::check!(inline_completion);
+    cov_mark::check!(busy_poll);
+    cov_mark::check!(sender_push);
+    for_jobs(0..100, 2..=2, async |world, _| {
+        for number in 0..8 {
+            let (rank, other) = (world.rank(), 1 - world.rank());
+            world.barrier().await.unwrap();
+            let message = world.sendrecv(other, other, 0, pattern(rank, number, 100_000)).await.unwrap();
+            assert!(message[..] == pattern(other, number, 100_000));
+        }
+    });
+}

@@ -17,7 +17,6 @@ use super::{
     neighbour::Neighbour,
     ring::{Consumer, Memory, Producer},
     segment::Segment,
-    writer::{self, RingWriter},
 };
 use crate::{
     memory::{Span, View},
@@ -33,7 +32,6 @@ pub struct ShmLink {
     consumer: Consumer<Segment>,
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
-    writer: RingWriter,
     closed_by_peer: bool,
     /// The peer sleeps, and has a frame or room to wake up for.
     must_ring: bool,
@@ -46,7 +44,6 @@ impl ShmLink {
             consumer: Consumer::new(neighbour.bond.theirs.clone()),
             neighbour: Arc::new(neighbour),
             _guard: guard,
-            writer: RingWriter::default(),
             closed_by_peer: false,
             must_ring: false,
         }
@@ -54,18 +51,13 @@ impl ShmLink {
 
     #[inline(always)]
     fn push(&mut self, header: &[u8], payload: &View) -> Submitted {
-        let is_long = payload.len() >= writer::LONG;
-        let fill =
-            |place: &mut [u8]| if is_long { self.writer.write(payload, place) } else { payload.pack_into(place) };
-        if !self.producer.push(header, payload.len(), fill) {
+        if !self.producer.push(header, payload.len(), |place| payload.pack_into(place)) {
             return Submitted::Busy;
         }
         self.must_ring |= self.producer.must_wake();
         // In an exchange, the peer has just done the same.
         self.consumer.expect_more();
-        if !(is_long && self.writer.is_far()) {
-            self.producer.expect_more(header.len(), payload.len());
-        }
+        self.producer.expect_more(header.len(), payload.len());
         Submitted::Done
     }
 

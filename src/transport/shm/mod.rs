@@ -11,7 +11,6 @@ mod ring;
 mod ring_model;
 mod segment;
 mod setup;
-mod writer;
 
 use std::{
     ffi::OsStr,

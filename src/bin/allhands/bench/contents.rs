@@ -42,7 +42,7 @@ impl Contents {
         } else if self.are_touched() {
             // With the widest vectors there are, as a C program built for this processor would.
             black_box(pulp::Arch::new().dispatch(
-                #[inline(always)]
+                #[inline]
                 || bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).fold(0, u64::wrapping_add),
             ));
         }

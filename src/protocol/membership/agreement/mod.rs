@@ -170,7 +170,6 @@ impl Agreements {
         self.due.extend(waiting.map(|(&call, _)| call));
     }
 
-    #[inline]
     pub fn can_advance(&self) -> bool {
         self.are_all_due || !self.due.is_empty()
     }
