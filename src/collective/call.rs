@@ -13,7 +13,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     memory::{Region, Span},
     progress::Engine,
-    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sent, Sink},
+    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sink},
     sync::lock,
     wire::{CallId, Envelope, GroupId, Signature},
 };
@@ -56,11 +56,8 @@ impl Call {
     /// Sends `bytes` at once if the link takes them, and otherwise what `keep` makes of them.
     pub(super) fn send(&self, to: Rank, bytes: &[u8], keep: impl FnOnce() -> Span) -> Step<'_> {
         let envelope = Envelope::of_call(self.id, self.signature);
-        let op = match self.engine.send_now(to, &envelope, bytes, Some(self.op)) {
-            Some(Sent::Already) => None,
-            Some(Sent::Underway(op)) => Some(op),
-            None => Some(self.engine.send(to, envelope, keep(), Some(self.op))),
-        };
+        let sent = self.engine.send_now(to, &envelope, bytes, Some(self.op));
+        let op = sent.unwrap_or_else(|| Some(self.engine.send(to, envelope, keep(), Some(self.op))));
         Step { call: self, op, len: None }
     }
 
@@ -96,7 +93,7 @@ impl Call {
     pub(super) async fn settle<T>(&self, mut outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome {
             // Otherwise a step might wait for ever.
-            self.engine.intervene(|protocol| protocol.break_group(self.roster.group.id, error));
+            self.engine.intervene(|protocol| protocol.abort_group(self.roster.group.id, error));
         }
         let unfinished = mem::take(&mut *lock(&self.unfinished));
         for op in unfinished {

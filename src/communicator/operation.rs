@@ -189,7 +189,7 @@ impl<T> Future for Operation<T> {
                 let mut done = Completion::default();
                 ready!(under_way.poll(&mut done, cx));
                 let total = done.error.is_none().then_some(done.len);
-                // While the operation still keeps its job.
+                // Before the state is replaced, which may drop the last handle to the job.
                 let result = output(done);
                 *state = State::Ended { result: None, total, yields: None };
                 Poll::Ready(result)

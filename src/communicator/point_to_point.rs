@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Data, Element, Payload, Rank, Result, Tag, Target,
     memory::Span,
-    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sent, Sink},
+    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sink},
     wire::{Envelope, Role},
 };
 
@@ -170,11 +170,7 @@ impl Communicator {
     fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
         let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, role: Role::Message };
         let sent = P::view(&data)?.as_bytes().and_then(|bytes| self.engine().send_now(to, &envelope, bytes, None));
-        Ok(match sent {
-            Some(Sent::Already) => None,
-            Some(Sent::Underway(op)) => Some(op),
-            None => Some(self.engine().send(to, envelope, self.keep(data)?, None)),
-        })
+        sent.map_or_else(|| Ok(Some(self.engine().send(to, envelope, self.keep(data)?, None))), Ok)
     }
 
     /// The payload in a form that outlives its call. A borrowed one is copied to where neighbours can read it in place.

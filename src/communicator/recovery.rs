@@ -62,7 +62,9 @@ impl Communicator {
     /// ```
     pub fn shrink(&self) -> Operation<Communicator> {
         let inherited: Inherited = (Arc::downgrade(&self.member.job), self.roster().cut_overs, self.timeout);
-        let begun = self.engine().begin(|protocol| protocol.shrink(self.scope, &self.roster().group, inherited));
+        let begun = self
+            .engine()
+            .begin(|protocol| protocol.shrink(self.scope, &self.roster().group, Content::Value(Box::new(inherited))));
         self.wait_for_agreement(begun, Collective::Shrink, shrunken)
     }
 

@@ -223,7 +223,7 @@ impl<T: Element> ReadWindow<T> {
     /// A write counts what it has sent, and anything else what it has received.
     fn request<R: Send>(&self, site: &Site, verb: Verb, operands: Span, sink: Sink, output: Output<R>) -> Operation<R> {
         let Communicator { scope, usage, .. } = &self.world;
-        let (tag, role) = (usage.calls.fetch_add(1, Ordering::Relaxed), Role::Request { verb, offset: site.offset });
+        let (tag, role) = (usage.calls.fetch_add(1, Ordering::Relaxed), Role::Access { verb, offset: site.offset });
         let envelope = Envelope { scope: *scope, tag, element: ElementType::of::<T>(), role };
         let writes = matches!(verb, Verb::Put | Verb::Accumulate { .. });
         let (owner, reply_len) = (site.owner, if writes { 0 } else { site.len });

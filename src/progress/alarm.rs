@@ -1,22 +1,23 @@
 //! What the background thread sleeps on. Other threads change that without waking it.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use crate::sys::{Poller, Timer};
 
 pub struct Alarm {
     poller: Poller,
     timer: Timer,
-    links: Arc<Poller>,
+    /// Has the descriptors of the links, by rank.
+    pub links: Poller,
     /// Whether it was last set to ring at once. The simulator has no clock to tell that by.
     #[cfg(test)]
     pub is_due: std::sync::atomic::AtomicBool,
 }
 
 impl Alarm {
-    /// Begins by watching `links`, with no timer set.
-    pub fn new(links: Arc<Poller>) -> io::Result<Self> {
-        let (poller, timer) = (Poller::new()?, Timer::new()?);
+    /// Begins by watching the links, with no timer set.
+    pub fn new() -> io::Result<Self> {
+        let (poller, timer, links) = (Poller::new()?, Timer::new()?, Poller::new()?);
         poller.add(&timer, 0)?;
         poller.add(&links, 0)?;
         Ok(Self {

@@ -112,7 +112,7 @@ pub mod simulated {
 
     /// Whether the thread would wake even if no link were ready.
     pub fn has_alarm(engine: &Engine) -> bool {
-        !engine.lock().is_armed() || engine.alarm.is_due.load(Ordering::Relaxed)
+        !engine.lock().is_armed || engine.alarm.is_due.load(Ordering::Relaxed)
     }
 
     pub fn is_locked(engine: &Engine) -> bool {

@@ -19,6 +19,8 @@ use crate::{
     transport::Rest,
 };
 
+pub type TaskFuture = BoxFuture<'static, Completion>;
+
 /// A collective or a background task. It needs no waker: it becomes runnable when the step that it awaits completes.
 #[derive(Default)]
 pub enum Task {
@@ -27,7 +29,7 @@ pub enum Task {
     Running,
     /// Likewise, and it has become runnable meanwhile.
     Woken,
-    Future(BoxFuture<'static, Completion>),
+    Future(TaskFuture),
     Rounds(Box<Schedule>),
 }
 
@@ -40,7 +42,7 @@ pub struct Core {
     /// `None` once the background thread has ended.
     pub(super) connector: Option<UnboundedSender<ConnectorCommand>>,
     /// Peers ring the doorbell, and the background thread waits for it. Otherwise that thread naps.
-    is_armed: bool,
+    pub(super) is_armed: bool,
 }
 
 impl Core {
@@ -49,25 +51,25 @@ impl Core {
         Self { protocol, ports, waiters: Waiters::new(), deadlines, tasks, connector: Some(connector), is_armed: true }
     }
 
-    pub(super) fn is_armed(&self) -> bool {
-        self.is_armed
-    }
-
     /// Whether [`Locked::push_out`] has anything to do or to try again.
     pub(super) fn has_output(&self) -> bool {
-        self.protocol.has_news() || self.ports.has_blocked() || !self.protocol.membership.is_running()
+        self.protocol.has_news() || !self.ports.blocked.is_empty() || !self.protocol.membership.is_running()
     }
 
     /// Whether a turn would get further, whatever the links do.
     pub(super) fn has_work(&self) -> bool {
         let Protocol { ops, matching, channels, .. } = &self.protocol;
-        self.protocol.has_news() || ops.has_runnable() || matching.copies().has_next() || channels.has_copies()
+        self.protocol.has_news() || !ops.runnable.is_empty() || matching.copies.has_next() || channels.has_copies()
     }
 
     /// Whether a task drives, alone, and has nothing to do but watch the links.
     #[inline]
     pub(super) fn is_quiet(&self) -> bool {
         !self.is_armed && !self.waiters.any_spins() && !self.has_output() && !self.has_work()
+    }
+
+    pub(super) fn retry_blocked(&mut self) {
+        self.ports.blocked.drain(..).for_each(|rank| self.protocol.channels.make_due(rank));
     }
 
     /// Says whether the connector still runs.
@@ -147,11 +149,7 @@ impl<'a> Locked<'a> {
 
     /// Wakes the tasks that are ready, and does `work` outside the lock.
     pub(super) fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        if self.protocol.ops.has_deferred() {
-            self.run_deferred()
-        } else {
-            self.release()
-        }
+        self.run_deferred();
         let result = work();
         self.acquire();
         result
@@ -168,11 +166,11 @@ impl<'a> Locked<'a> {
             self.protocol.ops.wake(op);
         }
         happened |= self.push_out();
-        if let Some(op) = self.protocol.ops.runnable().pop_front() {
+        if let Some(op) = self.protocol.ops.runnable.pop_front() {
             self.resume(op);
             happened = true;
         }
-        if let Some(mut copy) = self.protocol.matching.next_copy() {
+        if let Some(mut copy) = self.protocol.matching.copies.next_copy() {
             self.unlocked(|| copy.run());
             let Protocol { ops, matching, .. } = &mut self.protocol;
             matching.finish_copy(ops, copy);
@@ -182,6 +180,7 @@ impl<'a> Locked<'a> {
         if self.protocol.channels.has_copies() {
             let Protocol { ops, channels, .. } = &mut self.protocol;
             if let Some(mut copy) = channels.next_copy(ops) {
+                // No event may wait while the lock is released.
                 self.protocol.route();
                 self.unlocked(|| copy.run());
                 let Protocol { ops, channels, .. } = &mut self.protocol;
@@ -201,7 +200,7 @@ impl<'a> Locked<'a> {
             task = make();
             may_run.then(|| poll_future(&mut task))?
         });
-        self.end_or_shelve(op, task, completion);
+        self.end_or_store(op, task, completion);
         self.disarm();
     }
 
@@ -215,21 +214,21 @@ impl<'a> Locked<'a> {
             }
             mut task => {
                 let completion = self.unlocked(|| poll_future(&mut task));
-                self.end_or_shelve(op, task, completion);
+                self.end_or_store(op, task, completion);
             }
         }
     }
 
-    fn end_or_shelve(&mut self, op: OpId, task: Task, completion: Option<Completion>) {
-        let Some(Completion { error, content, .. }) = completion else { return self.shelve(op, task) };
+    fn end_or_store(&mut self, op: OpId, task: Task, completion: Option<Completion>) {
+        let Some(Completion { error, content, .. }) = completion else { return self.store_task(op, task) };
         self.protocol.end_call(op, error, content);
         self.push_out();
     }
 
     /// Keeps a task until it is runnable.
-    pub(super) fn shelve(&mut self, op: OpId, task: Task) {
+    pub(super) fn store_task(&mut self, op: OpId, task: Task) {
         if let Task::Woken = mem::replace(&mut self.tasks[op], task) {
-            self.protocol.ops.runnable().push_back(op);
+            self.protocol.ops.runnable.push_back(op);
         }
     }
 
@@ -248,8 +247,8 @@ impl<'a> Locked<'a> {
             // A send that has just ended may have been the last that a shutdown waited for.
             self.protocol.advance();
             let mut has_acted = false;
-            for _ in 0..self.protocol.membership.actions().len() {
-                has_acted |= self.protocol.membership.actions().pop_front().is_some_and(|action| self.act(action));
+            for _ in 0..self.protocol.membership.actions.len() {
+                has_acted |= self.protocol.membership.actions.pop_front().is_some_and(|action| self.act(action));
                 self.protocol.route();
             }
             if !has_acted {
@@ -261,6 +260,7 @@ impl<'a> Locked<'a> {
 
     /// Returns false if the action has to wait.
     fn act(&mut self, action: Action) -> bool {
+        let poller = &self.engine.alarm.links;
         match action {
             Action::Dial(rank) if !self.tell_connector(ConnectorCommand::Dial(rank)) => {
                 let (error, protocol) = (crate::protocol::closed(self.engine.rank), &mut self.protocol);
@@ -270,7 +270,7 @@ impl<'a> Locked<'a> {
             Action::Probe(rank) => drop(self.tell_connector(ConnectorCommand::Probe(rank))),
             Action::Close(rank) => return io::close(self, rank),
             Action::Stop => {
-                let queue = self.ports.take_shared_queue();
+                let queue = self.ports.take_shared_queue(poller);
                 self.unlocked(|| queue.into_iter().for_each(|queue| queue.close()));
                 self.protocol.stopped();
             }
@@ -301,18 +301,20 @@ impl<'a> Locked<'a> {
     /// No wake-up is lost, although other threads come and go during a turn: all that they leave undone shows in
     /// `has_work` or in a link's `arm`, and one that has a link checked out arms that when it brings it back.
     pub(super) fn arm(&mut self) -> bool {
-        let mut rest = Rest::UntilReadable;
+        let (mut rest, poller) = (Rest::UntilReadable, &self.engine.alarm.links);
         if let Some(queue) = self.ports.shared_queue() {
-            let visits = self.ports.visits();
+            let visits = self.ports.visits;
             self.release();
             rest = queue.arm();
             drop(queue);
             self.acquire();
-            if visits != self.ports.visits() {
+            if visits != self.ports.visits {
                 return false;
             }
         }
-        if self.has_work() || !self.ports.arm(rest) {
+        if self.has_work() || !self.ports.arm(poller, rest) {
+            // A link may say only once that it has room again.
+            self.retry_blocked();
             return false;
         }
         self.engine.is_driven.store(false, Ordering::Relaxed);
@@ -326,7 +328,7 @@ impl<'a> Locked<'a> {
 
     pub(super) fn set_alarm(&self) {
         let delay = self.deadlines.first().map(|(deadline, _)| deadline.saturating_duration_since(Instant::now()));
-        let delay = delay.into_iter().chain(self.ports.nap()).min();
+        let delay = delay.into_iter().chain(self.ports.nap).min();
         // A closed executor has no link left to wake its thread, which must end.
         self.engine.alarm.ring_after(if self.protocol.is_closed() { Some(Duration::ZERO) } else { delay });
     }
@@ -341,10 +343,11 @@ impl<'a> Locked<'a> {
     #[cold]
     fn take_over(&mut self) {
         if self.connector.is_some() {
+            let alarm = &self.engine.alarm;
             self.is_armed = false;
-            self.ports.disarm();
-            self.engine.alarm.watch_links(false);
-            self.engine.alarm.ring_every(self.engine.pace.nap);
+            self.ports.disarm(&alarm.links);
+            alarm.watch_links(false);
+            alarm.ring_every(self.engine.pace.nap);
         }
     }
 }

@@ -4,7 +4,7 @@
 //! The link's callbacks take the lock again, one frame at a time. Only short frames in shared memory move under the
 //! lock, since releasing it would cost more than they do.
 //!
-//! Each function here is entered and left with the lock held.
+//! Each public function here is entered and left with the lock held. Releasing or acquiring it twice does no harm.
 
 use std::mem;
 
@@ -40,7 +40,7 @@ impl Visit<'_, '_> {
 impl Inbox for Visit<'_, '_> {
     fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow {
         self.locked(|core, rank| {
-            let (had_receives, mut was_slow) = (core.protocol.matching.has_posted(), false);
+            let (had_receives, mut was_slow) = (core.protocol.matching.mailbox.has_receives(), false);
             if let Some(mut delivery) = core.protocol.intake(rank).frame(header, payload) {
                 core.release();
                 delivery.run(payload);
@@ -49,7 +49,7 @@ impl Inbox for Visit<'_, '_> {
                 core.protocol.intake(rank).finish(*delivery);
             }
             // The program is about to post its next receive, which saves the next message a copy into the mailbox.
-            let was_last = had_receives && !core.protocol.matching.has_posted();
+            let was_last = had_receives && !core.protocol.matching.mailbox.has_receives();
             if was_last || was_slow { Flow::Pause } else { Flow::Continue }
         })
     }
@@ -72,7 +72,10 @@ fn check_in(core: &mut Locked, rank: Rank, port: Box<Port>, is_heard: bool) {
     if is_heard && !port.link.is_flushed() {
         core.protocol.channels.make_due(rank);
     }
-    if core.ports.check_in(rank, port, is_heard) {
+    let poller = &core.engine.alarm.links;
+    if core.ports.check_in(poller, rank, port, is_heard) {
+        // A link may say only once that it has room again.
+        core.protocol.channels.make_due(rank);
         core.wake_background();
     }
 }
@@ -82,7 +85,7 @@ pub fn poll(core: &mut Locked, thorough: bool) -> bool {
     let mut happened = false;
     if thorough || core.ports.on_sockets.len() > SOCKETS_READ_BLINDLY {
         core.release();
-        let ready = core.engine.poller.ready();
+        let ready = core.engine.alarm.links.ready();
         core.acquire();
         ready.for_each(|rank| happened |= poll_link(core, rank, true));
     } else {
@@ -97,6 +100,8 @@ pub fn poll(core: &mut Locked, thorough: bool) -> bool {
         happened |= queue.advance(&mut named);
         drop(queue);
         core.acquire();
+        // That may have made room on a link that another thread has, or brought it news.
+        core.ports.visits += u64::from(happened || !named.is_empty());
         named.drain(..).for_each(|rank| happened |= poll_link(core, rank, false));
         core.ports.named = named;
     }
@@ -183,12 +188,11 @@ pub fn send_now(
     let rings_doorbell = submitted == Submitted::Done && port.is_in_memory && !port.link.is_flushed();
     core.acquire();
     // Before any flush, which may report the ticket.
-    let Protocol { ops, channels, .. } = &mut core.protocol;
-    let sent = channels.injected(ops, to, bytes.len(), submitted, parent);
+    let sent = core.protocol.injected(to, bytes.len(), submitted, parent);
     if rings_doorbell && may_release {
         flush(core, to, &mut *port.link);
     } else if rings_doorbell || submitted == Submitted::Later {
-        channels.make_due(to);
+        core.protocol.channels.make_due(to);
     }
     check_in(core, to, port, false);
     sent
@@ -204,9 +208,7 @@ fn flush(core: &mut Locked, rank: Rank, link: &mut dyn Link) -> bool {
 
 /// Gives each link that has frames a bounded share of them. Says whether any took some.
 pub fn transmit(core: &mut Locked) -> bool {
-    while let Some(rank) = core.ports.blocked.pop() {
-        core.protocol.channels.make_due(rank);
-    }
+    core.retry_blocked();
     let mut happened = false;
     for _ in 0..core.protocol.channels.due() {
         let Some(rank) = core.protocol.channels.next_due() else { break };
@@ -221,8 +223,9 @@ pub fn transmit(core: &mut Locked) -> bool {
 }
 
 fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>) -> bool {
-    let Protocol { ops, channels, .. } = &mut core.protocol;
+    let (visits, Protocol { ops, channels, .. }) = (core.ports.visits, &mut core.protocol);
     let has_more = port.refill(|queue| channels.poll_transmit(ops, rank, queue));
+    // That may have found a violation, and no event may wait while the lock is released.
     core.protocol.route();
     if !port.sends_quickly() {
         core.release();
@@ -233,7 +236,7 @@ fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>) -> bool {
     }
     core.acquire();
     port.finished.drain(..).for_each(|ticket| core.protocol.frame_sent(rank, ticket));
-    match (has_more || !port.is_drained(), happened) {
+    match (has_more || !port.is_drained(), happened || visits != core.ports.visits) {
         (true, true) => core.protocol.channels.make_due(rank),
         (true, false) => core.ports.blocked.push(rank),
         (false, _) => {}
@@ -244,27 +247,30 @@ fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>) -> bool {
 
 /// Closes the link to a rank that has departed. Returns false if another thread has it, and leaves it for later.
 pub fn close(core: &mut Locked, rank: Rank) -> bool {
-    let Some(port) = core.ports.remove(rank) else {
-        core.protocol.membership.actions().push_back(Action::Close(rank));
+    let poller = &core.engine.alarm.links;
+    let Some(port) = core.ports.remove(poller, rank) else {
+        core.protocol.membership.actions.push_back(Action::Close(rank));
         return false;
     };
-    let has_let_go = dismiss(core, rank, *port);
-    let Protocol { ops, membership, .. } = &mut core.protocol;
+    let (unsent, has_let_go) = (port.unsent(), drop_link(core, rank, *port));
+    let Protocol { ops, channels, membership, .. } = &mut core.protocol;
+    let error = membership.departure_error(rank).expect("only a departure closes a link");
+    unsent.into_iter().for_each(|ticket| channels.frame_dropped(ops, rank, ticket, error.clone()));
     membership.link_closed(ops, rank, has_let_go);
     true
 }
 
 /// Drops a link, after its last frame if it has one and room for that. Says whether the peer is past touching this
 /// rank's memory.
-pub fn dismiss(core: &mut Locked, rank: Rank, mut port: Port) -> bool {
-    let (last_frame, has_lent_pages) =
-        (core.protocol.membership.dismissal(rank), core.protocol.channels.has_lent_pages(rank));
+pub fn drop_link(core: &mut Locked, rank: Rank, mut port: Port) -> bool {
+    let (last_frame, kernel_holds_pages) =
+        (core.protocol.membership.dismissal(rank), core.protocol.channels.kernel_holds_pages(rank));
     core.release();
     if let Some(frame) = last_frame {
         port.link.inject(&frame.header(), &[], None);
         port.link.flush(&mut Visit { core, rank });
     }
-    if has_lent_pages {
+    if kernel_holds_pages {
         port.link.retract();
     }
     let memory = port.link.peer_memory();

@@ -8,7 +8,7 @@ use super::{Core, Engine, io, port::Port};
 use crate::{
     Rank,
     memory::Arena,
-    protocol::{Denial, LinkFacts, OpId, Terms, Timing, Unreachable},
+    protocol::{Denial, LinkFacts, OpId, Terms, Timing, Unreachable, report},
     transport::{Link, SharedQueue},
     wire::{
         Departure,
@@ -99,8 +99,8 @@ impl LinkEvents for Engine {
         let facts = LinkFacts { backend, capabilities: link.capabilities(), terms, memory: link.peer_memory() };
         let mut core = self.lock();
         if !core.protocol.link_opened(rank, facts) {
-            io::dismiss(&mut core, rank, Port::new(link));
-        } else if let Err(error) = core.ports.add(rank, link) {
+            io::drop_link(&mut core, rank, Port::new(link));
+        } else if let Err(error) = core.ports.add(&self.alarm.links, rank, link) {
             core.protocol.link_failed(rank, &error);
         }
         core.leave_to_background();
@@ -111,7 +111,7 @@ impl LinkEvents for Engine {
     }
 
     fn exited(&self, rank: Rank) {
-        self.intervene(|protocol| protocol.membership.handle_report(&mut protocol.ops, rank, Departure::Failed));
+        self.intervene(|protocol| protocol.membership.handle_notice(&mut protocol.ops, rank, Departure::Failed));
     }
 
     /// It reads and writes the links itself: every thread that drives may be inside a slow operator.
@@ -129,17 +129,17 @@ impl LinkEvents for Engine {
             protocol.tick(ports.take_heard());
             core.push_out();
             // The poll may have used up a doorbell, and the heartbeats may have left a link with something to do.
-            if core.is_armed() && !core.arm() {
+            if core.is_armed && !core.arm() {
                 core.wake_background();
             }
         }
-        core.protocol.diagnostics.take_warnings()
+        std::mem::take(&mut core.protocol.diagnostics.warnings)
     }
 
     fn report(&self) -> Report {
         let mut core = self.lock();
         let (diagnostics, ops, view) = core.protocol.diagnose();
-        diagnostics.report(ops, view)
+        report(ops, view, &diagnostics.scope_names)
     }
 
     fn departure(&self, rank: Rank) -> Option<Departure> {

@@ -27,13 +27,11 @@ use std::{
     time::Instant,
 };
 
-use futures::future::BoxFuture;
-
 #[cfg(test)]
 pub use self::background::simulated;
 use self::{
     alarm::Alarm,
-    core::{Core, Locked, Task},
+    core::{Core, Locked, Task, TaskFuture},
     pace::Effort,
     ports::Ports,
 };
@@ -47,8 +45,7 @@ pub use self::{
 use crate::{
     Rank, Result,
     memory::{Arena, Span},
-    protocol::{Channels, Completion, Content, Expects, Membership, OpId, Pattern, Protocol, Receive, Sent, Sink},
-    sys::Poller,
+    protocol::{Completion, Content, Expects, Local, Membership, OpId, Pattern, Protocol, Receive, Sent, Sink},
     wire::{CallId, Envelope, Frame, Signature},
 };
 
@@ -62,8 +59,6 @@ pub struct Engine {
     pace: Pace,
     is_troubled: Arc<AtomicBool>,
     core: Mutex<Core>,
-    /// Has the descriptors of the links, by rank.
-    poller: Arc<Poller>,
     alarm: Alarm,
 
     // Hints, all relaxed: a stale one delays work by a nap at most.
@@ -79,10 +74,10 @@ impl Engine {
     /// An executor without a background thread.
     pub fn new(config: EngineConfig, pace: Pace, clock: fn() -> Instant) -> std::io::Result<Self> {
         let EngineConfig { rank, size, arena, eager_limit, hosts, timing, shared_queue, dials, .. } = config;
-        let (poller, is_troubled) = (Arc::new(Poller::new()?), Arc::<AtomicBool>::default());
-        let channels = Channels::new((rank, size), arena.clone(), eager_limit, !pace.shares_core, clock);
-        let membership = Membership::new(rank, size, timing, is_troubled.clone());
-        let protocol = Protocol::new(rank, size, arena.clone(), channels, membership);
+        let is_troubled = Arc::<AtomicBool>::default();
+        let eager_limit = Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0);
+        let local = Local { rank, arena: arena.clone(), clock, eager_limit, has_own_core: !pace.shares_core };
+        let protocol = Protocol::new(local, size, Membership::new(rank, size, timing, is_troubled.clone()));
         Ok(Self {
             rank,
             size,
@@ -91,9 +86,8 @@ impl Engine {
             effort: Effort::default(),
             pace,
             is_troubled,
-            core: Mutex::new(Core::new(protocol, Ports::new(size, poller.clone(), shared_queue), dials)),
-            alarm: Alarm::new(poller.clone())?,
-            poller,
+            core: Mutex::new(Core::new(protocol, Ports::new(size, shared_queue), dials)),
+            alarm: Alarm::new()?,
             contenders: 0.into(),
             is_driven: false.into(),
             is_thorough_turn_due: false.into(),
@@ -135,7 +129,7 @@ impl Engine {
         }
         let sent = io::send_now(&mut core, to, &header, bytes, parent, true)?;
         // Nothing is pushed out, so that the link can gather a burst of these into one write.
-        if matches!(sent, Sent::Underway(_)) {
+        if sent.is_some() {
             core.disarm();
         }
         Some(sent)
@@ -161,12 +155,7 @@ impl Engine {
     }
 
     /// Begins a collective, which `algorithm` makes from its operation.
-    pub fn call(
-        &self,
-        call: CallId,
-        signature: Signature,
-        algorithm: impl FnOnce(OpId) -> BoxFuture<'static, Completion>,
-    ) -> Result<OpId> {
+    pub fn call(&self, call: CallId, signature: Signature, algorithm: impl FnOnce(OpId) -> TaskFuture) -> Result<OpId> {
         let mut core = self.lock();
         let (op, is_first) = core.protocol.begin_call(call, signature)?;
         core.start_task(op, is_first, || Task::Future(algorithm(op)));

@@ -9,8 +9,6 @@ use std::{
 
 use super::Engine;
 
-/// About a microsecond, for which a call keeps its caller: a few times what a message takes between distant cores.
-const POLLS_PER_ROUND: usize = 2000;
 /// After this much effort, some 100 µs, a task lets its runtime see to timers and sockets.
 const EFFORT_PER_YIELD: usize = 1 << 20;
 /// Higher, so that a task which does wait now and then yields there, where the runtime is sure to see to its timers.
@@ -19,7 +17,8 @@ const EFFORT_PER_POLL: usize = 1 << 10;
 
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
-    /// How often a fresh wait polls the links in memory before it so much as reads the clock.
+    /// How often a fresh wait polls the links in memory before it reads the clock, and a small collective
+    /// looks for each message within its call. The second takes about a microsecond: a few messages between far cores.
     busy_polls: usize,
     /// How long one poll may spin.
     pub(super) spin: Duration,
@@ -64,10 +63,6 @@ impl Pace {
     pub(super) fn busy_polls(&self, engine: &Engine) -> usize {
         let is_behind = engine.effort.is_spent() || engine.is_thorough_turn_due.load(Ordering::Relaxed);
         if is_behind { 0 } else { self.busy_polls }
-    }
-
-    pub(super) fn polls_per_round(&self, engine: &Engine) -> usize {
-        self.busy_polls(engine).min(POLLS_PER_ROUND)
     }
 }
 

@@ -62,6 +62,12 @@ impl Port {
         self.outbox.iter().all(VecDeque::is_empty) && self.link.is_flushed()
     }
 
+    /// The tickets of the ordered frames that the link has not taken.
+    pub fn unsent(&self) -> Vec<Ticket> {
+        let ticket = |transmit: &Transmit| if let Transmit::Ordered(.., ticket) = transmit { *ticket } else { None };
+        self.outbox[Queue::Ordered as usize].iter().filter_map(ticket).collect()
+    }
+
     /// Gives the link what it takes of each queue. Says whether it took anything.
     pub fn send(&mut self) -> bool {
         let mut has_taken = false;
@@ -81,22 +87,21 @@ impl Port {
     fn offer(&mut self, transmit: Transmit) -> Result<(), Transmit> {
         let link = &mut self.link;
         let (submitted, ticket) = match transmit {
-            Transmit::Frame { frame, ref payload, ticket } => {
-                (link.inject(&frame.header(), &payload.view().packed(), ticket), ticket)
+            Transmit::Ordered(frame, ref bytes, ticket) => {
+                (link.inject(&frame.header(), &bytes.view().packed(), ticket), ticket)
             }
-            Transmit::Fragment { frame, ref payload, ticket, zero_copy: true } => {
-                (link.submit_zero_copy(&frame.header(), payload.clone(), ticket), Some(ticket))
+            Transmit::Fragment(frame, ref bytes, ticket) => {
+                (link.submit(&frame.header(), bytes.clone(), ticket), Some(ticket))
             }
-            Transmit::Fragment { frame, ref payload, ticket, .. } => {
-                (link.submit(&frame.header(), payload.clone(), ticket), Some(ticket))
+            Transmit::ZeroCopyFragment(frame, ref bytes, ticket) => {
+                (link.submit_zero_copy(&frame.header(), bytes.clone(), ticket), Some(ticket))
             }
-            Transmit::ToBuffer { buffer, ref payload, ticket } => {
-                (link.submit_to(buffer, payload.clone(), ticket), Some(ticket))
-            }
-            Transmit::Post { id, range, destination } => {
-                let posted = link.post_buffer(&Frame::Fragment { id, offset: range.start }.header(), destination);
-                let buffer = posted.map_err(|destination| Transmit::Post { id, range: range.clone(), destination })?;
-                let ready = Transmit::control(Frame::Ready { id, extent: range.into(), buffer });
+            Transmit::ToBuffer(tag, ref bytes, ticket) => (link.submit_to(tag, bytes.clone(), ticket), Some(ticket)),
+            Transmit::Post(id, offset, place) => {
+                let extent = (offset..offset + place.len()).into();
+                let posted = link.post_buffer(&Frame::Fragment { id, offset }.header(), place);
+                let buffer = posted.map_err(|place| Transmit::Post(id, offset, place))?;
+                let ready = Transmit::control(Frame::Ready { id, extent, buffer });
                 self.outbox[Queue::Ordered as usize].push_back(ready);
                 return Ok(());
             }

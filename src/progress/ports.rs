@@ -22,6 +22,7 @@ struct Slot {
     has_missed_arming: bool,
 }
 
+#[derive(Default)]
 pub struct Ports {
     slots: Vec<Slot>,
     /// The ranks of the open links, by how those are polled.
@@ -30,39 +31,26 @@ pub struct Ports {
     on_shared_queue: Vec<Rank>,
     /// Those that took nothing at their last visit. Each turn tries them again, and an armed link tells when to.
     pub blocked: Vec<Rank>,
-    visits: u64,
-    poller: Arc<Poller>,
+    /// Changes whenever a thread has used a link or the shared queue.
+    pub visits: u64,
     shared_queue: Option<Arc<dyn SharedQueue>>,
     /// Its descriptors are with the poller only while it is armed, since they cost each arrival some time there.
     watches_shared_queue: bool,
     /// Room for the ranks that it names.
     pub named: Vec<Rank>,
-    nap: Option<Duration>,
+    /// How soon the links must be polled again, once they are armed.
+    pub nap: Option<Duration>,
 }
 
 impl Ports {
-    pub fn new(size: usize, poller: Arc<Poller>, shared_queue: Option<Arc<dyn SharedQueue>>) -> Self {
+    pub fn new(size: usize, shared_queue: Option<Arc<dyn SharedQueue>>) -> Self {
         let slots = (0..size).map(|_| Slot::default()).collect();
-        let (in_memory, on_sockets, on_shared_queue, blocked, visits, watches_shared_queue, named, nap) =
-            Default::default();
-        Self {
-            slots,
-            in_memory,
-            on_sockets,
-            on_shared_queue,
-            blocked,
-            visits,
-            poller,
-            shared_queue,
-            watches_shared_queue,
-            named,
-            nap,
-        }
+        Self { slots, shared_queue, ..Self::default() }
     }
 
     /// After an error the link is open, and is to be closed.
-    pub fn add(&mut self, rank: Rank, link: Box<dyn Link>) -> io::Result<()> {
-        let watched = link.descriptor().map_or(Ok(()), |descriptor| self.poller.add(descriptor, rank));
+    pub fn add(&mut self, poller: &Poller, rank: Rank, link: Box<dyn Link>) -> io::Result<()> {
+        let watched = link.descriptor().map_or(Ok(()), |descriptor| poller.add(descriptor, rank));
         match link.polling() {
             Polling::Memory => self.in_memory.push(rank),
             Polling::Descriptor => self.on_sockets.push(rank),
@@ -73,13 +61,13 @@ impl Ports {
     }
 
     /// Takes a link out for good, unless another thread has it.
-    pub fn remove(&mut self, rank: Rank) -> Option<Box<Port>> {
+    pub fn remove(&mut self, poller: &Poller, rank: Rank) -> Option<Box<Port>> {
         let port = self.check_out(rank)?;
         for ranks in [&mut self.in_memory, &mut self.on_sockets, &mut self.on_shared_queue] {
             ranks.retain(|&open| open != rank);
         }
         // The descriptor can outlive its link, for the sake of leases.
-        port.link.descriptor().into_iter().for_each(|descriptor| self.poller.remove(descriptor));
+        port.link.descriptor().into_iter().for_each(|descriptor| poller.remove(descriptor));
         Some(port)
     }
 
@@ -90,21 +78,12 @@ impl Ports {
 
     /// Says whether the executor has been armed meanwhile, though this link has work.
     #[inline(always)]
-    pub fn check_in(&mut self, rank: Rank, port: Box<Port>, is_heard: bool) -> bool {
+    pub fn check_in(&mut self, poller: &Poller, rank: Rank, port: Box<Port>, is_heard: bool) -> bool {
         let slot = &mut self.slots[rank];
         slot.is_heard |= is_heard;
         self.visits += 1;
         let port = slot.port.insert(port);
-        mem::take(&mut slot.has_missed_arming) && !arm(&self.poller, rank, port)
-    }
-
-    /// Changes whenever a thread has used a link.
-    pub fn visits(&self) -> u64 {
-        self.visits
-    }
-
-    pub fn has_blocked(&self) -> bool {
-        !self.blocked.is_empty()
+        mem::take(&mut slot.has_missed_arming) && !arm(poller, rank, port)
     }
 
     pub fn are_all_in_memory(&self) -> bool {
@@ -116,19 +95,19 @@ impl Ports {
         self.shared_queue.as_ref().filter(|_| !self.on_shared_queue.is_empty()).cloned()
     }
 
-    pub fn take_shared_queue(&mut self) -> Option<Arc<dyn SharedQueue>> {
-        self.watch_shared_queue(false);
+    pub fn take_shared_queue(&mut self, poller: &Poller) -> Option<Arc<dyn SharedQueue>> {
+        self.watch_shared_queue(poller, false);
         self.shared_queue.take()
     }
 
     /// Says whether that worked.
-    fn watch_shared_queue(&mut self, watched: bool) -> bool {
+    fn watch_shared_queue(&mut self, poller: &Poller, watched: bool) -> bool {
         let is_change = mem::replace(&mut self.watches_shared_queue, watched) != watched;
         let descriptors = self.shared_queue.as_ref().filter(|_| is_change).map_or(Vec::new(), |it| it.descriptors());
-        if watched && descriptors.iter().all(|descriptor| self.poller.add(descriptor, usize::MAX).is_ok()) {
+        if watched && descriptors.iter().all(|descriptor| poller.add(descriptor, usize::MAX).is_ok()) {
             return true;
         }
-        descriptors.iter().for_each(|descriptor| self.poller.remove(descriptor));
+        descriptors.iter().for_each(|descriptor| poller.remove(descriptor));
         self.watches_shared_queue = false;
         !watched
     }
@@ -140,27 +119,22 @@ impl Ports {
     }
 
     /// Prepares every link for sleep, given how long the shared queue can `rest`. Returns false if one has work.
-    pub fn arm(&mut self, rest: Rest) -> bool {
+    pub fn arm(&mut self, poller: &Poller, rest: Rest) -> bool {
         self.nap = match rest {
             Rest::Never => return false,
-            _ if !self.watch_shared_queue(!self.on_shared_queue.is_empty()) => Some(NAP_UNWATCHED),
+            _ if !self.watch_shared_queue(poller, !self.on_shared_queue.is_empty()) => Some(NAP_UNWATCHED),
             Rest::AtMost(nap) => Some(nap),
             Rest::UntilReadable => None,
         };
         self.in_memory.iter().chain(&self.on_sockets).chain(&self.on_shared_queue).all(|&rank| {
             let slot = &mut self.slots[rank];
             slot.has_missed_arming = slot.port.is_none();
-            slot.port.as_mut().is_none_or(|port| arm(&self.poller, rank, port))
+            slot.port.as_mut().is_none_or(|port| arm(poller, rank, port))
         })
     }
 
-    /// How soon the links must be polled again, once they are armed.
-    pub fn nap(&self) -> Option<Duration> {
-        self.nap
-    }
-
-    pub fn disarm(&mut self) {
-        self.watch_shared_queue(false);
+    pub fn disarm(&mut self, poller: &Poller) {
+        self.watch_shared_queue(poller, false);
         for &rank in &self.in_memory {
             self.slots[rank].port.iter_mut().for_each(|port| port.link.disarm());
         }

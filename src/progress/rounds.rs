@@ -14,7 +14,7 @@ use super::{Engine, Locked, Task, io};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
-    protocol::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Round, Rounds, SHORT_COPY, Sent, Sink},
+    protocol::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Round, Rounds, SHORT_COPY, Sink},
     wire::{CallId, Envelope, Frame, Header, Signature},
 };
 
@@ -61,8 +61,8 @@ impl<R: Rounds + 'static> Schedule<R> {
     pub fn begin(mut self, engine: &Engine) -> Begun {
         let mut core = engine.lock();
         let (groups, membership) = (&core.protocol.groups, &core.protocol.membership);
-        let may_watch = groups.is_untroubled(membership) && !groups.has_calls() && core.ports.are_all_in_memory();
-        let mut polls = if may_watch && core.is_quiet() { engine.pace.polls_per_round(engine) } else { 0 };
+        let may_watch = groups.is_all_running(membership) && !groups.has_calls() && core.ports.are_all_in_memory();
+        let mut polls = if may_watch && core.is_quiet() { engine.pace.busy_polls(engine) } else { 0 };
         // No other thread may see a call that is half done and has no operation, so this keeps the lock throughout.
         let is_short = polls > 0 && self.buffer.len() <= SHORT_COPY;
         if is_short && self.run(&mut core, None, mem::take(&mut polls)) && self.steps.error.is_none() {
@@ -88,7 +88,7 @@ impl Schedule {
         if is_first {
             self.resume(core, op, polls)
         } else {
-            core.shelve(op, Task::Rounds(self))
+            core.store_task(op, Task::Rounds(self))
         }
         core.leave_to_task();
         Begun::UnderWay(op)
@@ -101,7 +101,7 @@ impl Schedule {
         tally.size(taken);
         tally.advance(taken);
         if !has_ended {
-            return core.shelve(op, Task::Rounds(self));
+            return core.store_task(op, Task::Rounds(self));
         }
         self.steps.sends.drain(..).for_each(|send| core.protocol.give_up(send));
         core.protocol.end_call(op, self.steps.error.take(), Content::Target(mem::take(&mut self.buffer)));
@@ -124,7 +124,7 @@ impl<R: Rounds + ?Sized> Schedule<R> {
                 };
                 if polls > 0
                     && steps.sends.is_empty()
-                    && core.protocol.matching.find(&pattern).is_none()
+                    && core.protocol.matching.mailbox.first_message(&pattern).is_none()
                     && let Some(len) = io::take_next(core, from, header, polls, is_long, &mut absorb)
                 {
                     steps.taken += len;
@@ -150,8 +150,7 @@ impl<R: Rounds + ?Sized> Schedule<R> {
                 let Protocol { groups, membership, .. } = &core.protocol;
                 let is_allowed = groups.obstacle(membership, to, call.scope.group(), true).is_none();
                 match if is_allowed { io::send_now(core, to, header, bytes, op, op.is_some()) } else { None } {
-                    Some(Sent::Already) => {}
-                    Some(Sent::Underway(send)) => steps.sends.push(send),
+                    Some(send) => steps.sends.extend(send),
                     None => {
                         let data = outside_if(is_long, core, || Span::copy_of(bytes));
                         steps.sends.push(core.protocol.send(to, Envelope::of_call(call, *signature), data, op));

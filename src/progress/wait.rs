@@ -42,7 +42,7 @@ impl Waiters {
 
 #[inline]
 fn note_bulk(core: &mut Locked) {
-    let (moved, extension, waiters) = (core.protocol.ops.moved(), core.engine.pace.extension, &mut core.waiters);
+    let (moved, extension, waiters) = (core.protocol.ops.moved, core.engine.pace.extension, &mut core.waiters);
     let bytes = moved.wrapping_sub(waiters.bytes_seen);
     if bytes >= BULK {
         let (now, reading) = (Instant::now(), Duration::from_nanos((bytes / BYTES_READ_PER_NS) as u64));
@@ -99,12 +99,12 @@ impl Wait {
             }
             return Poll::Ready(Some(self.finish(&mut core)));
         }
-        if was_parked && (core.is_armed() || core.waiters.any_spins()) {
+        if was_parked && (core.is_armed || core.waiters.any_spins()) {
             // Polled along with something else, while another drives.
-            return self.leave(&mut core, State::Parked, cx);
+            return self.register(&mut core, State::Parked, cx);
         }
 
-        let (woken, moved) = (core.protocol.ops.woken(), core.protocol.ops.moved());
+        let (woken, moved) = (core.protocol.ops.woken, core.protocol.ops.moved);
         let mut entered = None;
         let state = loop {
             let mut happened = true;
@@ -118,7 +118,7 @@ impl Wait {
             }
             note_bulk(&mut core);
             if self.is_finished(&core) {
-                engine.effort.add(core.protocol.ops.moved().wrapping_sub(moved));
+                engine.effort.add(core.protocol.ops.moved.wrapping_sub(moved));
                 return Poll::Ready(Some(self.finish(&mut core)));
             }
 
@@ -134,7 +134,7 @@ impl Wait {
                 }
             }
             let others_want_a_turn = core.waiters.any_spins()
-                || core.protocol.ops.woken() != woken
+                || core.protocol.ops.woken != woken
                 || engine.contenders.load(Ordering::Relaxed) > 0
                 || engine.effort.is_spent();
             if others_want_a_turn || now >= *entered.get_or_insert(now) + pace.spin {
@@ -148,9 +148,9 @@ impl Wait {
             });
         };
 
-        let moved = core.protocol.ops.moved().wrapping_sub(moved);
-        let poll = self.leave(&mut core, state, cx);
-        if core.is_armed() && self.deadline.is_some() {
+        let moved = core.protocol.ops.moved.wrapping_sub(moved);
+        let poll = self.register(&mut core, state, cx);
+        if core.is_armed && self.deadline.is_some() {
             // The alarm was set before this deadline was known.
             core.set_alarm();
         }
@@ -183,7 +183,7 @@ impl Wait {
     }
 
     /// Ends a poll that found the operation unfinished.
-    fn leave(&mut self, core: &mut Core, state: State, cx: &Context) -> Poll<Option<Completion>> {
+    fn register(&mut self, core: &mut Core, state: State, cx: &Context) -> Poll<Option<Completion>> {
         if let Some(deadline) = self.deadline {
             if deadline <= Instant::now() {
                 return Poll::Ready(None);
@@ -198,7 +198,7 @@ impl Wait {
         Poll::Pending
     }
 
-    /// Takes back all that [`Self::leave`] left.
+    /// Takes back all that [`Self::register`] left.
     fn withdraw(&mut self, core: &mut Core) -> [Option<Waker>; 2] {
         match mem::replace(&mut self.state, State::Fresh) {
             State::Fresh => return [None, None],
@@ -219,7 +219,7 @@ impl Wait {
         _companion = self.companion.map(|companion| core.protocol.abandon(companion));
         content = core.protocol.abandon(self.op);
         // Nobody may be driving now, but the executor is armed only if there was nothing to do.
-        if core.push_out() || core.has_work() || core.ports.has_blocked() {
+        if core.push_out() || core.has_work() || !core.ports.blocked.is_empty() {
             core.disarm();
         }
         content
@@ -251,9 +251,9 @@ fn busy_poll(engine: &Engine, op: OpId, done: &mut Completion) -> bool {
                 #[cfg(test)]
                 cov_mark::hit!(busy_poll);
                 let is_next =
-                    core.protocol.ops.runnable().front() == Some(&op) && matches!(core.tasks[op], Task::Rounds(_));
+                    core.protocol.ops.runnable.front() == Some(&op) && matches!(core.tasks[op], Task::Rounds(_));
                 if is_next {
-                    core.protocol.ops.runnable().pop_front();
+                    core.protocol.ops.runnable.pop_front();
                     core.resume(op);
                 }
                 if !is_next || core.protocol.ops.succeeded(op).is_some() || !core.is_quiet() {

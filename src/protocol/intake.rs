@@ -2,16 +2,18 @@
 
 use super::{
     Protocol,
-    matching::{Body, Label, OnReceipt, SHORT_COPY},
+    matching::{Body, Label, OnReceipt, SHORT_COPY, no_memory},
     membership::{AgreeStep, Phase, errors::left},
     ops::{Content, OpId, Violation},
     rpc::RequestId,
 };
 use crate::{
-    Error, ErrorKind, Rank,
+    Rank,
     memory::{Region, Span},
     wire::{Codec, Envelope, Frame, Refusal, TransferId, Wire},
 };
+
+const NO_CAUSE: Violation = "it refused a message for no cause";
 
 /// A payload that is too long to handle under the executor's lock: [`run`](Self::run) it outside, and pass it to
 /// [`Intake::finish`] before the link's next frame.
@@ -23,7 +25,7 @@ pub struct Delivery {
     place: Option<Region>,
     data: Span,
     codec: Option<Codec>,
-    is_faithful: bool,
+    is_valid: bool,
     purpose: Purpose,
 }
 
@@ -36,7 +38,7 @@ enum Purpose {
 
 impl Delivery {
     fn new(purpose: Purpose, place: Option<Region>, len: usize, whole: usize, codec: Option<Codec>) -> Box<Self> {
-        Box::new(Self { len, whole, place, data: Span::default(), codec, is_faithful: true, purpose })
+        Box::new(Self { len, whole, place, data: Span::default(), codec, is_valid: true, purpose })
     }
 
     pub fn is_compressed(&self) -> bool {
@@ -48,13 +50,13 @@ impl Delivery {
             (None, Some(place)) => place.copy_piece(0, &payload.into(), self.whole),
             (None, None) => self.data = Span::copy_of(payload),
             (Some(codec), Some(place)) if place.is_contiguous() => {
-                self.is_faithful = codec.decompress(payload, place).is_ok()
+                self.is_valid = codec.decompress(payload, place).is_ok()
             }
             (Some(codec), place) => {
                 let mut plain = vec![0; self.len];
-                self.is_faithful = codec.decompress(payload, &mut plain).is_ok();
+                self.is_valid = codec.decompress(payload, &mut plain).is_ok();
                 match place {
-                    Some(place) if self.is_faithful => place.unpack(0, &plain),
+                    Some(place) if self.is_valid => place.unpack(0, &plain),
                     _ => self.data = Span::copy_of(&plain),
                 }
             }
@@ -98,13 +100,8 @@ impl Intake<'_> {
         };
         channels.refund(self.rank, len);
         if len > SHORT_COPY {
-            return Ok(Some(Delivery::new(
-                Purpose::Receive(receive),
-                matching.start_moving(ops, receive),
-                len,
-                len,
-                None,
-            )));
+            let target = matching.start_moving(ops, receive);
+            return Ok(Some(Delivery::new(Purpose::Receive(receive), target, len, len, None)));
         }
         matching.fill(ops, receive, payload);
         Ok(None)
@@ -145,20 +142,17 @@ impl Intake<'_> {
                 self.protocol.arrive(label, Body::Offered(offer));
             }
             Frame::Note { scope, tag, number } => self.protocol.note_arrives(rank, scope, tag, number),
-            Frame::Refuse { id, why } => channels.handle_refusal(ops, rank, id, |len| {
-                Ok(Err(match why {
-                    Refusal::Rejected => return Ok(Ok(())),
-                    Refusal::Leaving => left(*own, rank),
-                    Refusal::Broken { group } => groups.error(group).ok_or("it refused a collective for no cause")?,
-                    Refusal::Revoked { group } => {
-                        groups.revocation(group).ok_or("it refused a message for no cause")?
-                    }
-                    Refusal::TooLarge => {
-                        let message = format!("rank {rank} has no memory for {len} bytes from rank {own}");
-                        Error::blaming(ErrorKind::TooLarge, [rank], message + "; send them in parts")
-                    }
-                }))
-            })?,
+            Frame::Refuse { id, why } => {
+                let len = channels.offered_len(rank, id)?;
+                let error = match why {
+                    Refusal::Rejected => None,
+                    Refusal::Leaving => Some(left(*own, rank)),
+                    Refusal::Broken { group } => Some(groups.error(group).ok_or(NO_CAUSE)?),
+                    Refusal::Revoked { group } => Some(groups.revocation(group).ok_or(NO_CAUSE)?),
+                    Refusal::TooLarge => Some(no_memory(rank, len, *own, &[rank])),
+                };
+                channels.refused(ops, rank, id, error.map_or(Ok(()), Err));
+            }
             Frame::RttProbe => channels.tell(rank, Frame::RttReply),
             Frame::Departed { rank, .. } | Frame::Missing { rank, .. } if rank >= *size => {
                 return Err("it named a rank that the job does not have");
@@ -175,10 +169,10 @@ impl Intake<'_> {
             }
             Frame::Await { call } => agreements.handle_await(ops, rank, call),
             Frame::AgreeDone { call, outcome } => agreements.handle_done(call, outcome),
-            Frame::Broken { group, cause } => drop(groups.break_by(ops, group, cause)),
+            Frame::Broken { group, cause } => drop(groups.abort_for_cause(ops, group, cause)),
             Frame::Revoke { group, by } => groups.revoke(ops, group, by),
             Frame::CancelRequest { scope, id } => rpc.cancel(ops, matching, RequestId { scope, caller: rank, id }),
-            Frame::Ask { .. } | Frame::Answer { .. } | Frame::RollCall { .. } | Frame::Missing { .. } => {
+            Frame::Inquiry { .. } | Frame::InquiryReply { .. } | Frame::RollCall { .. } | Frame::Missing { .. } => {
                 let (diagnostics, ops, view) = self.protocol.diagnose();
                 diagnostics.inquiries.handle_frame(ops, view, rank, frame);
             }
@@ -187,11 +181,11 @@ impl Intake<'_> {
         Ok(())
     }
 
-    pub fn finish(&mut self, Delivery { len, place, data, codec, is_faithful, purpose, .. }: Delivery) {
+    pub fn finish(&mut self, Delivery { len, place, data, codec, is_valid, purpose, .. }: Delivery) {
         let (Protocol { ops, matching, channels, membership, .. }, rank) = (&mut *self.protocol, self.rank);
         codec.into_iter().for_each(|codec| channels.give_back(codec));
         match purpose {
-            _ if !is_faithful => {
+            _ if !is_valid => {
                 membership.reject(ops, rank, "it sent compressed bytes that do not expand to their declared length");
             }
             Purpose::Fragment(id) => {

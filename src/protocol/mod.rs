@@ -16,21 +16,12 @@ mod per_rank;
 mod rma;
 mod rpc;
 
-use std::{any::Any, io, sync::Arc};
+use std::{io, sync::Arc};
 
 use rustc_hash::FxHashSet;
 
-pub use self::{
-    channel::{Channels, LinkFacts, LinkStats, Paths, Queue, Sent, Terms, Transmit, cost, link_credit},
-    diagnostics::{Findings, Stats},
-    groups::{Fault, Round, Rounds},
-    matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},
-    membership::{Action, Denial, Group, Membership, Survivors, Timing, Unreachable, are_neighbours, errors::closed},
-    ops::{Completion, Content, OpId, PerOp, Progress, Waiter},
-    rma::{Exposure, WindowId, update_word},
-    rpc::RequestId,
-};
 use self::{
+    channel::Channels,
     diagnostics::{Diagnostics, View},
     groups::Groups,
     intake::Intake,
@@ -40,12 +31,25 @@ use self::{
     rma::{Parts, Rma},
     rpc::Rpc,
 };
+pub use self::{
+    channel::{LinkFacts, LinkStats, Local, Paths, Queue, Terms, Transmit, cost, link_credit},
+    diagnostics::{Findings, Stats, report},
+    groups::{Fault, Round, Rounds},
+    matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},
+    membership::{Action, Denial, Group, Membership, Survivors, Timing, Unreachable, are_neighbours, errors::closed},
+    ops::{Completion, Content, OpId, PerOp, Progress, Waiter},
+    rma::{Exposure, WindowId, update_word},
+    rpc::RequestId,
+};
 use crate::{
     Error, Rank, Result, Tag,
-    memory::{Arena, ElementType, Region, Span},
-    transport::Ticket,
+    memory::{ElementType, Region, Span},
+    transport::{Submitted, Ticket},
     wire::{Answer, Ballot, CallId, Departure, Envelope, Frame, GroupId, Refusal, Role, ScopeId, Signature},
 };
+
+/// The send of a message that a link has taken, unless the link needed none to finish with it.
+pub type Sent = Option<OpId>;
 
 /// Whoever changes a part directly has the protocol [advance](Self::advance) before the executor's lock is released.
 pub struct Protocol {
@@ -63,8 +67,9 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub fn new(rank: Rank, size: usize, arena: Arc<Arena>, channels: Channels, membership: Membership) -> Self {
-        let (matching, groups) = (Matching::new(rank, arena), Groups::new(rank));
+    pub fn new(local: Local, size: usize, membership: Membership) -> Self {
+        let (rank, arena) = (local.rank, local.arena.clone());
+        let (matching, channels, groups) = (Matching::new(rank, arena), Channels::new(local, size), Groups::new(rank));
         let (ops, agreements, rma, rpc, diagnostics) = Default::default();
         Self { rank, size, ops, matching, channels, membership, agreements, groups, rma, rpc, diagnostics }
     }
@@ -86,40 +91,38 @@ impl Protocol {
             Event::Send(rank, frame) => channels.tell(rank, frame),
             Event::Broadcast(frame) => channels.open_ranks().into_iter().for_each(|rank| channels.tell(rank, frame)),
             Event::Connect(rank) => membership.connect(rank),
-            Event::Warning(warning) => self.diagnostics.warn(warning),
+            Event::Warning(warning) => self.diagnostics.warnings.push(warning),
 
-            Event::OpFailed(group, error) => drop(groups.break_for(ops, group, &error)),
+            Event::OpFailed(group, error) => drop(groups.abort_for_error(ops, group, &error)),
             Event::AccessStepEnded(op) => rma.step_ended(&mut Parts { ops, matching, channels }, op),
 
-            Event::Consumed { source, len } => channels.refund(source, len),
-            Event::OfferMatched { receive, source, offer, target } => {
-                channels.accept(ops, source, receive, offer, target)
-            }
+            Event::Consumed(source, len) => channels.refund(source, len),
+            Event::OfferMatched(receive, target, source, offer) => channels.accept(ops, source, receive, offer, target),
             Event::Unmatched(receive) => self.seek(receive),
-            Event::Mismatch { receive, group, cause } => {
-                let error = groups.break_by(ops, group, cause);
+            Event::Mismatch(receive, group, cause) => {
+                let error = groups.abort_for_cause(ops, group, cause);
                 matching.fail(ops, receive, error);
             }
-            Event::RequestTaken { caller, id, group } => {
+            Event::RequestTaken(caller, id, group) => {
                 if groups.obstacle(membership, caller, group, false).is_none() {
                     rpc.start_serving(caller, id, group);
                 }
             }
 
-            Event::TransferArrived { receive, content } => matching.received(ops, receive, content),
-            Event::TransferLost { receive, target } => {
+            Event::TransferArrived(receive, content) => matching.received(ops, receive, content),
+            Event::TransferLost(receive, target) => {
                 let source = matching.matched(receive).source;
                 let kept = || errors::failed(*own, source, "its link kept a part of the message");
                 matching.lose(ops, receive, target, membership.departure_error(source).unwrap_or_else(kept));
             }
             Event::TransferTooLarge(receive) => matching.fail_for_memory(ops, receive),
             Event::Violation(rank, violation) => membership.reject(ops, rank, violation),
-            Event::Parted(rank) => membership.sever(ops, rank, Departure::Left, errors::left(*own, rank)),
+            Event::Parted(rank) => membership.mark_departed(ops, rank, Departure::Left, errors::left(*own, rank)),
 
             Event::Leaving => {
                 rpc.cancel_where(ops, |_, _| true);
-                for (_, receive) in Vec::from_iter(matching.posted()) {
-                    rpc.give_up(ops, matching, channels, *own, receive);
+                for (_, receive) in Vec::from_iter(matching.mailbox.posted()) {
+                    rpc.give_up(ops, matching, channels, receive);
                 }
                 matching.fail_posted(ops, &closed(*own), |pattern| pattern.class == Class::Message);
                 channels.open_ranks().into_iter().for_each(|rank| channels.announce_leaving(rank));
@@ -127,27 +130,27 @@ impl Protocol {
             }
             Event::PeerLeaving(rank) => {
                 let error = errors::left(*own, rank);
-                channels.fail_queued(ops, Some(rank), &error, |envelope| envelope.role == Role::Message);
+                channels.fail_queued(ops, &error, |to, it| to == rank && it.role == Role::Message);
                 matching.fail_posted(ops, &error, |it| it.source() == Some(rank) && it.class == Class::Message);
-                self.fail_receives_from_nobody();
+                self.peer_gone();
             }
             Event::PeerClosing(rank) => {
                 channels.stop(ops, rank);
                 rma.forget_requests(ops, rank);
             }
-            Event::PeerDown { rank, error, has_let_go } => {
+            Event::PeerDown(rank, error, has_let_go) => {
                 channels.close(ops, rank, &error, has_let_go);
                 matching.lose_offers(rank, &error);
                 matching.fail_posted(ops, &error, |pattern| pattern.source() == Some(rank));
                 rpc.cancel_where(ops, |caller, _| caller == rank);
                 agreements.members_changed();
-                self.fail_receives_from_nobody();
+                self.peer_gone();
             }
             Event::PeerExited => agreements.members_changed(),
             Event::DialFailed(rank, error) => {
                 // A receive from any rank relies on the link to the successor for news.
                 let watched = (rank == membership.successor()).then_some(rank);
-                channels.fail_queued(ops, Some(rank), &error, |_| true);
+                channels.fail_queued(ops, &error, |to, _| to == rank);
                 matching.fail_posted(ops, &error, |pattern| pattern.source().or(watched) == Some(rank));
                 agreements.give_up_with(*own, rank);
             }
@@ -155,7 +158,7 @@ impl Protocol {
 
             Event::GroupAborted(group, error) => {
                 matching.fail_posted(ops, &error, |pattern| pattern.collective_group() == Some(group));
-                channels.fail_queued(ops, None, &error, |envelope| envelope.collective_group() == Some(group));
+                channels.fail_queued(ops, &error, |_, envelope| envelope.collective_group() == Some(group));
                 self.turn_away_unwanted();
             }
             Event::GroupRevoked(group, error) => {
@@ -165,7 +168,7 @@ impl Protocol {
                 matching.fail_posted(ops, &error, |it| {
                     it.class == Class::Message && it.scope.group() == group && !is_spared(it)
                 });
-                channels.fail_queued(ops, None, &error, |it| it.role == Role::Message && it.scope.group() == group);
+                channels.fail_queued(ops, &error, |_, it| it.role == Role::Message && it.scope.group() == group);
                 self.turn_away_unwanted();
             }
         }
@@ -173,10 +176,8 @@ impl Protocol {
 
     /// Whether there is anything to [advance](Self::advance), to transmit, or for the executor to act on.
     pub fn has_news(&self) -> bool {
-        self.ops.has_events()
-            || self.agreements.can_advance()
-            || self.channels.due() > 0
-            || self.membership.has_actions()
+        let Self { ops, agreements, channels, membership, .. } = self;
+        ops.has_events() || agreements.can_advance() || channels.due() > 0 || !membership.actions.is_empty()
     }
 
     /// Routes events, and takes agreements and this rank's leaving as far as they can go.
@@ -194,8 +195,8 @@ impl Protocol {
     /// Lets time pass. `heard` are the ranks whose links have brought anything since the last tick.
     pub fn tick(&mut self, heard: impl Iterator<Item = Rank>) {
         let Self { ops, matching, channels, membership, agreements, .. } = self;
-        if membership.tick(ops, heard) {
-            let sources = matching.posted().filter_map(|(pattern, _)| pattern.source());
+        if membership.detector.tick(ops, heard) {
+            let sources = matching.mailbox.posted().filter_map(|(pattern, _)| pattern.source());
             let needed = FxHashSet::from_iter(sources.chain(agreements.partners()));
             // A window's end outlasts a dial that failed.
             agreements.partners().for_each(|rank| membership.connect(rank));
@@ -215,11 +216,12 @@ impl Protocol {
 
     /// Returns false if the link is not wanted, as one of its ends has departed.
     pub fn link_opened(&mut self, rank: Rank, facts: LinkFacts) -> bool {
-        if !self.membership.link_opened(rank, self.ops.now()) {
+        if !self.membership.link_opened(rank, self.ops.now) {
             self.ops.discard(Content::Value(Box::new(facts.memory)));
             return false;
         }
         self.channels.open(rank, facts);
+        // Departures first, so that what they end fails with the better error.
         self.membership.notices().chain(self.groups.notices()).for_each(|notice| self.channels.tell(rank, notice));
         if self.membership.phase() == Phase::Leaving {
             self.channels.announce_leaving(rank);
@@ -247,6 +249,19 @@ impl Protocol {
     /// Why this message cannot be sent, if so.
     pub fn obstacle_to_sending(&self, to: Rank, envelope: &Envelope) -> Option<Error> {
         self.groups.obstacle(&self.membership, to, envelope.scope.group(), envelope.collective_group().is_some())
+    }
+
+    /// Counts an eager message of `len` bytes that the executor has offered to the link itself.
+    #[inline(always)]
+    pub fn injected(&mut self, to: Rank, len: usize, submitted: Submitted, parent: Option<OpId>) -> Option<Sent> {
+        let op = match submitted {
+            Submitted::Busy => return None,
+            Submitted::Done => None,
+            Submitted::Later => Some(self.ops.begin(Kind::Plain, parent, len, 0)),
+        };
+        self.ops.count_moved(if op.is_none() { len } else { 0 });
+        self.channels.injected(to, len, op);
+        Some(op)
     }
 
     /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
@@ -330,7 +345,7 @@ impl Protocol {
     /// Keeps a message for a later receive, if there can be one.
     fn keep(&mut self, label: Label, body: Body) {
         let Self { ops, matching, channels, .. } = self;
-        if let Role::Request { .. } = label.envelope.role {
+        if let Role::Access { .. } = label.envelope.role {
             return self.rma.handle_request(&mut Parts { ops, matching, channels }, label, body);
         }
         match self.groups.refusal(ops, self.membership.phase(), &label, body.is_delivered()) {
@@ -348,20 +363,20 @@ impl Protocol {
     }
 
     fn turn_away_unwanted(&mut self) {
-        let messages = self.matching.unmatched().map(|(id, label, body)| (id, *label, body.is_delivered()));
+        let messages = self.matching.mailbox.messages().map(|(id, label, body)| (id, *label, body.is_delivered()));
         for (id, label, is_delivered) in Vec::from_iter(messages) {
             if let Some(why) = self.groups.refusal(&mut self.ops, self.membership.phase(), &label, is_delivered) {
-                let (_, body) = self.matching.take(id);
+                let (_, body) = self.matching.mailbox.take(id);
                 self.turn_away(&label, body, why);
             }
         }
     }
 
-    /// Fails the receives from any rank that have nobody left to hear from.
-    fn fail_receives_from_nobody(&mut self) {
+    /// A rank can send no more. Another takes its place on the ring, and receives with nobody left to hear from fail.
+    fn peer_gone(&mut self) {
         let Self { ops, matching, membership, groups, .. } = self;
         membership.connect_to_successor();
-        if membership.is_running() && matching.has_posted_from_anyone() {
+        if membership.is_running() && matching.mailbox.has_receives_from_anyone() {
             for group in groups.known().keys().copied().chain([WHOLE_JOB]) {
                 if let Some(error) = groups.obstacle_to_anyone(membership, group) {
                     matching.fail_posted(ops, &error, |it| it.source().is_none() && it.scope.group() == group);
@@ -375,12 +390,12 @@ impl Protocol {
     /// Gives an operation up. A receive consumes nothing, and anything else finishes unwatched.
     /// Returns the memory that is free at once.
     pub fn abandon(&mut self, op: OpId) -> Content {
-        let Self { rank, ops, matching, channels, rpc, .. } = self;
+        let Self { ops, matching, channels, rpc, .. } = self;
         if ops.kind(op) != Kind::Receive {
             self.diagnostics.inquiries.conclude(ops, |inquiry| inquiry == op);
             return ops.abandon(op);
         }
-        rpc.give_up(ops, matching, channels, *rank, op);
+        rpc.give_up(ops, matching, channels, op);
         let is_request = matches!(matching.expects(op), Expects::Request(_));
         let (content, message) = matching.abandon(ops, op);
         match message {
@@ -420,8 +435,8 @@ impl Protocol {
         self.route();
     }
 
-    pub fn break_group(&mut self, group: GroupId, error: &Error) {
-        self.groups.break_for(&mut self.ops, group, error);
+    pub fn abort_group(&mut self, group: GroupId, error: &Error) {
+        self.groups.abort_for_error(&mut self.ops, group, error);
     }
 
     /// The operation completes with the AND of the votes, as a word.
@@ -431,16 +446,11 @@ impl Protocol {
     }
 
     /// The operation completes with the [`Survivors`], who get `context`.
-    pub fn shrink(
-        &mut self,
-        scope: ScopeId,
-        group: &Arc<Group>,
-        context: impl Any + Send + Sync,
-    ) -> Result<(OpId, CallId)> {
+    pub fn shrink(&mut self, scope: ScopeId, group: &Arc<Group>, context: Content) -> Result<(OpId, CallId)> {
         self.membership.check_running()?;
         let ballot = Ballot { shrinks: true, fresh_id: self.groups.fresh_id()?, ..Ballot::default() };
         let (op, call) = self.agreements.call(&mut self.ops, scope, group, ballot);
-        *self.ops.content(op) = Content::Value(Box::new(context));
+        *self.ops.content(op) = context;
         self.groups.revoke_for_good(&mut self.ops, &self.membership, group);
         self.turn_away_unwanted();
         Ok((op, call))
@@ -504,12 +514,13 @@ impl Protocol {
         let Self { ops, matching, channels, membership, agreements, groups, rma, .. } = self;
         // A window is released only when no access of this rank's waits for its reply.
         let held = agreements.held();
-        let is_accessing = !held.is_empty() && matching.posted().any(|(pattern, _)| pattern.class == Class::Reply);
+        let is_accessing =
+            !held.is_empty() && matching.mailbox.posted().any(|(pattern, _)| pattern.class == Class::Reply);
         held.into_iter().filter(|_| !is_accessing).for_each(|window| agreements.release(ops, window));
         agreements.advance(ops, membership);
         let have_finished = || {
             let is_calling = groups.has_calls() || groups.has_tasks() || agreements.live().next().is_some();
-            !is_accessing && !is_calling && matching.copies().are_finished() && rma.is_idle() && channels.are_idle()
+            !is_accessing && !is_calling && matching.copies.are_finished() && rma.is_idle() && channels.are_idle()
         };
         let linked = membership.advance_shutdown(have_finished);
         // What an agreement that has just ended has to say goes before the goodbye.

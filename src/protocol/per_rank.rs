@@ -3,6 +3,7 @@
 use crate::Rank;
 
 /// A rank costs one pointer until it gets an entry.
+#[derive(Default)]
 pub struct PerRank<T> {
     entries: Vec<Option<Box<T>>>,
     /// Those that have one, so that a walk does not grow with the job.

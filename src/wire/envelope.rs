@@ -70,7 +70,7 @@ wire_enum! {
         0 => Message,
         1 => Step { collective: Collective },
         /// An access to the window whose scope it has, at so many bytes into the receiver's part.
-        2 => Request { verb: Verb, offset: usize },
+        2 => Access { verb: Verb, offset: usize },
         /// These two answer the request with the same tag.
         3 => Reply,
         4 => Reject { why: Rejection },

@@ -125,7 +125,7 @@ wire_enum! {
         0 => Eager { envelope: Envelope },
         1 => Offer { envelope: Envelope, offer: Offer },
         /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
-        2 => Request { id: TransferId, extent: Extent, destination: Option<Location> },
+        2 => Fetch { id: TransferId, extent: Extent, destination: Option<Location> },
         /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to push
         /// them all.
         3 => Share { id: TransferId, slot: u8, destination: Location, push: bool },
@@ -144,8 +144,8 @@ wire_enum! {
         11 => Departed { rank: Rank, how: Departure },
         12 => Broken { group: GroupId, cause: Cause },
         /// Has the receiver called this collective? If it is a repeat, an earlier use of the key had such a call too.
-        13 => Ask { call: CallId, is_repeat: bool },
-        14 => Answer { call: CallId, called: bool },
+        13 => Inquiry { call: CallId, is_repeat: bool },
+        14 => InquiryReply { call: CallId, called: bool },
         /// The sender is to move these bytes as one fragment, to a buffer that the receiver's link has posted.
         15 => Ready { id: TransferId, extent: Extent, buffer: u64 },
         /// As `Eager` and `Fragment`, with a payload that decompresses to `len` bytes.
@@ -164,7 +164,7 @@ wire_enum! {
         23 => AgreeDone { call: CallId, outcome: Outcome },
         /// That rank has called `shrink` on the group.
         24 => Revoke { group: GroupId, by: Rank },
-        /// As `Ask`, passed on to every rank. Those that have not made the call answer, to every rank too.
+        /// As `Inquiry`, passed on to every rank. Those that have not made the call answer, to every rank too.
         25 => RollCall { call: CallId, is_repeat: bool, round: u64 },
         26 => Missing { call: CallId, round: u64, rank: Rank },
         /// The sender no longer waits for the answer to its request with this id.

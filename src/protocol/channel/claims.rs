@@ -8,16 +8,16 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use crate::{
-    transport::{Direction, PeerMemory},
-    wire::TransferId,
-};
+use crate::{transport::Direction, wire::TransferId};
 
 /// One copy takes some tens of µs, which bounds a poll and still hides the cost of a system call.
 pub const LARGEST_CHUNK: usize = 512 << 10;
 /// With smaller chunks, the sender's help costs more in frames than it saves in copying.
 pub const SMALLEST_CHUNK: usize = 16 << 10;
 const PAGE: usize = 4096;
+
+/// `None` if nothing is left.
+type Claim = Option<Range<usize>>;
 
 /// The bytes of a transfer that one end is to copy.
 pub enum Portion {
@@ -44,7 +44,7 @@ pub fn open(word: &AtomicU64, id: TransferId, len: usize) {
 }
 
 /// Claims up to `most` chunks from this side's end. The word of another transfer, or nonsense, yields none.
-fn claim(word: &AtomicU64, id: TransferId, len: usize, side: Direction, most: u16) -> Option<Range<usize>> {
+fn claim(word: &AtomicU64, id: TransferId, len: usize, side: Direction, most: u16) -> Claim {
     let mut claimed = 0..0;
     let take = |word: u64| {
         let (front, back) = ((word >> 16) as u16, word as u16);
@@ -62,21 +62,12 @@ fn claim(word: &AtomicU64, id: TransferId, len: usize, side: Direction, most: u1
 }
 
 impl Portion {
-    /// Takes the next chunk of a transfer of `len` bytes, or with `all`, everything that is left.
-    pub fn take(
-        &mut self,
-        memory: &dyn PeerMemory,
-        side: Direction,
-        id: TransferId,
-        len: usize,
-        all: bool,
-    ) -> Option<Range<usize>> {
+    /// Takes the next chunk of a transfer of `len` bytes, or if `most` is more than one, all that is left.
+    pub fn take(&mut self, words: &[AtomicU64], side: Direction, id: TransferId, len: usize, most: u16) -> Claim {
         match self {
-            Self::Claims { slot } => {
-                claim(&memory.claims(side)[usize::from(*slot)], id, len, side, if all { u16::MAX } else { 1 })
-            }
+            Self::Claims { slot } => claim(&words[usize::from(*slot)], id, len, side, most),
             Self::Range(rest) => {
-                let end = if all { rest.end } else { rest.start + rest.len().min(LARGEST_CHUNK) };
+                let end = if most > 1 { rest.end } else { rest.start + rest.len().min(LARGEST_CHUNK) };
                 Some(std::mem::replace(&mut rest.start, end)..end).filter(|range| !range.is_empty())
             }
         }

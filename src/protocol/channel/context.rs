@@ -23,6 +23,7 @@ pub enum State {
 }
 
 /// What both directions of one channel use.
+#[derive(Default)]
 pub struct Common {
     pub peer: Rank,
     pub state: State,
@@ -49,7 +50,10 @@ pub struct Local {
     pub rank: Rank,
     pub arena: Arc<Arena>,
     pub clock: fn() -> Instant,
-    pub copies: Copies,
+    /// The user's limit on eager messages. `None` sends none.
+    pub eager_limit: Option<usize>,
+    /// No other rank of its host needs the CPUs that this one runs on.
+    pub has_own_core: bool,
 }
 
 impl Local {
@@ -60,6 +64,7 @@ impl Local {
 
 pub struct Context<'a> {
     pub ops: &'a mut Ops,
-    pub local: &'a mut Local,
-    pub link: &'a mut Common,
+    pub local: &'a Local,
+    pub copies: &'a mut Copies,
+    pub common: &'a mut Common,
 }

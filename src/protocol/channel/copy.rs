@@ -19,10 +19,13 @@ pub struct Direct {
     pub portion: Portion,
 }
 
+/// A transfer, and an offset into it.
+pub type Place = (TransferId, usize);
+
 pub enum Pending {
     Direct(Direct),
     /// With its place in a transfer, or `None` for the message at the front of the queue.
-    Compress(Piece, Option<(TransferId, usize)>),
+    Compress(Piece, Option<Place>),
 }
 
 /// They take turns. One whose chunk is with the executor is in neither queue.
@@ -49,7 +52,7 @@ pub struct Copy {
 pub enum Work {
     Read(Chunk, Region),
     Write(Chunk, Span),
-    Compress(Piece, Option<(TransferId, usize)>, Codec),
+    Compress(Piece, Option<Place>, Codec),
 }
 
 impl Copy {
@@ -74,7 +77,7 @@ pub struct Chunk {
 impl Chunk {
     /// The next chunk of a transfer of `len` bytes, unless this rank's share is done.
     pub fn next(mut direct: Direct, memory: &Arc<dyn PeerMemory>, len: usize) -> Option<Self> {
-        let range = direct.portion.take(&**memory, direct.direction, direct.id, len, false)?;
+        let range = direct.portion.take(memory.claims(direct.direction), direct.direction, direct.id, len, 1)?;
         Some(Self { direct, memory: memory.clone(), len, range, moved: 0 })
     }
 
@@ -93,6 +96,7 @@ impl Chunk {
 
     /// All that is left of this rank's share.
     pub fn take_rest(&mut self) -> Option<Range<usize>> {
-        self.direct.portion.take(&*self.memory, self.direct.direction, self.direct.id, self.len, true)
+        let Direct { id, direction, ref mut portion, .. } = self.direct;
+        portion.take(self.memory.claims(direction), direction, id, self.len, u16::MAX)
     }
 }

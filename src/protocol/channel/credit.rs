@@ -22,6 +22,7 @@ pub fn link_credit(size: usize) -> usize {
 }
 
 /// Both directions of one channel.
+#[derive(Default)]
 pub struct Credit {
     window: usize,
     /// What this rank may still send.

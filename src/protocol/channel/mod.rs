@@ -14,18 +14,19 @@ mod stats;
 mod transmit;
 mod tuner;
 
-use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
+use std::{collections::VecDeque, mem, sync::Arc};
 
 use self::{
-    compression::LONGEST_COMPRESSED,
-    context::{Common, Context, Local, State},
-    copy::{Pending, Work},
+    compression::{Compressor, LONGEST_COMPRESSED},
+    context::{Common, Context, State},
+    copy::{Copies, Pending, Work},
     credit::Credit,
-    path::{Limits, Path, Stage, select_path},
+    path::{Limits, Path, Stage, Unsent, select_path},
     receiver::Receiver,
     sender::Sender,
 };
 pub use self::{
+    context::Local,
     copy::Copy,
     credit::{cost, link_credit},
     path::Terms,
@@ -33,13 +34,13 @@ pub use self::{
     transmit::{Queue, Transmit},
 };
 use super::{
-    ops::{Content, Event, Kind, OpId, Ops, Violation},
+    ops::{Content, Event, OpId, Ops, Violation},
     per_rank::PerRank,
 };
 use crate::{
     Error, Rank, Result,
-    memory::{Arena, Region, Span},
-    transport::{Capabilities, Direction, PeerMemory, Submitted, Ticket},
+    memory::{Region, Span},
+    transport::{Capabilities, Direction, PeerMemory, Ticket},
     wire::{Codec, Envelope, Frame, Offer, TransferId, report::LinkState},
 };
 
@@ -51,14 +52,9 @@ pub struct LinkFacts {
     pub memory: Option<Arc<dyn PeerMemory>>,
 }
 
-pub enum Sent {
-    /// It is out of this rank's hands, and needed no operation.
-    Already,
-    Underway(OpId),
-}
-
+#[derive(Default)]
 struct Channel {
-    link: Common,
+    common: Common,
     sender: Sender,
     receiver: Receiver,
     is_due: bool,
@@ -67,7 +63,7 @@ struct Channel {
 
 impl Channel {
     fn has_frames(&self) -> bool {
-        !self.link.control.is_empty() || self.sender.has_frames() || self.receiver.has_frames()
+        !self.common.control.is_empty() || self.sender.has_frames() || self.receiver.has_frames()
     }
 
     fn is_idle(&self) -> bool {
@@ -78,9 +74,9 @@ impl Channel {
 /// Only a panic in the executor leaves a transfer unfinished here. Its peer must not read or write freed memory.
 impl Drop for Channel {
     fn drop(&mut self) {
-        if self.link.memory.as_ref().is_some_and(|memory| !self.is_idle() && !memory.has_let_go())
-            || self.sender.has_lent_pages()
-        {
+        let Common { state, memory, .. } = &self.common;
+        let is_in_reach = || *state == State::Closing || memory.as_ref().is_some_and(|memory| !memory.has_let_go());
+        if !self.is_idle() && is_in_reach() || self.sender.kernel_holds_pages() {
             mem::forget((mem::take(&mut self.sender), mem::take(&mut self.receiver)));
         }
     }
@@ -88,13 +84,10 @@ impl Drop for Channel {
 
 pub struct Channels {
     table: PerRank<Channel>,
-    local: Local,
+    pub local: Local,
     /// The credit that each peer starts with.
-    window: usize,
-    /// The user's limit on eager messages. `None` sends none.
-    eager_limit: Option<usize>,
-    /// No other rank of its host needs the CPUs that this one runs on.
-    has_own_core: bool,
+    initial_credit: usize,
+    copies: Copies,
     /// The ranks whose links are to be given frames, or flushed.
     due: VecDeque<Rank>,
     /// As many as threads have ever worked at once.
@@ -102,41 +95,21 @@ pub struct Channels {
 }
 
 impl Channels {
-    pub fn new(
-        (rank, size): (Rank, usize),
-        arena: Arc<Arena>,
-        eager_limit: Option<usize>,
-        has_own_core: bool,
-        clock: fn() -> Instant,
-    ) -> Self {
-        Self {
-            table: PerRank::new(size),
-            local: Local { rank, arena, clock, copies: Default::default() },
-            window: link_credit(size),
-            eager_limit: Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0),
-            has_own_core,
-            due: VecDeque::new(),
-            codecs: Vec::new(),
-        }
+    pub fn new(local: Local, size: usize) -> Self {
+        let (copies, due, codecs) = Default::default();
+        Self { table: PerRank::new(size), local, initial_credit: link_credit(size), copies, due, codecs }
     }
 
     #[inline]
     fn at(&mut self, peer: Rank) -> &mut Channel {
-        Self::entry(&mut self.table, peer, self.window)
+        Self::entry(&mut self.table, peer, self.initial_credit)
     }
 
-    fn entry(table: &mut PerRank<Channel>, peer: Rank, window: usize) -> &mut Channel {
+    fn entry(table: &mut PerRank<Channel>, peer: Rank, initial_credit: usize) -> &mut Channel {
         table.get_or_insert_with(peer, move || {
-            let (state, limits, memory, stats, control, said_goodbye) = Default::default();
-            let link =
-                Common { peer, state, limits, credit: Credit::new(window), memory, stats, control, said_goodbye };
-            Channel {
-                link,
-                sender: Sender::default(),
-                receiver: Receiver::default(),
-                is_due: false,
-                heard_goodbye: false,
-            }
+            let mut channel = Channel::default();
+            (channel.common.peer, channel.common.credit) = (peer, Credit::new(initial_credit));
+            channel
         })
     }
 
@@ -147,43 +120,43 @@ impl Channels {
         peer: Rank,
         change: impl FnOnce(&mut Sender, &mut Receiver, &mut Context) -> T,
     ) -> T {
-        let Channel { link, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.window);
-        let result = change(sender, receiver, &mut Context { ops, local: &mut self.local, link });
+        let Channel { common, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.initial_credit);
+        let result =
+            change(sender, receiver, &mut Context { ops, local: &self.local, copies: &mut self.copies, common });
         self.make_due_if_needed(peer);
         result
     }
 
     pub fn open(&mut self, peer: Rank, LinkFacts { backend, capabilities, terms, memory }: LinkFacts) {
-        let limits = Limits::new(capabilities, terms, self.eager_limit, self.has_own_core);
-        let Channel { link, sender, .. } = self.at(peer);
-        (link.state, link.limits, link.memory) = (State::Open, limits, memory);
-        link.stats = LinkStats { peer, backend, max_msg_size: limits.max_msg_size, ..LinkStats::default() };
-        sender.set_compression(limits.compression);
+        let limits = Limits::new(capabilities, terms, self.local.eager_limit, self.local.has_own_core);
+        let Channel { common, sender, .. } = self.at(peer);
+        (common.state, common.limits, common.memory) = (State::Open, limits, memory);
+        common.stats = LinkStats { peer, backend, max_msg_size: limits.max_msg_size, ..LinkStats::default() };
+        sender.compressor = Compressor::new(limits.compression);
         self.make_due_if_needed(peer);
     }
 
     /// The peer has departed. Transfers end only at [`Self::close`], since its link may hold their memory until then.
     pub fn stop(&mut self, ops: &mut Ops, peer: Rank) {
-        let link = &mut self.at(peer).link;
-        link.state = State::Closing;
-        ops.discard(Content::Value(Box::new(link.memory.take())));
+        let common = &mut self.at(peer).common;
+        common.state = State::Closing;
+        ops.discard(Content::Value(Box::new(common.memory.take())));
     }
 
     pub fn close(&mut self, ops: &mut Ops, peer: Rank, error: &Error, has_let_go: bool) {
         self.with(ops, peer, |sender, receiver, cx| {
-            cx.link.state = State::Closed;
-            cx.link.control.clear();
+            cx.common.state = State::Closed;
             sender.close(cx, error, has_let_go);
             receiver.close(cx, has_let_go);
         });
     }
 
     pub fn is_open(&self, peer: Rank) -> bool {
-        self.table.get(peer).is_some_and(|channel| channel.link.state == State::Open)
+        self.table.get(peer).is_some_and(|channel| channel.common.state == State::Open)
     }
 
     pub fn open_ranks(&self) -> Vec<Rank> {
-        self.table.ranks_where(|channel| channel.link.state == State::Open)
+        self.table.ranks_where(|channel| channel.common.state == State::Open)
     }
 
     // Sending.
@@ -191,31 +164,30 @@ impl Channels {
     /// Queues a control frame. At most one heartbeat waits for a link that is full.
     pub fn tell(&mut self, peer: Rank, frame: Frame) {
         let is_heartbeat = |frame: &Frame| matches!(frame, Frame::Heartbeat { .. });
-        let link = &mut self.at(peer).link;
-        if !is_heartbeat(&frame) || !link.control.iter().any(|(queued, _)| is_heartbeat(queued)) {
-            link.tell(frame);
+        let common = &mut self.at(peer).common;
+        if !is_heartbeat(&frame) || !common.control.iter().any(|(queued, _)| is_heartbeat(queued)) {
+            common.tell(frame);
             self.make_due(peer);
         }
     }
 
     /// No more messages follow those that are queued, but for the steps of collectives that have begun.
     pub fn announce_leaving(&mut self, peer: Rank) {
-        self.at(peer).sender.announce_leaving(true);
+        self.at(peer).sender.announces_leaving = true;
         self.make_due(peer);
     }
 
     /// Nothing follows this frame.
     pub fn say_goodbye(&mut self, peer: Rank) {
         self.tell(peer, Frame::Goodbye);
-        let Channel { link, sender, .. } = self.at(peer);
-        link.said_goodbye = true;
-        sender.announce_leaving(false);
+        let Channel { common, sender, .. } = self.at(peer);
+        (common.said_goodbye, sender.announces_leaving) = (true, false);
     }
 
     pub fn enqueue(&mut self, ops: &mut Ops, op: OpId, peer: Rank, envelope: Envelope, data: Span) {
         self.with(ops, peer, |sender, _, cx| {
             sender.enqueue(op, envelope, data);
-            if cx.link.state == State::Unlinked {
+            if cx.common.state == State::Unlinked {
                 cx.ops.raise(Event::Connect(peer));
             }
         });
@@ -223,8 +195,8 @@ impl Channels {
 
     /// Says whether a message to this rank itself counts as eager, and if so, takes its credit.
     pub fn send_to_self(&mut self, len: usize) -> bool {
-        let is_short = self.eager_limit.is_some_and(|limit| len <= limit);
-        let credit = &mut self.at(self.local.rank).link.credit;
+        let is_short = self.local.eager_limit.is_some_and(|limit| len <= limit);
+        let credit = &mut self.at(self.local.rank).common.credit;
         (is_short && credit.covers(len)).then(|| credit.spend(len)).is_some()
     }
 
@@ -233,55 +205,31 @@ impl Channels {
     #[inline(always)]
     pub fn may_inject(&mut self, peer: Rank, len: usize) -> Option<Ticket> {
         let clock = self.local.clock;
-        let Channel { link, sender, .. } = self.at(peer);
-        let stage = Stage::Unsent { has_credit: link.credit.covers(len), is_on_heap: false, allows_zero_copy: false };
-        let is_next = link.state == State::Open && link.control.is_empty() && sender.is_clear_for(len, clock);
-        (is_next && select_path(&link.limits, len, stage) == Path::Eager).then(|| sender.next_ticket())
+        let Channel { common, sender, .. } = self.at(peer);
+        let stage = Stage::Unsent(Unsent { has_credit: common.credit.covers(len), ..Unsent::default() });
+        let is_next = common.state == State::Open && common.control.is_empty() && sender.is_clear_for(len, clock);
+        (is_next && select_path(&common.limits, len, stage) == Path::Eager).then(|| sender.next_ticket())
     }
 
+    /// The link has taken that message. If it has not finished with it, the send `op` completes when it has.
     #[inline(always)]
-    pub fn injected(
-        &mut self,
-        ops: &mut Ops,
-        peer: Rank,
-        len: usize,
-        submitted: Submitted,
-        parent: Option<OpId>,
-    ) -> Option<Sent> {
-        let Channel { link, sender, .. } = self.at(peer);
-        let sent = match submitted {
-            Submitted::Busy => return None,
-            Submitted::Done => {
-                ops.count_moved(len);
-                Sent::Already
-            }
-            Submitted::Later => {
-                let op = ops.begin(Kind::Plain, parent, len, 0);
-                sender.message_in_flight(op, Content::Nothing);
-                Sent::Underway(op)
-            }
-        };
-        link.credit.spend(len);
-        link.stats.sent += len as u64;
-        Some(sent)
+    pub fn injected(&mut self, peer: Rank, len: usize, op: Option<OpId>) {
+        let Channel { common, sender, .. } = self.at(peer);
+        op.map(|op| sender.message_in_flight(op, Content::Nothing));
+        common.credit.spend(len);
+        common.stats.sent += len as u64;
     }
 
     /// Whether only a lack of credit keeps a message of `len` bytes from going at once.
     pub fn lacks_credit(&mut self, peer: Rank, len: usize) -> bool {
-        let Common { limits, credit, .. } = &self.at(peer).link;
+        let Common { limits, credit, .. } = &self.at(peer).common;
         limits.eager_size.is_some_and(|limit| len <= limit) && !credit.covers(len)
     }
 
-    /// Fails the queued sends to `peer`, or with `None` to any rank, that are `chosen`.
-    pub fn fail_queued(
-        &mut self,
-        ops: &mut Ops,
-        peer: Option<Rank>,
-        error: &Error,
-        chosen: impl Fn(&Envelope) -> bool,
-    ) {
-        for peer in peer.map_or_else(|| self.table.ranks_where(|_| true), |peer| vec![peer]) {
-            self.with(ops, peer, |sender, _, cx| sender.fail_queued(cx, error, &chosen));
+    /// Fails the queued sends that are `chosen`, by their destination and envelope.
+    pub fn fail_queued(&mut self, ops: &mut Ops, error: &Error, chosen: impl Fn(Rank, &Envelope) -> bool) {
+        for peer in self.table.ranks_where(|channel| channel.sender.count() > 0) {
+            self.with(ops, peer, |sender, _, cx| sender.fail_queued(cx, error, |envelope| chosen(peer, envelope)));
         }
     }
 
@@ -303,7 +251,7 @@ impl Channels {
 
     pub fn make_due(&mut self, peer: Rank) {
         let channel = self.at(peer);
-        if channel.link.state == State::Open && !mem::replace(&mut channel.is_due, true) {
+        if channel.common.state == State::Open && !mem::replace(&mut channel.is_due, true) {
             self.due.push_back(peer);
         }
     }
@@ -315,10 +263,10 @@ impl Channels {
     }
 
     pub fn poll_transmit(&mut self, ops: &mut Ops, peer: Rank, queue: Queue) -> Option<Transmit> {
-        let Channel { link, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.window);
-        let cx = &mut Context { ops, local: &mut self.local, link };
+        let Channel { common, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.initial_credit);
+        let cx = &mut Context { ops, local: &self.local, copies: &mut self.copies, common };
         match queue {
-            _ if cx.link.state != State::Open => None,
+            _ if cx.common.state != State::Open => None,
             Queue::Buffers => receiver.next_post(cx),
             Queue::Ordered => sender.next_ordered(cx),
             Queue::Fragments => sender.next_fragment(cx),
@@ -330,13 +278,17 @@ impl Channels {
         self.check_parting(ops, peer);
     }
 
+    pub fn frame_dropped(&mut self, ops: &mut Ops, peer: Rank, ticket: Ticket, error: Error) {
+        self.with(ops, peer, |sender, _, cx| sender.frame_dropped(cx, ticket, error));
+    }
+
     // Frames in.
 
     /// Counts an eager message against its sender's credit.
     pub fn charge(&mut self, peer: Rank, len: usize) -> Result<(), Violation> {
-        let link = &mut self.at(peer).link;
-        link.credit.charge(len)?;
-        link.stats.received.eager += len as u64;
+        let common = &mut self.at(peer).common;
+        common.credit.charge(len)?;
+        common.stats.received.eager += len as u64;
         Ok(())
     }
 
@@ -344,8 +296,8 @@ impl Channels {
     #[inline(always)]
     pub fn refund(&mut self, peer: Rank, len: usize) {
         if peer == self.local.rank {
-            self.at(peer).link.credit.restore(cost(len)).expect("it was spent");
-        } else if let Some(bytes) = self.at(peer).link.credit.refund(len) {
+            self.at(peer).common.credit.restore(cost(len)).expect("it was spent");
+        } else if let Some(bytes) = self.at(peer).common.credit.refund(len) {
             self.tell(peer, Frame::Credit { bytes });
         }
     }
@@ -353,23 +305,22 @@ impl Channels {
     /// Handles a frame that concerns this channel alone, and has no payload.
     pub fn handle_frame(&mut self, ops: &mut Ops, peer: Rank, frame: Frame) -> Result<(), Violation> {
         self.with(ops, peer, |sender, receiver, cx| match frame {
-            Frame::Credit { bytes } => cx.link.credit.restore(bytes),
+            Frame::Credit { bytes } => cx.common.credit.restore(bytes),
             Frame::Offer { offer, .. } => receiver.check_offer(offer.id),
-            Frame::Placed { id, extent, mapped } => receiver.handle_placed(cx, id, extent, mapped),
-            Frame::ZeroCopyAck { id } => receiver.handle_ack(cx, id),
+            Frame::Placed { id, extent, mapped } => receiver.placed(cx, id, extent, mapped),
+            Frame::ZeroCopyAck { id } => receiver.acknowledged(cx, id),
             _ => sender.handle(cx, frame),
         })
     }
 
-    /// The peer will never take a transfer. `outcome` gives the send's, from its length.
-    pub fn handle_refusal(
-        &mut self,
-        ops: &mut Ops,
-        peer: Rank,
-        id: TransferId,
-        outcome: impl FnOnce(usize) -> Result<Result<()>, Violation>,
-    ) -> Result<(), Violation> {
-        self.with(ops, peer, |sender, _, cx| sender.handle_refusal(cx, id, outcome))
+    /// The length of a transfer to `peer`, which has named it.
+    pub fn offered_len(&mut self, peer: Rank, id: TransferId) -> Result<usize, Violation> {
+        self.at(peer).sender.len_of(id)
+    }
+
+    /// The peer will never take that transfer, whose send ends with `outcome`.
+    pub fn refused(&mut self, ops: &mut Ops, peer: Rank, id: TransferId, outcome: Result<()>) {
+        self.with(ops, peer, |sender, _, cx| sender.refused(cx, id, outcome));
     }
 
     pub fn handle_goodbye(&mut self, ops: &mut Ops, peer: Rank) {
@@ -401,7 +352,7 @@ impl Channels {
 
     /// Checks that `compressed` bytes may stand for `len`, and returns what decompresses them.
     pub fn admit_compressed(&mut self, peer: Rank, len: usize, compressed: usize) -> Result<Codec, Violation> {
-        let Common { limits, stats, .. } = &mut self.at(peer).link;
+        let Common { limits, stats, .. } = &mut self.at(peer).common;
         if !limits.takes_compressed {
             return Err("it sent compressed bytes that were not agreed on");
         }
@@ -420,21 +371,21 @@ impl Channels {
     // Long work.
 
     pub fn has_copies(&self) -> bool {
-        !self.local.copies.own.is_empty() || !self.local.copies.help.is_empty()
+        !self.copies.own.is_empty() || !self.copies.help.is_empty()
     }
 
     pub fn next_copy(&mut self, ops: &mut Ops) -> Option<Copy> {
         loop {
-            let own = match self.local.copies.own.pop_front() {
+            let own = match self.copies.own.pop_front() {
                 Some((peer, Pending::Direct(direct)))
-                    if direct.direction == Direction::In && self.at(peer).receiver.use_grace(direct.id) =>
+                    if direct.direction == Direction::In && self.at(peer).receiver.delay_read(direct.id) =>
                 {
-                    self.local.copies.add(peer, direct);
+                    self.copies.add(peer, direct);
                     None
                 }
                 own => own,
             };
-            let (peer, pending) = own.or_else(|| self.local.copies.help.pop_front())?;
+            let (peer, pending) = own.or_else(|| self.copies.help.pop_front())?;
             let work = match pending {
                 Pending::Compress(piece, place) => {
                     Some(Work::Compress(piece, place, self.codecs.pop().unwrap_or_default()))
@@ -443,7 +394,9 @@ impl Channels {
                     Direction::In => receiver.next_read(cx, direct),
                     Direction::Out => {
                         let is_push = sender.is_pushing(direct.id);
-                        sender.next_write(cx, direct).inspect(|_| _ = is_push.then(|| receiver.extend_grace()))
+                        let work = sender.next_write(cx, direct);
+                        receiver.expect_push(is_push && work.is_some());
+                        work
                     }
                 }),
             };
@@ -475,12 +428,8 @@ impl Channels {
 
     // Views.
 
-    pub fn arena(&self) -> &Arena {
-        &self.local.arena
-    }
-
     pub fn memory(&self, peer: Rank) -> Option<&Arc<dyn PeerMemory>> {
-        self.table.get(peer)?.link.memory.as_ref()
+        self.table.get(peer)?.common.memory.as_ref()
     }
 
     /// Whether no send or transfer is under way.
@@ -492,12 +441,12 @@ impl Channels {
     pub fn activity(&self, peer: Rank) -> (bool, u64) {
         let channel = self.table.get(peer);
         channel.map_or((false, 0), |channel| {
-            (!channel.is_idle() || channel.has_frames(), channel.link.stats.received.total())
+            (!channel.is_idle() || channel.has_frames(), channel.common.stats.received.total())
         })
     }
 
-    pub fn has_lent_pages(&self, peer: Rank) -> bool {
-        self.table.get(peer).is_some_and(|channel| channel.sender.has_lent_pages())
+    pub fn kernel_holds_pages(&self, peer: Rank) -> bool {
+        self.table.get(peer).is_some_and(|channel| channel.sender.kernel_holds_pages())
     }
 
     /// The sends that wait for their link or their receive.
@@ -513,8 +462,8 @@ impl Channels {
     }
 
     pub fn stats(&self) -> Vec<LinkStats> {
-        let linked = self.table.iter().filter(|(_, channel)| !channel.link.stats.backend.is_empty());
-        let of = |channel: &Channel| LinkStats { queued_sends: channel.sender.count(), ..channel.link.stats.clone() };
+        let linked = self.table.iter().filter(|(_, channel)| !channel.common.stats.backend.is_empty());
+        let of = |channel: &Channel| LinkStats { queued_sends: channel.sender.count(), ..channel.common.stats.clone() };
         let mut links = Vec::from_iter(linked.map(|(_, channel)| of(channel)));
         links.sort_by_key(|stats| stats.peer);
         links
@@ -522,16 +471,16 @@ impl Channels {
 
     /// The open links, for a report, and the credit that each began with.
     pub fn states(&self) -> (Vec<LinkState>, usize) {
-        let open = self.table.iter().filter(|(_, channel)| channel.link.state == State::Open);
-        let mut links = Vec::from_iter(open.map(|(peer, Channel { link, .. })| LinkState {
+        let open = self.table.iter().filter(|(_, channel)| channel.common.state == State::Open);
+        let mut links = Vec::from_iter(open.map(|(peer, Channel { common, .. })| LinkState {
             peer,
-            backend: link.stats.backend.into(),
-            max_msg_size: link.limits.max_msg_size,
-            eager_size: link.limits.eager_size,
-            fragment_size: link.limits.posted_size.unwrap_or(link.limits.fragment_size),
-            credit: link.credit.available(),
+            backend: common.stats.backend.into(),
+            max_msg_size: common.limits.max_msg_size,
+            eager_size: common.limits.eager_size,
+            fragment_size: common.limits.posted_size.unwrap_or(common.limits.fragment_size),
+            credit: common.credit.available(),
         }));
         links.sort_unstable_by_key(|link| link.peer);
-        (links, self.window)
+        (links, self.initial_credit)
     }
 }

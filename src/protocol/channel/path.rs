@@ -96,38 +96,48 @@ impl Limits {
 }
 
 /// What is known of a message when its path is chosen. The sender chooses first. If it only offers the message, the
-/// receiver chooses once it has matched that, and again for the rest if a copy comes up short.
+/// receiver chooses once it has matched that, and again for the rest if a copy comes up short. If it has `Asked`
+/// the sender to move bytes, only that knows whether it can reach their destination, and how they lie.
 #[derive(Clone, Copy)]
 pub enum Stage {
-    Unsent {
-        has_credit: bool,
-        /// It is contiguous, and no neighbour can map it.
-        is_on_heap: bool,
-        /// It is contiguous, and has no effect before its receive ends. What lands in a window has.
-        allows_zero_copy: bool,
-    },
-    Matched {
-        /// The source is on offer where it lies, and the receive has no target of its own.
-        is_lendable: bool,
-        /// How this rank can read the source, if it can.
-        source: Option<Reach>,
-        /// The sender could be told where the destination is.
-        is_writable: bool,
-        /// The mean length of the runs that the destination lies in.
-        run_len: usize,
-        /// This rank is sending to the peer too, so the peer has a copy of its own to make.
-        is_exchange: bool,
-        /// A push has lately been quicker for such messages, or is on trial.
-        prefers_push: bool,
-    },
+    Unsent(Unsent),
+    Matched(Matched),
+    Asked { destination: Option<Reach>, run_len: usize, is_push: bool },
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Unsent {
+    pub has_credit: bool,
+    /// It is contiguous, and no other rank can map it.
+    pub is_on_heap: bool,
+    /// It is contiguous, and has no effect before its receive ends. What lands in a window has.
+    pub allows_zero_copy: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Matched {
+    /// The source is on offer where it lies, and the receive has no target of its own.
+    pub is_lendable: bool,
+    /// How this rank can read the source, if it can.
+    pub source: Option<Reach>,
+    /// The sender could be told where the destination is.
+    pub is_writable: bool,
+    /// The mean length of the runs that the destination lies in.
+    pub run_len: usize,
+    /// This rank is sending to the peer too, so the peer has a copy of its own to make.
+    pub is_exchange: bool,
+    /// A push has lately been quicker for such messages, or is on trial.
+    pub prefers_push: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
     /// The whole message goes at once, against credit.
     Eager,
-    /// Only its envelope goes. With `zero_copy`, the kernel is to take its fragments without copying them.
-    Offer { zero_copy: bool },
+    /// Only its envelope goes.
+    Offer,
+    /// Likewise, and the kernel is to take its fragments without copying them.
+    ZeroCopyOffer,
     /// The receiver reads it where it lies, under a lease.
     Lend,
     /// The receiver copies it from the sender's memory.
@@ -148,15 +158,20 @@ pub enum Path {
 /// The cheapest way for `len` bytes.
 pub fn select_path(limits: &Limits, len: usize, stage: Stage) -> Path {
     match stage {
-        Stage::Unsent { has_credit, is_on_heap, allows_zero_copy } => {
+        Stage::Unsent(Unsent { has_credit, is_on_heap, allows_zero_copy }) => {
             let fits = |size: Option<usize>| size.is_some_and(|size| len <= size);
             if has_credit && (fits(limits.eager_size) || is_on_heap && fits(limits.heap_eager_size)) {
                 return Path::Eager;
             }
             let is_long = limits.shortest_zero_copy.is_some_and(|shortest| len >= shortest);
-            Path::Offer { zero_copy: allows_zero_copy && is_long }
+            if allows_zero_copy && is_long { Path::ZeroCopyOffer } else { Path::Offer }
         }
-        Stage::Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push } => {
+        Stage::Asked { destination, run_len, is_push } => match destination.filter(|reach| reach.suits(run_len)) {
+            Some(Reach::Cma) if is_push => Path::Push,
+            Some(_) => Path::Write,
+            None => Path::Fragments,
+        },
+        Stage::Matched(Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push }) => {
             let is_long = len >= SHORTEST_DIRECT;
             let source = source.filter(|reach| is_long && reach.suits(run_len));
             let is_worth_sharing = len > if is_exchange { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
@@ -193,17 +208,19 @@ mod tests {
     #[test]
     fn a_sender_offers_what_is_too_long_or_has_no_credit() {
         let link = limits(Capabilities { heap_inline_size: 64 * KIB, shortest_zero_copy: Some(MIB), ..FRAMES }, true);
-        let offer = |zero_copy| Path::Offer { zero_copy };
         for (len, [has_credit, is_on_heap, allows_zero_copy], path) in [
             (16 * KIB, [true, false, true], Path::Eager),
-            (0, [false, true, true], offer(false)),
-            (16 * KIB + 1, [true, false, true], offer(false)),
+            (0, [false, true, true], Path::Offer),
+            (16 * KIB + 1, [true, false, true], Path::Offer),
             (64 * KIB, [true, true, true], Path::Eager),
-            (MIB - 1, [true, true, true], offer(false)),
-            (MIB, [true, true, true], offer(true)),
-            (MIB, [true, true, false], offer(false)),
+            (MIB - 1, [true, true, true], Path::Offer),
+            (MIB, [true, true, true], Path::ZeroCopyOffer),
+            (MIB, [true, true, false], Path::Offer),
         ] {
-            assert_eq!(select_path(&link, len, Stage::Unsent { has_credit, is_on_heap, allows_zero_copy }), path);
+            assert_eq!(
+                select_path(&link, len, Stage::Unsent(Unsent { has_credit, is_on_heap, allows_zero_copy })),
+                path
+            );
         }
     }
 
@@ -224,7 +241,8 @@ mod tests {
             (fabric, MIB, None, MIB, [false; 4], Path::PostedBuffers),
             (fabric, MIB, None, 64, [false; 4], Path::Fragments),
         ] {
-            let stage = Stage::Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push };
+            let stage =
+                Stage::Matched(Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push });
             assert_eq!(select_path(&link, len, stage), path);
         }
     }

@@ -8,7 +8,7 @@ use super::{
     claims::{self, Portion},
     context::{Context, State},
     copy::{Chunk, Direct, Work},
-    path::{Path, Stage, select_path},
+    path::{Matched, Path, Stage, select_path},
     sender::Sender,
     transmit::Transmit,
     tuner::{Kind, PathTuner},
@@ -21,9 +21,9 @@ use crate::{
 };
 
 /// In turns of the executor: some µs, in which a sender that is there begins to push.
-const FIRST_GRACE: u16 = 64;
+const FIRST_DELAY: u16 = 64;
 /// Some tens of µs, in which a sender that is pushing takes a few turns of its own.
-const FRAGMENT_GRACE: u16 = 512;
+const FRAGMENT_DELAY: u16 = 512;
 
 struct Transfer {
     receive: OpId,
@@ -67,7 +67,7 @@ pub struct Receiver {
     slots: u64,
     /// For how many more turns this rank leaves the chunks of pushed transfers to the peer. After that it reads them
     /// itself, and so finishes even if the peer is busy elsewhere.
-    grace: u16,
+    read_delay: u16,
     tuner: PathTuner,
     /// The peer was cut off. It may only be stopped, and write to what it was told of when it resumes.
     may_be_written: bool,
@@ -82,40 +82,40 @@ impl Receiver {
     /// Starts to move an offered message that `receive` has matched.
     pub fn accept(&mut self, cx: &mut Context, sender: &Sender, receive: OpId, offer: Offer, target: Option<Region>) {
         let Offer { id, len, access, zero_copy, .. } = offer;
-        let memory = cx.link.memory.clone().filter(|_| !zero_copy);
+        let memory = cx.common.memory.clone().filter(|_| !zero_copy);
         let source = memory.as_ref().zip(offer.source);
-        let (limits, reach) = (cx.link.limits, source.and_then(|(memory, at)| memory.reach(at, Direction::In)));
+        let (limits, reach) = (cx.common.limits, source.and_then(|(memory, at)| memory.reach(at, Direction::In)));
         let is_exchange = sender.count() > 0;
-        let path = |is_lendable, is_writable, run_len, prefers_push| {
-            let stage = Stage::Matched { is_lendable, source: reach, is_writable, run_len, is_exchange, prefers_push };
-            select_path(&limits, len, stage)
-        };
+        let path = |matched| select_path(&limits, len, Stage::Matched(matched));
+        let matched = Matched { source: reach, is_exchange, ..Matched::default() };
 
         // Leases can run out, and then it is copied after all.
-        if path(target.is_none() && access != Access::Copy, false, len, false) == Path::Lend
+        if path(Matched { is_lendable: target.is_none() && access != Access::Copy, ..matched }) == Path::Lend
             && let Some((data, lease)) = source.and_then(|(memory, at)| memory.clone().borrow(at, len, id, access))
         {
-            cx.link.stats.received.lent += len as u64;
-            cx.link.tell(Frame::Done { id, lease: Some(lease) });
-            return cx.ops.raise(Event::TransferArrived { receive, content: Content::Data(data) });
+            cx.common.stats.received.lent += len as u64;
+            cx.common.tell(Frame::Done { id, lease: Some(lease) });
+            return cx.ops.raise(Event::TransferArrived(receive, Content::Data(data)));
         }
 
         let is_target = target.is_some();
         let Some(region) = target.or_else(|| cx.local.arena.allocate(len, 1)) else {
-            cx.link.tell(Frame::Refuse { id, why: Refusal::TooLarge });
+            cx.common.tell(Frame::Refuse { id, why: Refusal::TooLarge });
             return cx.ops.raise(Event::TransferTooLarge(receive));
         };
         // A layout is known only to its own rank, so that is the one to copy.
         let destination = (memory.is_some() && region.is_contiguous()).then(|| cx.local.locate(region.address()));
         let (run_len, grain) = (region.run_len(), region.grain());
-        let path = |prefers_push| path(false, destination.is_some(), run_len, prefers_push);
+        let matched = Matched { is_writable: destination.is_some(), run_len, ..matched };
+        let may_push = path(Matched { prefers_push: true, ..matched }) == Path::Push;
         // An exchange in which only one rank pushes has the costs of both ways, so the lower rank chooses for both.
-        let is_timed = path(true) == Path::Push && !(is_exchange && cx.link.peer < cx.local.rank);
+        let is_timed = may_push && !(is_exchange && cx.common.peer < cx.local.rank);
         let is_mapped = destination.is_some_and(|destination| destination.arena_offset.is_some());
-        let path = path(match is_timed {
+        let prefers_push = match is_timed {
             true => self.tuner.begin(Kind::new(len, is_exchange, is_mapped), (cx.local.clock)()),
-            false => sender.was_asked_to_push(),
-        });
+            false => sender.was_asked_to_push,
+        };
+        let path = path(Matched { prefers_push, ..matched });
 
         let is_shared = matches!(path, Path::ReadAndWrite | Path::Push);
         let slot = Some(self.slots.trailing_ones() as u8).filter(|&slot| is_shared && usize::from(slot) < CLAIM_SLOTS);
@@ -145,48 +145,42 @@ impl Receiver {
         if let Some((slot, destination)) = slot.zip(destination) {
             // The word is set before the frame that names it goes.
             claims::open(&memory.claims(Direction::In)[usize::from(slot)], id, len);
-            cx.link.tell(Frame::Share { id, slot, destination, push: is_pushed });
+            cx.common.tell(Frame::Share { id, slot, destination, push: is_pushed });
             self.slots |= 1 << slot;
-            self.grace = self.grace.max(if is_pushed { FIRST_GRACE } else { 0 });
+            self.read_delay = self.read_delay.max(if is_pushed { FIRST_DELAY } else { 0 });
             portion = Portion::Claims { slot };
         }
-        cx.local.copies.add(cx.link.peer, Direct { id, direction: Direction::In, remote, portion });
+        cx.copies.add(cx.common.peer, Direct { id, direction: Direction::In, remote, portion });
     }
 
     /// Asks the sender to move `range`, which this rank cannot read itself.
     fn request(&mut self, cx: &mut Context, id: TransferId, range: Range<usize>) {
-        let Some(transfer) = self.transfers.get_mut(&id).filter(|_| cx.link.state == State::Open) else { return };
-        let stage = Stage::Matched {
-            is_lendable: false,
-            source: None,
-            is_writable: transfer.destination.is_some(),
-            run_len: transfer.run_len,
-            is_exchange: false,
-            prefers_push: false,
-        };
-        match select_path(&cx.link.limits, range.len(), stage) {
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|_| cx.common.state == State::Open) else { return };
+        let matched =
+            Matched { is_writable: transfer.destination.is_some(), run_len: transfer.run_len, ..Matched::default() };
+        match select_path(&cx.common.limits, range.len(), Stage::Matched(matched)) {
             Path::PostedBuffers => self.unposted.push_back((id, range)),
             path => {
                 let destination = transfer.destination.filter(|_| path == Path::Write);
                 transfer.is_exposed |= destination.is_some();
-                cx.link.tell(Frame::Request { id, extent: range.into(), destination });
+                cx.common.tell(Frame::Fetch { id, extent: range.into(), destination });
             }
         }
     }
 
     pub fn next_post(&mut self, cx: &mut Context) -> Option<Transmit> {
         let (id, range) = self.unposted.pop_front()?;
-        let longest = range.start..range.end.min(range.start.saturating_add(cx.link.limits.posted_size?));
+        let longest = range.start..range.end.min(range.start.saturating_add(cx.common.limits.posted_size?));
         let Some(destination) = self.transfers.get_mut(&id).and_then(|transfer| transfer.buffer.take_run(longest))
         else {
-            cx.ops.raise(Event::Violation(cx.link.peer, "it sent bytes that were not yet asked for"));
+            cx.ops.raise(Event::Violation(cx.common.peer, "it sent bytes that were not yet asked for"));
             return None;
         };
         let end = range.start + destination.len();
         if end < range.end {
             self.unposted.push_back((id, end..range.end));
         }
-        Some(Transmit::Post { id, range: range.start..end, destination })
+        Some(Transmit::Post(id, range.start, destination))
     }
 
     /// The place of a fragment, unless that lies outside its transfer, splits an element or has come before. Also
@@ -201,30 +195,24 @@ impl Receiver {
         if self.transfers.get(&id).is_some_and(|transfer| transfer.is_pushed) {
             #[cfg(test)]
             cov_mark::hit!(sender_push);
-            self.grace = FRAGMENT_GRACE;
+            self.read_delay = FRAGMENT_DELAY;
         }
-        cx.link.stats.fragments += 1;
-        cx.link.stats.received.fragments += len as u64;
+        cx.common.stats.fragments += 1;
+        cx.common.stats.received.fragments += len as u64;
         self.filled(cx, id, len);
     }
 
-    pub fn handle_placed(
-        &mut self,
-        cx: &mut Context,
-        id: TransferId,
-        extent: Extent,
-        is_mapped: bool,
-    ) -> Result<(), Violation> {
+    pub fn placed(&mut self, cx: &mut Context, id: TransferId, extent: Extent, mapped: bool) -> Result<(), Violation> {
         let transfer = self.transfers.get_mut(&id).filter(|transfer| transfer.is_exposed);
         let piece = transfer.and_then(|transfer| transfer.buffer.take(extent.within(transfer.len)?));
         let len = piece.ok_or("it placed bytes that belong nowhere")?.len();
-        let paths = &mut cx.link.stats.received;
-        *if is_mapped { &mut paths.mapped_written } else { &mut paths.cma_written } += len as u64;
+        let paths = &mut cx.common.stats.received;
+        *if mapped { &mut paths.mapped_written } else { &mut paths.cma_written } += len as u64;
         self.filled(cx, id, len);
         Ok(())
     }
 
-    pub fn handle_ack(&mut self, cx: &mut Context, id: TransferId) -> Result<(), Violation> {
+    pub fn acknowledged(&mut self, cx: &mut Context, id: TransferId) -> Result<(), Violation> {
         let transfer = self.transfers.get_mut(&id).filter(|transfer| transfer.ack == Ack::AskedFor);
         transfer.ok_or("it acknowledged a transfer that was not done")?.ack = Ack::Received;
         self.filled(cx, id, 0);
@@ -232,22 +220,22 @@ impl Receiver {
     }
 
     /// Whether the read of a transfer is to sit this turn out.
-    pub fn use_grace(&mut self, id: TransferId) -> bool {
-        let waits = self.grace > 0 && self.transfers.get(&id).is_some_and(|transfer| transfer.is_pushed);
-        self.grace -= u16::from(waits);
+    pub fn delay_read(&mut self, id: TransferId) -> bool {
+        let waits = self.read_delay > 0 && self.transfers.get(&id).is_some_and(|transfer| transfer.is_pushed);
+        self.read_delay -= u16::from(waits);
         waits
     }
 
-    /// This rank is pushing to the peer, which is then likely to be pushing too.
-    pub fn extend_grace(&mut self) {
-        self.grace = self.grace.max(1);
+    /// If this rank `is_pushing` to the peer, that is likely to be pushing too.
+    pub fn expect_push(&mut self, is_pushing: bool) {
+        self.read_delay = self.read_delay.max(is_pushing.into());
     }
 
     pub fn next_read(&mut self, cx: &mut Context, direct: Direct) -> Option<Work> {
         let transfer = self.transfers.get_mut(&direct.id)?;
-        let chunk = Chunk::next(direct, cx.link.memory.as_ref()?, transfer.len)?;
+        let chunk = Chunk::next(direct, cx.common.memory.as_ref()?, transfer.len)?;
         let Some(into) = transfer.buffer.take(chunk.range.clone()) else {
-            cx.ops.raise(Event::Violation(cx.link.peer, "it sent bytes that this rank was to read"));
+            cx.ops.raise(Event::Violation(cx.common.peer, "it sent bytes that this rank was to read"));
             return None;
         };
         transfer.reads += 1;
@@ -256,12 +244,12 @@ impl Receiver {
 
     pub fn finish_read(&mut self, cx: &mut Context, mut chunk: Chunk, mut into: Region) {
         let (id, moved, missed) = (chunk.direct.id, chunk.moved, chunk.missed());
-        let paths = &mut cx.link.stats.received;
+        let paths = &mut cx.common.stats.received;
         *if chunk.is_mapped() { &mut paths.mapped_read } else { &mut paths.cma_read } += moved as u64;
         let transfer = self.transfers.get_mut(&id).expect("a transfer outlives its reads");
         transfer.reads -= 1;
         if missed.is_empty() {
-            cx.local.copies.add(cx.link.peer, chunk.direct);
+            cx.copies.add(cx.common.peer, chunk.direct);
         } else {
             // The path is lost. The sender carries on from the very next byte.
             transfer.buffer.give_back(missed.start, into.split_off(moved));
@@ -277,10 +265,11 @@ impl Receiver {
         let Some(transfer) = self.transfers.get_mut(&id) else { return };
         transfer.missing -= bytes;
         cx.ops.advance(transfer.receive, bytes);
-        let is_closed = cx.link.state == State::Closed;
+        let is_closed = cx.common.state == State::Closed;
         if (transfer.missing, transfer.ack) == (0, Ack::NotAskedFor) && !is_closed {
+            // A zero-copy transfer says that it is done early, to ask for the ack.
             transfer.ack = Ack::AskedFor;
-            return cx.link.tell(Frame::Done { id, lease: None });
+            return cx.common.tell(Frame::Done { id, lease: None });
         }
         let is_whole = transfer.missing == 0 && matches!(transfer.ack, Ack::NotNeeded | Ack::Received);
         if transfer.reads == 0
@@ -295,7 +284,7 @@ impl Receiver {
         let Transfer { receive, buffer, is_target, .. } = transfer;
         self.slots &= !transfer.slot.map_or(0, |slot| 1 << slot);
         if self.slots == 0 {
-            self.grace = 0;
+            self.read_delay = 0;
         }
         if transfer.is_timed {
             self.tuner.end(transfer.len, (cx.local.clock)());
@@ -309,10 +298,10 @@ impl Receiver {
         let target = match region {
             Some(region) if is_whole => {
                 if transfer.ack == Ack::NotNeeded {
-                    cx.link.tell(Frame::Done { id, lease: None });
+                    cx.common.tell(Frame::Done { id, lease: None });
                 }
                 let content = if is_target { Content::Target(region) } else { Content::Data(region.into()) };
-                return cx.ops.raise(Event::TransferArrived { receive, content });
+                return cx.ops.raise(Event::TransferArrived(receive, content));
             }
             Some(region) if is_target => Salvage::Returned(region),
             None if is_target => Salvage::Leaked,
@@ -321,7 +310,7 @@ impl Receiver {
                 Salvage::Untouched
             }
         };
-        cx.ops.raise(Event::TransferLost { receive, target });
+        cx.ops.raise(Event::TransferLost(receive, target));
     }
 
     /// Ends every transfer, as the link is gone.

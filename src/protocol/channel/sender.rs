@@ -9,16 +9,16 @@ use super::{
     claims::Portion,
     compression::{Compressor, LONGEST_COMPRESSED, Piece, SHORTEST_COMPRESSED},
     context::{Context, State},
-    copy::{Chunk, Direct, Pending, Work},
-    path::{Path, SHORTEST_PUSHED, Stage, select_path},
+    copy::{Chunk, Direct, Pending, Place, Work},
+    path::{Path, SHORTEST_PUSHED, Stage, Unsent, select_path},
     transmit::Transmit,
 };
 use crate::{
     Error, ErrorKind, Result,
     memory::{Access, Span},
     protocol::ops::{Content, OpId, Violation},
-    transport::{BufferTag, CLAIM_SLOTS, Direction, Reach, Ticket},
-    wire::{Compression, Envelope, Extent, Frame, Location, Offer, Role, TransferId},
+    transport::{BufferTag, CLAIM_SLOTS, Direction, Ticket},
+    wire::{Envelope, Extent, Frame, Location, Offer, Role, TransferId},
 };
 
 /// A send that waits for its link.
@@ -41,7 +41,7 @@ struct Transfer {
     /// The kernel may read the data until the receiver is done, or after a failure, for longer. So the receiver trusts
     /// the bytes only after a `ZeroCopyAck`.
     zero_copy: bool,
-    has_lent_pages: bool,
+    kernel_holds_pages: bool,
     /// The claim word, if the receiver has asked for a push.
     push_slot: Option<u8>,
 }
@@ -63,34 +63,26 @@ struct Stream {
 pub struct Sender {
     queue: VecDeque<Queued>,
     /// `Leaving` is to follow the last of the queue.
-    announces_leaving: bool,
+    pub announces_leaving: bool,
     last_id: TransferId,
     transfers: FxHashMap<TransferId, Transfer>,
     streams: VecDeque<Stream>,
     in_flight: Slab<InFlight>,
-    compressor: Option<Box<Compressor>>,
+    pub compressor: Option<Box<Compressor>>,
     /// The send whose bytes are being compressed. It stays first in the queue unless it fails meanwhile, and then its
     /// end waits here for those bytes.
     compressing: Option<(OpId, Option<(Error, Span)>)>,
     /// The next fragment, back from the compressor.
-    compressed: Option<(TransferId, usize, Piece)>,
-    /// An `RttProbe` is to come next in the ordered queue, and in that of fragments.
-    probe_due: [bool; 2],
+    compressed: Option<(Place, Piece)>,
+    /// An `RttProbe` is to follow the last fragment.
+    is_probe_due: bool,
     /// The peer had the latest long heap message pushed to it.
-    was_asked_to_push: bool,
+    pub was_asked_to_push: bool,
 }
 
 impl Sender {
-    pub fn set_compression(&mut self, compression: Compression) {
-        self.compressor = Compressor::new(compression);
-    }
-
     pub fn enqueue(&mut self, op: OpId, envelope: Envelope, data: Span) {
         self.queue.push_back(Queued { op, envelope, data, compressed: None });
-    }
-
-    pub fn announce_leaving(&mut self, is_due: bool) {
-        self.announces_leaving = is_due;
     }
 
     /// Whether a message of `len` bytes could go now, and neither overtake another nor escape the compressor.
@@ -114,32 +106,28 @@ impl Sender {
     }
 
     pub fn next_ordered(&mut self, cx: &mut Context) -> Option<Transmit> {
-        if mem::take(&mut self.probe_due[0]) {
-            return Some(Transmit::control(Frame::RttProbe));
-        }
-        if let Some((frame, ticket)) = cx.link.control.pop_front() {
-            return Some(Transmit::Frame { frame, payload: Span::default(), ticket });
+        if let Some((frame, ticket)) = cx.common.control.pop_front() {
+            return Some(Transmit::Ordered(frame, Span::default(), ticket));
         }
         let Some(Queued { envelope, data, .. }) = self.queue.front() else {
             return mem::take(&mut self.announces_leaving).then(|| Transmit::control(Frame::Leaving));
         };
-        let source = (cx.link.memory.is_some() && data.is_contiguous()).then(|| cx.local.locate(data.address()));
+        let source = (cx.common.memory.is_some() && data.is_contiguous()).then(|| cx.local.locate(data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
         let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
-        let stage = Stage::Unsent {
-            has_credit: cx.link.credit.covers(data.len()),
-            is_on_heap: data.is_contiguous() && !is_mapped,
-            allows_zero_copy: data.is_contiguous() && !matches!(envelope.role, Role::Request { .. }),
-        };
-        let Path::Offer { zero_copy } = select_path(&cx.link.limits, data.len(), stage) else {
-            return self.next_eager(cx);
+        let (has_credit, is_on_heap) = (cx.common.credit.covers(data.len()), data.is_contiguous() && !is_mapped);
+        let allows_zero_copy = data.is_contiguous() && !matches!(envelope.role, Role::Access { .. });
+        let stage = Stage::Unsent(Unsent { has_credit, is_on_heap, allows_zero_copy });
+        let zero_copy = match select_path(&cx.common.limits, data.len(), stage) {
+            Path::Eager => return self.next_eager(cx),
+            path => path == Path::ZeroCopyOffer,
         };
         let Queued { op, envelope, data, .. } = self.queue.pop_front()?;
         self.last_id += 1;
         let access = if is_mapped { data.offer_in_place() } else { Access::Copy };
         let offer = Offer { id: self.last_id, len: data.len(), source, access, zero_copy };
-        let (holders, outcome, has_lent_pages, push_slot) = Default::default();
-        let transfer = Transfer { op, envelope, data, holders, outcome, zero_copy, has_lent_pages, push_slot };
+        let (holders, outcome, kernel_holds_pages, push_slot) = Default::default();
+        let transfer = Transfer { op, envelope, data, holders, outcome, zero_copy, kernel_holds_pages, push_slot };
         self.transfers.insert(offer.id, transfer);
         Some(Transmit::control(Frame::Offer { envelope, offer }))
     }
@@ -153,29 +141,29 @@ impl Sender {
             if compressed.is_none() && compressor.claims_next() {
                 if !compressor.is_busy() {
                     let piece = compressor.begin(data.clone(), (cx.local.clock)());
-                    cx.local.copies.own.push_back((cx.link.peer, Pending::Compress(piece, None)));
+                    cx.copies.own.push_back((cx.common.peer, Pending::Compress(piece, None)));
                     self.compressing = Some((*op, None));
                 }
                 return None;
             }
-            self.probe_due[0] = compressor.sent(len, true, cx.local.clock);
+            cx.common.control.extend(compressor.sent(len, true, cx.local.clock).then_some((Frame::RttProbe, None)));
         }
         let Queued { op, envelope, data, compressed } = self.queue.pop_front()?;
-        cx.link.credit.spend(len);
-        cx.link.stats.sent += len as u64;
+        cx.common.credit.spend(len);
+        cx.common.stats.sent += len as u64;
         let (frame, payload) = match compressed {
             Some(compressed) => (Frame::CompressedEager { envelope, len }, compressed),
             None => (Frame::Eager { envelope }, data.clone()),
         };
-        Some(Transmit::Frame { frame, payload, ticket: Some(self.message_in_flight(op, Content::Data(data))) })
+        Some(Transmit::Ordered(frame, payload, Some(self.message_in_flight(op, Content::Data(data)))))
     }
 
     pub fn next_fragment(&mut self, cx: &mut Context) -> Option<Transmit> {
-        if mem::take(&mut self.probe_due[1]) {
+        if mem::take(&mut self.is_probe_due) {
             return Some(Transmit::control(Frame::RttProbe));
         }
-        if let Some((id, offset, Piece { plain, compressed, .. })) = self.compressed.take() {
-            return Some(self.fragment(cx, id, offset, plain, compressed));
+        if let Some((place, Piece { plain, compressed, .. })) = self.compressed.take() {
+            return Some(self.fragment(cx, place, plain, compressed));
         }
         loop {
             let Stream { id, ref range, buffer } = *self.streams.front()?;
@@ -183,7 +171,7 @@ impl Sender {
                 self.streams.pop_front();
                 continue;
             };
-            let (data, limits) = (&transfer.data, &cx.link.limits);
+            let (data, limits) = (&transfer.data, &cx.common.limits);
             let may_compress = buffer.is_none() && data.len() >= SHORTEST_COMPRESSED;
             let compressor = self.compressor.as_mut().filter(|compressor| may_compress && compressor.claims_next());
             let len = match (buffer, &compressor) {
@@ -198,13 +186,11 @@ impl Sender {
             let transmit = match (compressor, buffer) {
                 (Some(compressor), _) => {
                     let piece = compressor.begin(payload, (cx.local.clock)());
-                    cx.local.copies.own.push_back((cx.link.peer, Pending::Compress(piece, Some((id, offset)))));
+                    cx.copies.own.push_back((cx.common.peer, Pending::Compress(piece, Some((id, offset)))));
                     None
                 }
-                (None, Some(buffer)) => {
-                    Some(Transmit::ToBuffer { buffer, payload, ticket: self.fragment_in_flight(id, len) })
-                }
-                (None, None) => Some(self.fragment(cx, id, offset, payload, None)),
+                (None, Some(buffer)) => Some(Transmit::ToBuffer(buffer, payload, self.fragment_in_flight(id, len))),
+                (None, None) => Some(self.fragment(cx, (id, offset), payload, None)),
             };
             // To the back, so that transfers take turns.
             self.streams.pop_front();
@@ -218,25 +204,19 @@ impl Sender {
     }
 
     /// The transfer counts `plain` among its holders already.
-    fn fragment(
-        &mut self,
-        cx: &Context,
-        id: TransferId,
-        offset: usize,
-        plain: Span,
-        compressed: Option<Span>,
-    ) -> Transmit {
+    fn fragment(&mut self, cx: &Context, (id, offset): Place, plain: Span, compressed: Option<Span>) -> Transmit {
         let (len, transfer) = (plain.len(), self.transfers.get_mut(&id).expect("a transfer outlives its holders"));
         let (whole, zero_copy) = (transfer.data.len(), transfer.zero_copy && compressed.is_none());
-        transfer.has_lent_pages |= zero_copy;
+        transfer.kernel_holds_pages |= zero_copy;
         if let Some(compressor) = self.compressor.as_mut().filter(|_| whole >= SHORTEST_COMPRESSED) {
-            self.probe_due[1] = compressor.sent(len, offset + len == whole, cx.local.clock);
+            self.is_probe_due = compressor.sent(len, offset + len == whole, cx.local.clock);
         }
         let (frame, payload) = match compressed {
             Some(compressed) => (Frame::CompressedFragment { id, offset, len }, compressed),
             None => (Frame::Fragment { id, offset }, plain),
         };
-        Transmit::Fragment { frame, payload, ticket: self.fragment_in_flight(id, len), zero_copy }
+        let transmit = if zero_copy { Transmit::ZeroCopyFragment } else { Transmit::Fragment };
+        transmit(frame, payload, self.fragment_in_flight(id, len))
     }
 
     fn stream(&mut self, id: TransferId, range: Range<usize>) {
@@ -245,19 +225,24 @@ impl Sender {
 
     /// Claims the next chunk of a transfer, if that is being pushed through the link.
     fn push_next_chunk(&mut self, cx: &Context, id: TransferId) {
-        if let (Some(transfer), Some(memory)) = (self.transfers.get(&id), &cx.link.memory)
+        if let (Some(transfer), Some(memory)) = (self.transfers.get(&id), &cx.common.memory)
             && let Some(slot) = transfer.push_slot
-            && let Some(range) =
-                (Portion::Claims { slot }).take(&**memory, Direction::Out, id, transfer.data.len(), false)
+            && let Some(range) = (Portion::Claims { slot }).take(
+                memory.claims(Direction::Out),
+                Direction::Out,
+                id,
+                transfer.data.len(),
+                1,
+            )
         {
             self.stream(id, range);
         }
     }
 
-    pub fn finish_compressing(&mut self, cx: &mut Context, piece: Piece, place: Option<(TransferId, usize)>) {
+    pub fn finish_compressing(&mut self, cx: &mut Context, piece: Piece, place: Option<Place>) {
         self.compressor.as_mut().expect("it began this").finish(&piece);
         match place {
-            Some((id, offset)) if cx.link.state != State::Closed => self.compressed = Some((id, offset, piece)),
+            Some(place) if cx.common.state != State::Closed => self.compressed = Some((place, piece)),
             Some((id, _)) => {
                 drop(piece);
                 self.release(cx, id, 0);
@@ -275,16 +260,16 @@ impl Sender {
     /// Handles a frame about this rank's transfers.
     pub fn handle(&mut self, cx: &mut Context, frame: Frame) -> Result<(), Violation> {
         match frame {
-            Frame::Request { id, extent, destination } => {
+            Frame::Fetch { id, extent, destination } => {
                 let range = self.asked_for(id, extent)?;
-                match destination.filter(|&destination| self.reach(cx, id, destination).is_some()) {
-                    Some(remote) => write(cx, id, remote, Portion::Range(range)),
-                    None => self.stream(id, range),
+                match (self.path_to(cx, id, destination, false), destination) {
+                    (Path::Write, Some(remote)) => write(cx, id, remote, Portion::Range(range)),
+                    _ => self.stream(id, range),
                 }
             }
             Frame::Ready { id, extent, buffer } => {
                 let range = self.asked_for(id, extent)?;
-                if cx.link.limits.posted_size.is_none_or(|size| range.len() > size) {
+                if cx.common.limits.posted_size.is_none_or(|size| range.len() > size) {
                     return Err("it posted a buffer that the link cannot fill");
                 }
                 self.streams.push_back(Stream { id, range, buffer: Some(buffer) });
@@ -293,12 +278,12 @@ impl Sender {
                 return Err("it named a claim word that does not exist");
             }
             Frame::Share { id, slot, destination, push } => {
-                self.transfer(id)?;
-                let Some(reach) = self.reach(cx, id, destination) else { return Ok(()) };
                 self.transfer(id)?.push_slot = push.then_some(slot);
-                match (push, reach) {
-                    (true, Reach::Cma) => self.push_next_chunk(cx, id),
-                    _ => write(cx, id, destination, Portion::Claims { slot }),
+                match self.path_to(cx, id, Some(destination), push) {
+                    Path::Write => write(cx, id, destination, Portion::Claims { slot }),
+                    Path::Push => self.push_next_chunk(cx, id),
+                    // The receiver reads it all.
+                    _ => self.transfer(id)?.push_slot = None,
                 }
             }
             Frame::Done { id, lease } => self.handle_done(cx, id, lease)?,
@@ -311,60 +296,55 @@ impl Sender {
         Ok(())
     }
 
+    pub fn len_of(&mut self, id: TransferId) -> Result<usize, Violation> {
+        Ok(self.transfer(id)?.data.len())
+    }
+
     fn transfer(&mut self, id: TransferId) -> Result<&mut Transfer, Violation> {
         let transfer = self.transfers.get_mut(&id).filter(|transfer| transfer.outcome.is_none());
         transfer.ok_or("it named a transfer that is not under way")
     }
 
     fn asked_for(&mut self, id: TransferId, extent: Extent) -> Result<Range<usize>, Violation> {
-        extent.within(self.transfer(id)?.data.len()).ok_or("it asked for bytes outside a message")
+        extent.within(self.len_of(id)?).ok_or("it asked for bytes outside a message")
     }
 
-    /// How this rank can write a transfer to `destination`, if that beats fragments.
-    fn reach(&self, cx: &Context, id: TransferId, destination: Location) -> Option<Reach> {
-        let reach = cx.link.memory.as_ref()?.reach(destination, Direction::Out)?;
-        reach.suits(self.transfers[&id].data.run_len()).then_some(reach)
+    fn path_to(&self, cx: &Context, id: TransferId, to: Option<Location>, is_push: bool) -> Path {
+        let destination = cx.common.memory.as_ref().zip(to).and_then(|(memory, to)| memory.reach(to, Direction::Out));
+        let data = &self.transfers[&id].data;
+        select_path(&cx.common.limits, data.len(), Stage::Asked { destination, run_len: data.run_len(), is_push })
     }
 
     fn handle_done(&mut self, cx: &mut Context, id: TransferId, lease: Option<u16>) -> Result<(), Violation> {
         let transfer = self.transfer(id)?;
         if let Some(number) = lease {
-            let lease = cx.link.memory.as_ref().and_then(|memory| memory.lease(number, id));
+            let lease = cx.common.memory.as_ref().and_then(|memory| memory.lease(number, id));
             let lease = lease.filter(|_| transfer.data.is_lendable());
             transfer.data.lend(lease.ok_or("it borrowed memory that was not on offer")?);
         }
-        cx.link.stats.sent += transfer.data.len() as u64;
+        cx.common.stats.sent += transfer.data.len() as u64;
         transfer.outcome = Some(Ok(()));
-        transfer.holders += 1;
+        // The ack counts as a holder. The send resolves only once that is out of this rank's hands, or its program
+        // could exit first.
         let needs_ack = transfer.zero_copy;
+        transfer.holders += usize::from(needs_ack);
         if transfer.data.len() >= SHORTEST_PUSHED && !transfer.data.is_lendable() {
             self.was_asked_to_push = transfer.push_slot.is_some();
         }
-        if needs_ack {
-            // The send resolves only once this is out of this rank's hands, or its program could exit first.
-            cx.link.control.push_back((Frame::ZeroCopyAck { id }, Some(self.fragment_in_flight(id, 0))));
-        } else {
-            self.release(cx, id, 0);
-        }
-        Ok(())
-    }
-
-    /// The receiver will never take a transfer. `outcome` gives the send's, from its length.
-    pub fn handle_refusal(
-        &mut self,
-        cx: &mut Context,
-        id: TransferId,
-        outcome: impl FnOnce(usize) -> Result<Result<()>, Violation>,
-    ) -> Result<(), Violation> {
-        let transfer = self.transfer(id)?;
-        transfer.outcome = Some(outcome(transfer.data.len())?);
+        cx.common.control.extend(needs_ack.then(|| (Frame::ZeroCopyAck { id }, Some(self.fragment_in_flight(id, 0)))));
         self.end_if_released(cx, id);
         Ok(())
     }
 
+    /// The receiver will never take a transfer.
+    pub fn refused(&mut self, cx: &mut Context, id: TransferId, outcome: Result<()>) {
+        self.transfers.entry(id).and_modify(|transfer| transfer.outcome = Some(outcome));
+        self.end_if_released(cx, id);
+    }
+
     pub fn next_write(&mut self, cx: &Context, direct: Direct) -> Option<Work> {
         let transfer = self.transfer(direct.id).ok()?;
-        let chunk = Chunk::next(direct, cx.link.memory.as_ref()?, transfer.data.len())?;
+        let chunk = Chunk::next(direct, cx.common.memory.as_ref()?, transfer.data.len())?;
         transfer.holders += 1;
         let from = transfer.data.slice(chunk.range.clone());
         Some(Work::Write(chunk, from))
@@ -374,11 +354,11 @@ impl Sender {
         let (id, moved, missed) = (chunk.direct.id, chunk.moved, chunk.missed());
         if moved > 0 {
             let extent = (chunk.range.start..missed.start).into();
-            cx.link.tell(Frame::Placed { id, extent, mapped: chunk.is_mapped() });
+            cx.common.tell(Frame::Placed { id, extent, mapped: chunk.is_mapped() });
         }
         if missed.is_empty() {
-            cx.local.copies.add(cx.link.peer, chunk.direct);
-        } else if cx.link.state == State::Open {
+            cx.copies.add(cx.common.peer, chunk.direct);
+        } else if cx.common.state == State::Open {
             // The path is lost. Unclaimed chunks are left to the receiver, and the rest goes as fragments.
             let rest = matches!(chunk.direct.portion, Portion::Range(_)).then(|| chunk.take_rest()).flatten();
             [missed].into_iter().chain(rest).for_each(|range| self.stream(id, range));
@@ -392,6 +372,17 @@ impl Sender {
             Some(InFlight::Message(op, content)) => cx.ops.end(op, None, content),
             Some(InFlight::Fragment { id, len }) => self.release(cx, id, len),
             None => {}
+        }
+    }
+
+    /// The link has closed without taking the message, or the ack, with that ticket.
+    pub fn frame_dropped(&mut self, cx: &mut Context, ticket: Ticket, error: Error) {
+        match self.in_flight.remove(ticket.0 as usize) {
+            InFlight::Message(op, content) => cx.ops.end(op, Some(error), content),
+            InFlight::Fragment { id, .. } => {
+                self.refused(cx, id, Err(error));
+                self.release(cx, id, 0);
+            }
         }
     }
 
@@ -434,13 +425,16 @@ impl Sender {
     pub fn close(&mut self, cx: &mut Context, error: &Error, has_let_go: bool) {
         self.fail_queued(cx, error, |_| true);
         self.streams.clear();
+        for ticket in mem::take(&mut cx.common.control).into_iter().filter_map(|(_, ticket)| ticket) {
+            self.frame_dropped(cx, ticket, error.clone());
+        }
         for transfer in self.transfers.values_mut().filter(|transfer| transfer.outcome.is_none()) {
             transfer.outcome = Some(Err(error.clone()));
             if !has_let_go {
                 mem::forget(transfer.data.clone());
             }
         }
-        let unsent = self.compressed.take().map(|(id, ..)| InFlight::Fragment { id, len: 0 });
+        let unsent = self.compressed.take().map(|((id, _), _)| InFlight::Fragment { id, len: 0 });
         for in_flight in mem::take(&mut self.in_flight).drain().chain(unsent) {
             match in_flight {
                 // It may have been received before its rank left, and a resolved send promises no more.
@@ -453,7 +447,7 @@ impl Sender {
     }
 
     pub fn has_frames(&self) -> bool {
-        let has_more = self.announces_leaving || self.compressed.is_some() || self.probe_due != [false; 2];
+        let has_more = self.announces_leaving || self.compressed.is_some() || self.is_probe_due;
         has_more || !self.queue.is_empty() || !self.streams.is_empty()
     }
 
@@ -476,19 +470,15 @@ impl Sender {
     }
 
     /// Whether the kernel holds pages of a transfer that has not ended.
-    pub fn has_lent_pages(&self) -> bool {
-        self.transfers.values().any(|transfer| transfer.has_lent_pages)
+    pub fn kernel_holds_pages(&self) -> bool {
+        self.transfers.values().any(|transfer| transfer.kernel_holds_pages)
     }
 
     pub fn is_pushing(&self, id: TransferId) -> bool {
         self.transfers.get(&id).is_some_and(|transfer| transfer.push_slot.is_some())
     }
-
-    pub fn was_asked_to_push(&self) -> bool {
-        self.was_asked_to_push
-    }
 }
 
 fn write(cx: &mut Context, id: TransferId, remote: Location, portion: Portion) {
-    cx.local.copies.add(cx.link.peer, Direct { id, direction: Direction::Out, remote, portion });
+    cx.copies.add(cx.common.peer, Direct { id, direction: Direction::Out, remote, portion });
 }

@@ -1,7 +1,5 @@
 //! What the protocol gives the executor to put on a link.
 
-use std::ops::Range;
-
 use crate::{
     memory::{Region, Span},
     transport::{BufferTag, Ticket},
@@ -23,42 +21,25 @@ pub enum Queue {
 /// the link has let go of the payload, and the executor has too.
 pub enum Transmit {
     /// To be copied by the link, and to arrive in order.
-    Frame {
-        frame: Frame,
-        payload: Span,
-        ticket: Option<Ticket>,
-    },
-    Fragment {
-        frame: Frame,
-        payload: Span,
-        ticket: Ticket,
-        zero_copy: bool,
-    },
+    Ordered(Frame, Span, Option<Ticket>),
+    Fragment(Frame, Span, Ticket),
+    ZeroCopyFragment(Frame, Span, Ticket),
     /// A fragment for a buffer that the peer has posted.
-    ToBuffer {
-        buffer: BufferTag,
-        payload: Span,
-        ticket: Ticket,
-    },
-    /// Once the link has posted `destination`, a `Ready` frame is to name it.
-    Post {
-        id: TransferId,
-        range: Range<usize>,
-        destination: Region,
-    },
+    ToBuffer(BufferTag, Span, Ticket),
+    /// The place of that transfer's bytes from that offset on. Once the link has posted it, `Ready` is to name it.
+    Post(TransferId, usize, Region),
 }
 
 impl Transmit {
     pub fn control(frame: Frame) -> Self {
-        Self::Frame { frame, payload: Span::default(), ticket: None }
+        Self::Ordered(frame, Span::default(), None)
     }
 
     pub fn payload_len(&self) -> usize {
         match self {
-            Self::Frame { payload, .. } | Self::Fragment { payload, .. } | Self::ToBuffer { payload, .. } => {
-                payload.len()
-            }
-            Self::Post { .. } => 0,
+            Self::Ordered(_, bytes, _) | Self::ToBuffer(_, bytes, _) => bytes.len(),
+            Self::Fragment(_, bytes, _) | Self::ZeroCopyFragment(_, bytes, _) => bytes.len(),
+            Self::Post(..) => 0,
         }
     }
 }

@@ -80,9 +80,9 @@ impl Inquiries {
         asked.retain(|&rank| group.place_of(rank).is_some() && view.membership.departure_error(rank).is_none());
         for &rank in &asked {
             ops.raise(Event::Connect(rank));
-            ops.raise(Event::Send(rank, Frame::Ask { call, is_repeat }));
+            ops.raise(Event::Send(rank, Frame::Inquiry { call, is_repeat }));
         }
-        let is_shared = |roll_call: &RollCall| ops.now() - roll_call.began < ROLL_CALL_SHARED;
+        let is_shared = |roll_call: &RollCall| ops.now - roll_call.began < ROLL_CALL_SHARED;
         if has_roll_call && !self.roll_calls.get(&call).is_some_and(is_shared) {
             self.pass_roll_call(ops, view, call, is_repeat, self.last_round.saturating_add(1));
         }
@@ -93,10 +93,10 @@ impl Inquiries {
 
     pub fn handle_frame(&mut self, ops: &mut Ops, view: View, from: Rank, frame: Frame) {
         match frame {
-            Frame::Ask { call, is_repeat } => {
-                ops.raise(Event::Send(from, Frame::Answer { call, called: has_made(view, call, is_repeat) }));
+            Frame::Inquiry { call, is_repeat } => {
+                ops.raise(Event::Send(from, Frame::InquiryReply { call, called: has_made(view, call, is_repeat) }));
             }
-            Frame::Answer { call, called } => {
+            Frame::InquiryReply { call, called } => {
                 let awaits = |inquiry: &&mut Inquiry| inquiry.call == call && inquiry.silent.contains(&from);
                 let Some(inquiry) = self.open.iter_mut().find(awaits) else { return };
                 inquiry.silent.remove(&from);
@@ -116,8 +116,8 @@ impl Inquiries {
             return;
         }
         self.last_round = round.max(self.last_round);
-        self.roll_calls.retain(|_, known| ops.now() - known.began < ROLL_CALL_KEPT);
-        self.roll_calls.insert(call, RollCall { round, began: ops.now(), missing: BTreeSet::new() });
+        self.roll_calls.retain(|_, known| ops.now - known.began < ROLL_CALL_KEPT);
+        self.roll_calls.insert(call, RollCall { round, began: ops.now, missing: BTreeSet::new() });
         ops.raise(Event::Broadcast(Frame::RollCall { call, is_repeat, round }));
         let group = call.scope.group();
         if (group == WHOLE_JOB || view.groups.known().contains_key(&group)) && !has_made(view, call, is_repeat) {

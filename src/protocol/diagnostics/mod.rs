@@ -6,9 +6,7 @@ mod scopes;
 mod stalls;
 mod stats;
 
-use std::mem;
-
-pub use self::{inquiry::Findings, stats::Stats};
+pub use self::{inquiry::Findings, report::report, stats::Stats};
 use self::{inquiry::Inquiries, scopes::ScopeNames, stalls::Stalls};
 use super::{
     channel::Channels,
@@ -17,10 +15,7 @@ use super::{
     membership::{Agreements, Membership, errors::closed},
     ops::{Content, Kind, OpId, Ops},
 };
-use crate::{
-    Rank,
-    wire::report::{Report, Survey},
-};
+use crate::{Rank, wire::report::Survey};
 
 #[derive(Clone, Copy)]
 pub struct View<'a> {
@@ -41,26 +36,13 @@ pub struct Diagnostics {
     /// The diagnoses that wait for the connector.
     surveys: Vec<OpId>,
     /// To be logged outside the executor's lock.
-    warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Diagnostics {
-    pub fn warn(&mut self, warning: String) {
-        self.warnings.push(warning);
-    }
-
-    pub fn take_warnings(&mut self) -> Vec<String> {
-        mem::take(&mut self.warnings)
-    }
-
     pub fn tick(&mut self, ops: &mut Ops, view: View) {
         self.stalls.end_inquiries(ops, &mut self.inquiries, false);
         self.stalls.look(ops, view, &mut self.inquiries, &self.scope_names);
-    }
-
-    /// All but the process and its host.
-    pub fn report(&self, ops: &Ops, view: View) -> Report {
-        report::report(ops, view, &self.scope_names)
     }
 
     /// Begins an operation that [`Self::surveyed`] completes.

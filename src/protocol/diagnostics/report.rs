@@ -22,7 +22,7 @@ const MOST_LISTED: usize = 256;
 /// The program's operations that have not finished. The steps of a collective are not among them.
 pub fn pending(ops: &Ops, view: View) -> impl Iterator<Item = Pending> {
     let View { rank, matching, channels, .. } = view;
-    let to_itself = matching.unmatched().filter_map(move |(_, label, body)| match body {
+    let to_itself = matching.mailbox.messages().filter_map(move |(_, label, body)| match body {
         Body::Here(_, OnReceipt::CompleteSend(op)) => Some((rank, *op, &label.envelope)),
         _ => None,
     });
@@ -37,13 +37,13 @@ pub fn pending(ops: &Ops, view: View) -> impl Iterator<Item = Pending> {
             _ => None,
         }
     });
-    let receives = matching.posted().filter_map(|(pattern, op)| {
+    let receives = matching.mailbox.posted().filter_map(|(pattern, op)| {
         let (from, tag) = (pattern.source(), pattern.tag());
         let work = match pattern.class {
             Class::Message if matching.is_probe(op) => Work::Probe { from, tag },
             Class::Message => Work::Receive { from, tag },
             Class::Reply => Work::Access { owner: from? },
-            Class::Step | Class::Request => return None,
+            Class::Step | Class::Access => return None,
         };
         Some((op, pattern.scope, work))
     });
@@ -59,17 +59,15 @@ pub fn pending(ops: &Ops, view: View) -> impl Iterator<Item = Pending> {
     })
 }
 
+/// All but the process and its host.
 pub fn report(ops: &Ops, view: View, names: &ScopeNames) -> Report {
     let (pending, pending_count) = first_few(pending(ops, view), |pending| (pending.call().is_none(), pending.serial));
-    let labels = view.matching.unmatched().map(|(_, label, _)| label);
+    let labels = view.matching.mailbox.messages().map(|(_, label, _)| label);
     let (labels, unmatched_count) =
         first_few(labels.filter(|label| label.envelope.role == Role::Message), |it| it.order);
-    let unmatched = Vec::from_iter(labels.into_iter().map(|&Label { source, envelope, len, .. }| Unmatched {
-        source,
-        tag: envelope.tag,
-        scope: envelope.scope,
-        len,
-    }));
+    let unmatched =
+        |&Label { source, envelope: Envelope { scope, tag, .. }, len, .. }| Unmatched { source, tag, scope, len };
+    let unmatched = Vec::from_iter(labels.into_iter().map(unmatched));
 
     let scopes = pending.iter().map(|pending| pending.scope).chain(unmatched.iter().map(|message| message.scope));
     let scopes = BTreeSet::from_iter(scopes);

@@ -39,7 +39,7 @@ pub struct Stalls {
 
 impl Stalls {
     pub fn look(&mut self, ops: &mut Ops, view: View, inquiries: &mut Inquiries, names: &ScopeNames) {
-        let (now, limit) = (ops.now(), view.membership.detector().timing().stall_warning);
+        let (now, limit) = (ops.now, view.membership.detector.timing.stall_warning);
         if now < self.next_look || view.membership.phase() >= Phase::Parting {
             return;
         }
@@ -97,7 +97,7 @@ impl Stalls {
     /// Warns of the collectives whose inquiries have ended or are overdue, or of `all`.
     pub fn end_inquiries(&mut self, ops: &mut Ops, inquiries: &mut Inquiries, all: bool) {
         for (op, start, due) in mem::take(&mut self.inquiring) {
-            if all || due <= ops.now() {
+            if all || due <= ops.now {
                 inquiries.conclude(ops, |open| open == op);
             }
             match ops.take(op).and_then(|done| done.content.into_value::<Findings>()) {

@@ -25,14 +25,14 @@ pub struct Stats {
 
 impl Stats {
     pub(in crate::protocol) fn of(view: View, operations: usize) -> Self {
-        let (arena_used, arena_size) = view.channels.arena().usage();
+        let (arena_used, arena_size) = view.channels.local.arena.usage();
         let held = |body: &Body| if let Body::Here(data, _) = body { data.len() } else { 0 };
         Self {
             links: view.channels.stats(),
             operations,
-            posted_receives: view.matching.posted().count(),
-            unmatched_messages: view.matching.unmatched().count(),
-            unmatched_bytes: view.matching.unmatched().map(|(.., body)| held(body)).sum(),
+            posted_receives: view.matching.mailbox.posted().count(),
+            unmatched_messages: view.matching.mailbox.messages().count(),
+            unmatched_bytes: view.matching.mailbox.messages().map(|(.., body)| held(body)).sum(),
             arena_used,
             arena_size,
         }

@@ -96,11 +96,11 @@ impl Groups {
         };
         let (call, has_successor) = self.live.remove(place);
         if has_successor {
-            ops.runnable().extend(self.live.front(&call).map(|(_, next)| next));
+            ops.runnable.extend(self.live.front(&call).map(|(_, next)| next));
         }
         self.note_end(call);
         let error = error.map(|error| {
-            let first = self.break_for(ops, call.scope.group(), &error);
+            let first = self.abort_for_error(ops, call.scope.group(), &error);
             // A rank that leaves because collectives have ended is not their cause.
             if error.kind() == ErrorKind::PeerLeft { first } else { error }
         });
@@ -137,19 +137,19 @@ impl Groups {
 
     /// Ends a group's collectives everywhere, because one has failed here. Returns the error of the first cause.
     #[cold]
-    pub fn break_for(&mut self, ops: &mut Ops, group: GroupId, error: &Error) -> Error {
+    pub fn abort_for_error(&mut self, ops: &mut Ops, group: GroupId, error: &Error) -> Error {
         let cause = match (error.kind(), error.ranks()) {
             (ErrorKind::PeerFailed, &[rank]) => Cause::Departed { rank, how: Departure::Failed },
             (ErrorKind::PeerLeft, &[rank]) => Cause::Departed { rank, how: Departure::Left },
             (ErrorKind::TooLarge, _) => Cause::TooLarge { rank: self.rank },
             _ => Cause::Local { rank: self.rank },
         };
-        self.break_by(ops, group, cause)
+        self.abort_for_cause(ops, group, cause)
     }
 
     /// Ends a group's collectives, and returns the error of the first cause.
     #[cold]
-    pub fn break_by(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) -> Error {
+    pub fn abort_for_cause(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) -> Error {
         self.error(group).unwrap_or_else(|| {
             let error = self.error_of(cause);
             self.broken.insert(group, (cause, error.clone()));
@@ -163,7 +163,7 @@ impl Groups {
     /// Ends a group's messages too, since rank `by` has called `shrink`.
     pub fn revoke(&mut self, ops: &mut Ops, group: GroupId, by: Rank) {
         if !self.revoked.contains_key(&group) {
-            self.break_by(ops, group, Cause::Revoked { rank: by });
+            self.abort_for_cause(ops, group, Cause::Revoked { rank: by });
             self.revoked.insert(group, Revocation { by, is_final: false });
             ops.raise(Event::Broadcast(Frame::Revoke { group, by }));
             ops.raise(Event::GroupRevoked(group, self.error_of(Cause::Revoked { rank: by })));
@@ -176,7 +176,7 @@ impl Groups {
         // A member's failure says more than the revoking does.
         let mut failures = std::iter::from_fn(|| membership.next_failure(&mut seen));
         if let Some(rank) = failures.find(|&rank| group.place_of(rank).is_some()) {
-            self.break_by(ops, group.id, Cause::Departed { rank, how: Departure::Failed });
+            self.abort_for_cause(ops, group.id, Cause::Departed { rank, how: Departure::Failed });
         }
         self.revoke(ops, group.id, self.rank);
         self.revoked.entry(group.id).and_modify(|revocation| revocation.is_final = true);
@@ -198,14 +198,14 @@ impl Groups {
     }
 
     /// Whether no rank has begun to leave or failed, and no collective has.
-    pub fn is_untroubled(&self, membership: &Membership) -> bool {
+    pub fn is_all_running(&self, membership: &Membership) -> bool {
         membership.is_whole() && self.broken.is_empty()
     }
 
     /// Why no new message can pass between this rank and `other`, if so. Collectives go on while a rank is leaving.
     #[inline]
     pub fn obstacle(&self, membership: &Membership, other: Rank, group: GroupId, is_collective: bool) -> Option<Error> {
-        if self.is_untroubled(membership) { None } else { self.trouble(membership, other, group, is_collective) }
+        if self.is_all_running(membership) { None } else { self.trouble(membership, other, group, is_collective) }
     }
 
     #[inline(never)]
@@ -235,7 +235,7 @@ impl Groups {
         };
         if phase != Phase::Running && !self.is_live(call) {
             // Its sender waits for a call that this rank will never make.
-            self.break_by(ops, group, Cause::Departed { rank: self.rank, how: Departure::Left });
+            self.abort_for_cause(ops, group, Cause::Departed { rank: self.rank, how: Departure::Left });
         }
         self.broken.contains_key(&group).then_some(Refusal::Broken { group })
     }
@@ -258,12 +258,8 @@ impl Groups {
                 (ErrorKind::TooLarge, vec![rank], format!("collectives have ended: rank {rank} {why}"))
             }
             Cause::Revoked { rank } => {
-                let remedy = "call that, and use its result";
-                (
-                    ErrorKind::Revoked,
-                    vec![rank],
-                    format!("rank {rank} has called `shrink` on this communicator; {remedy}"),
-                )
+                let what = format!("rank {rank} has called `shrink` on this communicator");
+                (ErrorKind::Revoked, vec![rank], what + "; call that, and use its result")
             }
             Cause::Local { rank } => {
                 let why = format!("because one failed on rank {rank}; its error there says why");

@@ -52,7 +52,7 @@ impl LocalCopies {
         self.queue.push_back(LocalCopy { receive, data, target, is_data, copied: 0 });
     }
 
-    pub(super) fn next(&mut self) -> Option<LocalCopy> {
+    pub fn next_copy(&mut self) -> Option<LocalCopy> {
         self.queue.pop_front()
     }
 

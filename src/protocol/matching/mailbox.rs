@@ -6,7 +6,7 @@ use slab::Slab;
 
 use super::pattern::{ANY_SOURCE, ANY_TAG, EXACT, Label, Pattern, SHAPES};
 use crate::{
-    Error,
+    Error, Rank,
     memory::Span,
     protocol::{
         lists::{Lists, Place},
@@ -65,25 +65,25 @@ pub struct Mailbox {
 
 impl Mailbox {
     /// The order of the next receive or message.
-    pub fn tick(&mut self) -> u64 {
+    pub(super) fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
     }
 
     #[inline(always)]
-    pub fn post(&mut self, pattern: Pattern, order: u64, receive: OpId) -> Place {
+    pub(super) fn post(&mut self, pattern: Pattern, order: u64, receive: OpId) -> Place {
         self.posted_by_shape[pattern.shape()] += 1;
         self.posted.insert(pattern, order, receive)
     }
 
     #[inline(always)]
-    pub fn unpost(&mut self, place: Place) {
+    pub(super) fn unpost(&mut self, place: Place) {
         self.posted_by_shape[self.posted.remove(place).0.shape()] -= 1;
     }
 
     /// The earliest receive that fits the message.
     #[inline(always)]
-    pub fn first_receive(&self, label: &Label) -> Option<OpId> {
+    pub(super) fn first_receive(&self, label: &Label) -> Option<OpId> {
         if self.posted_by_shape[EXACT + 1..] == [0; SHAPES - 1] {
             return self.posted.front(&Pattern::fitting(label, EXACT)).map(|(_, receive)| receive);
         }
@@ -105,11 +105,11 @@ impl Mailbox {
         self.posted_by_shape[ANY_SOURCE] + self.posted_by_shape[ANY_SOURCE | ANY_TAG] > 0
     }
 
-    pub fn posted(&self) -> impl Iterator<Item = (&Pattern, OpId)> {
-        self.posted.iter()
+    pub fn posted(&self) -> impl Iterator<Item = (Pattern, OpId)> {
+        self.posted.iter().map(|(pattern, receive)| (*pattern, receive))
     }
 
-    pub fn store(&mut self, label: Label, body: Body) -> MessageId {
+    pub(super) fn store(&mut self, label: Label, body: Body) -> MessageId {
         let id = MessageId(self.messages.vacant_key());
         let mut file = |shape| self.index.insert(Pattern::fitting(&label, shape), label.order, id);
         let places = std::array::from_fn(|shape| self.indexed[shape].then(|| file(shape)));
@@ -125,7 +125,7 @@ impl Mailbox {
         (label, body)
     }
 
-    pub fn message(&mut self, id: MessageId) -> &mut Unmatched {
+    pub(super) fn message(&mut self, id: MessageId) -> &mut Unmatched {
         &mut self.messages[id.0]
     }
 
@@ -152,7 +152,11 @@ impl Mailbox {
         }
     }
 
-    pub fn messages(&self) -> impl Iterator<Item = (MessageId, &Unmatched)> {
-        self.messages.iter().map(|(id, message)| (MessageId(id), message))
+    pub(super) fn bodies_from(&mut self, source: Rank) -> impl Iterator<Item = &mut Body> {
+        self.messages.iter_mut().filter_map(move |(_, it)| (it.label.source == source).then_some(&mut it.body))
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = (MessageId, &Label, &Body)> {
+        self.messages.iter().map(|(id, message)| (MessageId(id), &message.label, &message.body))
     }
 }

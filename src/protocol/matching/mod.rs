@@ -81,9 +81,9 @@ struct Entry {
 pub struct Matching {
     rank: Rank,
     arena: Arc<Arena>,
-    mailbox: Mailbox,
+    pub mailbox: Mailbox,
     receives: PerOp<Entry>,
-    copies: LocalCopies,
+    pub copies: LocalCopies,
 }
 
 impl Matching {
@@ -199,7 +199,7 @@ impl Matching {
         }
         if let Expects::Request(_) = entry.expects {
             let Envelope { scope, tag: id, .. } = label.envelope;
-            ops.raise(Event::RequestTaken { caller: label.source, id, group: scope.group() });
+            ops.raise(Event::RequestTaken(label.source, id, scope.group()));
         }
         ops.size(op, label.len);
         true
@@ -212,7 +212,7 @@ impl Matching {
             ops.size(op, label.len);
             ops.complete(op, None);
         } else if let Some(cause) = expects.mismatch(self.rank, &label) {
-            ops.raise(Event::Mismatch { receive: op, group: label.envelope.scope.group(), cause });
+            ops.raise(Event::Mismatch(op, label.envelope.scope.group(), cause));
         } else {
             ops.complete(op, Some(expects.misfit(self.rank, &label, room)));
         }
@@ -244,7 +244,7 @@ impl Matching {
             }
             Body::Offered(offer) => {
                 let (source, target) = (self.receives[op].label.source, self.start_moving(ops, op));
-                ops.raise(Event::OfferMatched { receive: op, source, offer, target });
+                ops.raise(Event::OfferMatched(op, target, source, offer));
             }
             Body::Arriving { carrier } => {
                 self.receives[op].state = State::Following { carrier };
@@ -275,14 +275,6 @@ impl Matching {
             },
         };
         self.copies.add(receive, data, target, is_data);
-    }
-
-    pub fn copies(&self) -> &LocalCopies {
-        &self.copies
-    }
-
-    pub fn next_copy(&mut self) -> Option<LocalCopy> {
-        self.copies.next()
     }
 
     pub fn finish_copy(&mut self, ops: &mut Ops, copy: LocalCopy) {
@@ -329,11 +321,8 @@ impl Matching {
 
     /// Nothing that `source` has offered will come any more.
     pub fn lose_offers(&mut self, source: Rank, error: &Error) {
-        let offers =
-            self.unmatched().filter(|(_, label, body)| label.source == source && matches!(body, Body::Offered(_)));
-        for id in Vec::from_iter(offers.map(|(id, ..)| id)) {
-            self.mailbox.message(id).body = Body::Lost(error.clone());
-        }
+        let offers = self.mailbox.bodies_from(source).filter(|body| matches!(body, Body::Offered(_)));
+        offers.for_each(|body| *body = Body::Lost(error.clone()));
     }
 
     /// Fails a receive that has no message.
@@ -344,7 +333,7 @@ impl Matching {
     }
 
     pub fn fail_posted(&mut self, ops: &mut Ops, error: &Error, chosen: impl Fn(&Pattern) -> bool) {
-        for (_, op) in Vec::from_iter(self.posted().filter(|(pattern, _)| chosen(pattern))) {
+        for (_, op) in Vec::from_iter(self.mailbox.posted().filter(|(pattern, _)| chosen(pattern))) {
             self.fail(ops, op, error.clone());
         }
     }
@@ -352,8 +341,7 @@ impl Matching {
     #[cold]
     pub fn fail_for_memory(&mut self, ops: &mut Ops, op: OpId) {
         let (rank, Label { source, len, .. }) = (self.rank, self.receives[op].label);
-        let message = format!("rank {rank} has no memory for {len} bytes from rank {source}; send them in parts");
-        self.fail(ops, op, Error::blaming(ErrorKind::TooLarge, (source != rank).then_some(source).as_slice(), message));
+        self.fail(ops, op, no_memory(rank, len, source, (source != rank).then_some(source).as_slice()));
     }
 
     /// Gives a receive up. Returns the memory that is free at once, and the message that it had matched, if any, which
@@ -399,31 +387,6 @@ impl Matching {
         }
     }
 
-    /// The earliest unmatched message that fits.
-    pub fn find(&mut self, pattern: &Pattern) -> Option<MessageId> {
-        self.mailbox.first_message(pattern)
-    }
-
-    pub fn take(&mut self, id: MessageId) -> (Label, Body) {
-        self.mailbox.take(id)
-    }
-
-    pub fn unmatched(&self) -> impl Iterator<Item = (MessageId, &Label, &Body)> {
-        self.mailbox.messages().map(|(id, message)| (id, &message.label, &message.body))
-    }
-
-    pub fn posted(&self) -> impl Iterator<Item = (Pattern, OpId)> {
-        self.mailbox.posted().map(|(pattern, op)| (*pattern, op))
-    }
-
-    pub fn has_posted(&self) -> bool {
-        self.mailbox.has_receives()
-    }
-
-    pub fn has_posted_from_anyone(&self) -> bool {
-        self.mailbox.has_receives_from_anyone()
-    }
-
     /// The pattern of a receive, while that is posted.
     pub fn pattern_if_posted(&self, op: OpId) -> Option<Pattern> {
         matches!(self.receives[op].state, State::Posted(_)).then_some(self.receives[op].pattern)
@@ -443,10 +406,15 @@ impl Matching {
     }
 }
 
+pub fn no_memory(receiver: Rank, len: usize, sender: Rank, at_fault: &[Rank]) -> Error {
+    let message = format!("rank {receiver} has no memory for {len} bytes from rank {sender}; send them in parts");
+    Error::blaming(ErrorKind::TooLarge, at_fault, message)
+}
+
 fn acknowledge(ops: &mut Ops, &Label { source, len, .. }: &Label, on_receipt: OnReceipt) {
     match on_receipt {
         OnReceipt::Nothing => {}
-        OnReceipt::RefundCredit => ops.raise(Event::Consumed { source, len }),
+        OnReceipt::RefundCredit => ops.raise(Event::Consumed(source, len)),
         OnReceipt::CompleteSend(send) => ops.complete(send, None),
     }
 }

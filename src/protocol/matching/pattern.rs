@@ -23,7 +23,7 @@ pub enum Class {
     Message,
     Step,
     /// No receive is posted for these.
-    Request,
+    Access,
     Reply,
 }
 
@@ -37,13 +37,8 @@ impl Pattern {
     /// For the user's messages. `None` is any.
     pub fn new(scope: ScopeId, source: Option<Rank>, tag: Option<Tag>) -> Self {
         let shape = usize::from(source.is_none()) * ANY_SOURCE + usize::from(tag.is_none()) * ANY_TAG;
-        Self {
-            scope,
-            tag: tag.unwrap_or(0),
-            source: source.unwrap_or(0) as u32,
-            shape: shape as u8,
-            class: Class::Message,
-        }
+        let (tag, source) = (tag.unwrap_or(0), source.unwrap_or(0) as u32);
+        Self { scope, tag, source, shape: shape as u8, class: Class::Message }
     }
 
     pub fn of_call(call: CallId, source: Rank) -> Self {
@@ -77,7 +72,7 @@ impl Pattern {
         let class = match envelope.role {
             Role::Message | Role::Answer { .. } => Class::Message,
             Role::Step { .. } => Class::Step,
-            Role::Request { .. } => Class::Request,
+            Role::Access { .. } => Class::Access,
             Role::Reply | Role::Reject { .. } => Class::Reply,
         };
         Self { class, ..Self::new(envelope.scope, source, tag) }

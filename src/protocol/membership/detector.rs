@@ -27,6 +27,12 @@ pub struct Timing {
     pub clock: fn() -> Duration,
 }
 
+impl Default for Timing {
+    fn default() -> Self {
+        Self { peer_timeout: Duration::MAX, stall_warning: Duration::MAX, clock: Duration::default }
+    }
+}
+
 impl Timing {
     /// The time between two calls of `Protocol::tick`.
     pub fn tick(&self) -> Duration {
@@ -71,8 +77,9 @@ struct Peer {
 }
 
 /// All times but `last_tick` and the stamps are on the clock of [`Ops::now`].
+#[derive(Default)]
 pub struct Detector {
-    timing: Timing,
+    pub timing: Timing,
     peers: PerRank<Peer>,
     last_tick: Duration,
     next_heartbeat: Duration,
@@ -81,28 +88,13 @@ pub struct Detector {
     /// Until when a link that ends may have been cut while this rank was suspended.
     just_resumed_until: Duration,
     /// A link did end so.
-    was_suspended: bool,
-    heartbeats: usize,
+    pub was_suspended: bool,
+    pub heartbeats_sent: usize,
 }
 
 impl Detector {
     pub(super) fn new(size: usize, timing: Timing) -> Self {
-        let (peers, last_tick) = (PerRank::new(size), (timing.clock)());
-        let (next_heartbeat, doubts_network_until, just_resumed_until, was_suspended, heartbeats) = Default::default();
-        Self {
-            timing,
-            peers,
-            last_tick,
-            next_heartbeat,
-            doubts_network_until,
-            just_resumed_until,
-            was_suspended,
-            heartbeats,
-        }
-    }
-
-    pub fn timing(&self) -> Timing {
-        self.timing
+        Self { timing, peers: PerRank::new(size), last_tick: (timing.clock)(), ..Self::default() }
     }
 
     pub(super) fn link_opened(&mut self, rank: Rank, is_neighbour: bool, heard_at: Duration) {
@@ -116,11 +108,11 @@ impl Detector {
     }
 
     /// Lets time pass, in which the ranks `heard` have sent something. Says whether heartbeats are due.
-    pub(super) fn tick(&mut self, ops: &mut Ops, heard: impl Iterator<Item = Rank>) -> bool {
+    pub fn tick(&mut self, ops: &mut Ops, heard: impl Iterator<Item = Rank>) -> bool {
         let (timing, clock) = (self.timing, (self.timing.clock)());
         let gap = clock.saturating_sub(mem::replace(&mut self.last_tick, clock));
-        ops.let_time_pass(gap.min(2 * timing.tick()));
-        let now = ops.now();
+        ops.now += gap.min(2 * timing.tick());
+        let now = ops.now;
         if gap > timing.suspect() {
             self.just_resumed_until = now + timing.doubt();
         }
@@ -143,7 +135,7 @@ impl Detector {
             let (is_watched, asks) = (is_needed || peer.is_neighbour, is_needed && !peer.is_neighbour);
             if !mem::replace(&mut peer.is_watched, is_watched) {
                 // Its silence so far means nothing, since it was not asked.
-                peer.heard_at = peer.heard_at.max(ops.now().saturating_sub(self.timing.heartbeat()));
+                peer.heard_at = peer.heard_at.max(ops.now.saturating_sub(self.timing.heartbeat()));
                 peer.confirmed = self.last_tick;
             }
             // A sender's own asking may be stuck behind its data.
@@ -154,7 +146,7 @@ impl Detector {
     }
 
     fn send_heartbeat(&mut self, ops: &mut Ops, rank: Rank, asks: bool) {
-        self.heartbeats += 1;
+        self.heartbeats_sent += 1;
         ops.raise(Event::Send(rank, Frame::Heartbeat { asks, stamp: self.last_tick, echo: self.peers.at(rank).stamp }));
     }
 
@@ -197,10 +189,6 @@ impl Detector {
         self.was_suspended |= gap > self.timing.suspect() || now < self.just_resumed_until;
     }
 
-    pub(super) fn was_suspended(&self) -> bool {
-        self.was_suspended
-    }
-
     pub(super) fn doubt_network(&mut self, now: Duration) {
         self.doubts_network_until = now + self.timing.doubt();
     }
@@ -208,10 +196,5 @@ impl Detector {
     /// Whether any rank may have cut this one off on the word of a third.
     pub(super) fn doubts_network(&self, now: Duration) -> bool {
         now < self.doubts_network_until || self.is_unheard_by_any()
-    }
-
-    #[cfg(test)]
-    pub fn heartbeats(&self) -> usize {
-        self.heartbeats
     }
 }

@@ -60,7 +60,7 @@ pub enum Phase {
 #[derive(Clone, Copy)]
 pub enum Action {
     Dial(Rank),
-    /// See whether that rank still listens, and if not, [say so](Membership::handle_report).
+    /// See whether that rank still listens, and if not, [say so](Membership::handle_notice).
     Probe(Rank),
     /// Close that link, and then call [`Membership::link_closed`].
     Close(Rank),
@@ -94,7 +94,7 @@ pub enum Unreachable {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Link {
+enum Stage {
     #[default]
     Absent,
     Dialling,
@@ -106,7 +106,7 @@ enum Link {
 
 #[derive(Default)]
 struct Member {
-    link: Link,
+    link: Stage,
     /// How many connections from it are being turned into a link.
     admitted: usize,
     /// It has announced that it starts nothing more.
@@ -115,7 +115,7 @@ struct Member {
     heard_goodbye: bool,
     departure: Option<(Departure, Error)>,
     /// What others say became of it, and since when. A link of this rank's own may still hold its last messages.
-    report: Option<(Departure, Duration)>,
+    notice: Option<(Departure, Duration)>,
 }
 
 impl Member {
@@ -136,13 +136,14 @@ struct DeferredNotice {
     due: Duration,
 }
 
+#[derive(Default)]
 pub struct Membership {
     rank: Rank,
     size: usize,
     phase: Phase,
     members: PerRank<Member>,
-    detector: Detector,
-    actions: VecDeque<Action>,
+    pub detector: Detector,
+    pub actions: VecDeque<Action>,
     /// How many other ranks can send no more messages, and the next round the ring that can.
     gone: usize,
     successor: Rank,
@@ -161,30 +162,8 @@ pub struct Membership {
 
 impl Membership {
     pub fn new(rank: Rank, size: usize, timing: Timing, is_troubled: Arc<AtomicBool>) -> Self {
-        Self {
-            rank,
-            size,
-            phase: Phase::Running,
-            members: PerRank::new(size),
-            detector: Detector::new(size, timing),
-            actions: VecDeque::new(),
-            gone: 0,
-            successor: (rank + 1) % size,
-            departures: Vec::new(),
-            failure_waiters: Vec::new(),
-            shutdowns: Vec::new(),
-            deferred_notices: Vec::new(),
-            expelled_by: None,
-            is_troubled,
-        }
-    }
-
-    pub fn actions(&mut self) -> &mut VecDeque<Action> {
-        &mut self.actions
-    }
-
-    pub fn has_actions(&self) -> bool {
-        !self.actions.is_empty()
+        let (members, detector, successor) = (PerRank::new(size), Detector::new(size, timing), (rank + 1) % size);
+        Self { rank, size, members, detector, successor, is_troubled, ..Self::default() }
     }
 
     // Opening links.
@@ -193,8 +172,8 @@ impl Membership {
     #[inline]
     pub fn connect(&mut self, rank: Rank) {
         let member = self.members.at(rank);
-        if member.link == Link::Absent {
-            member.link = Link::Dialling;
+        if member.link == Stage::Absent {
+            member.link = Stage::Dialling;
             self.actions.push_back(Action::Dial(rank));
         }
     }
@@ -223,8 +202,8 @@ impl Membership {
     pub fn link_abandoned(&mut self, ops: &mut Ops, rank: Rank) {
         let member = self.members.at(rank);
         member.admitted = member.admitted.saturating_sub(1);
-        if let Some((how, _)) = member.report {
-            self.handle_report(ops, rank, how);
+        if let Some((how, _)) = member.notice {
+            self.handle_notice(ops, rank, how);
         }
     }
 
@@ -232,9 +211,9 @@ impl Membership {
     pub fn link_opened(&mut self, rank: Rank, now: Duration) -> bool {
         let member = self.members.at(rank);
         member.admitted = 0;
-        let is_wanted = self.phase < Phase::Parting && matches!(member.link, Link::Absent | Link::Dialling);
+        let is_wanted = self.phase < Phase::Parting && matches!(member.link, Stage::Absent | Stage::Dialling);
         if is_wanted {
-            member.link = Link::Open;
+            member.link = Stage::Open;
             self.detector.link_opened(rank, are_neighbours(self.rank, rank, self.size), now);
         }
         is_wanted
@@ -244,23 +223,25 @@ impl Membership {
         // While a large job ends, a notice can lag far behind its rank.
         let is_ending = self.members.iter().any(|(_, member)| member.is_gone() && !member.has_failed());
         let (own, member) = (self.rank, self.members.at(rank));
-        match (why, member.report.map(|(how, _)| how)) {
-            _ if member.link != Link::Dialling => {}
+        match (why, member.notice.map(|(how, _)| how)) {
+            _ if member.link != Stage::Dialling => {}
             (Unreachable::Local(error), _) => {
                 // What waited for the link fails, and the next operation tries again.
-                member.link = Link::Absent;
+                member.link = Stage::Absent;
                 ops.raise(Event::DialFailed(rank, error));
             }
             (Unreachable::Dismissed, _) => self.dismissed_by(ops, rank),
             (Unreachable::Left, _) | (_, Some(Departure::Left)) => {
-                self.sever(ops, rank, Departure::Left, left(own, rank))
+                self.mark_departed(ops, rank, Departure::Left, left(own, rank))
             }
-            (Unreachable::Gone(_), None) if is_ending => self.sever(ops, rank, Departure::Left, left(own, rank)),
+            (Unreachable::Gone(_), None) if is_ending => {
+                self.mark_departed(ops, rank, Departure::Left, left(own, rank))
+            }
             (Unreachable::Gone(reason), _) | (Unreachable::Silent(reason), Some(Departure::Failed)) => {
-                self.sever(ops, rank, Departure::Failed, failed(own, rank, reason));
+                self.mark_departed(ops, rank, Departure::Failed, failed(own, rank, reason));
             }
             (Unreachable::Silent(reason), _) => {
-                self.sever(ops, rank, Departure::CutOff, failed(own, rank, reason));
+                self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, reason));
                 self.search_beyond(rank);
             }
         }
@@ -268,9 +249,9 @@ impl Membership {
 
     /// Nobody within reach was watching `rank`, so more may be lost with it. Finding one each timeout would take hours.
     fn search_beyond(&mut self, rank: Rank) {
-        let under_way = self.members.ranks_where(|member| member.link == Link::Dialling).len();
+        let under_way = self.members.ranks_where(|member| member.link == Stage::Dialling).len();
         let is_unknown = |&other: &Rank| {
-            other != self.rank && self.members.get(other).is_none_or(|member| member.link == Link::Absent)
+            other != self.rank && self.members.get(other).is_none_or(|member| member.link == Stage::Absent)
         };
         let room = if self.phase == Phase::Running { MOST_DIALS.saturating_sub(under_way) } else { 0 };
         for other in Vec::from_iter((rank..self.size).chain(0..rank).filter(is_unknown).take(room.min(SEARCH_STEP))) {
@@ -285,32 +266,31 @@ impl Membership {
     pub fn link_failed(&mut self, ops: &mut Ops, rank: Rank, error: &io::Error) {
         use io::ErrorKind::{HostUnreachable, InvalidData, NetworkUnreachable, TimedOut};
         let (own, member) = (self.rank, self.members.at(rank));
+        let may_run = matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
         let (how, error) = match error.kind() {
-            _ if member.link != Link::Open => return,
+            _ if member.link != Stage::Open => return,
             _ if member.heard_goodbye => (Departure::Left, left(own, rank)),
             InvalidData => (Departure::CutOff, broke_protocol(own, rank, error)),
-            kind if matches!(kind, TimedOut | HostUnreachable | NetworkUnreachable)
-                || self.detector.is_unheard_by(rank) =>
-            {
-                self.detector.check_for_suspension(ops.now());
+            _ if may_run || self.detector.is_unheard_by(rank) => {
+                self.detector.check_for_suspension(ops.now);
                 let reason = format!("{error}, after a time in which one of the two may have seemed silent");
                 (Departure::CutOff, failed(own, rank, reason))
             }
-            _ if self.detector.doubts_network(ops.now()) => {
+            _ if self.detector.doubts_network(ops.now) => {
                 self.actions.push_back(Action::Probe(rank));
                 (Departure::CutOff, failed(own, rank, error))
             }
             _ => (Departure::Failed, failed(own, rank, error)),
         };
-        self.sever(ops, rank, how, error);
+        self.mark_departed(ops, rank, how, error);
     }
 
     pub fn reject(&mut self, ops: &mut Ops, rank: Rank, violation: Violation) {
-        self.sever(ops, rank, Departure::CutOff, broke_protocol(self.rank, rank, violation));
+        self.mark_departed(ops, rank, Departure::CutOff, broke_protocol(self.rank, rank, violation));
     }
 
     /// Has `rank` depart, once any link to it is closed. The first reason given stands, and a goodbye before all.
-    pub fn sever(&mut self, ops: &mut Ops, rank: Rank, how: Departure, error: Error) {
+    pub fn mark_departed(&mut self, ops: &mut Ops, rank: Rank, how: Departure, error: Error) {
         let member = self.members.at(rank);
         if member.departure.is_some() {
             return;
@@ -319,7 +299,7 @@ impl Membership {
         self.is_troubled.store(true, Ordering::Relaxed);
         member.departure =
             Some(if member.heard_goodbye { (Departure::Left, left(self.rank, rank)) } else { (how, error) });
-        if mem::replace(&mut member.link, Link::Closing) != Link::Open {
+        if mem::replace(&mut member.link, Stage::Closing) != Stage::Open {
             return self.link_closed(ops, rank, true);
         }
         self.detector.link_closing(rank);
@@ -331,10 +311,10 @@ impl Membership {
     pub fn link_closed(&mut self, ops: &mut Ops, rank: Rank, has_let_go: bool) {
         let member = self.members.at(rank);
         let (how, error) = member.departure.clone().expect("only a departure closes a link");
-        (member.link, member.admitted) = (Link::Closed, 0);
-        ops.raise(Event::PeerDown { rank, error, has_let_go: has_let_go || how == Departure::Left });
+        (member.link, member.admitted) = (Stage::Closed, 0);
+        ops.raise(Event::PeerDown(rank, error, has_let_go || how == Departure::Left));
         if how == Departure::CutOff {
-            self.detector.doubt_network(ops.now());
+            self.detector.doubt_network(ops.now);
         }
         // Once this rank has said goodbye, its peers answer by closing their links.
         if self.phase < Phase::Parting {
@@ -359,17 +339,17 @@ impl Membership {
             }
             Frame::Departed { rank, how: Departure::Left } if rank == self.rank => {}
             Frame::Departed { rank, .. } if rank == self.rank => self.dismissed_by(ops, from),
-            Frame::Departed { rank, how: Departure::CutOff } if self.detector.suspects(from, ops.now()) => {
-                let due = ops.now().saturating_add(self.detector.timing().doubt());
+            Frame::Departed { rank, how: Departure::CutOff } if self.detector.suspects(from, ops.now) => {
+                let due = ops.now.saturating_add(self.detector.timing.doubt());
                 self.deferred_notices.push(DeferredNotice { from, rank, due });
             }
-            Frame::Departed { rank, how } => self.handle_report(ops, rank, how),
+            Frame::Departed { rank, how } => self.handle_notice(ops, rank, how),
             _ => unreachable!("it is for another part"),
         }
     }
 
     /// Another rank, or a probe, says that `rank` has departed.
-    pub fn handle_report(&mut self, ops: &mut Ops, rank: Rank, how: Departure) {
+    pub fn handle_notice(&mut self, ops: &mut Ops, rank: Rank, how: Departure) {
         let member = self.members.at(rank);
         match &mut member.departure {
             Some((known @ Departure::CutOff, _)) if how != Departure::CutOff => {
@@ -379,11 +359,12 @@ impl Membership {
             }
             Some(_) => {}
             None => {
-                let (first, _) = *member.report.get_or_insert((how, ops.now()));
-                // A rank that has exited may have sent messages first. They are read until its link ends by itself.
-                if how == Departure::CutOff || member.link == Link::Absent && member.admitted == 0 {
+                let (first, _) = *member.notice.get_or_insert((how, ops.now));
+                // A rank that has exited may have sent messages first. So a link that is open, or being opened, is left
+                // to end by itself, within `SETTLING_TIME`. That it has exited outranks that it is cut off.
+                if how == Departure::CutOff || member.link == Stage::Absent && member.admitted == 0 {
                     let how = if (how, first) == (Departure::CutOff, Departure::Failed) { first } else { how };
-                    self.sever(ops, rank, how, reported(self.rank, rank, how));
+                    self.mark_departed(ops, rank, how, reported(self.rank, rank, how));
                 }
             }
         }
@@ -395,53 +376,48 @@ impl Membership {
         if self.members.at(by).departure.is_some() {
             return;
         }
-        if self.detector.suspects(by, ops.now()) {
+        if self.detector.suspects(by, ops.now) {
             let error = failed(own, by, "the two ranks could not hear each other, and it has cut this one off");
-            return self.sever(ops, by, Departure::CutOff, error);
+            return self.mark_departed(ops, by, Departure::CutOff, error);
         }
         self.expelled_by = Some(by);
         ops.raise(Event::Warning(expulsion(own, by)));
         for rank in (0..self.size).filter(|&rank| rank != own) {
             let message = format!("rank {own} needs rank {rank}, but {}", expulsion(own, by));
-            self.sever(ops, rank, Departure::CutOff, Error::blaming(ErrorKind::PeerFailed, [rank], message));
+            self.mark_departed(ops, rank, Departure::CutOff, Error::blaming(ErrorKind::PeerFailed, [rank], message));
         }
     }
 
     // Time.
 
-    /// Lets time pass, in which the ranks `heard` have sent something. Says whether heartbeats are due.
-    pub fn tick(&mut self, ops: &mut Ops, heard: impl Iterator<Item = Rank>) -> bool {
-        self.detector.tick(ops, heard)
-    }
-
     /// `activity` says whether another part waits on a link, and how many payload bytes that has brought.
     pub fn send_heartbeats(&mut self, ops: &mut Ops, activity: impl Fn(Rank) -> (bool, u64)) {
         self.detector.send_heartbeats(ops, |rank| {
             let (is_needed, received) = activity(rank);
-            let is_reported = self.members.get(rank).is_some_and(|member| member.report.is_some());
+            let is_reported = self.members.get(rank).is_some_and(|member| member.notice.is_some());
             (is_needed || is_reported || rank == self.successor || self.phase == Phase::Parting, received)
         });
     }
 
     /// Cuts off the silent, and applies the notices that have waited long enough.
     pub fn enforce_timeouts(&mut self, ops: &mut Ops) {
-        let (own, now) = (self.rank, ops.now());
+        let (own, now) = (self.rank, ops.now);
         for rank in self.detector.find_silent(now) {
-            let timeout = humantime::format_duration(self.detector.timing().peer_timeout);
+            let timeout = humantime::format_duration(self.detector.timing.peer_timeout);
             let reason = format!("it was silent for {timeout}, so it is stopped or cannot be reached");
             ops.raise(Event::Warning(format!("rank {own} cuts rank {rank} off: {reason}")));
-            self.sever(ops, rank, Departure::CutOff, failed(own, rank, reason));
+            self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, reason));
         }
         for notice in Vec::from_iter(self.deferred_notices.extract_if(.., |notice| notice.due <= now)) {
             if self.members.at(notice.from).departure.is_none() {
-                self.handle_report(ops, notice.rank, Departure::CutOff);
+                self.handle_notice(ops, notice.rank, Departure::CutOff);
             }
         }
         let is_drained = |(how, since)| how == Departure::Failed && now - since >= SETTLING_TIME;
         for rank in
-            self.members.ranks_where(|member| member.departure.is_none() && member.report.is_some_and(is_drained))
+            self.members.ranks_where(|member| member.departure.is_none() && member.notice.is_some_and(is_drained))
         {
-            self.sever(ops, rank, Departure::Failed, reported(own, rank, Departure::Failed));
+            self.mark_departed(ops, rank, Departure::Failed, reported(own, rank, Departure::Failed));
         }
     }
 
@@ -467,15 +443,15 @@ impl Membership {
         let any = |members: &PerRank<Member>, test: fn(&Member) -> bool| members.iter().any(|(_, member)| test(member));
         let mut linked = Vec::new();
         if self.phase == Phase::Leaving
-            && !any(&self.members, |member| member.admitted > 0 || member.link == Link::Dialling)
+            && !any(&self.members, |member| member.admitted > 0 || member.link == Stage::Dialling)
             && have_finished()
         {
             self.phase = Phase::Parting;
-            linked = self.members.ranks_where(|member| member.link == Link::Open);
+            linked = self.members.ranks_where(|member| member.link == Stage::Open);
             linked.iter().for_each(|&rank| self.members.at(rank).said_goodbye = true);
         }
         if self.phase == Phase::Parting
-            && !any(&self.members, |member| matches!(member.link, Link::Open | Link::Closing))
+            && !any(&self.members, |member| matches!(member.link, Stage::Open | Stage::Closing))
         {
             self.phase = Phase::Stopping;
             self.actions.push_back(Action::Stop);
@@ -537,7 +513,7 @@ impl Membership {
 
     /// Whether it has departed, or is said to have.
     pub fn is_departing(&self, rank: Rank) -> bool {
-        self.members.get(rank).is_some_and(|member| member.report.is_some() || member.departure.is_some())
+        self.members.get(rank).is_some_and(|member| member.notice.is_some() || member.departure.is_some())
     }
 
     /// The error if every other member of `group`, or with `None` of the job, is gone.
@@ -570,9 +546,9 @@ impl Membership {
 
     /// What a new link is to be told.
     pub fn notices(&self) -> impl Iterator<Item = Frame> {
-        self.members
-            .iter()
-            .filter_map(|(rank, member)| Some(Frame::Departed { rank, how: member.departure.as_ref()?.0 }))
+        let notice =
+            |(rank, member): (Rank, &Member)| Some(Frame::Departed { rank, how: member.departure.as_ref()?.0 });
+        self.members.iter().filter_map(notice)
     }
 
     pub fn successor(&self) -> Rank {
@@ -581,9 +557,5 @@ impl Membership {
 
     pub fn shutdown_under_way(&self) -> Option<OpId> {
         self.shutdowns.first().copied()
-    }
-
-    pub fn detector(&self) -> &Detector {
-        &self.detector
     }
 }

@@ -28,42 +28,21 @@ pub enum Event {
     AccessStepEnded(OpId),
 
     // From `matching`.
-    /// An eager message has left the mailbox, so its sender is due its credit.
-    Consumed {
-        source: Rank,
-        len: usize,
-    },
-    /// A receive has matched a message that is still with its sender.
-    OfferMatched {
-        receive: OpId,
-        source: Rank,
-        offer: Offer,
-        target: Option<Region>,
-    },
+    /// An eager message of that rank, and of that length, has left the mailbox. Its sender is due its credit.
+    Consumed(Rank, usize),
+    /// A receive, with its target if it has one, has matched a message that is still with that rank.
+    OfferMatched(OpId, Option<Region>, Rank, Offer),
     /// A receive from any rank has lost its message, and is to look for another.
     Unmatched(OpId),
     /// A collective's receive has met a message of another call, and is to fail with its group.
-    Mismatch {
-        receive: OpId,
-        group: GroupId,
-        cause: Cause,
-    },
-    RequestTaken {
-        caller: Rank,
-        id: Tag,
-        group: GroupId,
-    },
+    Mismatch(OpId, GroupId, Cause),
+    /// A receive has matched that rank's request with that id.
+    RequestTaken(Rank, Tag, GroupId),
 
     // From `channel`.
-    TransferArrived {
-        receive: OpId,
-        content: Content,
-    },
-    /// The sender departed first. `target` is the receive's own memory, unless the sender could still write to it.
-    TransferLost {
-        receive: OpId,
-        target: Salvage,
-    },
+    TransferArrived(OpId, Content),
+    /// The sender of a receive's message has departed first.
+    TransferLost(OpId, Salvage),
     /// There is no memory for the message that a receive has matched.
     TransferTooLarge(OpId),
     Violation(Rank, Violation),
@@ -77,12 +56,8 @@ pub enum Event {
     PeerLeaving(Rank),
     /// That rank has departed, and its link is about to close.
     PeerClosing(Rank),
-    /// That rank has departed, and has no link any more. `has_let_go` if it is past touching this rank's memory.
-    PeerDown {
-        rank: Rank,
-        error: Error,
-        has_let_go: bool,
-    },
+    /// That rank has departed, and has no link any more. The flag is set if it is past touching this rank's memory.
+    PeerDown(Rank, Error, bool),
     /// A rank that was cut off has exited, which changes who has a majority.
     PeerExited,
     /// No link could be opened, through no fault of that rank.
@@ -102,5 +77,6 @@ pub enum Salvage {
     /// The receive has none, or the message never got there.
     Untouched,
     Returned(Region),
+    /// The sender could still write to it.
     Leaked,
 }

@@ -154,12 +154,13 @@ pub struct Ops {
     events: VecDeque<Event>,
     deferred: Option<Deferred>,
     /// Collectives and background tasks that can go on.
-    runnable: VecDeque<OpId>,
+    pub runnable: VecDeque<OpId>,
     /// Tasks ever woken, and payload bytes ever moved. Both wrap.
-    woken: usize,
-    moved: usize,
+    pub woken: usize,
+    pub moved: usize,
     begun: u64,
-    now: Duration,
+    /// How long this rank has been running, to the last tick.
+    pub now: Duration,
 }
 
 impl Ops {
@@ -390,14 +391,6 @@ impl Ops {
         self.events.pop_front()
     }
 
-    pub fn runnable(&mut self) -> &mut VecDeque<OpId> {
-        &mut self.runnable
-    }
-
-    pub fn has_runnable(&self) -> bool {
-        !self.runnable.is_empty()
-    }
-
     pub fn kind(&self, op: OpId) -> Kind {
         self.entry(op).kind
     }
@@ -420,14 +413,6 @@ impl Ops {
         (self.now - self.entry(op).born, self.entry(op).tally.figures())
     }
 
-    pub fn woken(&self) -> usize {
-        self.woken
-    }
-
-    pub fn moved(&self) -> usize {
-        self.moved
-    }
-
     pub fn live(&self) -> usize {
         self.entries.len() - self.free.len()
     }
@@ -435,15 +420,6 @@ impl Ops {
     /// The most that have been under way at once.
     pub fn capacity(&self) -> usize {
         self.entries.len()
-    }
-
-    /// How long this rank has been running, to the last tick.
-    pub fn now(&self) -> Duration {
-        self.now
-    }
-
-    pub fn let_time_pass(&mut self, time: Duration) {
-        self.now += time;
     }
 }
 

@@ -78,7 +78,7 @@ impl Rma {
     fn addressee(&self, request: &Envelope) -> Result<(&Exposure, Verb, usize), Rejection> {
         let exposure = self.windows.get(&request.scope.group()).ok_or(Rejection::NoWindow)?;
         match request.role {
-            Role::Request { verb, offset } if request.element == exposure.element => Ok((exposure, verb, offset)),
+            Role::Access { verb, offset } if request.element == exposure.element => Ok((exposure, verb, offset)),
             _ => Err(Rejection::Unsuitable),
         }
     }
@@ -123,7 +123,7 @@ impl Rma {
         let (label, Completion { error, content, .. }) = (self.steps[op], parts.ops.remove(op));
         self.requests.entry(label.source).or_default().serving -= 1;
         self.has_served = true;
-        if let (Role::Request { .. }, None) = (label.envelope.role, error) {
+        if let (Role::Access { .. }, None) = (label.envelope.role, error) {
             let operands = if let Content::Data(operands) = &content { &**operands } else { &[] };
             let addressee = self.addressee(&label.envelope);
             let answer = addressee.and_then(|(exposure, verb, offset)| exposure.answer(verb, offset, operands));

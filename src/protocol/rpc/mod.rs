@@ -43,15 +43,8 @@ impl Rpc {
         self.last_number
     }
 
-    /// Tells the server, if `receive` of rank `own` is posted for an answer that nobody will take.
-    pub fn give_up(
-        &mut self,
-        ops: &mut Ops,
-        matching: &mut Matching,
-        channels: &mut Channels,
-        own: Rank,
-        receive: OpId,
-    ) {
+    /// Tells the server, if `receive` is posted for an answer that nobody will take.
+    pub fn give_up(&mut self, ops: &mut Ops, matching: &mut Matching, channels: &mut Channels, receive: OpId) {
         let pattern =
             matching.pattern_if_posted(receive).filter(|_| matches!(matching.expects(receive), Expects::Answer(_)));
         let Some((scope, (to, id))) = pattern.and_then(|it| Some((it.scope.reverse(), it.source().zip(it.tag())?)))
@@ -60,8 +53,8 @@ impl Rpc {
         };
         // The request's send began right after this receive. A frame would overtake it, if it is still queued.
         let (send, error) = (ops.serial(receive) + 1, Error::new(ErrorKind::Closed, "the request was given up"));
-        if to == own {
-            self.cancel(ops, matching, RequestId { scope, caller: own, id });
+        if to == channels.local.rank {
+            self.cancel(ops, matching, RequestId { scope, caller: to, id });
         } else if !channels.withdraw(ops, to, send, error) {
             ops.raise(Event::Send(to, Frame::CancelRequest { scope, id }));
         }
@@ -102,6 +95,7 @@ impl Rpc {
 
 /// Takes a request out of the mailbox, and says whether it was there.
 pub fn withdraw(ops: &mut Ops, matching: &mut Matching, RequestId { scope, caller, id }: RequestId) -> bool {
-    let found = matching.find(&Pattern::new(scope, Some(caller), Some(id))).map(|id| matching.take(id));
+    let found = matching.mailbox.first_message(&Pattern::new(scope, Some(caller), Some(id)));
+    let found = found.map(|message| matching.mailbox.take(message));
     found.map(|(label, body)| matching.turn_away(ops, &label, body, Refusal::Rejected)).is_some()
 }

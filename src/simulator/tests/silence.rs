@@ -73,7 +73,7 @@ fn upkeep(size: usize) -> (usize, usize) {
     assert!(!network.is_connecting() && !network.engines.iter().any(|engine| engine.is_troubled()));
     let of_each = network.engines.iter().map(|engine| {
         let protocol = &engine.lock().protocol;
-        (protocol.channels.stats().len(), protocol.membership.detector().heartbeats())
+        (protocol.channels.stats().len(), protocol.membership.detector.heartbeats_sent)
     });
     of_each.max().unwrap()
 }

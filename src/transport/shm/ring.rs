@@ -70,19 +70,16 @@ struct Position {
 }
 
 impl Position {
-    #[inline]
     fn slot<M: Memory>(self) -> usize {
         FIRST_SLOT + self.frames as usize % M::SLOTS * SLOT
     }
 
     /// Never zero in the first lap, and never the same in two laps in a row.
-    #[inline]
     fn mark(self) -> u32 {
         (self.frames + 1) as u32
     }
 
     /// The offset of the payload of the frame at this position, and the position after that frame.
-    #[inline]
     fn place<M: Memory>(self, memory: &M, header: usize, payload: usize) -> (usize, Self) {
         let next = Self { frames: self.frames + 1, ..self };
         if STAMP + header + payload <= SLOT {
@@ -97,7 +94,6 @@ impl Position {
     }
 }
 
-#[inline]
 fn prefetch_payload<M: Memory>(memory: &M, offset: usize, len: usize, for_writing: bool) {
     for line in (offset..offset + len.min(PREFETCHED)).step_by(CACHE_LINE) {
         memory.prefetch(line, for_writing);
@@ -105,7 +101,6 @@ fn prefetch_payload<M: Memory>(memory: &M, offset: usize, len: usize, for_writin
 }
 
 /// Clears the other end's flag, and says whether it was asleep and so must be woken.
-#[inline]
 fn take_sleeper<M: Memory>(memory: &M, flag: usize) -> bool {
     // Fence "doorbell", publisher's half: either the sleeper sees what was published, or this sees its flag.
     M::full_fence();
@@ -155,7 +150,6 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Takes the place of another such frame out of the consumer's cache now, so that its push need not wait for that.
-    #[inline]
     pub fn expect_more(&self, header: usize, payload: usize) {
         // The consumer is watching the very next slot, and would take that straight back.
         self.memory.prefetch(Position { frames: self.at.frames + SLOTS_AHEAD, ..self.at }.slot::<M>(), true);
@@ -165,7 +159,6 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Whether the consumer has left room up to `end`.
-    #[inline]
     fn reaches(&mut self, end: Position) -> bool {
         let fits = |consumed: Position| {
             end.frames.wrapping_sub(consumed.frames) <= M::SLOTS as u64
@@ -180,7 +173,6 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Whether the consumer sleeps, and this end has the duty to wake it.
-    #[inline]
     pub fn must_wake(&self) -> bool {
         take_sleeper(&self.memory, CONSUMER_ASLEEP)
     }
@@ -209,7 +201,6 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// The lengths of the next frame's header and payload, if it has come.
-    #[inline]
     fn peek(&self) -> Option<(usize, usize)> {
         // Acquire "frame".
         let stamp = self.memory.load(self.at.slot::<M>(), Ordering::Acquire);
@@ -219,7 +210,6 @@ impl<M: Memory> Consumer<M> {
 
     /// Shows frames to `deliver` until it pauses or about `budget` bytes have passed, and returns how many did.
     /// If any, follow it with [`Self::must_wake`].
-    #[inline]
     pub fn drain(&mut self, budget: usize, mut deliver: impl FnMut(&[u8], &[u8]) -> Flow) -> io::Result<usize> {
         let mut moved = 0;
         while let Some((header, payload)) = self.peek() {
@@ -245,7 +235,6 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// As `drain`, for the next frame alone, and only if it has that header. Says whether it had.
-    #[inline]
     pub fn take_if(&mut self, header: &[u8], mut take: impl FnMut(&[u8])) -> bool {
         let fits = self.peek().is_some_and(|(len, _)| len == header.len() && len <= SLOT - STAMP);
         let take = |_: &[u8], payload: &[u8]| {
@@ -258,7 +247,6 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Starts to fetch the next frame, in case it has come.
-    #[inline]
     pub fn expect_more(&self) {
         self.memory.prefetch(self.at.slot::<M>(), false);
     }
@@ -268,7 +256,6 @@ impl<M: Memory> Consumer<M> {
     }
 
     /// Whether the producer sleeps, and this end has the duty to wake it.
-    #[inline]
     pub fn must_wake(&self) -> bool {
         take_sleeper(&self.memory, PRODUCER_ASLEEP)
     }

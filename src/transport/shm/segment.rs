@@ -83,14 +83,12 @@ impl Segment {
         self.words(self.len - LEASES_LEN)
     }
 
-    #[inline]
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset, "offsets are computed from checked lengths");
         // SAFETY: the offset is within the mapping.
         unsafe { self.start.as_ptr().add(offset) }
     }
 
-    #[inline]
     fn words<const N: usize>(&self, offset: usize) -> &[AtomicU64; N] {
         assert!(offset.is_multiple_of(size_of::<u64>()));
         // SAFETY: the words are mapped while `self` lives, aligned, and never touched except as atomics.
@@ -103,33 +101,27 @@ impl Memory for Segment {
     const SLOTS: usize = 256;
     const WINDOW: usize = 256 << 10;
 
-    #[inline]
     fn spill_len(&self) -> usize {
         self.len - Self::SPILL_AT - WORDS_LEN
     }
 
-    #[inline]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         self.words::<1>(offset)[0].load(order)
     }
 
-    #[inline]
     fn store(&self, offset: usize, value: u64, order: Ordering) {
         self.words::<1>(offset)[0].store(value, order);
     }
 
-    #[inline]
     fn swap(&self, offset: usize, value: u64) -> u64 {
         self.words::<1>(offset)[0].swap(value, Ordering::Relaxed)
     }
 
-    #[inline]
     fn full_fence() {
         fence(Ordering::SeqCst);
     }
 
     #[cfg(target_arch = "x86_64")]
-    #[inline]
     fn prefetch(&self, offset: usize, for_writing: bool) {
         let line = self.start.as_ptr().wrapping_add(offset);
         // SAFETY: a prefetch changes nothing and never faults. The intrinsic for writing would need a build flag.
@@ -142,13 +134,11 @@ impl Memory for Segment {
         }
     }
 
-    #[inline]
     unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8] {
         // SAFETY: mapped while `self` lives, and the caller's alone.
         unsafe { slice::from_raw_parts(self.pointer(offset, len), len) }
     }
 
-    #[inline]
     unsafe fn bytes_mut(&self, offset: usize, len: usize) -> &mut [u8] {
         // SAFETY: mapped, and the caller's alone.
         unsafe { slice::from_raw_parts_mut(self.pointer(offset, len), len) }

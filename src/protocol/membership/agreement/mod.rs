@@ -67,8 +67,6 @@ pub struct Agreements {
     windows: FxHashMap<GroupId, Option<Arc<Group>>>,
     /// Those that may be able to go on.
     due: Vec<CallId>,
-    /// The members have changed, so all may.
-    are_all_due: bool,
 }
 
 impl Agreements {
@@ -162,7 +160,7 @@ impl Agreements {
     }
 
     pub fn members_changed(&mut self) {
-        self.are_all_due = !self.open.is_empty();
+        self.due.extend(self.open.keys());
     }
 
     pub fn time_passed(&mut self) {
@@ -171,13 +169,10 @@ impl Agreements {
     }
 
     pub fn can_advance(&self) -> bool {
-        self.are_all_due || !self.due.is_empty()
+        !self.due.is_empty()
     }
 
     pub fn advance(&mut self, ops: &mut Ops, membership: &Membership) {
-        if mem::take(&mut self.are_all_due) {
-            self.due.extend(self.open.keys());
-        }
         while let Some(call) = self.due.pop() {
             let Some(mut agreement) = self.open.remove(&call) else { continue };
             let ended = self.histories.get(&call.scope).map_or(0, |history| history.ended);
@@ -229,7 +224,7 @@ impl Agreement {
 
     /// Goes as far as it can.
     fn advance(&mut self, ops: &mut Ops, membership: &Membership, call: CallId) -> Option<Outcome> {
-        let (rank, now, is_release) = (membership.rank, ops.now(), call.order == CallId::RELEASE);
+        let (rank, now, is_release) = (membership.rank, ops.now, call.order == CallId::RELEASE);
         let mut hindered_for = || now - *self.hindered_since.get_or_insert(now);
         let Some(own) = &mut self.proposal else {
             let will_never_call = !is_release && membership.phase != Phase::Running;

@@ -44,7 +44,7 @@ fn electorate(membership: &Membership, group: &Group) -> impl Iterator<Item = (R
 pub fn has_majority(membership: &Membership, group: &Group) -> bool {
     let lead: isize = electorate(membership, group).map(|(_, is_cut_off)| if is_cut_off { -1 } else { 1 }).sum();
     let has_first = electorate(membership, group).next().is_some_and(|(_, is_cut_off)| !is_cut_off);
-    lead > 0 || lead == 0 && has_first && !membership.detector.was_suspended()
+    lead > 0 || lead == 0 && has_first && !membership.detector.was_suspended
 }
 
 /// `context` is there for a `shrink`.
