@@ -58,14 +58,6 @@ impl Builder {
         Self::default()
     }
 
-    /// `host:port`, where rank 0 listens until the job has formed.
-    ///
-    /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens everywhere.
-    pub fn rendezvous(self, address: impl Into<String>) -> Self {
-        let address = Address::given_as("the rendezvous (ALLHANDS_RENDEZVOUS)", &address.into());
-        Self { rendezvous: Some(address.map(Location::Address)), ..self }
-    }
-
     /// In place of an address: a directory that all ranks see, and that no other job uses at the same time.
     ///
     /// Rank 0 takes any free port, and keeps its address in a file there until the job has formed.
@@ -73,22 +65,9 @@ impl Builder {
         Self { rendezvous: Some(Ok(Location::in_directory(directory.into()))), ..self }
     }
 
-    /// What every connection must prove that it knows. The same on every rank. An empty one counts as missing.
-    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
-        let secret = secret.as_ref();
-        Self { secret: (!secret.is_empty()).then(|| Secret::new(secret)), ..self }
-    }
-
     /// A file that holds the secret. It is read on joining, and space around its contents is ignored.
     pub fn secret_file(self, path: impl Into<PathBuf>) -> Self {
         Self { secret: None, secret_file: Some(PrivateFile(path.into())), ..self }
-    }
-
-    /// The backends to use, in order of preference: `shm`, `tcp`, `ofi` with the feature of that name, and those from
-    /// [`backend`](Self::backend). The default is those that were added, then `shm`, then `tcp`.
-    pub fn transports(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let names = names.into_iter().map(|name| name.as_ref().trim().to_ascii_lowercase());
-        Self { transports: Some(names.collect()), ..self }
     }
 
     /// Adds a backend of your own, which other ranks must add under the same name. It has no variable.
@@ -117,6 +96,12 @@ setters! {
     /// How many ranks the job has. A job of one needs no other setting.
     size(size: usize) = Some(size);
 
+    /// `host:port`, where rank 0 listens until the job has formed.
+    ///
+    /// Given an IP address or `localhost`, rank 0 listens there alone. Given a host name, it listens everywhere.
+    rendezvous(address: impl Into<String>) =
+        Some(Address::given_as("the rendezvous (ALLHANDS_RENDEZVOUS)", &address.into()).map(Location::Address));
+
     /// For rank 0: hosts the rendezvous on this listener, which is closed once the job has formed. It has no variable.
     ///
     /// The others need its address as their [`rendezvous`](Self::rendezvous), unless all have a
@@ -133,10 +118,18 @@ setters! {
     /// Unless an [`interface`](Self::interface) is set, the rank then listens on all.
     advertise(address: impl Into<IpAddr>) = Some(address.into());
 
+    /// What every connection must prove that it knows. The same on every rank. An empty one counts as missing.
+    secret(secret: impl AsRef<[u8]>) = Some(secret.as_ref()).filter(|secret| !secret.is_empty()).map(Secret::new);
+
     /// Allows joining without a secret. Anyone who can reach the job can then join it and read its ranks' memory.
     ///
     /// A secret that is set is still used.
     no_secret(waived: bool) = waived;
+
+    /// The backends to use, in order of preference: `shm`, `tcp`, `ofi` with the feature of that name, and those from
+    /// [`backend`](Self::backend). The default is those that were added, then `shm`, then `tcp`.
+    transports(names: impl IntoIterator<Item = impl AsRef<str>>) =
+        Some(names.into_iter().map(|name| name.as_ref().trim().to_ascii_lowercase()).collect());
 
     /// When this rank compresses what it sends. The default is [`Compression::Auto`].
     ///

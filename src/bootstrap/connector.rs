@@ -14,7 +14,7 @@ use super::{
     clock::{deadline_after, every},
     links::Links,
     on_drop::OnDrop,
-    rendezvous::{Job, Rendezvous, Route},
+    rendezvous::{Job, Joiner, Rendezvous, Route},
     settings::Settings,
 };
 use crate::{
@@ -87,7 +87,7 @@ impl Connector {
             let backends = open_backends(&self.settings.transports, &options)?;
             Ok((AddressRecord::new(&backends, options.peer_timeout), backends))
         };
-        rendezvous.meet(&self.settings, self.join_deadline, &open).await
+        rendezvous.meet(&Joiner { settings: &self.settings, deadline: self.join_deadline, open: &open }).await
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.

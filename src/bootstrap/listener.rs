@@ -31,14 +31,14 @@ pub trait Arrivals: Stream<Item = io::Result<(&'static str, Box<dyn Connection>)
 impl<S: Stream<Item = io::Result<(&'static str, Box<dyn Connection>)>> + Unpin> Arrivals for S {}
 
 /// Someone who has proved the secret.
-pub struct Caller {
+pub struct Contact {
     pub hello: Hello,
     pub backend: &'static str,
     pub connection: Box<dyn Connection>,
 }
 
 pub enum Incoming {
-    Authenticated(Caller),
+    Authenticated(Contact),
     /// Speaks the handshake, but with another secret, wire version or TLS. It has been told.
     Mismatched(HandshakeError),
     /// No descriptor is left, and no handshake holds one. The listener tries again if it is asked again.
@@ -102,7 +102,7 @@ impl<S: Arrivals> Listener<S> {
         let identity = self.identity.clone();
         let handshake = self.handshakes.spawn(async move {
             match timeout(HANDSHAKE_TIMEOUT, identity.accept(&mut *connection)).await.ok()? {
-                Ok(hello) => Some(Incoming::Authenticated(Caller { hello, backend, connection })),
+                Ok(hello) => Some(Incoming::Authenticated(Contact { hello, backend, connection })),
                 Err(HandshakeError::Io(_) | HandshakeError::Stranger) => None,
                 Err(mismatch) => Some(Incoming::Mismatched(mismatch)),
             }

@@ -65,8 +65,7 @@ fn unanswered(job: &JobState, graph: &Graph) -> Option<Conclusion> {
 
 /// Receives that a message would fit but for its source, or else but for its tag or its scope.
 fn near_matches(job: &JobState, by_source: bool) -> Vec<Conclusion> {
-    let mut items = Vec::new();
-    for (rank, report) in job.reports() {
+    let items = Vec::from_iter(job.reports().filter_map(|(rank, report)| {
         let near = |pending: &Pending, message: &Unmatched| {
             let (Work::Receive { from, tag } | Work::Probe { from, tag }) = pending.work else { return None };
             let differs = [
@@ -85,10 +84,8 @@ fn near_matches(job: &JobState, by_source: bool) -> Vec<Conclusion> {
             let summary = format!(". A message that nearly matches has come, but its {aspect} differs.");
             Some(Item { rank, phrase: Phrase { after, summary, ..phrase }, age: pending.age })
         };
-        items.extend(
-            job.stuck(rank).find_map(|pending| report.unmatched.iter().find_map(|message| near(pending, message))),
-        );
-    }
+        job.stuck(rank).find_map(|pending| report.unmatched.iter().find_map(|message| near(pending, message)))
+    }));
     let folds = fold(&items, job.size(), MOST_OF_A_KIND).into_iter().take(MOST_OF_A_KIND);
     let conclude = |fold: Fold| {
         let text = format!("{} in {}", subject(&fold.ranks, "waits", "wait"), fold.text);

@@ -1,6 +1,6 @@
 //! The graph of who waits for whom, for Graphviz.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use super::{graph::Graph, job_state::JobState};
 use crate::wire::report::Answer;
@@ -12,27 +12,25 @@ fn quoted(text: impl fmt::Display) -> String {
 
 pub fn write(job: &JobState, f: &mut fmt::Formatter) -> fmt::Result {
     let graph = Graph::new(job);
-    let cycle = graph.cycle().unwrap_or_default();
-    let mut is_cause = vec![false; job.size()];
-    graph.roots().chain(cycle.iter().map(|&(rank, _)| rank)).for_each(|rank| is_cause[rank] = true);
+    let causes = BTreeSet::from_iter(graph.roots().chain(graph.cycle().into_iter().flatten().map(|(rank, _)| rank)));
 
     writeln!(f, "digraph waits {{")?;
     for (rank, answer) in job.answers.iter().enumerate() {
         let (note, style) = match answer {
-            Answer::Reported { .. } => ("", if is_cause[rank] { ", color=red" } else { "" }),
+            Answer::Reported { .. } => ("", if causes.contains(&rank) { ", color=red" } else { "" }),
             Answer::Silent { .. } => (": no answer", ", color=red, style=dashed"),
             Answer::Departed { .. } => (": gone", ", color=gray"),
         };
         writeln!(f, "  {rank} [label=\"rank {rank}{note}\"{style}];")?;
     }
-    let mut is_drawn = vec![false; graph.edges.len()];
+    let mut drawn = BTreeSet::new();
     for (node, edges) in graph.edges.iter().enumerate() {
         for (&awaited, pending) in edges {
             match pending.map(|pending| quoted(job.describe(pending))) {
                 None => writeln!(f, "  {node} -> {awaited} [label=\"not called by\"];")?,
                 Some(label) if awaited < job.size() => writeln!(f, "  {node} -> {awaited} [label={label}];")?,
                 Some(label) => {
-                    if !std::mem::replace(&mut is_drawn[awaited], true) {
+                    if drawn.insert(awaited) {
                         writeln!(f, "  {awaited} [label={label}, shape=box];")?;
                     }
                     writeln!(f, "  {node} -> {awaited};")?;

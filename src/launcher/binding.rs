@@ -37,14 +37,11 @@ impl Drop for Binding {
 /// Whole cores if they go round, else hardware threads. The remainder stays idle: a collective runs at the pace of
 /// its slowest rank.
 fn share_out(cores: &[Vec<Cpu>], ranks: usize) -> Option<Vec<Vec<Cpu>>> {
-    let cpus = cores.concat();
     if ranks <= cores.len() {
-        Some(cores.chunks(cores.len() / ranks).take(ranks).map(<[_]>::concat).collect())
-    } else if ranks <= cpus.len() {
-        Some(cpus.chunks(cpus.len() / ranks).take(ranks).map(<[_]>::to_vec).collect())
-    } else {
-        None
+        return Some(cores.chunks(cores.len() / ranks).take(ranks).map(<[_]>::concat).collect());
     }
+    let cpus = cores.concat();
+    (ranks <= cpus.len()).then(|| cpus.chunks(cpus.len() / ranks).take(ranks).map(<[_]>::to_vec).collect())
 }
 
 #[cfg(test)]

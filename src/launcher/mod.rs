@@ -21,13 +21,7 @@ use socket2::{Domain, Socket, Type};
 
 use self::{
     binding::Binding,
-    console::Console,
-    keyboard::Keyboard,
-    output::Output,
-    processes::Processes,
-    signals::Signals,
     supervisor::{Supervisor, TimeLimit},
-    verdict::Verdict,
 };
 use crate::{Error, ErrorKind, Inspector, Rank, Result, transport};
 
@@ -113,12 +107,7 @@ impl Launcher {
         let (_reservation, rendezvous) = reserve_port(Ipv4Addr::LOCALHOST.into())
             .or_else(|error| reserve_port(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
             .map_err(|error| Error::io("reserve a loopback port for the rendezvous", &error))?;
-        // Before the first child, so that no exit goes unnoticed.
-        let signals = Signals::catch().map_err(|error| Error::io("catch signals", &error))?;
-        let mut processes =
-            Processes::new().map_err(|error| Error::io("start /bin/sh, which cleans up after the job", &error))?;
-        let (keyboard, mut input) = Keyboard::open().map_err(|error| Error::io("relay the terminal", &error))?;
-        let mut output = Output::new(Console::new(self.label));
+        let (mut supervisor, mut input) = Supervisor::new(self.label, self.keep_going)?;
 
         let binding = self.bind.then(|| Binding::plan(self.ranks)).flatten();
         for rank in 0..self.ranks {
@@ -127,10 +116,7 @@ impl Launcher {
             if let Some(binding) = &binding {
                 binding.enter(rank);
             }
-            processes
-                .spawn(command)
-                .and_then(|(stdout, stderr)| output.add(rank, stdout, stderr))
-                .map_err(|error| self.cannot_start(rank, &error))?;
+            supervisor.start(rank, command).map_err(|error| self.cannot_start(rank, &error))?;
         }
         drop(binding);
 
@@ -138,9 +124,7 @@ impl Launcher {
             let inspector = Inspector::new().secret(&secret).address(rendezvous.to_string()).pid(std::process::id());
             Some(TimeLimit { allowed, ends: Instant::now().checked_add(allowed)?, inspector })
         });
-        Supervisor::new(processes, signals, output, keyboard, Verdict::new(self.keep_going), limit)
-            .run()
-            .map_err(|error| Error::io("watch the ranks", &error))
+        supervisor.run(limit).map_err(|error| Error::io("watch the ranks", &error))
     }
 
     fn command(&self, rank: Rank, rendezvous: SocketAddr, secret: &str) -> Command {
@@ -176,7 +160,7 @@ impl Launcher {
 
 /// Picks a free port. While the socket lives the kernel hands that port to nobody else, but since it does not listen,
 /// rank 0 can bind the port by number with `SO_REUSEADDR`.
-fn reserve_port(host: IpAddr) -> io::Result<(Socket, SocketAddr)> {
+pub(crate) fn reserve_port(host: IpAddr) -> io::Result<(Socket, SocketAddr)> {
     let any_port = SocketAddr::new(host, 0);
     let socket = Socket::new(Domain::for_address(any_port), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;

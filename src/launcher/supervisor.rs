@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    process::{Command, Stdio},
     time::{Duration, Instant},
 };
 
@@ -12,13 +13,14 @@ use rustix::{
 };
 
 use super::{
+    console::Console,
     keyboard::Keyboard,
     output::Output,
     processes::Processes,
     signals::{ENDING, Signals},
     verdict::{Exit, Verdict},
 };
-use crate::{ErrorKind, Inspector};
+use crate::{Error, ErrorKind, Inspector, Rank, Result};
 
 /// Between `TERM` and `KILL`: time to flush and close files, without keeping the user waiting.
 const GRACE: Duration = Duration::from_secs(2);
@@ -43,43 +45,41 @@ enum Stage {
     Killed,
 }
 
-impl Stage {
-    fn deadline(self) -> Option<Instant> {
-        match self {
-            Self::Lingering(deadline) | Self::Terminating(deadline) => Some(deadline),
-            Self::Running | Self::Killed => None,
-        }
-    }
-}
-
 pub struct Supervisor {
     processes: Processes,
     signals: Signals,
     output: Output,
     keyboard: Option<Keyboard>,
     verdict: Verdict,
-    limit: Option<TimeLimit>,
     stage: Stage,
     /// The latest signal that asked the launcher to end.
     asked_to_end: Option<Signal>,
 }
 
 impl Supervisor {
-    pub fn new(
-        processes: Processes,
-        signals: Signals,
-        output: Output,
-        keyboard: Option<Keyboard>,
-        verdict: Verdict,
-        limit: Option<TimeLimit>,
-    ) -> Self {
-        Self { processes, signals, output, keyboard, verdict, limit, stage: Stage::Running, asked_to_end: None }
+    /// Also returns rank 0's standard input.
+    pub fn new(label: bool, keep_going: bool) -> Result<(Self, Stdio)> {
+        // Before the first child, so that no exit goes unnoticed.
+        let signals = Signals::catch().map_err(|error| Error::io("catch signals", &error))?;
+        let processes =
+            Processes::new().map_err(|error| Error::io("start /bin/sh, which cleans up after the job", &error))?;
+        let (keyboard, input) = Keyboard::open().map_err(|error| Error::io("relay the terminal", &error))?;
+        let (output, verdict) = (Output::new(Console::new(label)), Verdict::new(keep_going));
+        Ok((Self { processes, signals, output, keyboard, verdict, stage: Stage::Running, asked_to_end: None }, input))
     }
 
-    pub fn run(mut self) -> io::Result<u8> {
+    pub fn start(&mut self, rank: Rank, command: Command) -> io::Result<()> {
+        let (stdout, stderr) = self.processes.spawn(command)?;
+        self.output.add(rank, stdout, stderr)
+    }
+
+    pub fn run(mut self, mut limit: Option<TimeLimit>) -> io::Result<u8> {
         while !(self.processes.all_exited() && (self.output.all_ended() || self.stage == Stage::Killed)) {
-            self.turn(self.stage.deadline().or(self.limit.as_ref().map(|limit| limit.ends)))?;
-            self.advance(Instant::now());
+            self.turn(match self.stage {
+                Stage::Lingering(deadline) | Stage::Terminating(deadline) => Some(deadline),
+                Stage::Running | Stage::Killed => limit.as_ref().map(|limit| limit.ends),
+            })?;
+            self.advance(Instant::now(), &mut limit);
         }
         self.kill();
         self.keyboard = None;
@@ -186,16 +186,14 @@ impl Supervisor {
     }
 
     /// Takes the steps that have fallen due.
-    fn advance(&mut self, now: Instant) {
+    fn advance(&mut self, now: Instant, limit: &mut Option<TimeLimit>) {
         let all_exited = self.processes.all_exited();
         if self.verdict.deadline().is_some_and(|deadline| all_exited || deadline <= now) {
             self.blame();
         }
         match self.stage {
             Stage::Running if all_exited => self.stage = Stage::Lingering(now + LINGER),
-            Stage::Running => {
-                self.limit.take_if(|limit| limit.ends <= now).iter().for_each(|limit| self.time_out(limit))
-            }
+            Stage::Running => limit.take_if(|limit| limit.ends <= now).iter().for_each(|limit| self.time_out(limit)),
             Stage::Lingering(deadline) if deadline <= now => self.terminate(),
             Stage::Terminating(deadline) if deadline <= now => self.kill(),
             _ => {}

@@ -83,12 +83,11 @@ impl Launchers {
         let has_any = |source: &&Source| source.variables[..2].iter().any(|name| variables.has(name));
         let has_both = |source: &Source| source.variables[..2].iter().all(|name| variables.has(name));
         let is_shell = variables.has("SLURM_PTY_PORT") && matches!(variables.parse(SLURM_SIZE, NUMBER), Ok(Some(1)));
+        let has_started_a_job = |source: &Source| has_both(source) && !(source.launcher == SLURM && is_shell);
         Self {
             first: SOURCES.iter().find(has_any).map(|source| source.read(variables)),
             ordinal: stateful_set(variables),
-            have_started_a_job: SOURCES
-                .iter()
-                .any(|source| has_both(source) && !(source.launcher == SLURM && is_shell)),
+            have_started_a_job: SOURCES.iter().any(has_started_a_job),
         }
     }
 

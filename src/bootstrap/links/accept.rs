@@ -14,7 +14,7 @@ use crate::{
     Error,
     bootstrap::{
         clock::before,
-        listener::{Caller, Incoming, Listener},
+        listener::{Contact, Incoming, Listener},
         on_drop::OnDrop,
     },
     error::{explain, is_out_of_descriptors},
@@ -81,14 +81,14 @@ impl Links<'_> {
         }
     }
 
-    async fn answer(&self, caller: Caller) -> io::Result<()> {
+    async fn answer(&self, caller: Contact) -> io::Result<()> {
         if caller.hello.rank == QUERY_RANK {
             return self.answer_query(caller.connection).await;
         }
         before(self.expiry(), self.accept(caller)).await.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
     }
 
-    async fn accept(&self, Caller { hello, backend, mut connection }: Caller) -> io::Result<()> {
+    async fn accept(&self, Contact { hello, backend, mut connection }: Contact) -> io::Result<()> {
         let peer = self.recognise(&hello).map_err(io::Error::other)?;
         let _setup = peer.setup.lock().await;
         let verdict = if peer.opened.initialized() {

@@ -15,6 +15,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
         clock::{Backoff, before},
+        listener::Contact,
         on_drop::OnDrop,
     },
     progress::ConnectorCommand::{self, Dial, Probe, Survey},
@@ -29,6 +30,8 @@ use crate::{
 
 /// How long a notice that a rank has left is given to cross the overlay: a dozen hops, each waking a thread.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
+
+type Dialled<T> = Result<T, DialError>;
 
 pub(super) enum DialError {
     /// The rank is not where this backend leads. Another may find it.
@@ -152,11 +155,11 @@ impl Links<'_> {
         }
     }
 
-    async fn try_backends(&self, rank: Rank, peer: &Peer) -> Result<(), DialError> {
+    async fn try_backends(&self, rank: Rank, peer: &Peer) -> Dialled<()> {
         let is_lower = self.settings.rank < rank;
         let _whole_dial = if is_lower { Some(peer.setup.lock().await) } else { None };
-        let attempt = async |backend: &dyn Transport, address: &[u8]| {
-            let (hello, mut connection) = self.get_welcome(backend, address, rank).await?;
+        let attempt = async |Contact { hello, backend, mut connection }| {
+            expect_welcome(&mut connection, rank).await?;
             let _from_welcome = if is_lower { None } else { Some(peer.setup.lock().await) };
             if !peer.opened.initialized() {
                 let link = async {
@@ -168,23 +171,24 @@ impl Links<'_> {
                     DialError::NotThere(why) => DialError::NoAnswer(why),
                     error => error,
                 })?;
-                self.open(peer, &hello, backend.name(), link);
+                self.open(peer, &hello, backend, link);
             }
             Ok(())
         };
-        self.by_any_backend(rank, attempt).await
+        self.by_any_backend(&self.identity, rank, attempt).await
     }
 
-    /// Makes the attempt with each backend that both ranks have, in this rank's order, until one leads there.
+    /// Shakes hands and makes the attempt by each backend that both have, in this rank's order, until one leads there.
     pub(super) async fn by_any_backend<T>(
         &self,
+        ours: &Identity,
         rank: Rank,
-        attempt: impl AsyncFn(&dyn Transport, &[u8]) -> Result<T, DialError>,
-    ) -> Result<T, DialError> {
+        attempt: impl AsyncFn(Contact) -> Dialled<T>,
+    ) -> Dialled<T> {
         let (mut faults, mut may_be_there) = (Vec::new(), false);
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
-            match attempt(&**backend, address).await {
+            match async { attempt(self.shake_hands(ours, &**backend, address, rank).await?).await }.await {
                 Err(DialError::NotThere(why)) => faults.push(format!("{}: {why}", backend.name())),
                 Err(DialError::NoAnswer(why)) => {
                     faults.push(format!("{}: {why}", backend.name()));
@@ -196,42 +200,16 @@ impl Links<'_> {
         Err(if may_be_there { DialError::NoAnswer } else { DialError::NotThere }(faults.join(", ")))
     }
 
-    async fn get_welcome(
-        &self,
-        backend: &dyn Transport,
-        address: &[u8],
-        rank: Rank,
-    ) -> Result<(Hello, Box<dyn Connection>), DialError> {
-        let (hello, mut connection) = self.shake_hands(&self.identity, backend, address, rank).await?;
-        let failure = match Verdict::from_bytes(&[connection.read_u8().await?]).map_err(io::Error::other)? {
-            Verdict::Welcome => return Ok((hello, connection)),
-            Verdict::Left => Unreachable::Left,
-            // A failure only if the link that won never opens at this end.
-            Verdict::Crossed => Unreachable::Silent("its link to this rank broke as it was set up".into()),
-            Verdict::CutOff => Unreachable::Dismissed,
-            Verdict::Exhausted => {
-                let message = format!("cannot open a link: rank {rank} is out of descriptors; raise its `ulimit -n`");
-                Unreachable::Local(Error::blaming(ErrorKind::Io, [rank], message))
-            }
-            Verdict::Expelled => Unreachable::Gone("it has been cut off from the job".into()),
-        };
-        Err(DialError::Final(failure))
-    }
-
     /// Calls again if the far end hangs up, as a full listener does. If that is because it died, the next call fails.
-    pub(super) async fn shake_hands(
-        &self,
-        identity: &Identity,
-        backend: &dyn Transport,
-        address: &[u8],
-        rank: Rank,
-    ) -> Result<(Hello, Box<dyn Connection>), DialError> {
+    async fn shake_hands(&self, ours: &Identity, backend: &dyn Transport, at: &[u8], rank: Rank) -> Dialled<Contact> {
         let mut backoff = Backoff::default();
         let why = loop {
-            match backend.dial(address).await {
-                Ok(mut connection) => match identity.dial(&mut *connection).await {
+            match backend.dial(at).await {
+                Ok(mut connection) => match ours.dial(&mut *connection).await {
                     Ok(hello) => match self.recognise(&hello) {
-                        Ok(_) if hello.rank == rank => return Ok((hello, connection)),
+                        Ok(_) if hello.rank == rank => {
+                            return Ok(Contact { hello, backend: backend.name(), connection });
+                        }
                         Ok(_) => break format!("rank {} answers in place of rank {rank}", hello.rank),
                         Err(why) => break format!("another process answers: {why}"),
                     },
@@ -248,4 +226,20 @@ impl Links<'_> {
         };
         Err(DialError::NotThere(why))
     }
+}
+
+async fn expect_welcome(connection: &mut Box<dyn Connection>, rank: Rank) -> Dialled<()> {
+    let failure = match Verdict::from_bytes(&[connection.read_u8().await?]).map_err(io::Error::other)? {
+        Verdict::Welcome => return Ok(()),
+        Verdict::Left => Unreachable::Left,
+        // A failure only if the link that won never opens at this end.
+        Verdict::Crossed => Unreachable::Silent("its link to this rank broke as it was set up".into()),
+        Verdict::CutOff => Unreachable::Dismissed,
+        Verdict::Exhausted => {
+            let message = format!("cannot open a link: rank {rank} is out of descriptors; raise its `ulimit -n`");
+            Unreachable::Local(Error::blaming(ErrorKind::Io, [rank], message))
+        }
+        Verdict::Expelled => Unreachable::Gone("it has been cut off from the job".into()),
+    };
+    Err(DialError::Final(failure))
 }

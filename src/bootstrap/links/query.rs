@@ -15,7 +15,7 @@ use crate::{
     protocol::Unreachable,
     sys::host,
     transport::{
-        Connection, InspectSocket, Transport,
+        Connection, InspectSocket,
         handshake::{Hello, Identity},
         record::{receive, send},
     },
@@ -134,7 +134,6 @@ impl Links<'_> {
 
     async fn connect_for_query(&self, rank: Rank) -> Result<Box<dyn Connection>, DialError> {
         let identity = Identity { hello: Hello { rank: QUERY_RANK, ..self.identity.hello }, ..self.identity.clone() };
-        let greet = async |backend: &dyn Transport, at: &[u8]| self.shake_hands(&identity, backend, at, rank).await;
-        self.by_any_backend(rank, greet).await.map(|(_, connection)| connection)
+        self.by_any_backend(&identity, rank, async |contact| Ok(contact.connection)).await
     }
 }

@@ -10,12 +10,12 @@ use tokio::{
 };
 
 use super::{
-    exchange::{Claim, Job, MAX_CLAIM, NO_JOB, OpenBackends, REPLY_GRACE, Reply, Route},
+    exchange::{Claim, Job, Joiner, MAX_CLAIM, NO_JOB, REPLY_GRACE, Reply, Route},
     published::{PublishedAddress, read_file},
 };
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::{address::Address, clock::Backoff, settings::Settings},
+    bootstrap::{address::Address, clock::Backoff},
     error::is_out_of_descriptors,
     transport::{
         Connection,
@@ -67,16 +67,14 @@ impl From<io::Error> for Failure {
 }
 
 pub struct Client<'a> {
-    pub settings: &'a Settings,
+    pub joiner: &'a Joiner<'a>,
     pub server: ServerAddress,
-    pub deadline: Instant,
-    pub open: OpenBackends<'a>,
 }
 
 impl Client<'_> {
     /// Calls rank 0 until it answers or the deadline passes.
     pub async fn join(&self) -> Result<Job> {
-        let Self { settings, ref server, deadline, .. } = *self;
+        let Self { joiner: &Joiner { settings, deadline, .. }, ref server } = *self;
         let mut backoff = Backoff::default();
         let mut last_fault = "no answer".to_owned();
         while let Ok(called) = timeout_at(deadline, self.call()).await {
@@ -122,7 +120,7 @@ impl Client<'_> {
     }
 
     async fn call_at(&self, rendezvous: &Address, address: SocketAddr) -> Result<Call, Failure> {
-        let connecting = timeout(CONNECT_TIMEOUT, tcp_connect(address, self.settings.socket_buffer));
+        let connecting = timeout(CONNECT_TIMEOUT, tcp_connect(address, self.joiner.settings.socket_buffer));
         let stream = connecting.await.map_err(io::Error::from)??;
         // A call to a free local port can be given that very port, and reach itself. A reset frees it for rank 0.
         if stream.local_addr()? == stream.peer_addr()? {
@@ -131,8 +129,8 @@ impl Client<'_> {
         }
         let interface = rendezvous.interface_for(stream.local_addr()?.ip().to_canonical());
         let route = Route { interface, rendezvous: stream.peer_addr()?.ip() };
-        let mut connection = tcp_connection(stream, self.settings.tls.as_ref());
-        let identity = self.settings.identity(NO_JOB);
+        let mut connection = tcp_connection(stream, self.joiner.settings.tls.as_ref());
+        let identity = self.joiner.settings.identity(NO_JOB);
         let handshake = identity.dial(&mut *connection);
         let outcome = match self.server {
             ServerAddress::Given(_) => handshake.await,
@@ -154,15 +152,15 @@ impl Client<'_> {
 
     /// Sends this rank's address record, and waits for the table.
     async fn claim(&self, (mut connection, route): Call) -> Result<Job, Failure> {
-        let (record, backends) = (self.open)(route).map_err(Failure::Final)?;
-        let time_left_ms = self.deadline.saturating_duration_since(Instant::now()).as_millis() as u64;
-        let size = self.settings.size;
+        let (record, backends) = (self.joiner.open)(route).map_err(Failure::Final)?;
+        let time_left_ms = self.joiner.deadline.saturating_duration_since(Instant::now()).as_millis() as u64;
+        let size = self.joiner.settings.size;
         let exchange = async {
             send(&mut connection, &Claim { record, time_left_ms }).await?;
             let limit = size.saturating_mul(MAX_CLAIM);
             receive::<Reply>(&mut connection, limit).await?.decompressed(limit).map_err(io::Error::other)
         };
-        let error = match timeout_at(self.deadline + REPLY_GRACE, exchange).await.map_err(io::Error::from)?? {
+        let error = match timeout_at(self.joiner.deadline + REPLY_GRACE, exchange).await.map_err(io::Error::from)?? {
             Reply::Formed { id, table } if table.len() == size => return Ok(Job { id, table, backends }),
             Reply::Formed { table, .. } => {
                 let message = format!("rank 0 sent a table of {} ranks for a job of {size}", table.len());
@@ -177,7 +175,7 @@ impl Client<'_> {
     }
 
     fn refused(&self, reason: String) -> Failure {
-        let message = format!("rank {} was refused at {}: {reason}", self.settings.rank, self.server);
+        let message = format!("rank {} was refused at {}: {reason}", self.joiner.settings.rank, self.server);
         Failure::Final(Error::new(ErrorKind::Refused, message))
     }
 }

@@ -4,9 +4,11 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use tokio::time::Instant;
+
 use crate::{
     Rank, Result,
-    bootstrap::address_record::AddressRecord,
+    bootstrap::{address_record::AddressRecord, settings::Settings},
     memory::Region,
     transport::{Transport, handshake::JobId},
     wire::{Codec, Compression, Malformed, Wire, wire_enum, wire_struct},
@@ -36,7 +38,14 @@ pub struct Route {
 }
 
 /// Opens a rank's backends and writes its address record, which cannot be done before its route is known.
-pub type OpenBackends<'a> = &'a dyn Fn(Route) -> Result<(AddressRecord, Vec<Arc<dyn Transport>>)>;
+type OpenBackends<'a> = &'a dyn Fn(Route) -> Result<(AddressRecord, Vec<Arc<dyn Transport>>)>;
+
+/// A rank on its way to the rendezvous.
+pub struct Joiner<'a> {
+    pub settings: &'a Settings,
+    pub deadline: Instant,
+    pub open: OpenBackends<'a>,
+}
 
 wire_struct! {
     pub struct Claim {

@@ -8,12 +8,11 @@ mod server;
 
 use std::{fmt, io, net::Ipv4Addr, os::fd::RawFd, path::PathBuf};
 
-use tokio::{net::TcpListener, time::Instant};
+use tokio::net::TcpListener;
 
-pub use self::exchange::{Job, NO_JOB, Route};
+pub use self::exchange::{Job, Joiner, NO_JOB, Route};
 use self::{
     client::{Client, ServerAddress},
-    exchange::OpenBackends,
     published::PublishedAddress,
 };
 use super::{
@@ -58,29 +57,28 @@ impl Rendezvous {
         }
     }
 
-    pub async fn meet(self, settings: &Settings, deadline: Instant, open: OpenBackends<'_>) -> Result<Job> {
+    pub async fn meet(self, joiner: &Joiner<'_>) -> Result<Job> {
         let job = match self.location {
             None if self.listener.is_none() => {
                 Job { id: NO_JOB, table: vec![AddressRecord::default()], backends: Vec::new() }
             }
-            Some(location) if settings.rank != 0 => {
+            Some(location) if joiner.settings.rank != 0 => {
                 let server = match location {
                     Location::Address(address) => ServerAddress::Given(address),
                     Location::File(path) => ServerAddress::File(path),
-                    Location::Pmi(descriptor) => {
-                        ServerAddress::Published(pmi::share(settings, descriptor, None, deadline).await?)
-                    }
+                    Location::Pmi(descriptor) => ServerAddress::Published(pmi::share(joiner, descriptor, None).await?),
                 };
-                Client { settings, server, deadline, open }.join().await?
+                Client { joiner, server }.join().await?
             }
-            _ => self.serve(settings, deadline, open).await?,
+            _ => self.serve(joiner).await?,
         };
         check_common_backends(&job.table)?;
         check_common_timeout(&job.table)?;
         Ok(job)
     }
 
-    async fn serve(self, settings: &Settings, deadline: Instant, open: OpenBackends<'_>) -> Result<Job> {
+    async fn serve(self, joiner: &Joiner<'_>) -> Result<Job> {
+        let Joiner { settings, deadline, .. } = *joiner;
         let cannot_host = |error| Error::io("host the rendezvous", &error);
         let listener = match (self.listener, &self.location) {
             (Some(listener), _) => adopt(listener, settings).map_err(cannot_host)?,
@@ -98,15 +96,11 @@ impl Rendezvous {
         // Kept until the job has formed, since dropping it removes the file.
         let _file = match self.location {
             Some(Location::File(path)) => Some(published::write_file(path, ours()?, deadline).await?),
-            Some(Location::Pmi(descriptor)) => {
-                pmi::share(settings, descriptor, Some(&ours()?), deadline).await.map(|_| None)?
-            }
+            Some(Location::Pmi(descriptor)) => pmi::share(joiner, descriptor, Some(&ours()?)).await.map(|_| None)?,
             Some(Location::Address(_)) | None => None,
         };
         let rendezvous = if local.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { local.ip() };
-        let (record, backends) = open(Route { interface: local.ip(), rendezvous })?;
-        let (id, table) = server::gather(settings, listener, deadline, record).await?;
-        Ok(Job { id, table, backends })
+        server::gather(joiner, listener, Route { interface: local.ip(), rendezvous }).await
     }
 }
 

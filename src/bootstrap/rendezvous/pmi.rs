@@ -6,11 +6,11 @@ use std::{io, os::fd::RawFd};
 
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    time::{Instant, timeout_at},
+    time::timeout_at,
 };
 
-use super::published::PublishedAddress;
-use crate::{Error, ErrorKind, Result, bootstrap::settings::Settings, transport::inherited_socket};
+use super::{exchange::Joiner, published::PublishedAddress};
+use crate::{Error, ErrorKind, Result, transport::inherited_socket};
 
 const KEY: &str = "allhands-rendezvous";
 /// A value has at most 1,024 bytes, and a name 256.
@@ -18,13 +18,8 @@ const LONGEST_LINE: u64 = 4096;
 
 /// Every rank calls this, and rank 0 with its address. It ends the session, or the launcher would take the exit of
 /// this process for a crash.
-pub async fn share(
-    settings: &Settings,
-    descriptor: RawFd,
-    ours: Option<&PublishedAddress>,
-    deadline: Instant,
-) -> Result<PublishedAddress> {
-    let (rank, waited) = (settings.rank, humantime::format_duration(settings.join_timeout));
+pub async fn share(joiner: &Joiner<'_>, fd: RawFd, ours: Option<&PublishedAddress>) -> Result<PublishedAddress> {
+    let (rank, waited) = (joiner.settings.rank, humantime::format_duration(joiner.settings.join_timeout));
     let late = |_| {
         let message = format!(
             "rank {rank} waited {waited} for the others at the launcher's key-value service; \
@@ -32,16 +27,16 @@ pub async fn share(
         );
         Error::new(ErrorKind::Timeout, message)
     };
-    timeout_at(deadline, run_session(descriptor, ours)).await.map_err(late)?.map_err(|error| {
+    timeout_at(joiner.deadline, run_session(fd, ours)).await.map_err(late)?.map_err(|error| {
         Error::config(format!(
-            "rank {rank} cannot use the key-value service on PMI_FD={descriptor}: {error}; it serves one join of the \
+            "rank {rank} cannot use the key-value service on PMI_FD={fd}: {error}; it serves one join of the \
              process that the launcher started, so for any other set ALLHANDS_RENDEZVOUS or ALLHANDS_RENDEZVOUS_DIR"
         ))
     })
 }
 
-async fn run_session(descriptor: RawFd, ours: Option<&PublishedAddress>) -> io::Result<PublishedAddress> {
-    let mut stream = BufReader::new(inherited_socket(descriptor)?);
+async fn run_session(fd: RawFd, ours: Option<&PublishedAddress>) -> io::Result<PublishedAddress> {
+    let mut stream = BufReader::new(inherited_socket(fd)?);
     let mut ask = async |request: &str, due: &str| {
         stream.write_all(format!("cmd={request}\n").as_bytes()).await?;
         let mut reply = Reply(String::new());

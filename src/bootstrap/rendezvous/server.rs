@@ -14,19 +14,19 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::exchange::{Claim, MAX_CLAIM, NO_JOB, REPLY_GRACE, Reply};
+use super::exchange::{Claim, Job, Joiner, MAX_CLAIM, NO_JOB, REPLY_GRACE, Reply, Route};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
         address_record::AddressRecord,
         clock::deadline_after,
-        listener::{Arrivals, Caller, Incoming, Listener},
+        listener::{Arrivals, Contact, Incoming, Listener},
         settings::Settings,
     },
     error::Ranks,
     transport::{
         Connection,
-        handshake::{Hello, JobId},
+        handshake::Hello,
         random,
         record::{framed, receive, send, send_bytes},
         tcp_connection,
@@ -58,13 +58,10 @@ struct Server<'a> {
     last_refusal: Option<String>,
 }
 
-/// Waits for every other rank, and tells all that came how it ended. Returns the new job's id and its table.
-pub async fn gather(
-    settings: &Settings,
-    listener: TcpListener,
-    deadline: Instant,
-    ours: AddressRecord,
-) -> Result<(JobId, Vec<AddressRecord>)> {
+/// Waits for every other rank, and tells all that came how it ended.
+pub async fn gather(joiner: &Joiner<'_>, listener: TcpListener, route: Route) -> Result<Job> {
+    let Joiner { settings, deadline, open } = *joiner;
+    let (ours, backends) = open(route)?;
     let id = random().map_err(|error| Error::io("name the job", &error))?;
     let tls = settings.tls.as_ref();
     let arrivals = stream::poll_fn(move |cx| {
@@ -84,7 +81,7 @@ pub async fn gather(
     let clients = server.claimants.values().map(|claimant| claimant.record.clone());
     let table: Vec<_> = [ours].into_iter().chain(clients).collect();
     server.reply_to_all(&Reply::Formed { id, table: table.clone() }, deadline + REPLY_GRACE).await;
-    Ok((id, table))
+    Ok(Job { id, table, backends })
 }
 
 impl Server<'_> {
@@ -192,7 +189,7 @@ impl Server<'_> {
 }
 
 /// Done for those to be refused too: closing with unread input would reset the connection and lose the reason.
-async fn read_claim(Caller { hello, mut connection, .. }: Caller) -> Option<Claimant> {
+async fn read_claim(Contact { hello, mut connection, .. }: Contact) -> Option<Claimant> {
     let Claim { record, time_left_ms } = receive(&mut connection, MAX_CLAIM).await.ok()?;
     let deadline = deadline_after(Duration::from_millis(time_left_ms));
     Some(Claimant { hello, record, deadline, connection })

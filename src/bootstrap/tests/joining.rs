@@ -12,7 +12,7 @@ use crate::{
     bootstrap::{
         address_record::{AddressRecord, Endpoint},
         links::overlay,
-        rendezvous::NO_JOB,
+        rendezvous::{Joiner, NO_JOB},
     },
     progress::EngineConfig,
     wire::{self, Compression, Wire},
@@ -73,7 +73,7 @@ async fn a_job_on_loopback_listens_on_loopback_alone() {
 #[tokio::test]
 #[ignore = "needs IPv6 on loopback, which containers often lack"]
 async fn a_job_forms_over_ipv6() {
-    let site = Site::at((Ipv6Addr::LOCALHOST, 0).into(), 2);
+    let site = Site::at(Ipv6Addr::LOCALHOST.into(), 2);
     stop_all(joined([0, 1].map(|rank| launch(site.builder(rank).transports(["tcp"])))).await).await;
 }
 
@@ -160,7 +160,8 @@ async fn assert_all_get_one_table(size: usize, padding: usize, adjust: fn(Builde
     let meet = async |rank| {
         let (settings, rendezvous) = adjust(site.builder(rank)).for_launched_rank().unwrap();
         let open = |_| Ok((record(rank), Vec::new()));
-        let job = rendezvous.meet(&settings, Instant::now() + DEADLINE, &open).await;
+        let job =
+            rendezvous.meet(&Joiner { settings: &settings, deadline: Instant::now() + DEADLINE, open: &open }).await;
         assert!(job.unwrap().table == table);
     };
     within(join_all((0..size).map(meet))).await;

@@ -10,13 +10,13 @@ mod settings;
 mod strangers;
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
 use futures::future::join_all;
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use tokio::{net::TcpStream, task::JoinHandle, time::sleep};
 
 use self::recorder::Recorder;
@@ -67,14 +67,12 @@ struct Site {
 
 impl Site {
     fn new(size: usize) -> Self {
-        Self::at((Ipv4Addr::LOCALHOST, 0).into(), size)
+        Self::at(Ipv4Addr::LOCALHOST.into(), size)
     }
 
-    fn at(address: SocketAddr, size: usize) -> Self {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
-        socket.set_reuse_address(true).unwrap();
-        socket.bind(&address.into()).unwrap();
-        Self { size, address: socket.local_addr().unwrap().as_socket().unwrap(), _reservation: socket }
+    fn at(host: IpAddr, size: usize) -> Self {
+        let (socket, address) = crate::launcher::reserve_port(host).unwrap();
+        Self { size, address, _reservation: socket }
     }
 
     fn builder(&self, rank: Rank) -> Builder {

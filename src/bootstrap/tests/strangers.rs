@@ -1,10 +1,9 @@
 use std::{cell::Cell, rc::Rc};
 
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpListener,
-    select,
 };
 
 use super::{recorder::stop_all, *};
@@ -86,13 +85,9 @@ async fn a_full_listener_evicts_the_oldest_stranger_to_let_a_rank_in() {
     assert!(matches!(incoming, Incoming::Authenticated(_)) && dialled.is_ok());
     let mut waiting = 0;
     for (age, caller) in callers.iter_mut().enumerate() {
-        select! {
-            biased;
-            _ = tokio::task::coop::unconstrained(caller.read_u8()) => {}
-            () = async {} => {
-                assert!(age >= 50, "an old stranger outlasted the limit");
-                waiting += 1;
-            }
+        if tokio::task::coop::unconstrained(caller.read_u8()).now_or_never().is_none() {
+            assert!(age >= 50, "an old stranger outlasted the limit");
+            waiting += 1;
         }
     }
     assert!(waiting <= MAX_HANDSHAKES);

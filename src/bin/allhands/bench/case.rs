@@ -60,6 +60,11 @@ impl Op {
         }
     }
 
+    pub fn cases(self, bytes: Option<usize>) -> Vec<Case> {
+        let sizes = if bytes.is_some() { bytes.as_slice() } else { self.usual_sizes() };
+        sizes.iter().map(|&bytes| Case { op: self, bytes }).collect()
+    }
+
     /// How many transfers one call counts as.
     pub fn transfers(self, ranks: usize) -> usize {
         match self {
@@ -107,17 +112,7 @@ pub struct Case {
 
 /// An operation, at one size or at its usual ones.
 #[derive(Clone)]
-pub struct Selection {
-    pub op: Op,
-    pub bytes: Option<usize>,
-}
-
-impl Selection {
-    pub fn cases(self) -> Vec<Case> {
-        let sizes = if self.bytes.is_some() { self.bytes.as_slice() } else { self.op.usual_sizes() };
-        sizes.iter().map(|&bytes| Case { op: self.op, bytes }).collect()
-    }
-}
+pub struct Selection(pub Vec<Case>);
 
 impl FromStr for Selection {
     type Err = String;
@@ -137,7 +132,7 @@ impl FromStr for Selection {
             Some(bytes) if op == Op::Strided && !bytes.is_multiple_of(BLOCK) => {
                 Err(format!("the blocks have {BLOCK} bytes; give a multiple of that"))
             }
-            bytes => Ok(Self { op, bytes }),
+            bytes => Ok(Self(op.cases(bytes))),
         }
     }
 }

@@ -72,9 +72,9 @@ pub fn run(options: Options) -> Outcome {
 }
 
 async fn bench(Options { csv, buffers, service, cases }: Options) -> Result<()> {
-    let every_op = Op::value_variants().iter().map(|&op| Selection { op, bytes: None });
+    let every_op = Op::value_variants().iter().map(|&op| Selection(op.cases(None)));
     let selections = if cases.is_empty() { every_op.collect() } else { cases };
-    let cases: Vec<_> = selections.into_iter().flat_map(Selection::cases).collect();
+    let cases: Vec<_> = selections.into_iter().flat_map(|Selection(cases)| cases).collect();
     let world = allhands::join_or_spawn(2).await?;
     if world.size() < 2 {
         return Err("a benchmark needs at least 2 ranks; start it with `allhands run -n 2`".into());

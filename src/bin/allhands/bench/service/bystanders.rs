@@ -8,27 +8,23 @@ use crate::bench::{measure, transfers::Transfers};
 /// Nothing is sent with this tag or those after it.
 const SILENT: u64 = 1000;
 
-#[derive(Clone, Copy)]
-enum Bystander {
-    Listener,
-    Receives,
-    Threads,
+pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
+    Ok(vec![
+        row(world, "pingpong: a recv that another task awaits", || beside_a_listener(world)).await?,
+        row(world, "pingpong: 10000 receives on other tags", || beside_receives(world)).await?,
+        row(world, "pingpong: a multi-threaded runtime", || beside_threads(world)).await?,
+    ])
 }
 
-pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
-    let mut rows = Vec::new();
-    for (bystander, name) in [
-        (Bystander::Listener, "pingpong: a recv that another task awaits"),
-        (Bystander::Receives, "pingpong: 10000 receives on other tags"),
-        (Bystander::Threads, "pingpong: a multi-threaded runtime"),
-    ] {
-        let mut turns = [[0.0; 2]; TURNS];
-        for turn in &mut turns {
-            *turn = [pingpong(world.clone()).await?, beside(world, bystander).await?];
-        }
-        rows.push(Row::median_of(name, "µs", turns));
+async fn row<F>(world: &Communicator, name: &'static str, beside: impl Fn() -> F) -> Result<Row>
+where
+    F: Future<Output = Result<f64>>,
+{
+    let mut turns = [[0.0; 2]; TURNS];
+    for turn in &mut turns {
+        *turn = [pingpong(world.clone()).await?, beside().await?];
     }
-    Ok(rows)
+    Ok(Row::median_of(name, "µs", turns))
 }
 
 async fn pingpong(world: Communicator) -> Result<f64> {
@@ -36,24 +32,21 @@ async fn pingpong(world: Communicator) -> Result<f64> {
     Ok(measure(&world, &mut workload).await? / 2.0 * 1e6)
 }
 
-async fn beside(world: &Communicator, bystander: Bystander) -> Result<f64> {
-    let other = 1 - world.rank();
-    match bystander {
-        Bystander::Listener => {
-            let listener = tokio::spawn(world.recv(other, SILENT));
-            let time = pingpong(world.clone()).await;
-            listener.abort();
-            time
-        }
-        Bystander::Receives => {
-            let _receives = Vec::from_iter((0..10_000).map(|index| world.recv(other, SILENT + index)));
-            pingpong(world.clone()).await
-        }
-        Bystander::Threads => {
-            let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build()?;
-            let time = runtime.spawn(pingpong(world.clone())).await;
-            runtime.shutdown_background();
-            time?
-        }
-    }
+async fn beside_a_listener(world: &Communicator) -> Result<f64> {
+    let listener = tokio::spawn(world.recv(1 - world.rank(), SILENT));
+    let time = pingpong(world.clone()).await;
+    listener.abort();
+    time
+}
+
+async fn beside_receives(world: &Communicator) -> Result<f64> {
+    let _receives = Vec::from_iter((0..10_000).map(|index| world.recv(1 - world.rank(), SILENT + index)));
+    pingpong(world.clone()).await
+}
+
+async fn beside_threads(world: &Communicator) -> Result<f64> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build()?;
+    let time = runtime.spawn(pingpong(world.clone())).await;
+    runtime.shutdown_background();
+    time?
 }
