@@ -23,7 +23,7 @@ pub struct Call {
     pub(super) engine: Arc<Engine>,
     pub(super) roster: Arc<Roster>,
     pub(super) signature: Signature,
-    op: OpId,
+    pub(super) op: OpId,
     id: CallId,
     /// Steps that the algorithm has let go of unfinished.
     unfinished: Mutex<Vec<OpId>>,
@@ -32,11 +32,6 @@ pub struct Call {
 impl Call {
     pub fn new(engine: Arc<Engine>, roster: Arc<Roster>, op: OpId, id: CallId, signature: Signature) -> Self {
         Self { engine, roster, signature, op, id, unfinished: Mutex::default() }
-    }
-
-    /// States how much this rank will receive: `bytes`, and whatever its next `messages` turn out to hold.
-    pub(super) fn expect(&self, bytes: usize, messages: usize) {
-        self.engine.lock().protocol.ops.tally(self.op).expect(bytes, messages);
     }
 
     /// Counts bytes that have come without a message.

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::{
-    Call, SmallAllreduce, Team,
+    Call, SmallAllreduce,
     patterns::{Keepers, Operands, chain, pieces, reduce_slices, slice_of, whole_elements},
 };
 use crate::{
@@ -18,30 +18,24 @@ use crate::{
 
 /// `None` except at the root.
 pub async fn reduce(call: &Call, root: Rank, input: Span, operator: &Operator) -> Result<Option<Span>> {
-    let team = call.everyone();
     let shares = [(root, 0..input.len())];
-    let result = reduce_shares(team, input, operator, Keepers::One(root), &shares).await?;
-    Ok((team.rank() == root).then_some(result))
+    let result = own_share(call, input, operator, Keepers::One(root), &shares).await?;
+    Ok((call.everyone().rank() == root).then_some(result))
 }
 
 pub async fn reduce_scatter(call: &Call, input: Span, operator: &Operator) -> Result<Span> {
     let team = call.everyone();
     let share = |rank| (rank, slice_of(rank, team.size(), input.len(), operator.element_size()));
     let shares: Vec<_> = (0..team.size()).map(share).collect();
-    reduce_shares(team, input, operator, Keepers::Owners, &shares).await
+    own_share(call, input, operator, Keepers::Owners, &shares).await
 }
 
 /// A range of the result, and the rank that keeps it.
 type Share = (Rank, Range<usize>);
 
-/// Returns this rank's share.
-async fn reduce_shares(
-    team: Team<'_>,
-    input: Span,
-    operator: &Operator,
-    keepers: Keepers,
-    shares: &[Share],
-) -> Result<Span> {
+/// Reduces all shares, and returns this rank's.
+async fn own_share(call: &Call, input: Span, operator: &Operator, keepers: Keepers, shares: &[Share]) -> Result<Span> {
+    let team = call.everyone();
     let own = shares.iter().find(|(keeper, _)| *keeper == team.rank()).map_or(0..0, |(_, range)| range.clone());
     if team.size() == 1 {
         return Ok(input);
@@ -51,23 +45,18 @@ async fn reduce_shares(
         team.run(SmallAllreduce::new(team.ring, operator), &mut copy).await?;
         return Ok(Span::from(copy).slice(own));
     }
-    let mut output = team.call.allocate(own.len(), operator.element_align())?;
+    let mut output = call.allocate(own.len(), operator.element_align())?;
     if team.size() <= team.cut_overs().linked_whole {
         let reduce = |output| reduce_slices(team, Operands::Apart { input, output }, operator, keepers);
-        team.call.divided(&mut output, false, reduce).await?;
+        call.divided(&mut output, false, reduce).await?;
     } else {
-        team.call.divided(&mut output, false, |output| by_chain(team, input, output, operator, shares)).await?;
+        call.divided(&mut output, false, |output| by_chain(call, input, output, operator, shares)).await?;
     }
     Ok(output.into())
 }
 
-async fn by_chain(
-    team: Team<'_>,
-    input: Span,
-    mut output: Region,
-    operator: &Operator,
-    shares: &[Share],
-) -> Result<()> {
+async fn by_chain(call: &Call, input: Span, mut output: Region, operator: &Operator, shares: &[Share]) -> Result<()> {
+    let team = call.everyone();
     team.synchronise().await?;
     let (rank, last) = (team.rank(), team.last());
     team.expect(if rank > 0 { input.len() } else { 0 } + if rank < last { output.len() } else { 0 }, 0);
@@ -86,7 +75,7 @@ async fn by_chain(
         let mut result = if to == rank {
             output.split_to(piece.len())
         } else {
-            team.call.allocate(piece.len(), operator.element_align())?
+            call.allocate(piece.len(), operator.element_align())?
         };
         operator.combine_to(&mut result, &before, &ours)?;
         Ok((to != rank).then(|| (to, result.into())))

@@ -34,12 +34,7 @@ pub async fn scan(call: &Call, buffer: &mut Region, operator: &Operator, prefix:
     }
 }
 
-pub(super) async fn scan_by_chain(
-    team: Team<'_>,
-    buffer: &mut Region,
-    operator: &Operator,
-    prefix: Prefix,
-) -> Result<()> {
+pub async fn scan_by_chain(team: Team<'_>, buffer: &mut Region, operator: &Operator, prefix: Prefix) -> Result<()> {
     team.synchronise().await?;
     let len = buffer.len();
     if team.rank() > 0 {

@@ -62,10 +62,11 @@ impl<'a> Team<'a> {
         Self { is_counted, ..self }
     }
 
-    /// As [`Call::expect`], unless this team's work is only one phase of the call.
+    /// States how much this rank will receive: `bytes`, and whatever its next `messages` turn out to hold.
+    /// Does nothing if this team's work is only one phase of the call.
     pub fn expect(self, bytes: usize, messages: usize) {
         if self.is_counted {
-            self.call.expect(bytes, messages);
+            self.call.engine.lock().protocol.ops.tally(self.call.op).expect(bytes, messages);
         }
     }
 

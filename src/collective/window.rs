@@ -47,11 +47,9 @@ pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, V
         protocol.agreements.hold(id, None);
     });
 
-    let mut parts: Vec<_> =
-        placements.iter().map(|placement| WindowPart { len: placement.len, segment: None }).collect();
     let agreed = async {
-        map_neighbours(team, id, &own, &placements, &mut parts).await?;
-        team.synchronise().await
+        let parts = map_parts(team, &own, &placements).await?;
+        team.synchronise().await.map(|()| parts)
     };
     let outcome = call.settle(agreed.await).await;
     engine.intervene(|protocol| {
@@ -61,23 +59,20 @@ pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, V
             protocol.agreements.release(&mut protocol.ops, id);
         }
     });
-    outcome?;
+    let mut parts = outcome?;
     parts[team.rank()].segment = Some(own);
     Ok((id, parts))
 }
 
-async fn map_neighbours(
-    team: Team<'_>,
-    id: WindowId,
-    own: &WindowSegment,
-    placements: &[Placement],
-    parts: &mut [WindowPart],
-) -> Result<()> {
+/// The part of each rank, with those of neighbours mapped.
+async fn map_parts(team: Team<'_>, own: &WindowSegment, placements: &[Placement]) -> Result<Vec<WindowPart>> {
+    let lease_id = LEASE_OF_WINDOW | placements[0].fresh_id;
+    let mut parts = Vec::from_iter(placements.iter().map(|placement| WindowPart { len: placement.len, segment: None }));
     let (engine, members) = (&team.call.engine, &team.call.roster.group.members);
     let is_here = |&rank: &Rank| engine.hosts.of_rank[members[rank]] == engine.hosts.of_rank[engine.rank];
     let mut neighbours: Vec<_> = team.ring.onwards().filter(is_here).collect();
     if !engine.hosts.share_memory || neighbours.len() >= MOST_NEIGHBOURS {
-        return Ok(());
+        return Ok(parts);
     }
     neighbours.retain(|&rank| placements[rank].location.or(placements[team.rank()].location).is_some());
 
@@ -90,7 +85,7 @@ async fn map_neighbours(
         let Placement { len, location, .. } = placements[rank];
         let borrow = |location| {
             let access = if own.is_writable() { Access::Write } else { Access::Read };
-            let (bytes, lease) = memory_of(rank)?.borrow(location, len, LEASE_OF_WINDOW | id, access)?;
+            let (bytes, lease) = memory_of(rank)?.borrow(location, len, lease_id, access)?;
             Some((own.sibling(bytes)?, lease))
         };
         let lease;
@@ -101,10 +96,10 @@ async fn map_neighbours(
         let lease = Option::<u16>::from_bytes(&team.receive(rank).data().await?).map_err(|_| team.garbled(rank))?;
         let Some(lease) = lease else { continue };
         // It keeps this rank's part from reuse until that neighbour has let go.
-        match own.lendable_address().and_then(|_| memory_of(rank)?.lease(lease, LEASE_OF_WINDOW | id)) {
+        match own.lendable_address().and_then(|_| memory_of(rank)?.lease(lease, lease_id)) {
             Some(lease) => own.lend(lease),
             None => return engine.lock().protocol.membership.check_present(members[rank]).and(Err(team.garbled(rank))),
         }
     }
-    Ok(())
+    Ok(parts)
 }

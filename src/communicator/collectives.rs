@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
     collective::{self, Barrier, Share, SmallAllgather, SmallAlltoall, SmallBroadcast, Star},
-    memory::{ElementType, Region, Span},
+    memory::{ElementType, Region, SealedPayload, Span},
     protocol::Content,
     wire::{Collective, Signature},
 };
@@ -159,23 +159,19 @@ impl Communicator {
     /// # Errors
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless the two have one length, a multiple of the size.
     pub fn alltoall_into<B: Target>(&self, parts: impl Payload<Item = B::Item>, buffer: B) -> Operation<B> {
-        self.alltoall_payload_into(parts, buffer)
-    }
-
-    fn alltoall_payload_into<P: Payload, B: Target>(&self, parts: P, buffer: B) -> Operation<B> {
         let (mut buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
         let checked = checked.and_then(|()| {
-            let signature = signature::<P::Item>(Collective::AlltoallInto { bytes })?;
-            check_same_len(size_of::<P::Item>(), P::view(&parts)?.len(), bytes)?;
-            self.check_divides::<P::Item>(bytes).map(|()| signature)
+            let signature = signature::<B::Item>(Collective::AlltoallInto { bytes })?;
+            check_same_len(size_of::<B::Item>(), SealedPayload::view(&parts)?.len(), bytes)?;
+            self.check_divides::<B::Item>(bytes).map(|()| signature)
         });
         let signature = match checked {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
         if let Some(rounds) =
-            P::view(&parts).ok().and_then(|parts| SmallAlltoall::chosen(self.roster(), &parts, &mut buffer))
+            SealedPayload::view(&parts).ok().and_then(|parts| SmallAlltoall::chosen(self.roster(), &parts, &mut buffer))
         {
             return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
         }

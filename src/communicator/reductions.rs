@@ -29,9 +29,8 @@ impl Communicator {
     pub fn allreduce<B: Target>(&self, buffer: B, op: impl Reduce<B::Item>) -> Operation<B> {
         let ((buffer, checked), operator) = (self.take(buffer), Operator::new(op));
         let bytes = buffer.len();
-        let signature = match checked
-            .and_then(|()| signature::<B::Item>(Collective::Allreduce { bytes, operator: operator.name() }))
-        {
+        let collective = Collective::Allreduce { bytes, operator: operator.name() };
+        let signature = match checked.and_then(|()| signature::<B::Item>(collective)) {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), calls::buffer),
         };
@@ -89,27 +88,21 @@ impl Communicator {
         self.scan_as(Prefix::Exclusive, buffer, Operator::new(op), output)
     }
 
-    fn scan_as<B: Target, T: Send>(
-        &self,
-        prefix: Prefix,
-        buffer: B,
-        operator: Operator,
-        output: Output<T>,
-    ) -> Operation<T> {
+    fn scan_as<B: Target, T: Send>(&self, prefix: Prefix, buffer: B, op: Operator, output: Output<T>) -> Operation<T> {
         let (buffer, checked) = self.take(buffer);
         let bytes = buffer.len();
         let collective = match prefix {
-            Prefix::Inclusive => Collective::Scan { bytes, operator: operator.name() },
-            Prefix::Exclusive => Collective::ExclusiveScan { bytes, operator: operator.name() },
+            Prefix::Inclusive => Collective::Scan { bytes, operator: op.name() },
+            Prefix::Exclusive => Collective::ExclusiveScan { bytes, operator: op.name() },
         };
         let signature = match checked.and_then(|()| signature::<B::Item>(collective)) {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), output),
         };
-        match SmallScan::chosen(self.roster(), &buffer, operator, prefix) {
+        match SmallScan::chosen(self.roster(), &buffer, op, prefix) {
             Ok(rounds) => self.call_in_rounds(signature, buffer, output, rounds),
-            Err(operator) => self.call_in(signature, buffer, output, |call, mut buffer| async move {
-                let outcome = collective::scan(&call, &mut buffer, &operator, prefix).await;
+            Err(op) => self.call_in(signature, buffer, output, |call, mut buffer| async move {
+                let outcome = collective::scan(&call, &mut buffer, &op, prefix).await;
                 call.end_in(buffer, bytes, outcome).await
             }),
         }

@@ -38,6 +38,7 @@ mod strided;
 mod target;
 mod view;
 
+pub(crate) use self::payload::SealedPayload;
 pub use self::{
     arena::Arena,
     buffer::Buffer,

@@ -45,21 +45,11 @@ const TIMING: Timing = Timing {
     clock: || TICK * TICKS.get() as u32,
 };
 
+/// A step of a connection. Each end of a link learns in its own time that it is open.
 enum Event {
-    Dial {
-        from: Rank,
-        to: Rank,
-    },
-    Probe {
-        from: Rank,
-        to: Rank,
-    },
-    /// Each end of a link learns of it in its own time.
-    Open {
-        at: Rank,
-        to: Rank,
-        link: Box<dyn Link>,
-    },
+    Dial { from: Rank, to: Rank },
+    Probe { from: Rank, to: Rank },
+    Open { at: Rank, to: Rank, link: Box<dyn Link> },
 }
 
 pub struct Network {
@@ -300,9 +290,7 @@ impl Network {
     }
 
     fn lay_cable(&mut self, low: Rank, high: Rank) {
-        let mut cable = Cable::new(self.random.fork());
-        self.corruption.inspect(|&one_in| cable.corrupt(one_in));
-        let cable = Arc::new(Mutex::new(cable));
+        let cable = Arc::new(Mutex::new(Cable::new(self.random.fork(), self.corruption)));
         let hook = |rank: Rank| {
             let background = self.backgrounds[rank].clone();
             (!self.is_in_memory).then(|| Box::new(move |interrupts| background.beside_call(interrupts)) as _)

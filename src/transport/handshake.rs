@@ -162,11 +162,8 @@ impl Identity {
 
     fn verify(&self, role: Role, transcript: &Transcript, proof: &Proof) -> Result<Hello, HandshakeError> {
         // `Hash` compares in constant time.
-        if self.hash(role, transcript, &proof.hello) == proof.hash {
-            Ok(proof.hello)
-        } else {
-            Err(HandshakeError::WrongSecret)
-        }
+        let holds = self.hash(role, transcript, &proof.hello) == proof.hash;
+        if holds { Ok(proof.hello) } else { Err(HandshakeError::WrongSecret) }
     }
 }
 

@@ -8,7 +8,7 @@
 //! has one user at a time, which between distant cores is three times as fast as sharing it. Heap data is copied into
 //! the arena for that, and back.
 
-use std::{cmp::Ordering, mem, ops::Range};
+use std::{cmp::Ordering, ops::Range};
 
 use super::pipeline::{Backlog, running_ahead, whole_elements};
 use crate::{
@@ -73,11 +73,14 @@ impl Operands {
     }
 }
 
+/// Something for some of a team's ranks.
+type ByRank<T> = Vec<Option<T>>;
+
 /// A stripe whose pieces are on their way to their owners.
 struct Stripe<'a> {
     own: Operands,
-    /// The other ranks' pieces of this rank's slice, by rank.
-    arrivals: Vec<Option<Step<'a>>>,
+    /// The other ranks' pieces of this rank's slice.
+    arrivals: ByRank<Step<'a>>,
     departures: Vec<Departure<'a>>,
 }
 
@@ -198,12 +201,8 @@ impl<'a> Reduction<'a> {
     }
 
     /// Works outwards from this rank's own operand, which keeps the operands in rank order.
-    /// Also returns, by rank, the pieces that it may write to.
-    async fn combine(
-        self,
-        own: Operands,
-        mut arrivals: Vec<Option<Step<'a>>>,
-    ) -> Result<(Region, Vec<Option<Region>>)> {
+    /// Also returns the pieces that it may write to.
+    async fn combine(self, own: Operands, mut arrivals: ByRank<Step<'a>>) -> Result<(Region, ByRank<Region>)> {
         let Self { team, operator, .. } = self;
         let (mut input, mut result) = match own {
             Operands::InPlace(region) => (None, region),
@@ -216,7 +215,7 @@ impl<'a> Reduction<'a> {
         let home = result.pack(operator.element_align());
         let mut borrowed: Vec<_> = (0..team.size()).map(|_| None).collect();
         for from in (0..team.rank()).rev().chain(team.rank()..team.size()) {
-            let Some(arrival) = mem::take(&mut arrivals[from]) else { continue };
+            let Some(arrival) = arrivals[from].take() else { continue };
             let theirs = arrival.data().await?;
             match (from.cmp(&team.rank()), input.take()) {
                 (Ordering::Less, None) => operator.combine_into_right(&theirs, &mut result),

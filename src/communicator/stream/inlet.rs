@@ -10,7 +10,7 @@ use std::{
 
 use futures::{FutureExt, Stream};
 
-use super::{Credit, END, KINDS, MORE, Route, number_in};
+use super::{END, KINDS, MORE, Route, number_in};
 use crate::{
     Communicator, Data, Error, ErrorKind, Message, Operation, Rank, Result, Tag,
     communicator::{operation, point_to_point::message},
@@ -23,7 +23,7 @@ const REFUNDS: usize = 4;
 /// The parts, each with its sender. It ends after its first error.
 pub struct Inlet {
     world: Communicator,
-    from: Rank,
+    pub from: Rank,
     state: State,
 }
 
@@ -54,10 +54,9 @@ impl OpenPipe {
     }
 
     fn take(&mut self, len: usize) {
-        let rates = Credit::of(&self.route.engine);
         self.parts += 1;
-        self.refund += rates.for_part(len);
-        if self.refund >= rates.whole / REFUNDS {
+        self.refund += self.route.credit_for_part(len);
+        if self.refund >= self.route.whole_credit() / REFUNDS {
             self.route.feed_back(MORE, mem::take(&mut self.refund));
         }
         self.post();
@@ -90,10 +89,6 @@ impl Inlet {
         })?;
         let state = State::Opening(parent.wait_without_timeout(op, operation::value));
         Ok(Self { world: parent.clone(), from, state })
-    }
-
-    pub fn sender(&self) -> Rank {
-        self.from
     }
 
     fn poll_part(&mut self, cx: &mut Context) -> Poll<Result<Option<Data>>> {

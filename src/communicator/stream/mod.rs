@@ -13,7 +13,10 @@ mod reader;
 mod shuffle;
 mod writer;
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use futures::{FutureExt, future::Shared};
 
@@ -68,6 +71,15 @@ impl Route {
         Pattern::new(self.scope, Some(self.peer), None)
     }
 
+    /// What the outlet starts with. Both ends count with it.
+    fn whole_credit(&self) -> usize {
+        link_credit(self.engine.size) / PIPES_PER_LINK
+    }
+
+    fn credit_for_part(&self, len: usize) -> usize {
+        cost(len).min(self.whole_credit() / FEWEST_PARTS)
+    }
+
     /// Ends the pipe after so many parts. If this fails the peer has gone.
     fn cut(&self, parts: u64) {
         let envelope = Envelope { scope: self.scope, tag: parts * KINDS + CUT, ..Envelope::default() };
@@ -96,22 +108,8 @@ impl Route {
     }
 }
 
-/// What both ends of a pipe count with.
-#[derive(Clone, Copy)]
-struct Credit {
-    /// What its outlet starts with.
-    whole: usize,
-}
-
-impl Credit {
-    fn of(engine: &Engine) -> Self {
-        Self { whole: link_credit(engine.size) / PIPES_PER_LINK }
-    }
-
-    fn for_part(self, len: usize) -> usize {
-        cost(len).min(self.whole / FEWEST_PARTS)
-    }
-}
+/// One of the ways to poll an outlet.
+type Step = fn(&mut outlet::Outlet, &mut Context) -> Poll<Result<()>>;
 
 /// The number that a message of a pipe holds.
 fn number_in(bytes: &[u8], from: Rank) -> Result<u64> {

@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub struct Monitor {
-    world: Communicator,
+    pub world: Communicator,
     barrier: Option<StartBarrier>,
     error: Option<Error>,
     stall: Option<Stall>,
@@ -32,10 +32,6 @@ struct Stall {
 impl Monitor {
     pub fn new(world: &Communicator, barrier: Option<StartBarrier>) -> Self {
         Self { world: world.clone(), barrier, error: None, stall: None }
-    }
-
-    pub fn world(&self) -> &Communicator {
-        &self.world
     }
 
     /// Every later poll gets the first error.

@@ -7,7 +7,7 @@ use std::{
 
 use futures::FutureExt;
 
-use super::{Credit, END, KINDS, MORE, Route, number_in};
+use super::{END, KINDS, MORE, Route, number_in};
 use crate::{Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, protocol::cost, wire::Wire};
 
 pub struct Outlet {
@@ -15,7 +15,6 @@ pub struct Outlet {
     pipe: Communicator,
     pub to: Rank,
     route: Route,
-    rates: Credit,
     /// Below zero after a part that took more than was left.
     credit: isize,
     /// How many have been sent.
@@ -47,13 +46,12 @@ impl Outlet {
         let scope = Route::scope_of(parent.scope, engine.rank, number);
         let name = parent.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
         let opening = Communicator { timeout: None, ..parent.clone() }.send(to, tag, number.to_bytes());
-        let rates = Credit::of(engine);
+        let route = Route { engine: engine.clone(), scope, peer };
         Ok(Self {
             pipe: Communicator { timeout: None, ..parent.in_scope(scope, name) },
             to,
-            route: Route { engine: engine.clone(), scope, peer },
-            rates,
-            credit: rates.whole as isize,
+            credit: route.whole_credit() as isize,
+            route,
             parts: 0,
             held: VecDeque::new(),
             sends: [(opening, 0)].into(),
@@ -70,7 +68,7 @@ impl Outlet {
     /// Sends a part whether or not there is credit. None may be held.
     pub fn send(&mut self, part: impl Payload, len: usize) {
         if self.state == State::Open {
-            self.credit -= self.rates.for_part(len) as isize;
+            self.credit -= self.route.credit_for_part(len) as isize;
             self.weight += cost(len);
             self.sends.push_back((self.pipe.send(self.to, self.parts * KINDS + MORE, part), cost(len)));
             self.parts += 1;
@@ -157,7 +155,7 @@ impl Outlet {
         let credit = |message: Message| (message.tag == MORE).then(|| number_in(&message.data, self.to)).transpose();
         match outcome.and_then(credit).inspect_err(|_| self.abandon())? {
             Some(credit) => {
-                self.credit += credit.min(2 * self.rates.whole as u64) as isize;
+                self.credit += credit.min(2 * self.route.whole_credit() as u64) as isize;
                 self.release();
             }
             None => {

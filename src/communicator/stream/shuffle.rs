@@ -3,6 +3,7 @@
 use std::{
     fmt,
     marker::PhantomData,
+    ops::Range,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -12,7 +13,7 @@ use futures::{
     stream::{FusedStream, SelectAll},
 };
 
-use super::{FEWEST_PARTS, inlet::Inlet, monitor::Monitor, outlet::Outlet};
+use super::{FEWEST_PARTS, Step, inlet::Inlet, monitor::Monitor, outlet::Outlet};
 use crate::{
     Communicator, Data, Element, Error, ErrorKind, Rank, Result, communicator::key::Reserved, wire::Collective,
 };
@@ -69,8 +70,6 @@ pub struct ShuffleSender<T: Element = u8> {
     element: PhantomData<fn() -> T>,
 }
 
-type Step = fn(&mut Outlet, &mut Context) -> Poll<Result<()>>;
-
 impl<T: Element> ShuffleSender<T> {
     fn poll_one(&mut self, to: Rank, cx: &mut Context, step: Step) -> Poll<Result<()>> {
         let outlet = &mut self.outlets[to];
@@ -84,13 +83,7 @@ impl<T: Element> ShuffleSender<T> {
     }
 
     /// Until `step` is ready on all those outlets, or the sender holds less than `enough`.
-    fn poll_each(
-        &mut self,
-        ranks: impl IntoIterator<Item = Rank>,
-        cx: &mut Context,
-        step: Step,
-        enough: usize,
-    ) -> Poll<Result<()>> {
+    fn poll_each(&mut self, ranks: Range<Rank>, cx: &mut Context, step: Step, enough: usize) -> Poll<Result<()>> {
         ready!(self.monitor.poll_start(cx))?;
         let mut awaited = Vec::new();
         let poll = 'polling: {
@@ -118,14 +111,14 @@ impl<T: Element> Sink<(Rank, Data<T>)> for ShuffleSender<T> {
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
         let this = self.get_mut();
         if this.weight < BUDGET {
-            return this.poll_each([this.last], cx, Outlet::poll_finished_sends, 0);
+            return this.poll_each(this.last..this.last + 1, cx, Outlet::poll_finished_sends, 0);
         }
         this.poll_each(0..this.outlets.len(), cx, Outlet::poll_empty, BUDGET)
     }
 
     fn start_send(self: Pin<&mut Self>, (to, part): (Rank, Data<T>)) -> Result<()> {
         let this = self.get_mut();
-        this.monitor.world().in_job(to)?;
+        this.monitor.world.in_job(to)?;
         let outlet = this.outlets.get_mut(to).filter(|_| !this.is_closed).ok_or_else(|| {
             Error::new(ErrorKind::InvalidArgument, "cannot send in a shuffle that has been closed, or has failed")
         })?;
@@ -165,7 +158,7 @@ impl<T: Element> ShuffleReceiver<T> {
         let Self { inlets, monitor, .. } = self;
         ready!(monitor.poll_start(cx))?;
         let poll = inlets.poll_next_unpin(cx).map(Option::transpose);
-        let next = ready!(monitor.watch(poll, cx, inlets.len(), || inlets.iter().map(Inlet::sender).collect()))?;
+        let next = ready!(monitor.watch(poll, cx, inlets.len(), || inlets.iter().map(|inlet| inlet.from).collect()))?;
         Poll::Ready(next.map(|(from, part)| Ok((from, part.cast()?))).transpose())
     }
 }
@@ -192,12 +185,12 @@ impl<T: Element> FusedStream for ShuffleReceiver<T> {
 
 impl<T: Element> fmt::Debug for ShuffleSender<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("ShuffleSender").field("of", self.monitor.world()).finish_non_exhaustive()
+        f.debug_struct("ShuffleSender").field("of", &self.monitor.world).finish_non_exhaustive()
     }
 }
 
 impl<T: Element> fmt::Debug for ShuffleReceiver<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("ShuffleReceiver").field("of", self.monitor.world()).finish_non_exhaustive()
+        f.debug_struct("ShuffleReceiver").field("of", &self.monitor.world).finish_non_exhaustive()
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::io::AsyncWrite;
 
-use super::{StartBarrier, monitor::Monitor, outlet::Outlet};
+use super::{StartBarrier, Step, monitor::Monitor, outlet::Outlet};
 use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, wire::Collective};
 
 /// The most that one write takes. It takes some tens of µs to copy, and is long enough for a zero-copy send over TCP.
@@ -74,11 +74,7 @@ impl Writer {
     }
 
     /// Until `step` is ready on every outlet.
-    fn poll_all(
-        &mut self,
-        cx: &mut Context,
-        step: fn(&mut Outlet, &mut Context) -> Poll<Result<()>>,
-    ) -> Poll<io::Result<()>> {
+    fn poll_all(&mut self, cx: &mut Context, step: Step) -> Poll<io::Result<()>> {
         let Self { outlets, monitor, is_broadcast, .. } = self;
         ready!(monitor.poll_start(cx)).map_err(broken_pipe)?;
         let (mut awaited, mut failure) = (Vec::new(), None);
@@ -91,7 +87,7 @@ impl Writer {
                     failure = Some(error);
                 }
                 Poll::Ready(_) if outlet.is_abandoned() && !*is_broadcast => {
-                    let (rank, to) = (monitor.world().rank(), outlet.to);
+                    let (rank, to) = (monitor.world.rank(), outlet.to);
                     let message = format!("rank {to} has dropped its reader of the stream from rank {rank}");
                     failure =
                         Some(Error::blaming(ErrorKind::Refused, Vec::from_iter((to != rank).then_some(to)), message));
@@ -133,7 +129,7 @@ impl AsyncWrite for Writer {
             [only] => only.send(part, part.len()),
             several => {
                 // One copy, which all readers on this host read in place.
-                let shared = Data::<u8>::from_span(this.monitor.world().keep(part)?)?;
+                let shared = Data::<u8>::from_span(this.monitor.world.keep(part)?)?;
                 several.iter_mut().for_each(|outlet| outlet.send(&shared, part.len()));
             }
         }

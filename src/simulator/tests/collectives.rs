@@ -75,13 +75,10 @@ mod equals_the_serial_reference {
 
 #[test]
 fn any_calls_side_by_side_are_right() {
-    for_seeds(0..150, |seed| {
-        let size = 1 + seed as usize % 9;
+    for_jobs(0..150, 1..=9, async |world, seed| {
         let mut random = Rng::with_seed(seed);
-        let cases: Vec<_> = (0..5).map(|_| random_case(&mut random, size)).collect();
-        Simulation::new(seed, size).run(&async |world| {
-            try_join_all(cases.iter().map(|case| case.check(&world))).await.unwrap();
-        });
+        let cases: Vec<_> = (0..5).map(|_| random_case(&mut random, world.size())).collect();
+        try_join_all(cases.iter().map(|case| case.check(&world))).await.unwrap();
     });
 }
 
@@ -118,10 +115,8 @@ fn a_float_sum_has_the_same_bits_on_every_rank_and_in_every_run() {
 
 #[test]
 fn a_crash_during_any_collective_is_an_error_that_names_it_or_comes_too_late_to_matter() {
-    for_seeds(0..400, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=7);
-        let (case, victim) = (random_case(&mut random, size), random.usize(..size));
+    for_random_sizes(0..400, 2..=7, |seed, size, random| {
+        let (case, victim) = (random_case(random, size), random.usize(..size));
         let crash = Some((victim, random.usize(1..40 * size)));
         Simulation { crash, ..Simulation::new(seed, size) }.run(&async |world| {
             if let Err(error) = case.check(&world).await {
@@ -176,10 +171,8 @@ fn a_dropped_collective_finishes_unnoticed_even_if_its_rank_leaves_at_once() {
 
 #[test]
 fn any_dropped_collective_finishes_unnoticed() {
-    for_seeds(0..200, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=7);
-        let (case, polls) = (random_case(&mut random, size), random.usize(1..8));
+    for_random_sizes(0..200, 2..=7, |seed, size, random| {
+        let (case, polls) = (random_case(random, size), random.usize(1..8));
         Simulation::new(seed, size).run(&async |world| {
             let poll_limit = if world.rank() % 2 == 1 { polls } else { usize::MAX };
             give_up_after(poll_limit, Box::pin(case.check(&world))).await.transpose().unwrap();

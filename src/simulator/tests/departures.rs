@@ -5,9 +5,7 @@ use crate::Any;
 
 #[test]
 fn a_crash_at_any_step_ends_every_collective_with_its_rank() {
-    for_seeds(0..400, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=10);
+    for_random_sizes(0..400, 2..=10, |seed, size, random| {
         let victim = random.usize(..size);
         let crash = Some((victim, random.usize(1..3000)));
         Simulation { crash, ..Simulation::new(seed, size) }.run(&async |world| {
@@ -32,9 +30,7 @@ fn a_crash_at_any_step_ends_every_collective_with_its_rank() {
 
 #[test]
 fn messages_of_a_crashed_rank_come_without_a_gap_and_the_others_go_on() {
-    for_seeds(0..400, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(3..=8);
+    for_random_sizes(0..400, 3..=8, |seed, size, random| {
         Simulation { crash: Some((0, random.usize(1..1500))), ..Simulation::new(seed, size) }.run(&async |world| {
             let rank = world.rank();
             let message = |number| pattern(0, number, length(seed, 0, number));

@@ -8,10 +8,8 @@ use super::*;
 const HOSTS: [usize; 7] = [0, 1, 0, 2, 0, 1, 0];
 
 fn simulation(seed: u64) -> Simulation {
-    Simulation {
-        hosts: Some(Hosts { of_rank: HOSTS.into(), share_memory: true, are_oversubscribed: false }),
-        ..Simulation::new(seed, HOSTS.len())
-    }
+    let hosts = Some(Hosts { of_rank: HOSTS.into(), share_memory: true, are_oversubscribed: false });
+    Simulation { hosts, ..Simulation::new(seed, HOSTS.len()) }
 }
 
 #[test]

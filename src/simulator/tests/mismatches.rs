@@ -27,11 +27,9 @@ fn variant_of(usual: Case, size: usize, random: &mut Rng) -> Case {
 
 #[test]
 fn when_one_rank_makes_another_call_every_rank_hears_of_the_mismatch() {
-    for_seeds(0..1000, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=9);
-        let (odd_rank, usual) = (random.usize(..size), random_case(&mut random, size));
-        let odd = variant_of(usual, size, &mut random);
+    for_random_sizes(0..1000, 2..=9, |seed, size, random| {
+        let (odd_rank, usual) = (random.usize(..size), random_case(random, size));
+        let odd = variant_of(usual, size, random);
         Simulation::new(seed, size).run(&async |world| {
             let error = assert_mismatch(&world, if world.rank() == odd_rank { odd } else { usual }).await;
             assert!(error.contains(&format!("rank {odd_rank} called")), "{error}");
@@ -41,10 +39,8 @@ fn when_one_rank_makes_another_call_every_rank_hears_of_the_mismatch() {
 
 #[test]
 fn when_all_are_root_or_none_is_every_rank_hears_of_the_mismatch() {
-    for_seeds(0..200, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=9);
-        let case = Case { verb: ROOTED[seed as usize % 5], ..random_case(&mut random, size) };
+    for_random_sizes(0..200, 2..=9, |seed, size, random| {
+        let case = Case { verb: ROOTED[seed as usize % 5], ..random_case(random, size) };
         Simulation::new(seed, size).run(&async |world| {
             let error = assert_mismatch(&world, Case { root: (world.rank() + seed as usize % 2) % size, ..case }).await;
             assert_eq!(error.matches("with root").count(), 2, "{error}");

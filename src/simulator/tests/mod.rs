@@ -42,6 +42,14 @@ fn for_jobs(seeds: Range<u64>, sizes: RangeInclusive<usize>, program: impl Async
     });
 }
 
+/// Runs `test` with each seed, one of `sizes` at random, and the generator that chose it.
+fn for_random_sizes(seeds: Range<u64>, sizes: RangeInclusive<usize>, test: impl Fn(u64, usize, &mut Rng)) {
+    for_seeds(seeds, |seed| {
+        let mut random = Rng::with_seed(seed);
+        test(seed, random.usize(sizes.clone()), &mut random);
+    });
+}
+
 #[track_caller]
 fn assert_names(error: &Error, kind: ErrorKind, rank: Rank) {
     assert_eq!((error.kind(), error.ranks()), (kind, &[rank][..]), "{error}");

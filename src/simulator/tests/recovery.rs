@@ -53,10 +53,8 @@ fn finishers(simulation: &Simulation) -> Vec<Rank> {
 }
 
 fn survive_any_faults(seeds: Range<u64>) {
-    for_seeds(seeds, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=7);
-        let simulation = Simulation { faults: random_schedule(size, &mut random), ..Simulation::new(seed, size) };
+    for_random_sizes(seeds, 2..=7, |seed, size, random| {
+        let simulation = Simulation { faults: random_schedule(size, random), ..Simulation::new(seed, size) };
         let mut unharmed = BTreeSet::from_iter(0..size);
         for (_, fault) in &simulation.faults {
             match *fault {
@@ -84,9 +82,7 @@ fn the_second_five_thousand_fault_schedules_end_in_one_decision() {
 
 #[test]
 fn of_the_two_sides_of_a_partition_the_majority_goes_on_or_else_that_with_the_lowest_rank() {
-    for_seeds(0..200, |seed| {
-        let mut random = Rng::with_seed(seed);
-        let size = random.usize(2..=12);
+    for_random_sizes(0..200, 2..=12, |seed, size, random| {
         let (near, far): (Vec<_>, Vec<_>) = (0..size).partition(|&rank| rank == 0 || rank < size - 1 && random.bool());
         let (winners, losers) = if near.len() >= far.len() { (near, far) } else { (far, near) };
         let fault = if seed % 2 == 0 { Fault::Partition(losers, LONG) } else { Fault::Stop(losers, LONG) };

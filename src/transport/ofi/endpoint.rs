@@ -17,7 +17,7 @@ use ofi_libfabric_sys::bindgen as fi;
 use slab::Slab;
 
 use super::{
-    object::{Object, check, error, text},
+    object::{Domain, Object, Queue, check, error, text},
     provider::{Facts, Info},
     registry::{Registration, Registry},
 };
@@ -89,9 +89,9 @@ pub struct Endpoint<N> {
     registry: Registry,
     /// EFA aborts the process if it has none to report a fault to. Other providers may refuse one.
     faults: Option<Object<fi::fid_eq>>,
-    queue: Object<fi::fid_cq>,
+    queue: Queue,
     addresses: Object<fi::fid_av>,
-    domain: Object<fi::fid_domain>,
+    domain: Domain,
     fabric: Object<fi::fid_fabric>,
     /// An `fi_context2` for each key.
     contexts: Region,
@@ -169,7 +169,7 @@ impl<N> Endpoint<N> {
         let bytes = Region::zeroed(len, 64).ok_or(io::ErrorKind::OutOfMemory)?;
         let owners = (&self.domain, &*self.endpoint);
         // SAFETY: the bytes are allocated. Should they be freed first, the registration is not used again.
-        let registration = unsafe { self.registry.register(owners, bytes.as_ptr(), len, fi::FI_SEND | fi::FI_RECV) }?;
+        let registration = unsafe { self.registry.register(owners, &bytes, fi::FI_SEND | fi::FI_RECV) }?;
         let descriptor = registration.descriptor();
         self.registry.keep(registration);
         Ok(Packet { bytes, descriptor })
@@ -196,12 +196,9 @@ impl<N> Endpoint<N> {
         let registered = unsafe {
             match &mut work {
                 Work::Receive(_) | Work::Send { .. } => Ok(Registration::NONE),
-                Work::ReceiveTagged { destination: bytes, .. } => {
-                    self.registry.register(owners, bytes.as_ptr(), bytes.len(), fi::FI_RECV)
-                }
+                Work::ReceiveTagged { destination, .. } => self.registry.register(owners, destination, fi::FI_RECV),
                 Work::SendTagged { payload, .. } => {
-                    let mut register =
-                        |bytes: &[u8]| self.registry.register(owners, bytes.as_ptr(), bytes.len(), fi::FI_SEND);
+                    let mut register = |bytes: &[u8]| self.registry.register(owners, bytes, fi::FI_SEND);
                     // verbs asks for write access whatever it is told, and so cannot register read-only memory.
                     register(payload).or_else(|_| {
                         *payload = Span::copy_of(payload);
@@ -348,11 +345,7 @@ fn accepted(what: &str, code: isize) -> io::Result<bool> {
 
 /// # Safety
 /// As for [`Object::open`].
-unsafe fn open_queue(
-    domain: &Object<fi::fid_domain>,
-    size: usize,
-    wait_obj: fi::fi_wait_obj,
-) -> io::Result<Object<fi::fid_cq>> {
+unsafe fn open_queue(domain: &Domain, size: usize, wait_obj: fi::fi_wait_obj) -> io::Result<Queue> {
     let mut attributes =
         fi::fi_cq_attr { size, format: fi::fi_cq_format_FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
     // SAFETY: as the caller says.
@@ -363,10 +356,7 @@ unsafe fn open_queue(
 ///
 /// # Safety
 /// As for [`Object::open`].
-unsafe fn open_waitable_queue(
-    domain: &Object<fi::fid_domain>,
-    size: usize,
-) -> Option<(Object<fi::fid_cq>, io::Result<OwnedFd>)> {
+unsafe fn open_waitable_queue(domain: &Domain, size: usize) -> Option<(Queue, io::Result<OwnedFd>)> {
     let mut descriptor: c_int = -1;
     // SAFETY: for this kind of wait object `FI_GETWAIT` stores a descriptor, which is open while the queue is.
     unsafe {

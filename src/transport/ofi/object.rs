@@ -34,6 +34,9 @@ pub fn check(what: &str, code: c_int) -> io::Result<()> {
 /// One of the `fid_*` structs, which all begin with a `fid`. Dropping it closes it.
 pub struct Object<T>(NonNull<T>);
 
+pub type Domain = Object<fi::fid_domain>;
+pub type Queue = Object<fi::fid_cq>;
+
 impl<T> Object<T> {
     /// # Safety
     /// If `open` succeeds, it has stored a new object. That must be dropped before the objects that it was made from,

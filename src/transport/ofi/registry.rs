@@ -5,9 +5,11 @@ use std::{ffi::c_void, io, ptr};
 use ofi_libfabric_sys::bindgen as fi;
 
 use super::{
-    object::{Object, check},
+    object::{Domain, Object, check},
     provider::Facts,
 };
+
+type Owners<'a> = (&'a Domain, &'a Object<fi::fid_ep>);
 
 pub struct Registration(Option<Object<fi::fid_mr>>);
 
@@ -38,21 +40,16 @@ impl Registry {
     /// `access` is `FI_SEND`, `FI_RECV` or both.
     ///
     /// # Safety
-    /// The `len` bytes at `start` are allocated, and `endpoint` is of `domain`.
-    pub unsafe fn register(
-        &mut self,
-        (domain, endpoint): (&Object<fi::fid_domain>, &Object<fi::fid_ep>),
-        start: *const u8,
-        len: usize,
-        access: u32,
-    ) -> io::Result<Registration> {
+    /// The endpoint is of the domain.
+    pub unsafe fn register(&mut self, owners: Owners, bytes: &[u8], access: u32) -> io::Result<Registration> {
         if self.mode & fi::FI_MR_LOCAL == 0 {
             return Ok(Registration::NONE);
         }
         // Under `FI_MR_PROV_KEY` it is ignored.
         self.last_key += 1;
         let key = self.last_key & self.key_mask;
-        // SAFETY: as the caller says.
+        let ((domain, endpoint), start, len) = (owners, bytes.as_ptr(), bytes.len());
+        // SAFETY: as the caller says, and the bytes are allocated.
         unsafe {
             let region = Object::open("fi_mr_reg", |region| {
                 fi::fi_mr_reg(domain.raw(), start.cast(), len, access.into(), 0, key, 0, region, ptr::null_mut())

@@ -16,13 +16,7 @@ use crate::{
 };
 
 /// The claim words of each end.
-pub struct Words([[AtomicU64; CLAIM_SLOTS]; 2]);
-
-impl Default for Words {
-    fn default() -> Self {
-        Self([(); 2].map(|()| std::array::from_fn(|_| 0.into())))
-    }
-}
+pub type Words = [[AtomicU64; CLAIM_SLOTS]; 2];
 
 pub struct Copier {
     cable: Arc<Mutex<Cable>>,
@@ -75,7 +69,7 @@ impl PeerMemory for Copier {
     }
 
     fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS] {
-        &self.words.0[if direction == Direction::In { self.end } else { 1 - self.end }]
+        &self.words[if direction == Direction::In { self.end } else { 1 - self.end }]
     }
 
     fn has_let_go(&self) -> bool {

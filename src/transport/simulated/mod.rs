@@ -12,7 +12,7 @@ use std::{
 use fastrand::Rng;
 use slab::Slab;
 
-use self::memory::{Copier, Words};
+use self::memory::Copier;
 use super::{
     BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, PeerMemory, Polling, Rest, SharedQueue, Sleep, Submitted,
     Ticket, corrupt, hung_up,
@@ -83,7 +83,7 @@ struct Unwritten {
 }
 
 impl Cable {
-    pub fn new(mut random: Rng) -> Self {
+    pub fn new(mut random: Rng, corrupts: Option<usize>) -> Self {
         let mut pick = |sizes: &[usize]| sizes[random.usize(..sizes.len())];
         let frames = Capabilities::new(
             pick(&[MIN_MSG_SIZE, MIN_MSG_SIZE + 1, 1000, 4096, 1 << 31]),
@@ -93,9 +93,11 @@ impl Cable {
         let (copies_memory, framing) = (pick(&[0, 1]) == 1, pick(&[0, 13]));
         let posted_buffers = frames.inline_size > 0 && pick(&[0, 1]) == 1;
         let shortest_zero_copy = (!copies_memory && pick(&[0, 1]) == 1).then(|| pick(&[1, 5000]));
+        // Keeps ranks out of each other's memory, which a corrupted address must never reach.
+        let copies_memory = copies_memory && corrupts.is_none();
         let capabilities = Capabilities { copies_memory, framing, posted_buffers, shortest_zero_copy, ..frames };
         let depth = pick(&[1, 4, 1000]);
-        Self { random, capabilities, depth, corrupts: None, pipes: Default::default(), is_severed: false, trace: 0 }
+        Self { random, capabilities, depth, corrupts, pipes: Default::default(), is_severed: false, trace: 0 }
     }
 
     /// Whether the descriptor of `end` would be ready.
@@ -116,7 +118,7 @@ impl Cable {
 
     /// An end without a system call is in memory.
     pub fn ends(cable: &Arc<Mutex<Self>>, mut system_calls: [Option<SystemCall>; 2]) -> [Box<dyn Link>; 2] {
-        let words = Arc::new(Words::default());
+        let words = Arc::new([(); 2].map(|()| std::array::from_fn(|_| 0.into())));
         [0, 1].map(|end| {
             let Self { random, capabilities, .. } = &mut *lock(cable);
             let memory = capabilities.copies_memory.then(|| Copier::new(cable.clone(), end, words.clone(), random));
@@ -209,11 +211,8 @@ impl Link for End {
     }
 
     fn post_buffer(&mut self, header: &[u8], destination: Region) -> Result<BufferTag, Region> {
-        assert!(
-            self.capabilities().posted_buffers
-                && destination.is_contiguous()
-                && destination.len() <= self.capabilities().max_msg_size
-        );
+        let Capabilities { posted_buffers, max_msg_size, .. } = self.capabilities();
+        assert!(posted_buffers && destination.is_contiguous() && destination.len() <= max_msg_size);
         if self.posted_buffers.len() >= lock(self.enter()).depth {
             return Err(destination);
         }
@@ -314,17 +313,10 @@ impl Drop for End {
     }
 }
 
-impl Cable {
-    /// Keeps ranks out of each other's memory, which a corrupted address must never reach.
-    pub fn corrupt(&mut self, one_in: usize) {
-        (self.corrupts, self.capabilities.copies_memory) = (Some(one_in), false);
-    }
-}
-
 #[test]
 #[should_panic(expected = "over max_msg_size")]
 fn a_frame_over_the_limit_fails_the_simulation() {
-    let mut cable = Cable::new(Rng::with_seed(0));
+    let mut cable = Cable::new(Rng::with_seed(0), None);
     cable.capabilities.max_msg_size = MIN_MSG_SIZE;
     cable.take(0, &[0], Span::copy_of(&[0; MIN_MSG_SIZE]), None, false);
 }
