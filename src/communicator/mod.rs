@@ -37,7 +37,7 @@ use crate::{
     collective::{CutOvers, Roster},
     memory::ElementType,
     progress::{Engine, LinkEvents},
-    protocol::{Completion, Content, Group, Protocol, WindowId},
+    protocol::{Completion, Content, Group, WindowId},
     wire::ScopeId,
 };
 
@@ -200,7 +200,8 @@ impl Communicator {
     /// Unmatched receives here fail with [`Closed`](ErrorKind::Closed), and unmatched sends
     /// to this rank with [`PeerLeft`](ErrorKind::PeerLeft). [`Data`](crate::Data) stays readable.
     pub fn shutdown(&self) -> Operation<()> {
-        self.wait_for(self.engine().begin(Protocol::shutdown), None, Purpose::Shutdown, operation::unit)
+        let op = self.engine().begin(|protocol| protocol.membership.shutdown(&mut protocol.ops));
+        self.wait_for(op, None, Purpose::Shutdown, operation::unit)
     }
 
     /// What every rank of the job is waiting for, and what follows from that. Not a collective: the other ranks answer

@@ -19,7 +19,7 @@ use crate::{
     Rank, Result,
     collective::{CutOvers, Roster},
     memory::ElementType,
-    protocol::{Completion, Content, OpId, Survivors},
+    protocol::{Completion, Content, OpId, Protocol, Survivors},
     wire::{CallId, Collective, Signature},
 };
 
@@ -117,8 +117,8 @@ impl Stream for Failures {
                 *waiting = None;
             }
             let next = {
-                let protocol = &mut world.engine().lock().protocol;
-                protocol.membership.next_failure(seen).map(Ok).or_else(|| protocol.next_departure().map(Err))
+                let Protocol { ops, membership, .. } = &mut world.engine().lock().protocol;
+                membership.next_failure(seen).map(Ok).or_else(|| membership.next_departure(ops).map(Err))
             };
             match next.map(|next| next.map(|rank| world.group().place_of(rank))) {
                 None => return Poll::Ready(None),

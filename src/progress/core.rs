@@ -65,7 +65,7 @@ impl Core {
     /// Whether a task drives, alone, and has nothing to do but watch the links.
     #[inline]
     pub(super) fn is_quiet(&self) -> bool {
-        !self.is_armed && !self.waiters.any_spins() && !self.has_output() && !self.has_work()
+        !self.is_armed && self.waiters.spinners == 0 && !self.has_output() && !self.has_work()
     }
 
     pub(super) fn retry_blocked(&mut self) {
@@ -283,11 +283,6 @@ impl<'a> Locked<'a> {
     pub(super) fn leave_to_task(&mut self) {
         self.push_out();
         self.disarm();
-    }
-
-    pub(super) fn leave_to_background(&mut self) {
-        self.push_out();
-        self.wake_background();
     }
 
     pub(super) fn wake_background(&self) {

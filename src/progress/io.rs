@@ -43,9 +43,8 @@ impl Inbox for Visit<'_, '_> {
             let (had_receives, mut was_slow) = (core.protocol.matching.mailbox.has_receives(), false);
             if let Some(mut delivery) = core.protocol.intake(rank).frame(header, payload) {
                 core.release();
-                delivery.run(payload);
+                was_slow = delivery.run(payload);
                 core.acquire();
-                was_slow = delivery.is_compressed();
                 core.protocol.intake(rank).finish(*delivery);
             }
             // The program is about to post its next receive, which saves the next message a copy into the mailbox.

@@ -103,7 +103,8 @@ impl LinkEvents for Engine {
         } else if let Err(error) = core.ports.add(&self.alarm.links, rank, link) {
             core.protocol.link_failed(rank, &error);
         }
-        core.leave_to_background();
+        core.push_out();
+        core.wake_background();
     }
 
     fn unreachable(&self, rank: Rank, why: Unreachable) {
@@ -152,7 +153,7 @@ impl LinkEvents for Engine {
 
     fn close(&self) {
         self.intervene(|protocol| {
-            let shutdown = protocol.shutdown();
+            let shutdown = protocol.membership.shutdown(&mut protocol.ops);
             protocol.give_up(shutdown);
         });
     }

@@ -116,7 +116,8 @@ impl Engine {
     pub fn intervene<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut core = self.lock();
         let result = change(&mut core.protocol);
-        core.leave_to_background();
+        core.push_out();
+        core.wake_background();
         result
     }
 

@@ -19,7 +19,7 @@ const BULK: usize = 16 << 10;
 /// What the waiting tasks of one executor know of each other.
 pub struct Waiters {
     /// Those that have woken themselves to drive again. Counted afresh in each epoch, as some never return.
-    spinners: usize,
+    pub spinners: usize,
     epoch: u64,
     /// Until when recent bulk data makes more of it likely, and the count of bytes that this reflects.
     busy_until: Instant,
@@ -29,10 +29,6 @@ pub struct Waiters {
 impl Waiters {
     pub fn new() -> Self {
         Self { spinners: 0, epoch: 0, busy_until: Instant::now(), bytes_seen: 0 }
-    }
-
-    pub fn any_spins(&self) -> bool {
-        self.spinners > 0
     }
 
     pub fn forget_spinners(&mut self) {
@@ -99,7 +95,7 @@ impl Wait {
             }
             return Poll::Ready(Some(self.finish(&mut core)));
         }
-        if was_parked && (core.is_armed || core.waiters.any_spins()) {
+        if was_parked && (core.is_armed || core.waiters.spinners > 0) {
             // Polled along with something else, while another drives.
             return self.register(&mut core, State::Parked, cx);
         }
@@ -125,7 +121,7 @@ impl Wait {
             let now = Instant::now();
             let since = *since.get_or_insert(now);
             if now >= since.max(core.waiters.busy_until) + pace.patience {
-                let may_park = core.waiters.any_spins() || !happened && core.arm();
+                let may_park = core.waiters.spinners > 0 || !happened && core.arm();
                 // Arming may have let in a thread that completed it, and found no waker.
                 if self.is_finished(&core) {
                     continue;
@@ -133,7 +129,7 @@ impl Wait {
                     break State::Parked;
                 }
             }
-            let others_want_a_turn = core.waiters.any_spins()
+            let others_want_a_turn = core.waiters.spinners > 0
                 || core.protocol.ops.woken != woken
                 || engine.contenders.load(Ordering::Relaxed) > 0
                 || engine.effort.is_spent();

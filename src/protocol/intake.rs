@@ -41,11 +41,8 @@ impl Delivery {
         Box::new(Self { len, whole, place, data: Span::default(), codec, is_valid: true, purpose })
     }
 
-    pub fn is_compressed(&self) -> bool {
-        self.codec.is_some()
-    }
-
-    pub fn run(&mut self, payload: &[u8]) {
+    /// Says whether it had to decompress, which takes many times as long as reading did.
+    pub fn run(&mut self, payload: &[u8]) -> bool {
         match (&mut self.codec, &mut self.place) {
             (None, Some(place)) => place.copy_piece(0, &payload.into(), self.whole),
             (None, None) => self.data = Span::copy_of(payload),
@@ -61,6 +58,7 @@ impl Delivery {
                 }
             }
         }
+        self.codec.is_some()
     }
 }
 

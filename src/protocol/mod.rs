@@ -461,8 +461,7 @@ impl Protocol {
     /// Returns the send of a request to a window, and the receive of its reply of `len` bytes.
     pub fn request_access(&mut self, to: Rank, request: Envelope, operands: Span, sink: Sink, len: usize) -> [OpId; 2] {
         let pattern = Pattern::of_reply(request.scope, to, request.tag);
-        let reply =
-            self.matching.begin(&mut self.ops, Receive { pattern, expects: Expects::Reply { len }, sink }, None);
+        let reply = self.matching.begin(&mut self.ops, Receive { pattern, expects: Expects::Reply(len), sink }, None);
         self.matching.post(reply);
         let send = self.ops.begin(Kind::Plain, None, operands.len(), 0);
         self.channels.enqueue(&mut self.ops, send, to, request, operands);
@@ -498,16 +497,6 @@ impl Protocol {
     }
 
     // Leaving.
-
-    /// Begins to leave, if this rank has not yet. The operation completes once it has left.
-    pub fn shutdown(&mut self) -> OpId {
-        self.membership.shutdown(&mut self.ops)
-    }
-
-    /// An operation that completes when any rank departs or this one begins to leave, unless it has.
-    pub fn next_departure(&mut self) -> Option<OpId> {
-        self.membership.next_departure(&mut self.ops)
-    }
 
     #[inline(never)]
     fn advance_shutdown(&mut self) {

@@ -80,7 +80,8 @@ impl Monitor {
         while !stall.is_overdue {
             if stall.alarm.is_none() {
                 // Any operation that stays pending will do. A rank that is leaving has none, but its pipes end soon.
-                let Some(op) = self.world.engine().lock().protocol.next_departure() else { return Poll::Pending };
+                let next = self.world.engine().begin(|protocol| protocol.membership.next_departure(&mut protocol.ops));
+                let Some(op) = next else { return Poll::Pending };
                 let rest = self.world.timeout.unwrap_or_default().saturating_sub(stall.since.elapsed());
                 stall.alarm = Some(self.world.with_timeout(rest).wait_for(op, None, Purpose::Stream, operation::unit));
             }

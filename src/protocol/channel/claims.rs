@@ -22,10 +22,8 @@ type Claim = Option<Range<usize>>;
 /// The bytes of a transfer that one end is to copy.
 pub enum Portion {
     Range(Range<usize>),
-    /// Whichever chunks it can claim in this word.
-    Claims {
-        slot: u8,
-    },
+    /// Whichever chunks it can claim in the word of this slot.
+    Claims(u8),
 }
 
 fn chunk_len(len: usize) -> usize {
@@ -65,7 +63,7 @@ impl Portion {
     /// Takes the next chunk of a transfer of `len` bytes, or if `most` is more than one, all that is left.
     pub fn take(&mut self, words: &[AtomicU64], side: Direction, id: TransferId, len: usize, most: u16) -> Claim {
         match self {
-            Self::Claims { slot } => claim(&words[usize::from(*slot)], id, len, side, most),
+            Self::Claims(slot) => claim(&words[usize::from(*slot)], id, len, side, most),
             Self::Range(rest) => {
                 let end = if most > 1 { rest.end } else { rest.start + rest.len().min(LARGEST_CHUNK) };
                 Some(std::mem::replace(&mut rest.start, end)..end).filter(|range| !range.is_empty())

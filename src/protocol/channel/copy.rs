@@ -38,7 +38,7 @@ pub struct Copies {
 
 impl Copies {
     pub fn add(&mut self, peer: Rank, direct: Direct) {
-        let helps = direct.direction == Direction::Out && matches!(direct.portion, Portion::Claims { .. });
+        let helps = direct.direction == Direction::Out && matches!(direct.portion, Portion::Claims(_));
         if helps { &mut self.help } else { &mut self.own }.push_back((peer, Pending::Direct(direct)));
     }
 }

@@ -26,7 +26,7 @@ pub fn link_credit(size: usize) -> usize {
 pub struct Credit {
     window: usize,
     /// What this rank may still send.
-    available: usize,
+    pub available: usize,
     /// What the peer has spent, and how much of that it is due back.
     charged: usize,
     refundable: usize,
@@ -35,10 +35,6 @@ pub struct Credit {
 impl Credit {
     pub fn new(window: usize) -> Self {
         Self { window, available: window, charged: 0, refundable: 0 }
-    }
-
-    pub fn available(&self) -> usize {
-        self.available
     }
 
     pub fn covers(&self, len: usize) -> bool {

@@ -123,7 +123,7 @@ impl Channels {
         let Channel { common, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.initial_credit);
         let result =
             change(sender, receiver, &mut Context { ops, local: &self.local, copies: &mut self.copies, common });
-        self.make_due_if_needed(peer);
+        self.at(peer).has_frames().then(|| self.make_due(peer));
         result
     }
 
@@ -133,7 +133,7 @@ impl Channels {
         (common.state, common.limits, common.memory) = (State::Open, limits, memory);
         common.stats = LinkStats { peer, backend, max_msg_size: limits.max_msg_size, ..LinkStats::default() };
         sender.compressor = Compressor::new(limits.compression);
-        self.make_due_if_needed(peer);
+        self.make_due(peer);
     }
 
     /// The peer has departed. Transfers end only at [`Self::close`], since its link may hold their memory until then.
@@ -253,12 +253,6 @@ impl Channels {
         let channel = self.at(peer);
         if channel.common.state == State::Open && !mem::replace(&mut channel.is_due, true) {
             self.due.push_back(peer);
-        }
-    }
-
-    fn make_due_if_needed(&mut self, peer: Rank) {
-        if self.at(peer).has_frames() {
-            self.make_due(peer);
         }
     }
 
@@ -478,7 +472,7 @@ impl Channels {
             max_msg_size: common.limits.max_msg_size,
             eager_size: common.limits.eager_size,
             fragment_size: common.limits.posted_size.unwrap_or(common.limits.fragment_size),
-            credit: common.credit.available(),
+            credit: common.credit.available,
         }));
         links.sort_unstable_by_key(|link| link.peer);
         (links, self.initial_credit)

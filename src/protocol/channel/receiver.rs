@@ -148,7 +148,7 @@ impl Receiver {
             cx.common.tell(Frame::Share { id, slot, destination, push: is_pushed });
             self.slots |= 1 << slot;
             self.read_delay = self.read_delay.max(if is_pushed { FIRST_DELAY } else { 0 });
-            portion = Portion::Claims { slot };
+            portion = Portion::Claims(slot);
         }
         cx.copies.add(cx.common.peer, Direct { id, direction: Direction::In, remote, portion });
     }

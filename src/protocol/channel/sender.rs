@@ -139,7 +139,7 @@ impl Sender {
             && (SHORTEST_COMPRESSED..=LONGEST_COMPRESSED).contains(&len)
         {
             if compressed.is_none() && compressor.claims_next() {
-                if !compressor.is_busy() {
+                if !compressor.is_busy {
                     let piece = compressor.begin(data.clone(), (cx.local.clock)());
                     cx.copies.own.push_back((cx.common.peer, Pending::Compress(piece, None)));
                     self.compressing = Some((*op, None));
@@ -177,7 +177,7 @@ impl Sender {
             let len = match (buffer, &compressor) {
                 (Some(_), _) => range.len(),
                 (None, None) => limits.fragment_len(data, range),
-                (None, Some(compressor)) if compressor.is_busy() => return None,
+                (None, Some(compressor)) if compressor.is_busy => return None,
                 (None, Some(_)) => range.len().min(limits.fragment_size).min(LONGEST_COMPRESSED),
             };
             let (offset, rest) = (range.start, range.start + len..range.end);
@@ -227,13 +227,8 @@ impl Sender {
     fn push_next_chunk(&mut self, cx: &Context, id: TransferId) {
         if let (Some(transfer), Some(memory)) = (self.transfers.get(&id), &cx.common.memory)
             && let Some(slot) = transfer.push_slot
-            && let Some(range) = (Portion::Claims { slot }).take(
-                memory.claims(Direction::Out),
-                Direction::Out,
-                id,
-                transfer.data.len(),
-                1,
-            )
+            && let Some(range) =
+                Portion::Claims(slot).take(memory.claims(Direction::Out), Direction::Out, id, transfer.data.len(), 1)
         {
             self.stream(id, range);
         }
@@ -280,7 +275,7 @@ impl Sender {
             Frame::Share { id, slot, destination, push } => {
                 self.transfer(id)?.push_slot = push.then_some(slot);
                 match self.path_to(cx, id, Some(destination), push) {
-                    Path::Write => write(cx, id, destination, Portion::Claims { slot }),
+                    Path::Write => write(cx, id, destination, Portion::Claims(slot)),
                     Path::Push => self.push_next_chunk(cx, id),
                     // The receiver reads it all.
                     _ => self.transfer(id)?.push_slot = None,

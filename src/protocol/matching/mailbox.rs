@@ -20,10 +20,8 @@ pub enum Body {
     Here(Span, OnReceipt),
     /// Still with its sender.
     Offered(Offer),
-    /// On its way into the memory of a receive that was dropped.
-    Arriving {
-        carrier: OpId,
-    },
+    /// On its way into the memory of this receive, its carrier, which was dropped.
+    Arriving(OpId),
     /// Its sender departed first. It keeps its place, so that a receive does not take the next message for this one.
     Lost(Error),
 }

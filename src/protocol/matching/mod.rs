@@ -51,10 +51,8 @@ enum State {
     Moving,
     /// Likewise, but the receive was dropped.
     CarryingFor(Successor),
-    /// Its message is on its way into the memory of a dropped receive.
-    Following {
-        carrier: OpId,
-    },
+    /// Its message is on its way into the memory of this dropped receive, its carrier.
+    Following(OpId),
     /// Complete, with a message that returns to the mailbox unless the completion is taken.
     Received,
 }
@@ -246,8 +244,8 @@ impl Matching {
                 let (source, target) = (self.receives[op].label.source, self.start_moving(ops, op));
                 ops.raise(Event::OfferMatched(op, target, source, offer));
             }
-            Body::Arriving { carrier } => {
-                self.receives[op].state = State::Following { carrier };
+            Body::Arriving(carrier) => {
+                self.receives[op].state = State::Following(carrier);
                 self.receives[carrier].state = State::CarryingFor(Successor::Receive(op));
             }
             Body::Lost(error) => self.lose(ops, op, Salvage::Untouched, error),
@@ -350,12 +348,12 @@ impl Matching {
         let Entry { state, label, .. } = self.receives[op];
         if let State::Moving = state {
             // A transfer or a copy has its memory, and cannot be stopped.
-            return (ops.abandon(op), Some((label, Body::Arriving { carrier: op })));
+            return (ops.abandon(op), Some((label, Body::Arriving(op))));
         }
         self.unpost(op);
         let done = ops.remove(op);
         let (content, body) = match (state, done.error) {
-            (State::Following { carrier }, _) => (done.content, Body::Arriving { carrier }),
+            (State::Following(carrier), _) => (done.content, Body::Arriving(carrier)),
             (State::Received, Some(error)) => (done.content, Body::Lost(error)),
             (State::Received, None) => {
                 (Content::Nothing, Body::Here(message_in(done.content, label.len), OnReceipt::Nothing))
@@ -367,7 +365,7 @@ impl Matching {
 
     /// Keeps a message for a later receive.
     pub fn store(&mut self, label: Label, body: Body) {
-        let carrier = if let Body::Arriving { carrier } = body { Some(carrier) } else { None };
+        let carrier = if let Body::Arriving(carrier) = body { Some(carrier) } else { None };
         let id = self.mailbox.store(label, body);
         if let Some(carrier) = carrier {
             self.receives[carrier].state = State::CarryingFor(Successor::Mailbox(id));
@@ -382,7 +380,7 @@ impl Matching {
                 ops.discard(Content::Data(data));
             }
             Body::Offered(offer) => ops.raise(Event::Send(label.source, Frame::Refuse { id: offer.id, why })),
-            Body::Arriving { carrier } => self.receives[carrier].state = State::Moving,
+            Body::Arriving(carrier) => self.receives[carrier].state = State::Moving,
             Body::Lost(_) => {}
         }
     }

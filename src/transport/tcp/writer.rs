@@ -85,17 +85,7 @@ impl Writer {
         let parts = [&prefix(header, payload.len()), header, payload];
         let mut skip = 0;
         if self.chunks.is_empty() && (payload.len() > CHEAP_COPY || !self.in_burst()) {
-            skip = if payload.len() > CHEAP_COPY {
-                self.write(|| sink.write(&parts.map(IoSlice::new)))
-            } else {
-                // The kernel takes one buffer quicker than a list of them.
-                let mut whole = std::mem::take(&mut self.spare);
-                parts.iter().for_each(|part| whole.extend_from_slice(part));
-                let written = self.write(|| sink.write(&[IoSlice::new(&whole)]));
-                whole.clear();
-                self.spare = whole;
-                written
-            };
+            skip = self.write(|| sink.write(&parts.map(IoSlice::new)));
             self.burst_began = Some(Instant::now());
             if skip == PREFIX + header.len() + payload.len() {
                 return Submitted::Done;

@@ -35,7 +35,11 @@ enum Phase {
     Resting { until: Instant },
 }
 
-const START: Phase = Phase::Timing { windows: 0, best: 0.0 };
+impl Default for Phase {
+    fn default() -> Self {
+        Self::Timing { windows: 0, best: 0.0 }
+    }
+}
 
 struct Batch {
     began: Instant,
@@ -43,6 +47,7 @@ struct Batch {
     epoch: u32,
 }
 
+#[derive(Default)]
 pub struct Gauge {
     phase: Phase,
     /// Counts the phases, so that what was sent in one does not count in the next.
@@ -57,16 +62,7 @@ pub struct Gauge {
 
 impl Gauge {
     pub fn new() -> Self {
-        Self {
-            phase: START,
-            epoch: 0,
-            unprobed: None,
-            probed: VecDeque::new(),
-            last_reply: None,
-            window: Default::default(),
-            next_compressing: COMPRESSING[0],
-            next_resting: RESTING[0],
-        }
+        Self { next_compressing: COMPRESSING[0], next_resting: RESTING[0], ..Self::default() }
     }
 
     pub fn is_compressing(&self) -> bool {
@@ -76,7 +72,7 @@ impl Gauge {
     pub fn is_measuring(&mut self, now: Instant) -> bool {
         match self.phase {
             Phase::Resting { until } if now < until => return false,
-            Phase::Resting { .. } => self.enter(START),
+            Phase::Resting { .. } => self.enter(Phase::default()),
             _ => {}
         }
         true
@@ -129,7 +125,7 @@ impl Gauge {
                 } else if left.is_zero() && *defeats == 0 {
                     (self.next_compressing, self.next_resting) =
                         ((2 * self.next_compressing).min(COMPRESSING[1]), RESTING[0]);
-                    self.enter(START);
+                    self.enter(Phase::default());
                 }
             }
             Phase::Resting { .. } => {}

@@ -40,7 +40,7 @@ pub struct Compressor {
     /// `None` compresses whatever shrinks.
     gauge: Option<Gauge>,
     /// One piece at a time is with the executor.
-    is_busy: bool,
+    pub is_busy: bool,
     began: Option<Instant>,
     to_skip: u32,
     last_skipped: u32,
@@ -54,10 +54,6 @@ impl Compressor {
             Compression::Off => return None,
         };
         Some(Box::new(Self { level, gauge, ..Self::default() }))
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.is_busy
     }
 
     /// Whether it needs to see the long payloads that are sent now.
