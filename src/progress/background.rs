@@ -62,7 +62,7 @@ impl<'a> Background<'a> {
     }
 
     /// Offers the core after each turn, or a task that wakes on it would wait for the kernel's next tick. That would
-    /// starve the executor beside a thread that computes, so once such a rival takes the offer there is none for a while.
+    /// starve the executor beside a thread that computes, so once one takes the offer there is none for a while.
     fn work_politely(&mut self) {
         let engine = self.engine;
         let is_driven = || engine.is_driven.load(Ordering::Relaxed);

@@ -63,7 +63,7 @@ pub struct NewLink {
 
 /// The executor, as seen from where links are set up. No method blocks for long.
 ///
-/// Each dial on [`EngineConfig::dials`] is answered by `opened` or `unreachable`, unless the rank has been `opened` already.
+/// Each dial on [`EngineConfig::dials`] is answered by `opened` or `unreachable`, unless that rank has been `opened`.
 /// Each successful `admit` is followed by `opened` or `abandoned`. A rank is `opened` at most once.
 pub trait LinkEvents: Send + Sync + 'static {
     /// Whether `rank`, which has dialled and proved the secret, may have a link.
@@ -82,7 +82,7 @@ pub trait LinkEvents: Send + Sync + 'static {
     /// How `rank` has departed, if that makes it pointless to ask for its report.
     fn departure(&self, rank: Rank) -> Option<Departure>;
     fn surveyed(&self, op: OpId, survey: Survey);
-    /// Joining failed or was given up, so nobody will use this executor. It should drop [`EngineConfig::dials`] and end.
+    /// Joining failed or was given up, so nobody needs this executor. It is to drop [`EngineConfig::dials`] and end.
     fn close(&self);
 }
 

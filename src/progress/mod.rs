@@ -163,8 +163,8 @@ impl Engine {
         Ok(op)
     }
 
-    /// Runs `work` up to its first wait, and the rest whenever the executor is driven. It is for a handle that may never
-    /// be polled, or is gone.
+    /// Runs `work` up to its first wait, and the rest whenever the executor is driven. It is for a handle that may
+    /// never be polled, or is gone.
     pub fn spawn<F: Future<Output = Result<Content>> + Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(BackgroundTask) -> F,

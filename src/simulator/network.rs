@@ -251,7 +251,7 @@ impl Network {
             self.events.extend(std::iter::from_fn(|| dials.try_recv().ok()).map(|request| match request {
                 ConnectorCommand::Dial(to) => Event::Dial { from, to },
                 ConnectorCommand::Probe(to) => Event::Probe { from, to },
-                ConnectorCommand::Survey(_) => unimplemented!("surveys are tested over real sockets"),
+                ConnectorCommand::Survey(_) => unreachable!("surveys are tested over real sockets"),
             }));
         }
         !self.events.is_empty()

@@ -1,13 +1,13 @@
 //! Whether a peer's long heap messages come quicker by a [push](super::Path::Push) or by the kernel's copy.
 //!
-//! That depends on the processor, the size of the pages, which cores share a cache, and whether the data was just written.
-//! Either way can take several times as long as the other. So a receiver times both now and then, and keeps the quicker.
+//! That depends on the processor, the size of pages, which cores share a cache, and how lately the data was written.
+//! Either can take several times as long as the other, so a receiver times both now and then and keeps the quicker.
 
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-/// Each way is judged by its best of so many samples. The first finds the caches cold, and an interrupt may spoil another.
+/// Each way is judged by its best of so many samples. The first finds cold caches, and an interrupt may spoil one.
 const SAMPLES_PER_WAY: u16 = 3;
 /// The samples between two trials. They double for as long as the same way wins.
 const SHORTEST_REST: u16 = 8;

@@ -250,7 +250,7 @@ impl Link for End {
             return Ok(1);
         }
         let Cable { random, pipes, trace, corrupts, is_severed, .. } = &mut *lock(&self.cable);
-        // The scheduler tries again in every turn.
+        // The executor tries again in every turn.
         pipes[self.end].was_busy = false;
         if *is_severed {
             return Ok(0);

@@ -1,7 +1,7 @@
 //! An attempt to agree among the ranks of one view: two rounds of dissemination, with no leader.
 //!
 //! After the first round a rank holds the votes of all, and accepts them. After the second it knows that all have, and
-//! decides. A later view that shares a rank with this one therefore starts from the same ballot, and can decide no other.
+//! decides. So a later view that shares a rank with this one starts from the same ballot, and can decide no other.
 
 use crate::{
     Rank,
