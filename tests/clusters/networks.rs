@@ -51,9 +51,11 @@ fn strangers_at_every_port_take_no_memory_and_hold_up_nothing() {
         r#"export ALLHANDS_SIZE=2 ALLHANDS_RENDEZVOUS=127.0.0.1:7400 ALLHANDS_TRANSPORTS=tcp LINGER=1
         ports() { ss -Hltn | sed -E 's/.*127.0.0.1:([0-9]+) .*/\1/'; }
         memory() { sed -nE 's/RssAnon:\s*([0-9]+) kB/\1/p' /proc/$first/status; }
+        # bash writes a line at a time, and a rank may reset the connection after the first. `cat` writes once.
+        printf 'GET /metrics HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n' >http
         pester() {
             for port in $(ports); do
-                printf 'GET /metrics HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n' >/dev/tcp/127.0.0.1/$port
+                cat http >/dev/tcp/127.0.0.1/$port
                 printf '\xff%.0s' {1..64} >/dev/tcp/127.0.0.1/$port
                 for _ in {1..100}; do exec {silent}<>/dev/tcp/127.0.0.1/$port; done
             done
