@@ -46,6 +46,7 @@ pub struct Builder {
     pub(super) join_timeout: Option<Duration>,
     pub(super) peer_timeout: Option<Duration>,
     pub(super) stall_warning: Option<Duration>,
+    pub(super) shutdown_timeout: Option<Duration>,
     pub(super) eager_limit: Option<usize>,
     pub(super) cma: Option<bool>,
     pub(super) arena_size: Option<usize>,
@@ -149,6 +150,12 @@ setters! {
 
     /// How long a collective or a send may go without moving before it logs a warning. The default is 30 s.
     stall_warning(after: Duration) = Some(after);
+
+    /// How long [`shutdown`](crate::Communicator::shutdown) waits for other ranks' programs: to receive a send, to call
+    /// a collective, to let go of a window; and for this rank's own [`Responder`](crate::Responder)s to reply.
+    ///
+    /// The default is 10 s. It may be zero, and may differ between ranks.
+    shutdown_timeout(timeout: Duration) = Some(timeout);
 
     /// Lowers the size of the largest message that is sent before its receive is posted.
     ///

@@ -92,12 +92,12 @@ impl Connector {
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
     pub async fn serve<S: LinkEvents>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
-        let Settings { rank, size, eager_limit, peer_timeout, stall_warning, .. } = self.settings;
+        let Settings { rank, size, eager_limit, peer_timeout, stall_warning, shutdown_timeout, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
         let oversubscribed = job.table[rank].is_oversubscribed_in(&job.table);
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
         let shared_queue = job.backends.iter().find_map(|backend| backend.shared_queue());
-        let timing = Timing { peer_timeout, stall_warning, clock: since_boot };
+        let timing = Timing { peer_timeout, stall_warning, shutdown_timeout, clock: since_boot };
         let setup = EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, timing, shared_queue, dials };
         let executor = match start(setup) {
             Ok(executor) => executor,

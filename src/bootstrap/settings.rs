@@ -27,6 +27,7 @@ pub struct Settings {
     pub join_timeout: Duration,
     pub peer_timeout: Duration,
     pub stall_warning: Duration,
+    pub shutdown_timeout: Duration,
     /// The port of the rendezvous, by which `allhands inspect` finds a launched rank. Zero if it has none.
     pub inspected_as: Option<u16>,
     pub eager_limit: Option<usize>,

@@ -19,6 +19,8 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than a healthy job keeps a rank waiting, as a rule.
 const STALL_WARNING: Duration = Duration::from_secs(30);
+/// A third of the time that Kubernetes and Slurm give a process between SIGTERM and SIGKILL.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Rank 0 sends every rank a table of all ranks: about 10 MB each at this size. Anything larger is a typing error.
 const MAX_SIZE: usize = 1 << 16;
 
@@ -132,6 +134,7 @@ impl Builder {
             join_timeout: positive("join_timeout", self.join_timeout.unwrap_or(JOIN_TIMEOUT))?,
             peer_timeout: positive("peer_timeout", self.peer_timeout.unwrap_or(PEER_TIMEOUT))?,
             stall_warning: positive("stall_warning", self.stall_warning.unwrap_or(STALL_WARNING))?,
+            shutdown_timeout: self.shutdown_timeout.unwrap_or(SHUTDOWN_TIMEOUT).min(NEVER),
             inspected_as: None,
             eager_limit: self.eager_limit,
             cma: self.cma.unwrap_or(true),

@@ -113,6 +113,7 @@ impl Builder {
             join_timeout: variables.parse("ALLHANDS_JOIN_TIMEOUT", DURATION)?,
             peer_timeout: variables.parse("ALLHANDS_PEER_TIMEOUT", DURATION)?,
             stall_warning: variables.parse("ALLHANDS_STALL_WARNING", DURATION)?,
+            shutdown_timeout: variables.parse("ALLHANDS_SHUTDOWN_TIMEOUT", DURATION)?,
             eager_limit: variables.parse("ALLHANDS_EAGER_LIMIT", BYTES)?,
             cma: variables.parse("ALLHANDS_CMA", SWITCH)?,
             arena_size: variables.parse("ALLHANDS_ARENA_SIZE", BYTES)?,

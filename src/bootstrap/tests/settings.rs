@@ -48,6 +48,14 @@ fn every_variable_is_read_as_people_type_it() {
 }
 
 #[test]
+fn the_shutdown_timeout_is_ten_seconds_unless_set_and_may_be_zero() {
+    for (text, seconds) in [("", 10), ("0", 0), ("1m", 60)] {
+        let (settings, _) = from(&[("SIZE", "1"), ("SHUTDOWN_TIMEOUT", text)]).unwrap().for_launched_rank().unwrap();
+        assert_eq!(settings.shutdown_timeout, Duration::from_secs(seconds));
+    }
+}
+
+#[test]
 fn compression_is_a_switch_or_a_level() {
     use Compression::{Auto, Level, Off};
     let spellings =

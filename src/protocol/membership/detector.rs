@@ -23,13 +23,19 @@ const HEARTBEATS_PER_TIMEOUT: u32 = 10;
 pub struct Timing {
     pub peer_timeout: Duration,
     pub stall_warning: Duration,
+    pub shutdown_timeout: Duration,
     /// Runs on while the process, or its host, is suspended.
     pub clock: fn() -> Duration,
 }
 
 impl Default for Timing {
     fn default() -> Self {
-        Self { peer_timeout: Duration::MAX, stall_warning: Duration::MAX, clock: Duration::default }
+        Self {
+            peer_timeout: Duration::MAX,
+            stall_warning: Duration::MAX,
+            shutdown_timeout: Duration::MAX,
+            clock: Duration::default,
+        }
     }
 }
 
