@@ -28,11 +28,13 @@ pub enum ErrorKind {
     Mismatch,
     /// The time allowed ran out.
     Timeout,
+    /// This rank or another gave the operation up, and it took effect nowhere. [`Error::ranks`] names who did.
+    Cancelled,
     /// A rank that the operation needs has crashed, or has been silent for the peer timeout.
     PeerFailed,
     /// A rank that the operation needs has shut down.
     PeerLeft,
-    /// A rank has called `shrink`, or a collective failed for a cause on another rank, which ended all collectives.
+    /// A rank has called `shrink`, or collectives have ended: one failed on another rank, or was dropped too late.
     Revoked,
     /// This rank has shut down.
     Closed,
@@ -136,7 +138,8 @@ impl From<Error> for io::Error {
             ErrorKind::Timeout => io::ErrorKind::TimedOut,
             ErrorKind::PeerFailed => io::ErrorKind::ConnectionReset,
             ErrorKind::PeerLeft => io::ErrorKind::BrokenPipe,
-            ErrorKind::Revoked => io::ErrorKind::ConnectionAborted,
+            // Not `Interrupted`, which readers and writers try again without a word.
+            ErrorKind::Revoked | ErrorKind::Cancelled => io::ErrorKind::ConnectionAborted,
             ErrorKind::Closed => io::ErrorKind::NotConnected,
             ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
             ErrorKind::Cut => io::ErrorKind::UnexpectedEof,

@@ -53,9 +53,9 @@ pub fn spawn<S: LinkEvents>(
         }
         Err(error) => drop(report.send(Err(Error::io("start the connector", &error)))),
     };
-    thread.spawn(body).map_err(|error| Error::io("start the connector's thread", &error))?;
+    let thread = thread.spawn(body).map_err(|error| Error::io("start the connector's thread", &error))?;
     let panicked = |_| Err(Error::new(ErrorKind::Closed, "the connector's thread panicked while joining"));
-    Ok(outcome.map(move |outcome| outcome.unwrap_or_else(panicked)))
+    Ok(outcome.map(move |outcome| outcome.unwrap_or_else(panicked).inspect(|executor| executor.get().adopt(thread))))
 }
 
 pub struct Connector {

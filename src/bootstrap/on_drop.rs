@@ -8,6 +8,10 @@ impl<T> OnDrop<T> {
         Self(Some(value), unclaimed)
     }
 
+    pub fn get(&self) -> &T {
+        self.0.as_ref().expect("held until claimed")
+    }
+
     pub fn claim(mut self) -> T {
         self.0.take().expect("held until claimed")
     }

@@ -23,10 +23,15 @@ use crate::{
 
 pub async fn allreduce(call: &Call, buffer: &mut Region, operator: &Operator) -> Result<()> {
     let tiers = if operator.is_builtin() { &call.roster.by_host } else { &call.roster.by_run };
-    match tiers {
-        None => among(call.everyone(), buffer, operator, Keepers::All).await,
-        Some(tiers) => Box::pin(across_hosts(call, tiers, buffer, operator)).await,
-    }
+    let everyone = call.everyone();
+    // A short one overwrites its operand before all ranks have come. A long one waits for them, and then commits.
+    let operand = everyone.cut_overs().reduces_whole(buffer.len(), everyone.size()).then(|| buffer.to_vec());
+    let outcome = match tiers {
+        None => among(everyone, buffer, operator, Keepers::All).await,
+        Some(tiers) => Box::pin(across_hosts(call, tiers, buffer, operator, operand.is_some())).await,
+    };
+    let Some(operand) = operand else { return outcome };
+    call.commit_or_restore(outcome, buffer, &operand).await
 }
 
 /// The keepers are all ranks, or the last. Others are left with unspecified elements.
@@ -48,9 +53,20 @@ async fn among(team: Team<'_>, buffer: &mut Region, operator: &Operator, keepers
     if for_all { Box::pin(broadcast_in_place::among(team, team.last(), buffer)).await } else { Ok(()) }
 }
 
-async fn across_hosts(call: &Call, tiers: &Tiers, buffer: &mut Region, operator: &Operator) -> Result<()> {
+async fn across_hosts(
+    call: &Call,
+    tiers: &Tiers,
+    buffer: &mut Region,
+    operator: &Operator,
+    is_short: bool,
+) -> Result<()> {
     let locals = call.locals(tiers);
-    call.everyone().greet().await?;
+    if is_short {
+        call.everyone().greet().await?;
+    } else {
+        call.everyone().synchronise().await?;
+        call.commit().await?;
+    }
     among(locals, buffer, operator, Keepers::One(locals.last())).await?;
     if let Some(leaders) = call.team(&tiers.leaders) {
         among(leaders, buffer, operator, Keepers::All).await?;

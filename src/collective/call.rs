@@ -1,6 +1,7 @@
 //! One collective call on one rank, and its steps.
 
 use std::{
+    future::poll_fn,
     mem,
     pin::Pin,
     slice,
@@ -13,7 +14,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     memory::{Region, Span},
     progress::Engine,
-    protocol::{Completion, Content, Expects, OpId, Pattern, Receive, Sink},
+    protocol::{Completion, Content, Expects, OpId, Pattern, Protocol, Receive, Sink},
     sync::lock,
     wire::{CallId, Envelope, GroupId, Signature},
 };
@@ -41,7 +42,30 @@ impl Call {
 
     /// An id for a group or a window, which no other has had.
     pub(super) fn fresh_id(&self) -> Result<GroupId> {
-        self.engine.lock().protocol.groups.fresh_id()
+        let groups = &mut self.engine.lock().protocol.groups;
+        let id = groups.fresh_id()?;
+        groups.calls.at(self.op).fresh_id = self.signature.collective.makes_group().then_some(id);
+        Ok(id)
+    }
+
+    /// Makes it too late to call this off, unless the ranks decide to. Every rank must be known to have made the call,
+    /// or giving up would wait for one that is absent.
+    pub(super) async fn commit(&self) -> Result<()> {
+        poll_fn(|_| self.engine.lock().protocol.commit(self.op)).await
+    }
+
+    /// Ends a short reduction in `buffer`. If it has failed, or is called off, its `operand` is put back.
+    pub(super) async fn commit_or_restore(
+        &self,
+        outcome: Result<()>,
+        buffer: &mut Region,
+        operand: &[u8],
+    ) -> Result<()> {
+        let outcome = if outcome.is_ok() { self.commit().await } else { outcome };
+        if outcome.is_err() && buffer.len() == operand.len() {
+            buffer.unpack(0, operand);
+        }
+        outcome
     }
 
     pub(super) fn send_span(&self, to: Rank, data: &Span) -> Step<'_> {
@@ -88,7 +112,11 @@ impl Call {
     pub(super) async fn settle<T>(&self, mut outcome: Result<T>) -> Result<T> {
         if let Err(error) = &outcome {
             // Otherwise a step might wait for ever.
-            self.engine.intervene(|protocol| protocol.abort_group(self.roster.group.id, error));
+            self.engine.intervene(|protocol| {
+                if protocol.groups.calls.obstacle(Some(self.op)).is_none() {
+                    protocol.abort_group(self.roster.group.id, error);
+                }
+            });
         }
         let unfinished = mem::take(&mut *lock(&self.unfinished));
         for op in unfinished {
@@ -109,7 +137,12 @@ impl Call {
         let (whole, pieces) = mem::take(buffer).divide(lendable);
         let outcome = self.settle(work(pieces).await).await;
         if whole.is_divided() {
-            // Pieces that were lent may have been released since, or their borrower may have died.
+            // Pieces that were lent may have been released since, or their borrower may have died. If the call is being
+            // called off, they will be.
+            let all_stopped = |protocol: &mut Protocol| protocol.with_calls(|it, cx| it.poll_all_stopped(cx, self.op));
+            if outcome.is_err() {
+                poll_fn(|_| self.engine.intervene(all_stopped)).await;
+            }
             self.engine.arena.sweep();
         }
         let Some(whole) = whole.reclaim() else { return outcome.and_then(|()| Err(self.still_lent())) };

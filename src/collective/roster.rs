@@ -32,7 +32,7 @@ pub(super) struct Tiers {
 }
 
 impl Roster {
-    pub fn new(group: Group, hosts: &Hosts, cut_overs: CutOvers) -> Self {
+    pub fn new(group: Arc<Group>, hosts: &Hosts, cut_overs: CutOvers) -> Self {
         let host_of = |rank: Rank| hosts.of_rank[group.members[rank]];
         let ranks: Vec<_> = (0..group.members.len()).collect();
         let (mut sets, mut set_of_host) = (Vec::<Vec<Rank>>::new(), FxHashMap::default());
@@ -49,7 +49,7 @@ impl Roster {
                 && (3..=cut_overs.linked_whole).contains(&ranks.len()),
             by_host: Tiers::new(sets, &group),
             by_run: Tiers::new(runs, &group),
-            group: Arc::new(group),
+            group,
             cut_overs,
         }
     }

@@ -28,7 +28,9 @@ pub async fn scan(call: &Call, buffer: &mut Region, operator: &Operator, prefix:
     if team.size() == 1 {
         Ok(())
     } else if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
-        team.run(SmallScan::new(team.ring, buffer, operator, prefix), buffer).await
+        let operand = buffer.to_vec();
+        let outcome = team.run(SmallScan::new(team.ring, buffer, operator, prefix), buffer).await;
+        call.commit_or_restore(outcome, buffer, &operand).await
     } else {
         scan_by_chain(team, buffer, operator, prefix).await
     }
@@ -36,6 +38,7 @@ pub async fn scan(call: &Call, buffer: &mut Region, operator: &Operator, prefix:
 
 pub async fn scan_by_chain(team: Team<'_>, buffer: &mut Region, operator: &Operator, prefix: Prefix) -> Result<()> {
     team.synchronise().await?;
+    team.commit().await?;
     let len = buffer.len();
     if team.rank() > 0 {
         team.expect(len, 0);

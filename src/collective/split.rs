@@ -2,6 +2,8 @@
 //!
 //! Every rank also brings an id that it has never brought before, and a group takes that of its first member.
 
+use std::sync::Arc;
+
 use super::{Call, Roster, allgather::allgather_records};
 use crate::{
     Result,
@@ -31,5 +33,6 @@ pub async fn split(call: &Call, colour: Colour, order: usize) -> Result<Roster> 
     let place =
         joining.iter().position(|&(_, rank, _)| rank == team.rank()).ok_or_else(|| team.garbled(team.rank()))?;
     let members = joining.iter().map(|&(_, rank, _)| parent.group.members[rank]).collect();
-    Ok(Roster::new(Group::new(joining[0].2, members, place), &call.engine.hosts, parent.cut_overs))
+    let founders = joining.iter().map(|&(.., fresh_id)| fresh_id).collect();
+    Ok(Roster::new(Arc::new(Group::founded(founders, members, place)), &call.engine.hosts, parent.cut_overs))
 }

@@ -116,6 +116,12 @@ impl<'a> Team<'a> {
         self.run(Barrier::new(self.ring), &mut []).await
     }
 
+    /// To be awaited before an operand is first overwritten, once all of the team have come. A team that is only one
+    /// phase leaves that to its call.
+    pub async fn commit(self) -> Result<()> {
+        if self.size() == self.call.everyone().size() { self.call.commit().await } else { Ok(()) }
+    }
+
     /// Runs rounds outside the executor's lock, and among any team.
     pub async fn run(self, mut rounds: impl Rounds, buffer: &mut [u8]) -> Result<()> {
         while let Some(Round { send, from }) = rounds.next(buffer) {

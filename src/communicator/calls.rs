@@ -85,7 +85,7 @@ impl Communicator {
         let call = self.next_call();
         match Schedule::new(call, signature, &self.roster().group, buffer, rounds).begin(self.engine()) {
             Begun::UnderWay(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
-            Begun::Ended(outcome, buffer) => self.ended(outcome, Content::Target(buffer), output),
+            Begun::Ended(outcome, buffer) => self.ended_collective(outcome, buffer, output),
         }
     }
 
@@ -110,7 +110,10 @@ impl Communicator {
     ) -> Operation<T> {
         let (engine, id) = (self.engine(), self.next_call());
         let call = |op| Call::new(engine.clone(), self.member.roster.clone(), op, id, signature);
-        match engine.call(id, signature, |op| Box::pin(algorithm(call(op), std::mem::take(&mut buffer)))) {
+        let mut algorithm = Some(algorithm);
+        let mut start =
+            |op| Box::pin(algorithm.take().expect("it starts once")(call(op), std::mem::take(&mut buffer))) as _;
+        match engine.call(id, signature, &self.roster().group, &mut start) {
             Ok(op) => self.wait_for(op, None, Purpose::Collective { call: id, signature }, output),
             Err(error) => self.ended(Err(error), Content::Target(buffer), output),
         }

@@ -90,20 +90,25 @@ impl Drop for Member {
     fn drop(&mut self) {
         match self.window {
             Some(id) => self.engine().intervene(|protocol| protocol.agreements.release(&mut protocol.ops, id)),
-            None => self.engine().lock().protocol.groups.forget(self.roster.group.id),
+            None if self.roster.group.is_whole_job() => {}
+            None => self.engine().intervene(|protocol| {
+                protocol.groups.forget(self.roster.group.id);
+                protocol.groups_changed();
+            }),
         }
     }
 }
 
 impl Communicator {
     pub(crate) fn new(engine: Arc<Engine>, cut_overs: CutOvers) -> Self {
-        let roster = Roster::new(Group::whole_job(engine.rank, engine.size), &engine.hosts, cut_overs);
+        let whole_job = engine.lock().protocol.groups.calls.whole_job().clone();
+        let roster = Roster::new(whole_job, &engine.hosts, cut_overs);
         Self::of_group(Arc::new(Job(engine)), roster, None)
     }
 
     fn of_group(job: Arc<Job>, roster: Roster, timeout: Option<Duration>) -> Self {
         if !roster.group.is_whole_job() {
-            job.0.lock().protocol.groups.remember(roster.group.clone());
+            job.0.intervene(|protocol| protocol.groups.remember(&mut protocol.ops, roster.group.clone()));
         }
         Self::of_member(Member { job, roster: Arc::new(roster), window: None }, timeout)
     }
@@ -166,8 +171,9 @@ impl Communicator {
     /// A clone whose operations fail with [`Timeout`](ErrorKind::Timeout) when they take longer, counted from their
     /// call. Its scopes, windows and subgroups inherit that.
     ///
-    /// A timeout acts as dropping the [`Operation`] does. A collective that times out takes up to 250 ms more to ask
-    /// which ranks are absent.
+    /// A timeout acts as [`Operation::cancel`] does: `Timeout` means that the operation was withdrawn, and one that is
+    /// past that goes on to its own outcome. A collective takes up to 250 ms more to be called off, and to ask which
+    /// ranks are absent.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self.clone() }
@@ -194,13 +200,15 @@ impl Communicator {
 
     /// Leaves the job: delivers what was sent, says goodbye, and ends every clone, scope and subgroup on this rank.
     ///
-    /// Sends and collectives that have begun are finished first, so it waits for their other ends, and a [`Window`] is
-    /// served until every rank has let go of it. It does not otherwise wait for other ranks to shut down.
+    /// First it waits for the [`Responder`]s that are held to reply, for sends and collectives that have begun to finish,
+    /// and for every rank to let go of each [`Window`]. After [`shutdown_timeout`](crate::Builder::shutdown_timeout) it
+    /// gives up what is left of those, unless that was [detached](Operation::detach). A send that has resolved is always
+    /// delivered. Once this resolves, the rank holds no thread or descriptor.
     ///
     /// Unmatched receives here fail with [`Closed`](ErrorKind::Closed), and unmatched sends
     /// to this rank with [`PeerLeft`](ErrorKind::PeerLeft). [`Data`](crate::Data) stays readable.
     pub fn shutdown(&self) -> Operation<()> {
-        let op = self.engine().begin(|protocol| protocol.membership.shutdown(&mut protocol.ops));
+        let op = self.engine().begin(|protocol| protocol.leave());
         self.wait_for(op, None, Purpose::Shutdown, operation::unit)
     }
 

@@ -13,22 +13,30 @@ use futures::future::FusedFuture;
 
 use super::{
     Communicator, Member,
-    timeout::{INQUIRY_TIME, Purpose, Timeout},
+    timeout::{Purpose, Timeout},
 };
 use crate::{
     Error, Progress, Result,
-    memory::SendCell,
+    memory::{Region, SendCell},
     progress::Wait,
-    protocol::{Completion, Content, Findings, OpId},
+    protocol::{Completion, Content, OpId},
+    wire::{ScopeEnd, ScopeId},
 };
 
 /// An operation under way. It began at its call, and goes on whether or not it is polled, on any executor.
 ///
-/// Dropping or forgetting it is always safe:
+/// Giving it up never loses, doubles or mixes data, and forgetting it is safe:
 ///
-/// - A dropped send or collective finishes in the background, so the other ranks never notice.
-/// - A dropped receive consumes nothing. Its message returns to its place, and is matched again.
-#[must_use = "an operation goes on without being awaited, but its result and any error are lost"]
+/// | | Dropped | [Cancelled](Self::cancel), or timed out |
+/// |---|---|---|
+/// | A send | Still delivered, once | Withdrawn, unless it has gone or a receive has matched it |
+/// | A receive | Consumes nothing | The same, unless a message is moving into its buffer |
+/// | A collective | Called off on every rank, unless one has its result | The same |
+///
+/// A collective that is called off fails with [`Cancelled`](crate::ErrorKind::Cancelled) on every other rank, even one
+/// that calls it later, so a loop that tries again stays in step. If one is dropped too late for that, this rank is out of
+/// step, and the later collectives of its scope fail with [`Revoked`](crate::ErrorKind::Revoked) on every rank.
+#[must_use = "dropping a receive or a collective gives it up; to let it finish, call `detach`"]
 pub struct Operation<T> {
     state: State<T>,
 }
@@ -45,23 +53,43 @@ enum State<T> {
         total: Option<usize>,
         /// Its first poll is to yield, unless another has by then.
         yields: Option<Arc<Member>>,
+        untaken: Untaken,
     },
     UnderWay(UnderWay, Output<T>),
+}
+
+/// A collective that has succeeded within its call. If its result is dropped, the other ranks go on without this one.
+#[derive(Default)]
+struct Untaken(Option<(Arc<Member>, ScopeId)>);
+
+impl Drop for Untaken {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn end_scope(member: &Member, scope: ScopeId) {
+            let why = ScopeEnd::Dropped { rank: member.engine().rank };
+            member.engine().intervene(|protocol| protocol.with_calls(|it, cx| it.end_scope(cx, scope, why)));
+        }
+        self.0.iter().for_each(|(member, scope)| end_scope(member, *scope));
+    }
 }
 
 struct UnderWay {
     member: Arc<Member>,
     wait: Wait,
-    stage: Stage,
+    on_drop: OnDrop,
     timeout: Option<Box<Timeout>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Waiting,
-    /// A collective has timed out, and the other ranks are being asked about it.
-    Inquiring,
-    Over,
+enum OnDrop {
+    Abandon,
+    Cancel,
+    /// It finishes, if it can before this rank has to leave.
+    Finish,
+    Detach,
+    /// It has ended.
+    Nothing,
 }
 
 impl Communicator {
@@ -75,7 +103,7 @@ impl Communicator {
     ) -> Operation<T> {
         // A deadline beyond the end of the clock is none.
         let deadline = self.timeout.and_then(|limit| Instant::now().checked_add(limit));
-        let timeout = self.timeout.map(|limit| Box::new(Timeout { limit, purpose }));
+        let timeout = self.timeout.map(|limit| Box::new(Timeout::new(limit, purpose)));
         self.under_way(Wait::new(op, companion, deadline), timeout, output)
     }
 
@@ -85,7 +113,7 @@ impl Communicator {
 
     #[inline(always)]
     fn under_way<T>(&self, wait: Wait, timeout: Option<Box<Timeout>>, output: Output<T>) -> Operation<T> {
-        let under_way = UnderWay { member: self.member.clone(), wait, stage: Stage::Waiting, timeout };
+        let under_way = UnderWay { member: self.member.clone(), wait, on_drop: OnDrop::Abandon, timeout };
         Operation { state: State::UnderWay(under_way, output) }
     }
 
@@ -93,7 +121,7 @@ impl Communicator {
     #[inline(always)]
     pub(super) fn ready<T: Send>(&self, value: T, moved: usize) -> Operation<T> {
         let yields = self.engine().effort.add(moved).then(|| self.member.clone());
-        Operation { state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), yields } }
+        Operation { state: State::ended(Some(SendCell::new(Ok(value))), Some(moved), yields) }
     }
 
     #[inline(always)]
@@ -103,21 +131,89 @@ impl Communicator {
             moved.err().map(|error| if self.group().is_whole_job() { error } else { self.group().renumber(&error) });
         match output(Completion { error, len, ..Completion::of(content) }) {
             Ok(value) => self.ready(value, len),
-            failure => {
-                Operation { state: State::Ended { result: Some(SendCell::new(failure)), total: None, yields: None } }
-            }
+            failure => Operation { state: State::ended(Some(SendCell::new(failure)), None, None) },
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn ended_collective<T: Send>(
+        &self,
+        moved: Result<usize>,
+        buffer: Region,
+        output: Output<T>,
+    ) -> Operation<T> {
+        let mut operation = self.ended(moved, Content::Target(buffer), output);
+        if let (State::Ended { total: Some(_), untaken, .. }, 2..) = (&mut operation.state, self.size()) {
+            untaken.0 = Some((self.member.clone(), self.scope));
+        }
+        operation
+    }
+}
+
+impl<T> State<T> {
+    #[inline(always)]
+    fn ended(result: Option<SendCell<Result<T>>>, total: Option<usize>, yields: Option<Arc<Member>>) -> Self {
+        Self::Ended { result, total, yields, untaken: Untaken::default() }
     }
 }
 
 impl<T> Operation<T> {
+    /// Gives up. It resolves to [`Cancelled`](crate::ErrorKind::Cancelled) if the operation was withdrawn, and to its own
+    /// outcome if it was too late. [`Error::take_buffer`] returns what it was to fill.
+    ///
+    /// Finding that out may take an answer from other ranks, which they give whatever their programs are doing.
+    ///
+    /// ```
+    /// # async fn example(world: allhands::Communicator) {
+    /// let send = world.send(1, 0, vec![0u8; 1 << 20]);
+    /// match send.cancel().await {
+    ///     Ok(()) => println!("a receive had matched it, and it was delivered"),
+    ///     Err(error) => println!("it was not delivered: {error}"),
+    /// }
+    /// # }
+    /// ```
+    pub fn cancel(mut self) -> Operation<T> {
+        if let State::UnderWay(UnderWay { member, wait, .. }, _) = &mut self.state {
+            wait.cancel(member.engine());
+        }
+        self
+    }
+
+    /// Makes a drop act as [`cancel`](Self::cancel), for a send inside `select!` or `tokio::time::timeout`. Nobody then
+    /// learns whether it was too late.
+    pub fn cancel_on_drop(mut self) -> Self {
+        if let State::UnderWay(under_way, _) = &mut self.state {
+            under_way.on_drop = OnDrop::Cancel;
+        }
+        self
+    }
+
+    /// Lets it finish in the background, with no timeout. Its result and any error are lost.
+    ///
+    /// [`shutdown`](Communicator::shutdown) waits for a detached send or collective for as long as it can finish.
+    pub fn detach(self) {
+        drop(self.finishing(OnDrop::Detach));
+    }
+
+    /// A drop lets it finish, though a shutdown does not wait for that without limit.
+    pub(super) fn finish_on_drop(self) -> Self {
+        self.finishing(OnDrop::Finish)
+    }
+
+    fn finishing(mut self, on_drop: OnDrop) -> Self {
+        match &mut self.state {
+            State::UnderWay(under_way, _) => under_way.on_drop = on_drop,
+            State::Ended { untaken, .. } => untaken.0 = None,
+        }
+        self
+    }
+
     /// A live count of this operation's bytes. It outlasts the operation, and does not borrow it.
     pub fn progress(&self) -> Progress {
         match &self.state {
-            State::UnderWay(UnderWay { member, wait, stage: Stage::Waiting, .. }, _) => {
+            State::UnderWay(UnderWay { member, wait, .. }, _) => {
                 member.engine().lock().protocol.ops.tally(wait.op).watch()
             }
-            State::UnderWay(..) => Progress::new(0, None),
             &State::Ended { total, .. } => Progress::new(total.unwrap_or(0), total),
         }
     }
@@ -135,11 +231,12 @@ impl UnderWay {
     #[inline(always)]
     fn poll(&mut self, done: &mut Completion, cx: &mut Context) -> Poll<()> {
         let is_done = ready!(self.wait.poll(self.member.engine(), done, cx));
-        if !is_done || self.stage == Stage::Inquiring {
-            *done = ready!(self.time_out(is_done.then(|| mem::take(done)), cx));
-        }
-        self.stage = Stage::Over;
         let group = &self.member.roster.group;
+        if let Some(timeout) = &mut self.timeout {
+            let ended = is_done.then(|| mem::take(done));
+            *done = ready!(timeout.poll(self.member.engine(), group, &mut self.wait, ended, cx));
+        }
+        self.on_drop = OnDrop::Nothing;
         if !group.is_whole_job() {
             done.source = group.place_of(done.source).unwrap_or_default();
             done.error = done.error.take().map(|error| group.renumber(&error));
@@ -147,33 +244,25 @@ impl UnderWay {
         Poll::Ready(())
     }
 
-    /// The deadline has passed, or the inquiry after it has ended with `answers`.
     #[cold]
-    fn time_out(&mut self, mut answers: Option<Completion>, cx: &mut Context) -> Poll<Completion> {
-        let Self { member, wait, stage, timeout } = self;
-        let (engine, timeout) = (member.engine(), timeout.as_ref().expect("only a timeout sets a deadline"));
-        let Purpose::Collective { call, .. } = timeout.purpose else {
-            let error = timeout.of_messages(engine.rank, wait.unfinished(engine));
-            return Poll::Ready(Completion::failed(error, wait.abandon(engine)));
-        };
-        if mem::replace(stage, Stage::Inquiring) == Stage::Waiting {
-            wait.abandon(engine);
-            let inquiry = engine.begin(|protocol| protocol.inquire(call, &member.roster.group));
-            *wait = Wait::new(inquiry, None, Some(Instant::now() + INQUIRY_TIME));
-            let mut done = Completion::default();
-            answers = ready!(wait.poll(engine, &mut done, cx)).then_some(done);
+    fn let_go(&mut self) {
+        let (engine, wait) = (self.member.engine(), &mut self.wait);
+        self.timeout.iter().for_each(|timeout| timeout.end_inquiry(engine));
+        if self.on_drop == OnDrop::Cancel {
+            wait.cancel(engine);
         }
-        let content = answers.map_or_else(|| wait.abandon(engine), |done| done.content);
-        let findings = content.into_value::<Findings>().unwrap_or_default();
-        Poll::Ready(Completion::failed(timeout.of_collective(engine.rank, findings), Content::Nothing))
+        match self.on_drop {
+            OnDrop::Finish | OnDrop::Detach => wait.detach(engine, self.on_drop == OnDrop::Detach),
+            _ => drop(wait.abandon(engine)),
+        }
     }
 }
 
 impl Drop for UnderWay {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.stage != Stage::Over {
-            self.wait.abandon(self.member.engine());
+        if self.on_drop != OnDrop::Nothing {
+            self.let_go();
         }
     }
 }
@@ -191,13 +280,14 @@ impl<T> Future for Operation<T> {
                 let total = done.error.is_none().then_some(done.len);
                 // Before the state is replaced, which may drop the last handle to the job.
                 let result = output(done);
-                *state = State::Ended { result: None, total, yields: None };
+                *state = State::ended(None, total, None);
                 Poll::Ready(result)
             }
-            State::Ended { result, yields, .. } => {
+            State::Ended { result, yields, untaken, .. } => {
                 if let Some(member) = yields.take().filter(|member| member.engine().effort.add(0)) {
                     return member.engine().effort.step_aside(cx);
                 }
+                untaken.0 = None;
                 result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))
             }
         }

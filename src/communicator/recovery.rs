@@ -29,6 +29,9 @@ type Inherited = (Weak<Job>, CutOvers, Option<Duration>);
 /// `agree` and `shrink` are called by every survivor, in the same order. That order is apart from the collectives', so
 /// survivors may have stopped at different ones. Each scope that calls them keeps some 60 bytes for good.
 ///
+/// A vote cannot be taken back. So a call that is dropped, cancelled or timed out goes on, and this rank's next call of
+/// that verb in that scope takes it up again, with the first vote. To go on to a new one, [`detach`](Operation::detach).
+///
 /// Both need a majority of the members that are not known to have exited; in a tie, the side with the lowest rank. So a
 /// partition never yields two jobs. Without a majority they fail with [`PeerFailed`](crate::ErrorKind::PeerFailed).
 impl Communicator {
@@ -83,7 +86,7 @@ impl Communicator {
 
     /// Each member that has failed or fails later, once. A member that shuts down has not failed.
     ///
-    /// The stream ends when this rank shuts down. Until then it keeps the rank in the job, as any handle does.
+    /// If this rank is put out of the job, the last is itself. The stream ends when this rank shuts down. Until then it keeps the rank in the job, as any handle does.
     pub fn failures(&self) -> Failures {
         Failures { world: self.clone(), seen: 0, waiting: None }
     }

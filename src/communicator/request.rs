@@ -13,9 +13,9 @@ use super::{
     timeout::Purpose,
 };
 use crate::{
-    Data, Element, ErrorKind, Payload, Rank, Result, Tag,
+    Data, Element, Error, ErrorKind, Payload, Rank, Result, Tag,
     memory::{ElementType, Span},
-    protocol::{Content, Expects, Pattern, Receive, RequestId, Sink},
+    protocol::{Content, Pattern, RequestId},
     wire::{Answer, Envelope, Role},
 };
 
@@ -44,7 +44,8 @@ impl Communicator {
     /// The requests that any rank makes of this one with `tag`. Several streams on one tag share them: each goes to
     /// the one whose pending poll came first, even if that `next()` has since been dropped.
     ///
-    /// It outlives any caller's failure, and ends at `shutdown` or `shrink`. `with_timeout` does not apply.
+    /// It outlives any caller's failure, and ends at `shutdown` or `shrink`; [`Requests::error`] then says which.
+    /// `with_timeout` does not apply.
     ///
     /// ```
     /// # use futures::StreamExt;
@@ -79,12 +80,19 @@ pub struct Requests<T: Element = u8> {
 /// A request's caller and id, which are known even if it has the wrong type.
 type Arrival<T> = (Rank, Tag, Result<Message<T>>);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Callers {
     All,
     /// Every other member is gone.
     ThisRank,
-    Nobody,
+    Nobody(Error),
+}
+
+impl<T: Element> Requests<T> {
+    /// Why the stream has ended, once it has: [`Closed`](ErrorKind::Closed) after this rank's `shutdown`, and
+    /// [`Revoked`](ErrorKind::Revoked) after any rank's `shrink`, whose result is the communicator to serve next.
+    pub fn error(&self) -> Option<&Error> {
+        if let Callers::Nobody(error) = &self.callers { Some(error) } else { None }
+    }
 }
 
 impl<T: Element> Stream for Requests<T> {
@@ -93,31 +101,31 @@ impl<T: Element> Stream for Requests<T> {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
         let Self { service, tag, callers, next } = self.get_mut();
         let (engine, scope, element) = (service.engine(), service.scope, ElementType::of::<T>());
-        while *callers != Callers::Nobody {
+        while !matches!(callers, Callers::Nobody(_)) {
             let receive = next.get_or_insert_with(|| {
-                let pattern = Pattern::new(scope, (*callers == Callers::ThisRank).then_some(engine.rank), None);
-                let op =
-                    engine.receive(Receive { pattern, expects: Expects::Request(element), sink: Sink::Data }, None);
+                let pattern = Pattern::new(scope, matches!(callers, Callers::ThisRank).then_some(engine.rank), None);
+                let op = engine.begin(|protocol| protocol.next_request(pattern, element));
                 service.wait_without_timeout(op, |done| Ok((done.source, done.tag, message(done))))
             });
             let (source, id, outcome) = ready!(receive.poll_unpin(cx)).expect("its error is within its output");
             *next = None;
             let request = || RequestId { scope, caller: service.members()[source], id };
-            match outcome.map_err(|error| error.kind()) {
+            match outcome.map_err(|error| (error.kind(), error)) {
                 Ok(message) => {
+                    engine.lock().protocol.rpc.hand_out(request());
                     let responder = Responder { service: service.clone(), request: Some(request()) };
                     return Poll::Ready(Some((Message { tag: *tag, ..message }, responder)));
                 }
-                Err(ErrorKind::Mismatch) => {
+                Err((ErrorKind::Mismatch, _)) => {
                     engine
                         .begin(|protocol| protocol.answer(request(), Answer::WrongElements, element, Span::default()));
                 }
                 // One request was too large, which its caller is told, or one link could not be opened just now.
-                Err(ErrorKind::TooLarge | ErrorKind::Io) => {}
-                Err(ErrorKind::PeerFailed | ErrorKind::PeerLeft) if *callers == Callers::All => {
+                Err((ErrorKind::TooLarge | ErrorKind::Io, _)) => {}
+                Err((ErrorKind::PeerFailed | ErrorKind::PeerLeft, _)) if matches!(callers, Callers::All) => {
                     *callers = Callers::ThisRank
                 }
-                Err(_) => *callers = Callers::Nobody,
+                Err((_, error)) => *callers = Callers::Nobody(error),
             }
         }
         Poll::Ready(None)
@@ -126,7 +134,7 @@ impl<T: Element> Stream for Requests<T> {
 
 impl<T: Element> FusedStream for Requests<T> {
     fn is_terminated(&self) -> bool {
-        self.callers == Callers::Nobody
+        self.error().is_some()
     }
 }
 
@@ -166,7 +174,7 @@ impl Responder {
         }
     }
 
-    /// Resolves when the caller drops its request, times out or fails, or this rank shuts down.
+    /// Resolves when the caller drops its request, times out or fails, or this rank's shutdown waits no longer.
     pub async fn cancelled(&self) {
         let watch = self.request.and_then(|request| {
             let protocol = &mut self.service.engine().lock().protocol;

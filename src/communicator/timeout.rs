@@ -1,15 +1,21 @@
-//! What an operation says when its time has run out.
+//! What an operation does and says when its time has run out.
 
-use std::time::Duration;
+use std::{
+    mem,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
 
 use crate::{
     Error, ErrorKind, Rank, Tag,
-    protocol::Findings,
+    progress::{Engine, Wait},
+    protocol::{Completion, Content, Findings, Group, OpId},
     wire::{CallId, Signature},
 };
 
 /// Long enough to open a link and hear back across a loaded cluster.
-pub const INQUIRY_TIME: Duration = Duration::from_millis(250);
+const INQUIRY_TIME: Duration = Duration::from_millis(250);
 
 /// What an operation waits for. `None` is any.
 #[derive(Clone, Copy)]
@@ -25,11 +31,100 @@ pub enum Purpose {
 }
 
 pub struct Timeout {
-    pub limit: Duration,
-    pub purpose: Purpose,
+    limit: Duration,
+    purpose: Purpose,
+    stage: Stage,
+}
+
+enum Stage {
+    Running,
+    /// It is being withdrawn. The flags tell whether the operation, and its companion, were unfinished at the deadline.
+    Expired([bool; 2]),
+    /// A collective is being called off, while this inquiry asks who has not called it.
+    CallingOff(OpId),
+    /// The wait is for that inquiry now. The collective has left this memory.
+    Inquiring(Content),
 }
 
 impl Timeout {
+    pub fn new(limit: Duration, purpose: Purpose) -> Self {
+        Self { limit, purpose, stage: Stage::Running }
+    }
+
+    /// Goes on from a poll of `wait`, which has `ended` or else met its deadline.
+    pub fn poll(
+        &mut self,
+        engine: &Engine,
+        group: &Arc<Group>,
+        wait: &mut Wait,
+        mut ended: Option<Completion>,
+        cx: &mut Context,
+    ) -> Poll<Completion> {
+        loop {
+            if let Some(outcome) = self.step(engine, group, wait, ended) {
+                return Poll::Ready(outcome);
+            }
+            let mut done = Completion::default();
+            ended = ready!(wait.poll(engine, &mut done, cx)).then_some(done);
+        }
+    }
+
+    /// Returns the outcome, unless there is more to wait for.
+    fn step(
+        &mut self,
+        engine: &Engine,
+        group: &Group,
+        wait: &mut Wait,
+        ended: Option<Completion>,
+    ) -> Option<Completion> {
+        let is_cancelled = |done: &Completion| done.error.as_ref().is_some_and(|it| it.kind() == ErrorKind::Cancelled);
+        match (&mut self.stage, ended) {
+            (Stage::Running, None) => {
+                (self.stage, wait.deadline) = match self.purpose {
+                    Purpose::Collective { call, .. } => {
+                        let inquiry = engine.begin(|protocol| protocol.inquire(call, group));
+                        (Stage::CallingOff(inquiry), Some(Instant::now() + INQUIRY_TIME))
+                    }
+                    _ => (Stage::Expired(wait.unfinished(engine)), None),
+                };
+                wait.cancel(engine);
+            }
+            (&mut Stage::Expired(unfinished), Some(done)) if is_cancelled(&done) => {
+                return Some(Completion::failed(self.of_messages(engine.rank, unfinished), done.content));
+            }
+            (&mut Stage::CallingOff(inquiry), Some(done)) if is_cancelled(&done) => {
+                if matches!(self.purpose, Purpose::Collective { call, .. } if !call.is_agreement()) {
+                    engine.begin(|protocol| protocol.diagnostics.inquiries.hurry(&mut protocol.ops, inquiry));
+                }
+                (self.stage, *wait) = (Stage::Inquiring(done.content), Wait::new(inquiry, None, wait.deadline));
+            }
+            (Stage::CallingOff(_), None) if engine.lock().protocol.is_committed(wait.op) => wait.deadline = None,
+            // Some rank is silent. A drop is safe whatever it answers later.
+            (&mut Stage::CallingOff(inquiry), None) => {
+                (self.stage, *wait) = (Stage::Inquiring(wait.abandon(engine)), Wait::new(inquiry, None, wait.deadline));
+            }
+            (Stage::Inquiring(content), answers) => {
+                let (content, answers) =
+                    (mem::take(content), answers.map_or_else(|| wait.abandon(engine), |it| it.content));
+                return Some(Completion::failed(
+                    self.of_collective(engine.rank, answers.into_value().unwrap_or_default()),
+                    content,
+                ));
+            }
+            (_, done) => {
+                self.end_inquiry(engine);
+                return done;
+            }
+        }
+        None
+    }
+
+    pub fn end_inquiry(&self, engine: &Engine) {
+        if let Stage::CallingOff(inquiry) = self.stage {
+            engine.begin(|protocol| protocol.give_up(inquiry));
+        }
+    }
+
     fn error(&self, rank: Rank, mut absent: Vec<Rank>, waiting: &str) -> Error {
         absent.retain(|&absent| absent != rank);
         absent.sort_unstable();
@@ -39,9 +134,8 @@ impl Timeout {
     }
 
     /// `unfinished` tells that of the operation, and of its companion.
-    pub fn of_messages(&self, rank: Rank, unfinished: [bool; 2]) -> Error {
-        let send =
-            |to, tag| (Some(to), format!("rank {to} to receive its message with tag {tag}, which stays on offer"));
+    fn of_messages(&self, rank: Rank, unfinished: [bool; 2]) -> Error {
+        let send = |to, tag| (Some(to), format!("rank {to} to receive its message with tag {tag}"));
         let receive = |from: Option<Rank>, tag: Option<Tag>| {
             let source = from.map_or("any rank".into(), |from| format!("rank {from}"));
             let tag = tag.map_or("any tag".into(), |tag| format!("tag {tag}"));
@@ -53,8 +147,9 @@ impl Timeout {
                 return self.error(rank, vec![from, to], &both.join(", and for "));
             }
             Purpose::Exchange { to, tag, .. } if unfinished[1] => send(to, tag),
-            // Both may have finished since the deadline passed.
-            Purpose::Exchange { from, tag, .. } => receive(Some(from), Some(tag)),
+            Purpose::Exchange { from, tag, .. } => {
+                (Some(from), receive(Some(from), Some(tag)).1 + "; its own has been sent, so try again with `recv_as`")
+            }
             Purpose::Send { to, tag } => send(to, tag),
             Purpose::Receive { from, tag } => receive(from, tag),
             Purpose::Access { owner } => (Some(owner), format!("an access to the window of rank {owner}")),
@@ -67,7 +162,7 @@ impl Timeout {
         self.error(rank, Vec::from_iter(absent), &waiting)
     }
 
-    pub fn of_collective(&self, rank: Rank, findings: Findings) -> Error {
+    fn of_collective(&self, rank: Rank, findings: Findings) -> Error {
         let waiting = match self.purpose {
             Purpose::Collective { signature, .. } => format!("{signature}{findings}"),
             _ => findings.to_string(),

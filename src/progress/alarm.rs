@@ -1,17 +1,31 @@
 //! What the background thread sleeps on. Other threads change that without waking it.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    os::fd::BorrowedFd,
+    sync::{PoisonError, RwLock},
+    time::Duration,
+};
 
-use crate::sys::{Poller, Timer};
+use crate::{
+    Rank,
+    sys::{Poller, Timer},
+};
 
 pub struct Alarm {
-    poller: Poller,
-    timer: Timer,
-    /// Has the descriptors of the links, by rank.
-    pub links: Poller,
+    /// `None` once closed. Then no method does anything.
+    descriptors: RwLock<Option<Descriptors>>,
     /// Whether it was last set to ring at once. The simulator has no clock to tell that by.
     #[cfg(test)]
     pub is_due: std::sync::atomic::AtomicBool,
+}
+
+struct Descriptors {
+    /// Has the other two.
+    poller: Poller,
+    timer: Timer,
+    /// Has the descriptors of the links, by rank.
+    links: Poller,
 }
 
 impl Alarm {
@@ -21,32 +35,59 @@ impl Alarm {
         poller.add(&timer, 0)?;
         poller.add(&links, 0)?;
         Ok(Self {
-            poller,
-            timer,
-            links,
+            descriptors: RwLock::new(Some(Descriptors { poller, timer, links })),
             #[cfg(test)]
             is_due: false.into(),
         })
     }
 
+    fn with<T>(&self, work: impl FnOnce(&Descriptors) -> T) -> Option<T> {
+        self.descriptors.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(work)
+    }
+
+    /// Only for the thread that [waits](Self::wait), since it blocks while that does.
+    pub fn close(&self) {
+        *self.descriptors.write().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+
     /// It may return early.
     pub fn wait(&self) {
-        self.poller.wait();
-        self.timer.clear();
+        self.with(|Descriptors { poller, timer, .. }| {
+            poller.wait();
+            timer.clear();
+        });
+    }
+
+    pub fn add_link(&self, descriptor: BorrowedFd, rank: Rank) -> io::Result<()> {
+        self.with(|it| it.links.add(descriptor, rank)).unwrap_or(Ok(()))
+    }
+
+    /// Changes whether a link's room to write rings it too.
+    pub fn await_room(&self, descriptor: BorrowedFd, rank: Rank, awaits_room: bool) {
+        self.with(|it| it.links.modify(descriptor, rank, true, awaits_room));
+    }
+
+    pub fn remove_link(&self, descriptor: BorrowedFd) {
+        self.with(|it| it.links.remove(descriptor));
+    }
+
+    /// Some of the ranks whose links are ready now.
+    pub fn ready_links(&self) -> impl Iterator<Item = Rank> + use<> {
+        self.with(|it| it.links.ready()).into_iter().flatten()
     }
 
     pub fn watch_links(&self, watched: bool) {
-        self.poller.modify(&self.links, 0, watched, false);
+        self.with(|it| it.poller.modify(&it.links, 0, watched, false));
     }
 
     pub fn ring_every(&self, period: Duration) {
-        self.timer.set(Some(period), Some(period));
+        self.with(|it| it.timer.set(Some(period), Some(period)));
     }
 
     /// Rings once, or with `None` never.
     pub fn ring_after(&self, delay: Option<Duration>) {
         #[cfg(test)]
         self.is_due.store(delay == Some(Duration::ZERO), std::sync::atomic::Ordering::Relaxed);
-        self.timer.set(delay, None);
+        self.with(|it| it.timer.set(delay, None));
     }
 }

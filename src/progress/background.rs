@@ -24,6 +24,7 @@ pub fn start(config: EngineConfig) -> Result<Arc<Engine>> {
     let start = || {
         let pace = if config.oversubscribed { Pace::OVERSUBSCRIBED } else { Pace::OWN_CORE };
         let engine = Arc::new(Engine::new(config, pace, Instant::now)?);
+        engine.lock().has_thread = true;
         let background = engine.clone();
         thread::Builder::new().name("allhands".into()).spawn(move || Background::new(&background).run())?;
         Ok(engine)
@@ -53,12 +54,22 @@ impl<'a> Background<'a> {
                 continue;
             }
             self.work_politely();
-            let mut core = engine.lock();
-            if core.protocol.is_closed() {
-                core.connector = None;
-                return engine.alarm.ring_after(None);
+            if engine.lock().protocol.is_closed() {
+                return self.exit();
             }
         }
+    }
+
+    /// The program may keep its handles for ever, so nothing is left for the last of them to close.
+    fn exit(&self) {
+        let mut core = self.engine.lock();
+        core.connector = None;
+        let connector = core.connector_thread.take();
+        core.unlocked(|| {
+            connector.map(thread::JoinHandle::join);
+            self.engine.alarm.close();
+        });
+        core.protocol.exited();
     }
 
     /// Offers the core after each turn, or a task that wakes on it would wait for the kernel's next tick. That would
@@ -99,9 +110,10 @@ impl<'a> Background<'a> {
 pub mod simulated {
     use super::*;
 
-    /// Drops the collectives of a rank that will never move again. They hold its executor.
+    /// Drops the collectives of a rank that will never move again, and their results. They hold its executor.
     pub fn drop_tasks(engine: &Engine) {
         let _outlive_the_lock = std::mem::take(&mut engine.lock().tasks);
+        let _likewise = engine.lock().protocol.ops.take_contents();
     }
 
     /// One turn, as after a quiet nap. Returns false once armed.

@@ -6,6 +6,7 @@ use std::{
     ops::{Deref, DerefMut},
     sync::{MutexGuard, atomic::Ordering},
     task::{Context, Poll, Waker},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -43,17 +44,21 @@ pub struct Core {
     pub(super) connector: Option<UnboundedSender<ConnectorCommand>>,
     /// Peers ring the doorbell, and the background thread waits for it. Otherwise that thread naps.
     pub(super) is_armed: bool,
+    /// There is a background thread, whose last act is to end the connector's and close the descriptors.
+    pub(super) has_thread: bool,
+    pub(super) connector_thread: Option<JoinHandle<()>>,
 }
 
 impl Core {
     pub(super) fn new(protocol: Protocol, ports: Ports, connector: UnboundedSender<ConnectorCommand>) -> Self {
-        let (deadlines, tasks) = Default::default();
-        Self { protocol, ports, waiters: Waiters::new(), deadlines, tasks, connector: Some(connector), is_armed: true }
+        let ((deadlines, tasks, has_thread, connector_thread), waiters) = (Default::default(), Waiters::new());
+        let connector = Some(connector);
+        Self { protocol, ports, waiters, deadlines, tasks, connector, is_armed: true, has_thread, connector_thread }
     }
 
     /// Whether [`Locked::push_out`] has anything to do or to try again.
     pub(super) fn has_output(&self) -> bool {
-        self.protocol.has_news() || !self.ports.blocked.is_empty() || !self.protocol.membership.is_running()
+        self.protocol.has_news() || !self.ports.blocked.is_empty() || self.protocol.shutdown.has_begun()
     }
 
     /// Whether a turn would get further, whatever the links do.
@@ -206,6 +211,10 @@ impl<'a> Locked<'a> {
 
     /// Takes a runnable task as far as it can go.
     pub(super) fn resume(&mut self, op: OpId) {
+        // A call that is being called off can become runnable for two reasons, and end at the first.
+        if !self.protocol.ops.is_under_way(op) {
+            return;
+        }
         match mem::take(&mut self.tasks[op]) {
             Task::Running | Task::Woken => self.tasks[op] = Task::Woken,
             Task::Rounds(schedule) => {
@@ -260,7 +269,7 @@ impl<'a> Locked<'a> {
 
     /// Returns false if the action has to wait.
     fn act(&mut self, action: Action) -> bool {
-        let poller = &self.engine.alarm.links;
+        let alarm = &self.engine.alarm;
         match action {
             Action::Dial(rank) if !self.tell_connector(ConnectorCommand::Dial(rank)) => {
                 let (error, protocol) = (crate::protocol::closed(self.engine.rank), &mut self.protocol);
@@ -270,9 +279,12 @@ impl<'a> Locked<'a> {
             Action::Probe(rank) => drop(self.tell_connector(ConnectorCommand::Probe(rank))),
             Action::Close(rank) => return io::close(self, rank),
             Action::Stop => {
-                let queue = self.ports.take_shared_queue(poller);
+                let queue = self.ports.take_shared_queue(alarm);
                 self.unlocked(|| queue.into_iter().for_each(|queue| queue.close()));
                 self.protocol.stopped();
+                if !self.has_thread {
+                    self.protocol.exited();
+                }
             }
         }
         true
@@ -296,7 +308,7 @@ impl<'a> Locked<'a> {
     /// No wake-up is lost, although other threads come and go during a turn: all that they leave undone shows in
     /// `has_work` or in a link's `arm`, and one that has a link checked out arms that when it brings it back.
     pub(super) fn arm(&mut self) -> bool {
-        let (mut rest, poller) = (Rest::UntilReadable, &self.engine.alarm.links);
+        let (mut rest, alarm) = (Rest::UntilReadable, &self.engine.alarm);
         if let Some(queue) = self.ports.shared_queue() {
             let visits = self.ports.visits;
             self.release();
@@ -307,7 +319,7 @@ impl<'a> Locked<'a> {
                 return false;
             }
         }
-        if self.has_work() || !self.ports.arm(poller, rest) {
+        if self.has_work() || !self.ports.arm(alarm, rest) {
             // A link may say only once that it has room again.
             self.retry_blocked();
             return false;
@@ -340,7 +352,7 @@ impl<'a> Locked<'a> {
         if self.connector.is_some() {
             let alarm = &self.engine.alarm;
             self.is_armed = false;
-            self.ports.disarm(&alarm.links);
+            self.ports.disarm(alarm);
             alarm.watch_links(false);
             alarm.ring_every(self.engine.pace.nap);
         }

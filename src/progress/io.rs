@@ -71,8 +71,8 @@ fn check_in(core: &mut Locked, rank: Rank, port: Box<Port>, is_heard: bool) {
     if is_heard && !port.link.is_flushed() {
         core.protocol.channels.make_due(rank);
     }
-    let poller = &core.engine.alarm.links;
-    if core.ports.check_in(poller, rank, port, is_heard) {
+    let alarm = &core.engine.alarm;
+    if core.ports.check_in(alarm, rank, port, is_heard) {
         // A link may say only once that it has room again.
         core.protocol.channels.make_due(rank);
         core.wake_background();
@@ -84,7 +84,7 @@ pub fn poll(core: &mut Locked, thorough: bool) -> bool {
     let mut happened = false;
     if thorough || core.ports.on_sockets.len() > SOCKETS_READ_BLINDLY {
         core.release();
-        let ready = core.engine.alarm.links.ready();
+        let ready = core.engine.alarm.ready_links();
         core.acquire();
         ready.for_each(|rank| happened |= poll_link(core, rank, true));
     } else {
@@ -246,8 +246,8 @@ fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>) -> bool {
 
 /// Closes the link to a rank that has departed. Returns false if another thread has it, and leaves it for later.
 pub fn close(core: &mut Locked, rank: Rank) -> bool {
-    let poller = &core.engine.alarm.links;
-    let Some(port) = core.ports.remove(poller, rank) else {
+    let alarm = &core.engine.alarm;
+    let Some(port) = core.ports.remove(alarm, rank) else {
         core.protocol.membership.actions.push_back(Action::Close(rank));
         return false;
     };

@@ -1,6 +1,6 @@
 //! What the executor and whoever sets up its links know of each other.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread::JoinHandle};
 
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -84,6 +84,8 @@ pub trait LinkEvents: Send + Sync + 'static {
     fn surveyed(&self, op: OpId, survey: Survey);
     /// Joining failed or was given up, so nobody needs this executor. It is to drop [`EngineConfig::dials`] and end.
     fn close(&self);
+    /// The connector's thread, whose end a shutdown is to wait for.
+    fn adopt(&self, _connector: JoinHandle<()>) {}
 }
 
 impl LinkEvents for Engine {
@@ -100,7 +102,7 @@ impl LinkEvents for Engine {
         let mut core = self.lock();
         if !core.protocol.link_opened(rank, facts) {
             io::drop_link(&mut core, rank, Port::new(link));
-        } else if let Err(error) = core.ports.add(&self.alarm.links, rank, link) {
+        } else if let Err(error) = core.ports.add(&self.alarm, rank, link) {
             core.protocol.link_failed(rank, &error);
         }
         core.push_out();
@@ -151,9 +153,13 @@ impl LinkEvents for Engine {
         self.intervene(|protocol| protocol.diagnostics.surveyed(&mut protocol.ops, op, survey));
     }
 
+    fn adopt(&self, connector: JoinHandle<()>) {
+        self.lock().connector_thread = Some(connector);
+    }
+
     fn close(&self) {
         self.intervene(|protocol| {
-            let shutdown = protocol.membership.shutdown(&mut protocol.ops);
+            let shutdown = protocol.leave();
             protocol.give_up(shutdown);
         });
     }

@@ -45,7 +45,9 @@ pub use self::{
 use crate::{
     Rank, Result,
     memory::{Arena, Span},
-    protocol::{Completion, Content, Expects, Local, Membership, OpId, Pattern, Protocol, Receive, Sent, Sink},
+    protocol::{
+        Completion, Content, Expects, Group, Local, Membership, OpId, Pattern, Protocol, Receive, RingCount, Sent, Sink,
+    },
     wire::{CallId, Envelope, Frame, Signature},
 };
 
@@ -125,7 +127,7 @@ impl Engine {
     #[inline(always)]
     pub fn send_now(&self, to: Rank, envelope: &Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
         let (header, mut core) = (Frame::eager_header(envelope), self.lock());
-        if core.protocol.obstacle_to_sending(to, envelope).is_some() {
+        if core.protocol.obstacle_to_sending(to, envelope, parent).is_some() {
             return None;
         }
         let sent = io::send_now(&mut core, to, &header, bytes, parent, true)?;
@@ -156,10 +158,16 @@ impl Engine {
     }
 
     /// Begins a collective, which `algorithm` makes from its operation.
-    pub fn call(&self, call: CallId, signature: Signature, algorithm: impl FnOnce(OpId) -> TaskFuture) -> Result<OpId> {
-        let mut core = self.lock();
-        let (op, is_first) = core.protocol.begin_call(call, signature)?;
-        core.start_task(op, is_first, || Task::Future(algorithm(op)));
+    pub fn call(
+        &self,
+        call: CallId,
+        signature: Signature,
+        group: &Arc<Group>,
+        algorithm: &mut dyn FnMut(OpId) -> TaskFuture,
+    ) -> Result<OpId> {
+        let (mut core, group) = (self.lock(), Some(group).filter(|group| !group.is_whole_job()));
+        let (op, may_run) = core.protocol.begin_call(call, signature, group, RingCount::default())?;
+        core.start_task(op, may_run, || Task::Future(algorithm(op)));
         Ok(op)
     }
 
@@ -172,7 +180,7 @@ impl Engine {
         let mut core = self.lock();
         let Protocol { ops, membership, groups, .. } = &mut core.protocol;
         membership.check_running()?;
-        let op = groups.begin_task(ops);
+        let op = groups.calls.begin_task(ops);
         core.start_task(op, true, || {
             let work = work(BackgroundTask { engine: self.clone(), op });
             let failed = |error| Completion::failed(error, Content::Nothing);

@@ -1,11 +1,10 @@
 //! The open links. A thread checks one out to use it, so it needs the executor's lock only for the table.
 
-use std::{io, mem, sync::Arc, time::Duration};
+use std::{io, mem, os::fd::AsFd, sync::Arc, time::Duration};
 
-use super::port::Port;
+use super::{Alarm, port::Port};
 use crate::{
     Rank,
-    sys::Poller,
     transport::{Link, Polling, Rest, SharedQueue, Sleep},
 };
 
@@ -49,8 +48,8 @@ impl Ports {
     }
 
     /// After an error the link is open, and is to be closed.
-    pub fn add(&mut self, poller: &Poller, rank: Rank, link: Box<dyn Link>) -> io::Result<()> {
-        let watched = link.descriptor().map_or(Ok(()), |descriptor| poller.add(descriptor, rank));
+    pub fn add(&mut self, alarm: &Alarm, rank: Rank, link: Box<dyn Link>) -> io::Result<()> {
+        let watched = link.descriptor().map_or(Ok(()), |descriptor| alarm.add_link(descriptor, rank));
         match link.polling() {
             Polling::Memory => self.in_memory.push(rank),
             Polling::Descriptor => self.on_sockets.push(rank),
@@ -61,13 +60,13 @@ impl Ports {
     }
 
     /// Takes a link out for good, unless another thread has it.
-    pub fn remove(&mut self, poller: &Poller, rank: Rank) -> Option<Box<Port>> {
+    pub fn remove(&mut self, alarm: &Alarm, rank: Rank) -> Option<Box<Port>> {
         let port = self.check_out(rank)?;
         for ranks in [&mut self.in_memory, &mut self.on_sockets, &mut self.on_shared_queue] {
             ranks.retain(|&open| open != rank);
         }
         // The descriptor can outlive its link, for the sake of leases.
-        port.link.descriptor().into_iter().for_each(|descriptor| poller.remove(descriptor));
+        port.link.descriptor().into_iter().for_each(|descriptor| alarm.remove_link(descriptor.as_fd()));
         Some(port)
     }
 
@@ -78,12 +77,12 @@ impl Ports {
 
     /// Says whether the executor has been armed meanwhile, though this link has work.
     #[inline(always)]
-    pub fn check_in(&mut self, poller: &Poller, rank: Rank, port: Box<Port>, is_heard: bool) -> bool {
+    pub fn check_in(&mut self, alarm: &Alarm, rank: Rank, port: Box<Port>, is_heard: bool) -> bool {
         let slot = &mut self.slots[rank];
         slot.is_heard |= is_heard;
         self.visits += 1;
         let port = slot.port.insert(port);
-        mem::take(&mut slot.has_missed_arming) && !arm(poller, rank, port)
+        mem::take(&mut slot.has_missed_arming) && !arm(alarm, rank, port)
     }
 
     pub fn are_all_in_memory(&self) -> bool {
@@ -95,19 +94,19 @@ impl Ports {
         self.shared_queue.as_ref().filter(|_| !self.on_shared_queue.is_empty()).cloned()
     }
 
-    pub fn take_shared_queue(&mut self, poller: &Poller) -> Option<Arc<dyn SharedQueue>> {
-        self.watch_shared_queue(poller, false);
+    pub fn take_shared_queue(&mut self, alarm: &Alarm) -> Option<Arc<dyn SharedQueue>> {
+        self.watch_shared_queue(alarm, false);
         self.shared_queue.take()
     }
 
     /// Says whether that worked.
-    fn watch_shared_queue(&mut self, poller: &Poller, watched: bool) -> bool {
+    fn watch_shared_queue(&mut self, alarm: &Alarm, watched: bool) -> bool {
         let is_change = mem::replace(&mut self.watches_shared_queue, watched) != watched;
         let descriptors = self.shared_queue.as_ref().filter(|_| is_change).map_or(Vec::new(), |it| it.descriptors());
-        if watched && descriptors.iter().all(|descriptor| poller.add(descriptor, usize::MAX).is_ok()) {
+        if watched && descriptors.iter().all(|descriptor| alarm.add_link(descriptor.as_fd(), usize::MAX).is_ok()) {
             return true;
         }
-        descriptors.iter().for_each(|descriptor| poller.remove(descriptor));
+        descriptors.iter().for_each(|descriptor| alarm.remove_link(descriptor.as_fd()));
         self.watches_shared_queue = false;
         !watched
     }
@@ -119,22 +118,22 @@ impl Ports {
     }
 
     /// Prepares every link for sleep, given how long the shared queue can `rest`. Returns false if one has work.
-    pub fn arm(&mut self, poller: &Poller, rest: Rest) -> bool {
+    pub fn arm(&mut self, alarm: &Alarm, rest: Rest) -> bool {
         self.nap = match rest {
             Rest::Never => return false,
-            _ if !self.watch_shared_queue(poller, !self.on_shared_queue.is_empty()) => Some(NAP_UNWATCHED),
+            _ if !self.watch_shared_queue(alarm, !self.on_shared_queue.is_empty()) => Some(NAP_UNWATCHED),
             Rest::AtMost(nap) => Some(nap),
             Rest::UntilReadable => None,
         };
         self.in_memory.iter().chain(&self.on_sockets).chain(&self.on_shared_queue).all(|&rank| {
             let slot = &mut self.slots[rank];
             slot.has_missed_arming = slot.port.is_none();
-            slot.port.as_mut().is_none_or(|port| arm(poller, rank, port))
+            slot.port.as_mut().is_none_or(|port| arm(alarm, rank, port))
         })
     }
 
-    pub fn disarm(&mut self, poller: &Poller) {
-        self.watch_shared_queue(poller, false);
+    pub fn disarm(&mut self, alarm: &Alarm) {
+        self.watch_shared_queue(alarm, false);
         for &rank in &self.in_memory {
             self.slots[rank].port.iter_mut().for_each(|port| port.link.disarm());
         }
@@ -143,11 +142,11 @@ impl Ports {
 
 /// Returns false if the link has work.
 #[inline(never)]
-fn arm(poller: &Poller, rank: Rank, port: &mut Port) -> bool {
+fn arm(alarm: &Alarm, rank: Rank, port: &mut Port) -> bool {
     let sleep = port.link.arm();
     let awaits_room = sleep == Sleep::UntilReadableOrWritable;
     if let Some(descriptor) = port.link.descriptor().filter(|_| awaits_room != port.awaits_room) {
-        poller.modify(descriptor, rank, true, awaits_room);
+        alarm.await_room(descriptor, rank, awaits_room);
         port.awaits_room = awaits_room;
     }
     sleep != Sleep::Never

@@ -8,13 +8,14 @@
 use std::{
     mem,
     sync::{Arc, atomic::Ordering},
+    task::Poll,
 };
 
 use super::{Engine, Locked, Task, io};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
-    protocol::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, Round, Rounds, SHORT_COPY, Sink},
+    protocol::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, RingCount, Round, Rounds, SHORT_COPY, Sink},
     wire::{CallId, Envelope, Frame, Header, Signature},
 };
 
@@ -45,6 +46,10 @@ struct Steps {
     sends: Vec<OpId>,
     /// Bytes that came without a receive, and have yet to be counted.
     taken: usize,
+    /// The steps that the protocol has not counted: those without an operation, or without a receive.
+    count: RingCount,
+    /// A reduction's operand, to be put back if the call fails.
+    operand: Option<Vec<u8>>,
     error: Option<Error>,
 }
 
@@ -61,7 +66,8 @@ impl<R: Rounds + 'static> Schedule<R> {
     pub fn begin(mut self, engine: &Engine) -> Begun {
         let mut core = engine.lock();
         let (groups, membership) = (&core.protocol.groups, &core.protocol.membership);
-        let may_watch = groups.is_all_running(membership) && !groups.has_calls() && core.ports.are_all_in_memory();
+        let is_undisturbed = !groups.calls.has_calls() && !core.protocol.call_offs.concerns(self.call);
+        let may_watch = groups.is_all_running(membership) && is_undisturbed && core.ports.are_all_in_memory();
         let mut polls = if may_watch && core.is_quiet() { engine.pace.busy_polls(engine) } else { 0 };
         // No other thread may see a call that is half done and has no operation, so this keeps the lock throughout.
         let is_short = polls > 0 && self.buffer.len() <= SHORT_COPY;
@@ -69,7 +75,7 @@ impl<R: Rounds + 'static> Schedule<R> {
             #[cfg(test)]
             cov_mark::hit!(inline_completion);
             engine.is_driven.store(true, Ordering::Relaxed);
-            core.protocol.groups.note_end(self.call);
+            core.protocol.groups.calls.note_end(self.call);
             core.leave_to_task();
             return Begun::Ended(Ok(self.steps.taken), self.buffer);
         }
@@ -78,14 +84,15 @@ impl<R: Rounds + 'static> Schedule<R> {
 }
 
 impl Schedule {
-    fn begin_operation(self: Box<Self>, core: &mut Locked, polls: usize) -> Begun {
-        let (op, is_first) = match core.protocol.begin_call(self.call, self.signature) {
+    fn begin_operation(mut self: Box<Self>, core: &mut Locked, polls: usize) -> Begun {
+        let count = mem::take(&mut self.steps.count);
+        let (op, may_run) = match core.protocol.begin_call(self.call, self.signature, self.group.as_ref(), count) {
             Ok(begun) => begun,
             Err(error) => return Begun::Ended(Err(error), self.buffer),
         };
         self.steps.sends.iter().for_each(|&send| core.protocol.ops.set_parent(send, op));
         *core.tasks.slot(op) = Task::Running;
-        if is_first {
+        if may_run {
             self.resume(core, op, polls)
         } else {
             core.store_task(op, Task::Rounds(self))
@@ -103,6 +110,15 @@ impl Schedule {
         if !has_ended {
             return core.store_task(op, Task::Rounds(self));
         }
+        if self.steps.operand.is_some() && self.steps.error.is_none() {
+            let Poll::Ready(committed) = core.protocol.commit(op) else {
+                return core.store_task(op, Task::Rounds(self));
+            };
+            self.steps.error = committed.err();
+        }
+        if let Some(operand) = self.steps.operand.take().filter(|_| self.steps.error.is_some()) {
+            outside_if(operand.len() > SHORT_COPY, core, || self.buffer.copy_from_slice(&operand));
+        }
         self.steps.sends.drain(..).for_each(|send| core.protocol.give_up(send));
         core.protocol.end_call(op, self.steps.error.take(), Content::Target(mem::take(&mut self.buffer)));
     }
@@ -116,8 +132,15 @@ impl<R: Rounds + ?Sized> Schedule<R> {
         let Self { call, ref signature, ref header, ref group, ref mut buffer, ref mut steps, ref mut rounds } = *self;
         let in_job = |rank: Rank| group.as_ref().map_or(rank, |group| group.members[rank]);
         let is_long = buffer.len() > SHORT_COPY;
+        let [previous, next] = group.as_ref().unwrap_or(core.protocol.groups.calls.whole_job()).neighbours();
+        // Between two ranks there is one round, so a call that takes its message inline has ended.
+        let keeps_operand = signature.collective.overwrites_operand() && (op.is_some() || previous != next);
         loop {
             if let Some(from) = steps.awaited {
+                if keeps_operand && steps.operand.is_none() {
+                    // Only now, since the message is on its way meanwhile.
+                    steps.operand = Some(outside_if(is_long, core, || buffer.to_vec()));
+                }
                 let pattern = Pattern::of_call(call, from);
                 let mut absorb = |message: &[u8]| {
                     steps.error = rounds.absorb(buffer, message).err().map(|fault| fault.into_error(from, *signature));
@@ -128,6 +151,10 @@ impl<R: Rounds + ?Sized> Schedule<R> {
                     && let Some(len) = io::take_next(core, from, header, polls, is_long, &mut absorb)
                 {
                     steps.taken += len;
+                    match op {
+                        Some(op) => core.protocol.groups.calls.count_receive(op, Some(from)),
+                        None => steps.count.asked += u64::from(from == previous),
+                    }
                 } else if op.is_none() {
                     return false;
                 } else {
@@ -148,7 +175,10 @@ impl<R: Rounds + ?Sized> Schedule<R> {
             let Some(Round { send, from }) = outside_if(is_long, core, || rounds.next(buffer)) else { break };
             if let Some((to, bytes)) = send.map(|(to, bytes)| (in_job(to), bytes)) {
                 let Protocol { groups, membership, .. } = &core.protocol;
-                let is_allowed = groups.obstacle(membership, to, call.scope.group(), true).is_none();
+                let obstacle =
+                    groups.calls.obstacle(op).or_else(|| groups.obstacle(membership, to, call.scope.group(), true));
+                let is_allowed = obstacle.is_none();
+                steps.count.sent += u64::from(op.is_none() && to == next);
                 match if is_allowed { io::send_now(core, to, header, bytes, op, op.is_some()) } else { None } {
                     Some(send) => steps.sends.extend(send),
                     None => {

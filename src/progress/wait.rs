@@ -9,12 +9,14 @@ use std::{
 };
 
 use super::{Core, Engine, Locked, Task, io};
-use crate::protocol::{Completion, Content, OpId, Waiter};
+use crate::protocol::{Completion, Content, OpId, Protocol, Waiter};
 
 /// After moving bulk data, a task expects its peer to take as long to answer as reading that data takes.
 const BYTES_READ_PER_NS: usize = 4;
 /// Less than this is not worth a look at the clock.
 const BULK: usize = 16 << 10;
+/// Enough collectives being called off at once to hide their trips round the ring.
+const MOST_CALL_OFFS: usize = 256;
 
 /// What the waiting tasks of one executor know of each other.
 pub struct Waiters {
@@ -52,7 +54,8 @@ pub struct Wait {
     pub op: OpId,
     /// A second operation, which must succeed too.
     companion: Option<OpId>,
-    deadline: Option<Instant>,
+    /// To be changed only after a poll has found it passed.
+    pub deadline: Option<Instant>,
     state: State,
 }
 
@@ -207,24 +210,62 @@ impl Wait {
         [Some(self.op), self.companion].map(|op| core.protocol.ops.set_waiter(op?, Waiter::Owner))
     }
 
-    /// Gives it up, and returns the memory of its operation if that is free.
-    pub fn abandon(&mut self, engine: &Engine) -> Content {
-        let (_old_wakers, _companion, content);
+    /// Changes the operations, or what becomes of them, between two polls.
+    fn change<T>(&mut self, engine: &Engine, change: impl FnOnce(&mut Self, &mut Protocol) -> T) -> T {
+        let (_old_wakers, result);
         let mut core = engine.lock();
         _old_wakers = self.withdraw(&mut core);
-        _companion = self.companion.map(|companion| core.protocol.abandon(companion));
-        content = core.protocol.abandon(self.op);
+        result = change(self, &mut core.protocol);
         // Nobody may be driving now, but the executor is armed only if there was nothing to do.
         if core.push_out() || core.has_work() || !core.ports.blocked.is_empty() {
             core.disarm();
         }
-        content
+        catch_up(&mut core);
+        result
+    }
+
+    /// Takes back what can be. The wait then ends with `Cancelled`, or if it was too late, as it would have.
+    pub fn cancel(&mut self, engine: &Engine) {
+        self.change(engine, |wait, protocol| {
+            wait.op = protocol.cancel().withdraw(wait.op);
+            wait.companion = wait.companion.map(|companion| protocol.cancel().withdraw(companion));
+        });
+    }
+
+    /// Ends the wait as a drop does, and returns the memory of its operation if that is free.
+    pub fn abandon(&mut self, engine: &Engine) -> Content {
+        self.change(engine, |wait, protocol| {
+            wait.companion.into_iter().for_each(|companion| protocol.give_up(companion));
+            protocol.abandon(wait.op)
+        })
+    }
+
+    /// Ends the wait, and lets its operations finish. If they are `needed`, this rank does not leave before they have.
+    pub fn detach(&mut self, engine: &Engine, is_needed: bool) {
+        self.change(engine, |wait, protocol| {
+            let waiter = || if is_needed { Waiter::Detached } else { Waiter::Nobody };
+            wait.companion.into_iter().chain([wait.op]).for_each(|op| protocol.ops.detach(op, waiter()));
+        });
     }
 
     /// Whether the operation is unfinished, and whether its companion is.
     pub fn unfinished(&self, engine: &Engine) -> [bool; 2] {
         let core = engine.lock();
         [Some(self.op), self.companion].map(|op| op.is_some_and(|op| core.protocol.ops.succeeded(op).is_none()))
+    }
+}
+
+/// A program can drop collectives faster than the ranks call them off. This holds it back, so that they do not pile up.
+fn catch_up(core: &mut Locked) {
+    let is_behind =
+        |core: &Core| core.protocol.call_offs.halts() + core.protocol.groups.calls.forfeited() > MOST_CALL_OFFS;
+    let until = is_behind(core).then(|| Instant::now() + core.engine.pace.extension);
+    while until.is_some_and(|until| is_behind(core) && Instant::now() < until) {
+        core.disarm();
+        if !core.turn(false) {
+            core.unlocked(thread::yield_now);
+        }
+        core.disarm();
     }
 }
 

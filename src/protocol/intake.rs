@@ -3,7 +3,10 @@
 use super::{
     Protocol,
     matching::{Body, Label, OnReceipt, SHORT_COPY, no_memory},
-    membership::{AgreeStep, Phase, errors::left},
+    membership::{
+        AgreeStep, Phase,
+        errors::{cancelled, closed, left},
+    },
     ops::{Content, OpId, Violation},
     rpc::RequestId,
 };
@@ -147,14 +150,33 @@ impl Intake<'_> {
                     Refusal::Leaving => Some(left(*own, rank)),
                     Refusal::Broken { group } => Some(groups.error(group).ok_or(NO_CAUSE)?),
                     Refusal::Revoked { group } => Some(groups.revocation(group).ok_or(NO_CAUSE)?),
+                    Refusal::Withdrawn if membership.is_running() => Some(cancelled(*own)),
+                    Refusal::Withdrawn => Some(closed(*own)),
                     Refusal::TooLarge => Some(no_memory(rank, len, *own, &[rank])),
                 };
                 channels.refused(ops, rank, id, error.map_or(Ok(()), Err));
             }
+            Frame::Withdraw { envelope, id } => {
+                if let Some((label, body)) = matching.mailbox.take_offer(rank, envelope, id) {
+                    matching.turn_away(ops, &label, body, Refusal::Withdrawn);
+                }
+            }
             Frame::RttProbe => channels.tell(rank, Frame::RttReply),
-            Frame::Departed { rank, .. } | Frame::Missing { rank, .. } if rank >= *size => {
+            Frame::Departed { rank, .. }
+            | Frame::Missing { rank, .. }
+            | Frame::Halt { by: rank, .. }
+            | Frame::ScopeEnded { origin: rank, .. }
+                if rank >= *size =>
+            {
                 return Err("it named a rank that the job does not have");
             }
+            Frame::Halt { call, .. } if call.is_agreement() => return Err("it halted a call that is no collective"),
+            Frame::Halt { .. }
+            | Frame::Resume { .. }
+            | Frame::CallOff { .. }
+            | Frame::Flush { .. }
+            | Frame::Flushed { .. }
+            | Frame::ScopeEnded { .. } => self.protocol.with_calls(|it, cx| it.handle_frame(cx, rank, frame)),
             Frame::Heartbeat { .. } | Frame::Leaving | Frame::Departed { .. } => {
                 membership.handle_frame(ops, rank, frame)
             }

@@ -107,6 +107,21 @@ impl<K: Copy + Eq + Hash, V: Copy> Lists<K, V> {
         (self.nodes.remove(place).key, next != place)
     }
 
+    pub fn pop_front(&mut self, key: &K) {
+        self.head(key).map(|head| self.remove(Place(head)));
+    }
+
+    pub fn set(&mut self, Place(place): Place, value: V) {
+        self.nodes[place].value = value;
+    }
+
+    /// The items of one queue, in order.
+    pub fn queue(&self, key: &K) -> impl Iterator<Item = V> {
+        let head = self.head(key);
+        let next = move |&place: &usize| Some(self.nodes[place].next).filter(|&next| Some(next) != head);
+        std::iter::successors(head, next).map(|place| self.nodes[place].value)
+    }
+
     /// The first item of a queue, with its order.
     #[inline(always)]
     pub fn front(&self, key: &K) -> Option<(u64, V)> {

@@ -4,6 +4,7 @@
 //! [`Protocol::route`] passes that on. This file has the router, and the calls that take several parts.
 //! No I/O happens here, and no long copy: those are for the executor, in `progress`.
 
+mod cancel;
 mod channel;
 mod diagnostics;
 mod groups;
@@ -15,26 +16,29 @@ mod ops;
 mod per_rank;
 mod rma;
 mod rpc;
+mod shutdown;
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, task::Poll};
 
 use rustc_hash::FxHashSet;
 
 use self::{
+    cancel::Cancel,
     channel::Channels,
     diagnostics::{Diagnostics, View},
-    groups::Groups,
+    groups::{CallOffs, Context, Groups, Stage},
     intake::Intake,
     matching::{Body, Class, Label, Matching, OnReceipt},
     membership::{Agreements, Phase, WHOLE_JOB, errors},
-    ops::{Event, Kind, Ops},
+    ops::{Event, Ops},
     rma::{Parts, Rma},
     rpc::Rpc,
+    shutdown::Shutdown,
 };
 pub use self::{
     channel::{LinkFacts, LinkStats, Local, Paths, Queue, Terms, Transmit, cost, link_credit},
     diagnostics::{Findings, Stats, report},
-    groups::{Fault, Round, Rounds},
+    groups::{Fault, RingCount, Round, Rounds},
     matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},
     membership::{Action, Denial, Group, Membership, Survivors, Timing, Unreachable, are_neighbours, errors::closed},
     ops::{Completion, Content, OpId, PerOp, Progress, Waiter},
@@ -42,10 +46,12 @@ pub use self::{
     rpc::RequestId,
 };
 use crate::{
-    Error, Rank, Result, Tag,
+    Error, ErrorKind, Rank, Result, Tag,
     memory::{ElementType, Region, Span},
     transport::{Submitted, Ticket},
-    wire::{Answer, Ballot, CallId, Departure, Envelope, Frame, GroupId, Refusal, Role, ScopeId, Signature},
+    wire::{
+        Answer, Ballot, CallId, Departure, Envelope, Frame, GroupId, Refusal, Role, ScopeEnd, ScopeId, Signature, Verb,
+    },
 };
 
 /// The send of a message that a link has taken, unless the link needed none to finish with it.
@@ -61,17 +67,34 @@ pub struct Protocol {
     pub membership: Membership,
     pub agreements: Agreements,
     pub groups: Groups,
+    pub call_offs: CallOffs,
     pub rma: Rma,
     pub rpc: Rpc,
     pub diagnostics: Diagnostics,
+    pub shutdown: Shutdown,
 }
 
 impl Protocol {
     pub fn new(local: Local, size: usize, membership: Membership) -> Self {
         let (rank, arena) = (local.rank, local.arena.clone());
-        let (matching, channels, groups) = (Matching::new(rank, arena), Channels::new(local, size), Groups::new(rank));
-        let (ops, agreements, rma, rpc, diagnostics) = Default::default();
-        Self { rank, size, ops, matching, channels, membership, agreements, groups, rma, rpc, diagnostics }
+        let (matching, channels) = (Matching::new(rank, arena), Channels::new(local, size));
+        let (groups, (ops, agreements, call_offs, rma, rpc, diagnostics, shutdown)) =
+            (Groups::new(rank, size), Default::default());
+        Self {
+            rank,
+            size,
+            ops,
+            matching,
+            channels,
+            membership,
+            agreements,
+            groups,
+            call_offs,
+            rma,
+            rpc,
+            diagnostics,
+            shutdown,
+        }
     }
 
     // Events.
@@ -121,8 +144,9 @@ impl Protocol {
 
             Event::Leaving => {
                 rpc.cancel_where(ops, |_, _| true);
+                agreements.drop_set_aside(ops);
                 for (_, receive) in Vec::from_iter(matching.mailbox.posted()) {
-                    rpc.give_up(ops, matching, channels, receive);
+                    rpc.give_up(ops, matching, channels, receive, || closed(*own));
                 }
                 matching.fail_posted(ops, &closed(*own), |pattern| pattern.class == Class::Message);
                 channels.open_ranks().into_iter().for_each(|rank| channels.announce_leaving(rank));
@@ -139,11 +163,17 @@ impl Protocol {
                 rma.forget_requests(ops, rank);
             }
             Event::PeerDown(rank, error, has_let_go) => {
+                // First, or a call that was given up would fail, and take the other scopes of its group with it.
+                let how = if error.kind() == ErrorKind::PeerLeft { Departure::Left } else { Departure::Failed };
+                let why = ScopeEnd::Departed { rank: if membership.is_put_out() { *own } else { rank }, how };
+                self.with_calls(|call_offs, cx| call_offs.break_rings(cx, rank, why));
+                let Self { ops, matching, channels, agreements, rpc, .. } = self;
                 channels.close(ops, rank, &error, has_let_go);
                 matching.lose_offers(rank, &error);
                 matching.fail_posted(ops, &error, |pattern| pattern.source() == Some(rank));
                 rpc.cancel_where(ops, |caller, _| caller == rank);
                 agreements.members_changed();
+                self.diagnostics.inquiries.forget(ops, rank);
                 self.peer_gone();
             }
             Event::PeerExited => agreements.members_changed(),
@@ -153,10 +183,18 @@ impl Protocol {
                 channels.fail_queued(ops, &error, |to, _| to == rank);
                 matching.fail_posted(ops, &error, |pattern| pattern.source().or(watched) == Some(rank));
                 agreements.give_up_with(*own, rank);
+                let why = ScopeEnd::Unlinked { rank: *own };
+                self.with_calls(|call_offs, cx| call_offs.break_rings(cx, rank, why));
             }
             Event::WindowReleased(window) => rma.close(ops, window),
+            Event::Shrunk => {
+                agreements.take_formed().into_iter().for_each(|group| groups.remember(ops, group));
+                self.groups_changed();
+            }
 
             Event::GroupAborted(group, error) => {
+                self.with_calls(|call_offs, cx| call_offs.abort(cx, group, &error));
+                let Self { ops, matching, channels, .. } = self;
                 matching.fail_posted(ops, &error, |pattern| pattern.collective_group() == Some(group));
                 channels.fail_queued(ops, &error, |_, envelope| envelope.collective_group() == Some(group));
                 self.turn_away_unwanted();
@@ -171,6 +209,16 @@ impl Protocol {
                 channels.fail_queued(ops, &error, |_, it| it.role == Role::Message && it.scope.group() == group);
                 self.turn_away_unwanted();
             }
+            Event::GroupDissolved(group, error) => agreements.fail(ops, &error, |of| of == group),
+            Event::ScopeEnded => self.turn_away_unwanted(),
+            Event::ScopeRecorded if self.call_offs.records.is_full() => {
+                let is_root = |scope: ScopeId| scope == ScopeId::default().within(scope.group());
+                let names = &self.diagnostics.scope_names;
+                (self.call_offs.records)
+                    .sweep(|it| names.is_held(it) || is_root(it) && groups.find(it.group()).is_some());
+            }
+            Event::ScopeRecorded => {}
+            Event::CallDue(call) => self.with_calls(|call_offs, cx| call_offs.review(cx, call)),
         }
     }
 
@@ -182,9 +230,8 @@ impl Protocol {
 
     /// Routes events, and takes agreements and this rank's leaving as far as they can go.
     pub fn advance(&mut self) {
-        if !self.membership.is_running() {
-            self.route();
-            self.advance_shutdown();
+        if self.shutdown.has_begun() {
+            shutdown::advance(self);
         }
         while self.ops.has_events() || self.agreements.can_advance() {
             self.route();
@@ -247,8 +294,9 @@ impl Protocol {
     // Sending.
 
     /// Why this message cannot be sent, if so.
-    pub fn obstacle_to_sending(&self, to: Rank, envelope: &Envelope) -> Option<Error> {
-        self.groups.obstacle(&self.membership, to, envelope.scope.group(), envelope.collective_group().is_some())
+    pub fn obstacle_to_sending(&self, to: Rank, envelope: &Envelope, parent: Option<OpId>) -> Option<Error> {
+        let (group, is_step) = (envelope.scope.group(), envelope.collective_group().is_some());
+        self.groups.calls.obstacle(parent).or_else(|| self.groups.obstacle(&self.membership, to, group, is_step))
     }
 
     /// Counts an eager message of `len` bytes that the executor has offered to the link itself.
@@ -257,17 +305,21 @@ impl Protocol {
         let op = match submitted {
             Submitted::Busy => return None,
             Submitted::Done => None,
-            Submitted::Later => Some(self.ops.begin(Kind::Plain, parent, len, 0)),
+            Submitted::Later => Some(self.ops.begin_send(to, len, parent)),
         };
         self.ops.count_moved(if op.is_none() { len } else { 0 });
         self.channels.injected(to, len, op);
+        if let Some(call) = parent.and_then(|parent| self.groups.calls.count_send(parent, to)) {
+            self.channels.count_in_halt(to, call);
+        }
         Some(op)
     }
 
     /// Begins a send. Its completion hands `data` back, so that its owner knows when nothing else holds it.
     pub fn send(&mut self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
-        let op = self.ops.begin(Kind::Plain, parent, data.len(), 0);
-        if let Some(error) = self.obstacle_to_sending(to, &envelope) {
+        let op = self.ops.begin_send(to, data.len(), parent);
+        parent.map(|parent| self.groups.calls.count_send(parent, to));
+        if let Some(error) = self.obstacle_to_sending(to, &envelope, parent) {
             self.ops.end(op, Some(error), Content::Data(data));
         } else if to != self.rank {
             self.channels.enqueue(&mut self.ops, op, to, envelope, data);
@@ -303,8 +355,12 @@ impl Protocol {
 
     #[inline(always)]
     pub fn receive(&mut self, receive: Receive, parent: Option<OpId>) -> OpId {
+        parent.inspect(|&parent| self.groups.calls.count_receive(parent, receive.pattern.source()));
         let op = self.matching.begin(&mut self.ops, receive, parent);
-        self.seek(op);
+        match self.groups.calls.obstacle(parent) {
+            Some(error) => self.matching.fail(&mut self.ops, op, error),
+            None => self.seek(op),
+        }
         self.route();
         op
     }
@@ -348,10 +404,17 @@ impl Protocol {
         if let Role::Access { .. } = label.envelope.role {
             return self.rma.handle_request(&mut Parts { ops, matching, channels }, label, body);
         }
-        match self.groups.refusal(ops, self.membership.phase(), &label, body.is_delivered()) {
+        match self.refusal(&label, body.is_delivered()) {
             Some(why) => self.turn_away(&label, body, why),
-            None => matching.store(label, body),
+            None => self.matching.store(label, body),
         }
+    }
+
+    fn refusal(&mut self, label: &Label, is_delivered: bool) -> Option<Refusal> {
+        self.groups.refusal(self.membership.phase(), label, is_delivered).or_else(|| {
+            let call = label.envelope.call()?;
+            self.with_calls(|call_offs, cx| call_offs.refusal(cx, call, label.source))
+        })
     }
 
     fn turn_away(&mut self, label: &Label, body: Body, why: Refusal) {
@@ -365,7 +428,7 @@ impl Protocol {
     fn turn_away_unwanted(&mut self) {
         let messages = self.matching.mailbox.messages().map(|(id, label, body)| (id, *label, body.is_delivered()));
         for (id, label, is_delivered) in Vec::from_iter(messages) {
-            if let Some(why) = self.groups.refusal(&mut self.ops, self.membership.phase(), &label, is_delivered) {
+            if let Some(why) = self.refusal(&label, is_delivered) {
                 let (_, body) = self.matching.mailbox.take(id);
                 self.turn_away(&label, body, why);
             }
@@ -387,27 +450,13 @@ impl Protocol {
 
     // Giving up.
 
-    /// Gives an operation up. A receive consumes nothing, and anything else finishes unwatched.
-    /// Returns the memory that is free at once.
+    pub fn cancel(&mut self) -> Cancel<'_> {
+        Cancel(self)
+    }
+
+    /// See [`Cancel::abandon`].
     pub fn abandon(&mut self, op: OpId) -> Content {
-        let Self { ops, matching, channels, rpc, .. } = self;
-        if ops.kind(op) != Kind::Receive {
-            self.diagnostics.inquiries.conclude(ops, |inquiry| inquiry == op);
-            return ops.abandon(op);
-        }
-        rpc.give_up(ops, matching, channels, op);
-        let is_request = matches!(matching.expects(op), Expects::Request(_));
-        let (content, message) = matching.abandon(ops, op);
-        match message {
-            Some((label, lost @ Body::Lost(_))) => self.keep(label, lost),
-            Some((label, body)) if is_request && !rpc.is_awaited(&label) => {
-                matching.turn_away(ops, &label, body, Refusal::Rejected);
-            }
-            Some((label, body)) => self.arrive(label, body),
-            None => {}
-        }
-        self.route();
-        content
+        self.cancel().abandon(op)
     }
 
     /// Likewise, for an operation whose memory is not wanted.
@@ -418,21 +467,69 @@ impl Protocol {
 
     // Collectives and agreements.
 
-    /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
-    pub fn begin_call(&mut self, call: CallId, signature: Signature) -> Result<(OpId, bool)> {
+    #[inline]
+    pub fn with_calls<T>(&mut self, work: impl FnOnce(&mut CallOffs, &mut Context) -> T) -> T {
+        let Self { ops, matching, channels, membership, agreements, groups, call_offs, .. } = self;
+        work(call_offs, &mut Context { ops, matching, channels, membership, agreements, groups })
+    }
+
+    /// Begins a collective that has taken the steps in `count`, among `group` or the whole job. Says whether it may run
+    /// now. If not, it becomes runnable in its turn.
+    pub fn begin_call(
+        &mut self,
+        id: CallId,
+        signature: Signature,
+        group: Option<&Arc<Group>>,
+        count: RingCount,
+    ) -> Result<(OpId, bool)> {
         self.membership.check_running()?;
-        self.groups.begin_call(&mut self.ops, call, signature)
+        self.groups.error(id.scope.group()).map_or(Ok(()), Err)?;
+        let needs_review = self.call_offs.concerns(id);
+        needs_review.then(|| self.call_offs.admit(&mut self.groups, id)).transpose()?;
+        let (op, call) = self.groups.calls.begin(&mut self.ops, id, signature, group, !needs_review);
+        call.count = count;
+        let may_run = call.stage == Stage::Running;
+        if needs_review {
+            self.with_calls(|call_offs, cx| call_offs.review(cx, id));
+            self.route();
+        }
+        Ok((op, may_run))
+    }
+
+    /// See [`CallOffs::commit`].
+    pub fn commit(&mut self, op: OpId) -> Poll<Result<()>> {
+        self.call_offs.commit(&mut self.groups, op)
+    }
+
+    /// Whether it is known to be too late to call a collective off.
+    pub fn is_committed(&self, op: OpId) -> bool {
+        self.groups.calls.get(op).is_some_and(|call| matches!(call.stage, Stage::Committed | Stage::Ended))
     }
 
     /// Completes a collective or a background task.
     pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
         *self.ops.content(op) = content;
-        self.groups.end_call(&mut self.ops, op, error);
-        if !self.membership.is_running() {
-            // Messages of a later use of the scope's key looked wanted until now.
-            self.turn_away_unwanted();
+        match self.groups.calls.get(op).map(|call| (call.id, call.signature.collective.makes_group())) {
+            None => self.groups.calls.end_task(&mut self.ops, op, error),
+            Some((id, makes_group)) => {
+                if !self.call_offs.is_idle() {
+                    self.with_calls(|call_offs, cx| call_offs.end_call(cx, op, error));
+                } else if self.groups.end_call(&mut self.ops, op, error) {
+                    self.ops.raise(Event::CallDue(id));
+                }
+                // Messages of a later use of the scope's key, or of the new group, looked wanted until now.
+                if makes_group || !self.membership.is_running() || self.groups.find(id.scope.group()).is_none() {
+                    self.groups_changed();
+                }
+            }
         }
         self.route();
+    }
+
+    /// Looks again at what has come for groups that this rank does not know.
+    pub fn groups_changed(&mut self) {
+        self.with_calls(CallOffs::review_requests);
+        self.turn_away_unwanted();
     }
 
     pub fn abort_group(&mut self, group: GroupId, error: &Error) {
@@ -442,15 +539,19 @@ impl Protocol {
     /// The operation completes with the AND of the votes, as a word.
     pub fn agree(&mut self, scope: ScopeId, group: &Arc<Group>, vote: bool) -> Result<(OpId, CallId)> {
         self.membership.check_running()?;
+        self.groups.dissolution(group.id).map_or(Ok(()), Err)?;
         Ok(self.agreements.call(&mut self.ops, scope, group, Ballot { vote, agrees: true, ..Ballot::default() }))
     }
 
     /// The operation completes with the [`Survivors`], who get `context`.
     pub fn shrink(&mut self, scope: ScopeId, group: &Arc<Group>, context: Content) -> Result<(OpId, CallId)> {
         self.membership.check_running()?;
+        self.groups.dissolution(group.id).map_or(Ok(()), Err)?;
         let ballot = Ballot { shrinks: true, fresh_id: self.groups.fresh_id()?, ..Ballot::default() };
         let (op, call) = self.agreements.call(&mut self.ops, scope, group, ballot);
-        *self.ops.content(op) = context;
+        if self.ops.is_under_way(op) {
+            *self.ops.content(op) = context;
+        }
         self.groups.revoke_for_good(&mut self.ops, &self.membership, group);
         self.turn_away_unwanted();
         Ok((op, call))
@@ -461,9 +562,10 @@ impl Protocol {
     /// Returns the send of a request to a window, and the receive of its reply of `len` bytes.
     pub fn request_access(&mut self, to: Rank, request: Envelope, operands: Span, sink: Sink, len: usize) -> [OpId; 2] {
         let pattern = Pattern::of_reply(request.scope, to, request.tag);
-        let reply = self.matching.begin(&mut self.ops, Receive { pattern, expects: Expects::Reply(len), sink }, None);
+        let expects = Expects::Reply(len, matches!(request.role, Role::Access { verb: Verb::Get, .. }));
+        let reply = self.matching.begin(&mut self.ops, Receive { pattern, expects, sink }, None);
         self.matching.post(reply);
-        let send = self.ops.begin(Kind::Plain, None, operands.len(), 0);
+        let send = self.ops.begin_send(to, operands.len(), None);
         self.channels.enqueue(&mut self.ops, send, to, request, operands);
         [send, reply]
     }
@@ -485,6 +587,17 @@ impl Protocol {
         [receive, self.send(to, envelope, data, None)]
     }
 
+    /// Begins the receive of a request. A rank that is shutting down takes none.
+    pub fn next_request(&mut self, pattern: Pattern, element: ElementType) -> OpId {
+        let receive = Receive { pattern, expects: Expects::Request(element), sink: Sink::Data };
+        if !self.shutdown.has_begun() {
+            return self.receive(receive, None);
+        }
+        let op = self.matching.begin(&mut self.ops, receive, None);
+        self.matching.fail(&mut self.ops, op, closed(self.rank));
+        op
+    }
+
     /// Does nothing if the caller no longer waits.
     pub fn answer(&mut self, request: RequestId, verdict: Answer, element: ElementType, data: Span) {
         let is_due = match verdict {
@@ -498,33 +611,20 @@ impl Protocol {
 
     // Leaving.
 
-    #[inline(never)]
-    fn advance_shutdown(&mut self) {
-        let Self { ops, matching, channels, membership, agreements, groups, rma, .. } = self;
-        // A window is released only when no access of this rank's waits for its reply.
-        let held = agreements.held();
-        let is_accessing =
-            !held.is_empty() && matching.mailbox.posted().any(|(pattern, _)| pattern.class == Class::Reply);
-        held.into_iter().filter(|_| !is_accessing).for_each(|window| agreements.release(ops, window));
-        agreements.advance(ops, membership);
-        let have_finished = || {
-            let is_calling = groups.has_calls() || groups.has_tasks() || agreements.live().next().is_some();
-            !is_accessing && !is_calling && matching.copies.are_finished() && rma.is_idle() && channels.are_idle()
-        };
-        let linked = membership.advance_shutdown(have_finished);
-        // What an agreement that has just ended has to say goes before the goodbye.
-        self.route();
-        linked.into_iter().for_each(|rank| self.channels.say_goodbye(rank));
-        if self.membership.phase() >= Phase::Parting {
-            // No answer is read any more, and soon no thread is left to tell the time.
-            self.diagnostics.inquiries.conclude(&mut self.ops, |_| true);
-        }
+    /// Begins to leave, if this rank has not yet. The operation completes once it has left.
+    pub fn leave(&mut self) -> OpId {
+        shutdown::begin(self)
     }
 
     /// The executor has carried out [`Action::Stop`].
     pub fn stopped(&mut self) {
         self.diagnostics.stop(&mut self.ops, self.rank);
-        self.membership.stopped(&mut self.ops);
+        self.membership.stopped();
+    }
+
+    /// The executor has let go of its threads and descriptors.
+    pub fn exited(&mut self) {
+        self.membership.exited(&mut self.ops);
     }
 
     pub fn is_closed(&self) -> bool {

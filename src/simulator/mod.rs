@@ -4,7 +4,7 @@
 //! failure replays: `ALLHANDS_TEST_SEED=<seed> cargo test --lib <test>`. Only what would really be woken is run, so a
 //! lost wake-up is a hang, and a hang is a failure.
 //!
-//! Time passes only in a job that has faults, and only while nothing can move.
+//! Time passes only in a job that has faults or a shutdown timeout, and only while nothing can move.
 
 mod faults;
 mod network;
@@ -18,6 +18,7 @@ use std::{
     },
     task::{Context, Wake},
     thread,
+    time::Duration,
 };
 
 use fastrand::Rng;
@@ -44,6 +45,8 @@ struct Simulation {
     faults: Schedule,
     /// One frame in this many is corrupted. The job may then hang, as a lost frame is beyond the protocol.
     corruption: Option<usize>,
+    /// Without one a shutdown waits for ever, so that it hides no hang.
+    shutdown_timeout: Option<Duration>,
     /// The seed chooses these unless they are given.
     cut_overs: Option<CutOvers>,
     hosts: Option<Hosts>,
@@ -114,7 +117,7 @@ impl Simulation {
         let mut random = Rng::with_seed(self.seed);
         let cut_overs = self.cut_overs.unwrap_or_else(|| random_cut_overs(&mut random));
         let hosts = self.hosts.clone().unwrap_or_else(|| random_hosts(self.ranks, &mut random));
-        let mut network = Network::new(&hosts, random.fork(), self.corruption);
+        let mut network = Network::new(&hosts, random.fork(), self.corruption, self.shutdown_timeout);
         let engines = network.engines.clone();
         let mut programs: Vec<Option<LocalBoxFuture<()>>> = engines
             .iter()
@@ -171,7 +174,8 @@ impl Simulation {
             }
             assert!(steps < MOST_STEPS, "the job never ends");
             if steps == steps_before && !skipped && !network.report_failed_dials() {
-                if self.faults.is_empty() || network.has_ended() || idle_ticks == MOST_TICKS {
+                let has_time = !self.faults.is_empty() || self.shutdown_timeout.is_some();
+                if !has_time || network.has_ended() || idle_ticks == MOST_TICKS {
                     break;
                 }
                 idle_ticks += 1;
@@ -188,6 +192,7 @@ impl Simulation {
         }
         drop(programs);
         let trace = network.trace();
+        network.stop_backgrounds();
         for rank in (0..self.ranks).filter(|&rank| !network.is_alive(rank) || self.corruption.is_some()) {
             simulated::drop_tasks(&engines[rank]);
         }

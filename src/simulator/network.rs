@@ -103,7 +103,7 @@ impl Background {
 
 impl Network {
     /// A job that has just formed, with its overlay open.
-    pub fn new(hosts: &Hosts, mut random: Rng, corruption: Option<usize>) -> Self {
+    pub fn new(hosts: &Hosts, mut random: Rng, corruption: Option<usize>, shutdown_timeout: Option<Duration>) -> Self {
         let size = hosts.of_rank.len();
         let eager_limit = [None, None, Some(0), Some(100)][random.usize(..4)];
         let pace = Pace::simulated(random.usize(..3) * size);
@@ -117,7 +117,7 @@ impl Network {
                 eager_limit,
                 oversubscribed: false,
                 hosts: hosts.clone(),
-                timing: TIMING,
+                timing: Timing { shutdown_timeout: shutdown_timeout.unwrap_or(Duration::MAX), ..TIMING },
                 shared_queue: Some(Arc::new(EveryRank(size))),
                 dials,
             };
@@ -241,6 +241,11 @@ impl Network {
         self.is_running(rank)
             && (is_working || simulated::has_alarm(&self.engines[rank]) || self.open[rank].iter().any(is_ready))
             && self.listens(rank)
+    }
+
+    /// No background thread takes another turn, even beside a link's call.
+    pub fn stop_backgrounds(&self) {
+        self.backgrounds.iter().for_each(|background| background.is_in_turn.store(true, Ordering::Relaxed));
     }
 
     pub fn work(&mut self, rank: Rank) {

@@ -80,6 +80,8 @@ wire_enum! {
         3 => Rejected,
         /// That group has been revoked. Its `Revoke` frame came first.
         4 => Revoked { group: GroupId },
+        /// Its sender has given it up, or its collective has been stopped.
+        5 => Withdrawn,
     }
 }
 
@@ -115,6 +117,29 @@ wire_enum! {
         3 => Local { rank: Rank },
         /// That rank has called `shrink`.
         4 => Revoked { rank: Rank },
+        /// That rank's `split` gave it nothing. The group named is the id that it had brought.
+        5 => Unformed { rank: Rank },
+    }
+}
+
+wire_enum! {
+    /// Why the collectives of one scope have ended.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum ScopeEnd {
+        /// That rank dropped a call when it was too late to call it off.
+        0 => Dropped { rank: Rank },
+        /// That rank will make no more calls, and may help to call none off.
+        1 => Departed { rank: Rank, how: Departure },
+        2 => NoHandle { rank: Rank },
+        /// That rank could not open a link for calling one off.
+        3 => Unlinked { rank: Rank },
+    }
+}
+
+impl ScopeEnd {
+    /// Whether the ranks can still find out, for each call under way, whether any has its result.
+    pub fn lets_calls_finish(self) -> bool {
+        matches!(self, Self::Dropped { .. })
     }
 }
 
@@ -173,6 +198,19 @@ wire_enum! {
         28 => Note { scope: ScopeId, tag: u64, number: u64 },
         /// The reply to `Done` for a zero-copy transfer: its memory did not change before that.
         29 => ZeroCopyAck { id: TransferId },
+        /// The receiver is to refuse this offer, unless a receive has matched it.
+        30 => Withdraw { envelope: Envelope, id: TransferId },
+        /// Rank `by` has given this call up. The sender, which has sent the receiver so many messages in it, will not
+        /// finish it unless the receiver answers `Resume`: it is too late.
+        31 => Halt { call: CallId, by: Rank, sent: u64 },
+        32 => Resume { call: CallId },
+        /// The token that calls a halted call off, and how many hops it has made round the ring.
+        33 => CallOff { call: CallId, hops: u32 },
+        /// The receiver is to discard the sender's messages of this call, and answer `Flushed`.
+        34 => Flush { call: CallId },
+        35 => Flushed { call: CallId },
+        /// It is passed on if its number is higher than any before from its origin.
+        36 => ScopeEnded { scope: ScopeId, why: ScopeEnd, origin: Rank, number: u64 },
     }
 }
 

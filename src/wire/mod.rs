@@ -20,11 +20,13 @@ pub use self::{
     codec::{Malformed, Output, Wire},
     compression::{Codec, Compression, CompressionPolicy},
     envelope::{Answer, CallId, Envelope, GroupId, Role, ScopeId},
-    frame::{Cause, Departure, Extent, Frame, Header, Location, MAX_HEADER, Offer, Party, Refusal, TransferId},
+    frame::{
+        Cause, Departure, Extent, Frame, Header, Location, MAX_HEADER, Offer, Party, Refusal, ScopeEnd, TransferId,
+    },
     operator::OperatorName,
     request::{Rejection, Verb},
     signature::{Collective, Signature},
 };
 
 /// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 6;
+pub const VERSION: u16 = 7;

@@ -36,6 +36,18 @@ wire_enum! {
     }
 }
 
+impl Collective {
+    pub fn makes_group(self) -> bool {
+        matches!(self, Self::Split | Self::SplitByHost | Self::Shrink)
+    }
+
+    /// Whether it replaces its operand, in the caller's buffer, with its result.
+    #[inline]
+    pub fn overwrites_operand(self) -> bool {
+        matches!(self, Self::Allreduce { .. } | Self::Scan { .. } | Self::ExclusiveScan { .. })
+    }
+}
+
 wire_struct! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Signature {

@@ -1,14 +1,17 @@
 //! Every collective beside a serial reference. The simulator, the conformance suite and real processes all run these.
 
+pub mod patience;
 pub mod strided;
 pub mod windows;
 
 use std::fmt::Debug;
 
 use allhands::{
-    Communicator, Data, Element, Rank, Result, Target,
+    Communicator, Data, Element, Error, ErrorKind, Rank, Result, Target,
     op::{self, Reduce},
 };
+
+use self::patience::Patience;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
@@ -75,12 +78,21 @@ fn mix(seed: usize) -> u32 {
 impl Case {
     /// Makes the call, and panics if its result is wrong.
     pub async fn check(self, world: &Communicator) -> Result<()> {
+        self.attempt(world, 0, Patience::Endless).await.map(drop)
+    }
+
+    /// Likewise with the data of one `step`, which no other has. Says whether it saw the call's outcome.
+    pub async fn attempt(self, world: &Communicator, step: usize, patience: Patience) -> Result<bool> {
         if self.ordered {
             // Odd diagonals keep a long product from decaying to zero.
             let element = |seed| [mix(seed) | 1, mix(!seed), mix(seed) >> 3 | 1];
-            Trial { case: self, world, element, combine: multiply }.with_memory(op::from_fn(multiply)).await
+            Trial { case: self, world, step, patience, element, combine: multiply }
+                .with_memory(op::from_fn(multiply))
+                .await
         } else {
-            Trial { case: self, world, element: mix, combine: u32::wrapping_add }.with_memory(op::Sum).await
+            Trial { case: self, world, step, patience, element: mix, combine: u32::wrapping_add }
+                .with_memory(op::Sum)
+                .await
         }
     }
 }
@@ -88,6 +100,8 @@ impl Case {
 struct Trial<'a, T> {
     case: Case,
     world: &'a Communicator,
+    step: usize,
+    patience: Patience,
     element: fn(usize) -> T,
     combine: fn(T, T) -> T,
 }
@@ -95,7 +109,7 @@ struct Trial<'a, T> {
 impl<T: Element + PartialEq + Debug> Trial<'_, T> {
     /// The equal part that `from` has for `to`. Each element tells both, and its position.
     fn equal(&self, from: Rank, to: Rank) -> Vec<T> {
-        (0..self.case.len).map(|position| (self.element)(from << 52 | to << 40 | position)).collect()
+        (0..self.case.len).map(|position| (self.element)(from << 52 | to << 40 | self.step << 30 | position)).collect()
     }
 
     fn unequal(&self, from: Rank, to: Rank) -> Vec<T> {
@@ -116,7 +130,20 @@ impl<T: Element + PartialEq + Debug> Trial<'_, T> {
         assert!(is_right, "wrong on rank {} of {}: {:?}", self.world.rank(), self.world.size(), self.case);
     }
 
-    async fn with_memory(&self, op: impl Reduce<T>) -> Result<()> {
+    /// A call that was called off hands its buffer back, and a reduction's still holds the operand.
+    fn assert_buffer_is_back<B: Target + AsRef<[T]>>(&self, error: &Error) {
+        let buffer = || error.take_buffer::<B>();
+        match self.case.verb {
+            _ if error.kind() != ErrorKind::Cancelled => {}
+            Verb::Allreduce | Verb::Scan | Verb::ExclusiveScan => {
+                self.assert(buffer().is_some_and(|buffer| buffer.as_ref() == self.equal(self.world.rank(), 0)));
+            }
+            Verb::BroadcastInPlace | Verb::AllgatherInPlace | Verb::AlltoallInto => self.assert(buffer().is_some()),
+            _ => {}
+        }
+    }
+
+    async fn with_memory(&self, op: impl Reduce<T>) -> Result<bool> {
         if !self.case.shared {
             return self.run(op, |elements| elements).await;
         }
@@ -128,7 +155,7 @@ impl<T: Element + PartialEq + Debug> Trial<'_, T> {
         self.run(op, share).await
     }
 
-    async fn run<B>(&self, op: impl Reduce<T>, hold: impl Fn(Vec<T>) -> B) -> Result<()>
+    async fn run<B>(&self, op: impl Reduce<T>, hold: impl Fn(Vec<T>) -> B) -> Result<bool>
     where
         B: Target<Item = T> + AsRef<[T]> + Into<Data<T>>,
     {
@@ -138,56 +165,64 @@ impl<T: Element + PartialEq + Debug> Trial<'_, T> {
         let each = |part: &dyn Fn(Rank) -> Vec<T>| Vec::from_iter((0..size).map(part));
         let plain = |parts: Vec<Data<T>>| Vec::from_iter(parts.iter().map(|part| part.to_vec()));
         let operand = || self.equal(rank, 0);
+        macro_rules! wait {
+            ($operation:expr) => {
+                match self.patience.wait($operation).await {
+                    Some(outcome) => outcome.inspect_err(|error| self.assert_buffer_is_back::<B>(error))?,
+                    None => return Ok(false),
+                }
+            };
+        }
         let is_right = match verb {
-            Verb::Barrier => world.barrier().await.map(|()| true)?,
-            Verb::Broadcast => world.broadcast(root, is_root.then(|| data(operand()))).await? == self.equal(root, 0),
+            Verb::Barrier => matches!(wait!(world.barrier()), ()),
+            Verb::Broadcast => wait!(world.broadcast(root, is_root.then(|| data(operand())))) == self.equal(root, 0),
             Verb::BroadcastInPlace => {
-                world.broadcast_in_place(root, hold(operand())).await?.as_ref() == self.equal(root, 0)
+                wait!(world.broadcast_in_place(root, hold(operand()))).as_ref() == self.equal(root, 0)
             }
             Verb::Gather => {
-                let parts = world.gather(root, data(self.unequal(rank, root))).await?;
+                let parts = wait!(world.gather(root, data(self.unequal(rank, root))));
                 parts.map(plain) == is_root.then(|| each(&|from| self.unequal(from, root)))
             }
             Verb::Scatter => {
                 let parts = is_root.then(|| (0..size).map(|to| data(self.unequal(root, to))).collect());
-                world.scatter(root, parts).await? == self.unequal(root, rank)
+                wait!(world.scatter(root, parts)) == self.unequal(root, rank)
             }
             Verb::Allgather => {
-                plain(world.allgather(data(self.unequal(rank, 0))).await?) == each(&|from| self.unequal(from, 0))
+                plain(wait!(world.allgather(data(self.unequal(rank, 0))))) == each(&|from| self.unequal(from, 0))
             }
             Verb::AllgatherInPlace => {
                 let buffer = hold(each(&|from| self.equal(from, usize::from(from != rank))).concat());
-                world.allgather_in_place(buffer).await?.as_ref() == each(&|from| self.equal(from, 0)).concat()
+                wait!(world.allgather_in_place(buffer)).as_ref() == each(&|from| self.equal(from, 0)).concat()
             }
             Verb::Alltoall => {
-                let parts = world.alltoall((0..size).map(|to| data(self.unequal(rank, to)))).await?;
+                let parts = wait!(world.alltoall((0..size).map(|to| data(self.unequal(rank, to)))));
                 plain(parts) == each(&|from| self.unequal(from, rank))
             }
             Verb::AlltoallInto => {
                 let parts = data(each(&|to| self.equal(rank, to)).concat());
-                let buffer = world.alltoall_into(parts, hold(vec![T::zeroed(); size * len])).await?;
+                let buffer = wait!(world.alltoall_into(parts, hold(vec![T::zeroed(); size * len])));
                 buffer.as_ref() == each(&|from| self.equal(from, rank)).concat()
             }
             Verb::Allreduce => {
-                Some(world.allreduce(hold(operand()), op).await?.as_ref()) == self.reduced(size).as_deref()
+                Some(wait!(world.allreduce(hold(operand()), op)).as_ref()) == self.reduced(size).as_deref()
             }
             Verb::Reduce => {
-                let result = world.reduce(root, data(operand()), op).await?;
+                let result = wait!(world.reduce(root, data(operand()), op));
                 result.as_deref() == is_root.then(|| self.reduced(size)).flatten().as_deref()
             }
             Verb::ReduceScatter => {
                 let share = |rank| len / size + usize::from(rank < len % size);
                 let start: usize = (0..rank).map(share).sum();
-                let slice = world.reduce_scatter(data(operand()), op).await?;
+                let slice = wait!(world.reduce_scatter(data(operand()), op));
                 *slice == self.reduced(size).unwrap()[start..][..share(rank)]
             }
-            Verb::Scan => Some(world.scan(hold(operand()), op).await?.as_ref()) == self.reduced(rank + 1).as_deref(),
+            Verb::Scan => Some(wait!(world.scan(hold(operand()), op)).as_ref()) == self.reduced(rank + 1).as_deref(),
             Verb::ExclusiveScan => {
-                world.exclusive_scan(hold(operand()), op).await?.as_ref().map(B::as_ref)
+                wait!(world.exclusive_scan(hold(operand()), op)).as_ref().map(B::as_ref)
                     == self.reduced(rank).as_deref()
             }
         };
         self.assert(is_right);
-        Ok(())
+        Ok(true)
     }
 }

@@ -204,6 +204,7 @@ impl<'a> Reduction<'a> {
     /// Also returns the pieces that it may write to.
     async fn combine(self, own: Operands, mut arrivals: ByRank<Step<'a>>) -> Result<(Region, ByRank<Region>)> {
         let Self { team, operator, .. } = self;
+        let is_in_place = matches!(own, Operands::InPlace(_));
         let (mut input, mut result) = match own {
             Operands::InPlace(region) => (None, region),
             Operands::Apart { input, output } if output.len() == input.len() => (Some(input.packed()), output),
@@ -217,6 +218,9 @@ impl<'a> Reduction<'a> {
         for from in (0..team.rank()).rev().chain(team.rank()..team.size()) {
             let Some(arrival) = arrivals[from].take() else { continue };
             let theirs = arrival.data().await?;
+            if is_in_place {
+                team.commit().await?;
+            }
             match (from.cmp(&team.rank()), input.take()) {
                 (Ordering::Less, None) => operator.combine_into_right(&theirs, &mut result),
                 (Ordering::Less, Some(ours)) => operator.combine_to(&mut result, &theirs, &ours),

@@ -125,6 +125,8 @@ impl Communicator {
             Ok(signature) => self.barrier_as(signature),
             Err(error) => self.refuse(error, None, operation::unit),
         }
+        // Its pipes tell the other ranks of an end that is dropped, and stay in step by themselves.
+        .finish_on_drop()
         .shared()
     }
 }

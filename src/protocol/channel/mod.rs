@@ -41,7 +41,7 @@ use crate::{
     Error, Rank, Result,
     memory::{Region, Span},
     transport::{Capabilities, Direction, PeerMemory, Ticket},
-    wire::{Codec, Envelope, Frame, Offer, TransferId, report::LinkState},
+    wire::{CallId, Codec, Envelope, Frame, Offer, TransferId, report::LinkState},
 };
 
 /// What the protocol knows of a link that has just opened.
@@ -236,6 +236,31 @@ impl Channels {
     /// Fails the send with that serial if it is still queued, and says whether it was.
     pub fn withdraw(&mut self, ops: &mut Ops, peer: Rank, serial: u64, error: Error) -> bool {
         self.with(ops, peer, |sender, _, cx| sender.withdraw(cx, serial, error))
+    }
+
+    /// Has a send fail with `error`, unless its link has taken it whole, or a receive has matched it.
+    pub fn cancel(&mut self, ops: &mut Ops, send: OpId, error: Error) {
+        let ((peer, offer), serial) = (ops.destination(send), ops.serial(send));
+        self.with(ops, peer, |sender, _, cx| {
+            if !sender.withdraw(cx, serial, error) {
+                sender.withdraw_offer(cx, offer);
+            }
+        });
+    }
+
+    /// How many messages of `call` wait for the link to `peer`.
+    pub fn queued_steps(&mut self, peer: Rank, call: CallId) -> u64 {
+        self.at(peer).sender.queued().filter(|envelope| envelope.call() == Some(call)).count() as u64
+    }
+
+    /// A message of `call` has been injected. A `Halt` that was queued meanwhile follows it, and so is to count it.
+    #[inline]
+    pub fn count_in_halt(&mut self, peer: Rank, call: CallId) {
+        for (frame, _) in &mut self.at(peer).common.control {
+            if let Frame::Halt { call: halted, sent, .. } = frame {
+                *sent += u64::from(*halted == call);
+            }
+        }
     }
 
     // Frames out.

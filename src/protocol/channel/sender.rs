@@ -129,6 +129,7 @@ impl Sender {
         let (holders, outcome, kernel_holds_pages, push_slot) = Default::default();
         let transfer = Transfer { op, envelope, data, holders, outcome, zero_copy, kernel_holds_pages, push_slot };
         self.transfers.insert(offer.id, transfer);
+        cx.ops.set_destination(op, cx.common.peer, offer.id);
         Some(Transmit::control(Frame::Offer { envelope, offer }))
     }
 
@@ -407,6 +408,17 @@ impl Sender {
     pub fn withdraw(&mut self, cx: &mut Context, serial: u64, error: Error) -> bool {
         let place = self.queue.binary_search_by_key(&serial, |queued| cx.ops.serial(queued.op)).ok();
         place.and_then(|place| self.queue.remove(place)).map(|queued| self.fail(cx, queued, error)).is_some()
+    }
+
+    /// Asks the receiver to refuse an offer. Only that can tell whether a receive has matched it.
+    pub fn withdraw_offer(&self, cx: &mut Context, id: TransferId) {
+        if let Some(&Transfer { envelope, outcome: None, .. }) = self.transfers.get(&id) {
+            cx.common.tell(Frame::Withdraw { envelope, id });
+        }
+    }
+
+    pub fn queued(&self) -> impl Iterator<Item = &Envelope> {
+        self.queue.iter().map(|queued| &queued.envelope)
     }
 
     fn fail(&mut self, cx: &mut Context, Queued { op, data, .. }: Queued, error: Error) {

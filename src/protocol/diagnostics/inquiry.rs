@@ -32,6 +32,8 @@ struct Inquiry {
     silent: BTreeSet<Rank>,
     absent: BTreeSet<Rank>,
     has_roll_call: bool,
+    /// Nothing shows when a roll call has been answered, so it is given all the time that there is.
+    awaits_roll_call: bool,
 }
 
 struct RollCall {
@@ -73,7 +75,7 @@ impl Inquiries {
     /// Asks other ranks whether they have made `call`. The operation completes with the findings.
     pub fn begin(&mut self, ops: &mut Ops, view: View, call: CallId, group: &Group) -> OpId {
         let op = ops.begin(Kind::Plain, None, 0, 0);
-        let is_repeat = view.groups.ended().contains(&call);
+        let is_repeat = view.groups.calls.ended().contains(&call);
         let has_roll_call =
             group.members.len() > LARGEST_GROUP_ASKED_WHOLE || view.membership.phase() != Phase::Running;
         let mut asked = if has_roll_call { view.channels.open_ranks() } else { group.others().collect() };
@@ -87,8 +89,32 @@ impl Inquiries {
             self.pass_roll_call(ops, view, call, is_repeat, self.last_round.saturating_add(1));
         }
         let (silent, absent) = (asked.into_iter().collect(), BTreeSet::new());
-        self.open.push(Inquiry { op, own: view.rank, call, silent, absent, has_roll_call });
+        self.open.push(Inquiry {
+            op,
+            own: view.rank,
+            call,
+            silent,
+            absent,
+            has_roll_call,
+            awaits_roll_call: has_roll_call,
+        });
         op
+    }
+
+    /// News that left after the roll call has been round every rank, so its answers are in too.
+    pub fn hurry(&mut self, ops: &mut Ops, op: OpId) {
+        if let Some(inquiry) = self.open.iter_mut().find(|inquiry| inquiry.op == op) {
+            inquiry.awaits_roll_call = false;
+            inquiry.silent.is_empty().then(|| self.conclude(ops, |open| open == op));
+        }
+    }
+
+    /// A rank that has departed will not answer.
+    pub fn forget(&mut self, ops: &mut Ops, rank: Rank) {
+        self.open.iter_mut().for_each(|inquiry| _ = inquiry.silent.remove(&rank));
+        let answered = self.open.iter().filter(|inquiry| inquiry.silent.is_empty() && !inquiry.awaits_roll_call);
+        let answered = Vec::from_iter(answered.map(|inquiry| inquiry.op));
+        self.conclude(ops, |op| answered.contains(&op));
     }
 
     pub fn handle_frame(&mut self, ops: &mut Ops, view: View, from: Rank, frame: Frame) {
@@ -101,7 +127,7 @@ impl Inquiries {
                 let Some(inquiry) = self.open.iter_mut().find(awaits) else { return };
                 inquiry.silent.remove(&from);
                 inquiry.absent.extend((!called).then_some(from));
-                if let (op, true) = (inquiry.op, inquiry.silent.is_empty() && !inquiry.has_roll_call) {
+                if let (op, true) = (inquiry.op, inquiry.silent.is_empty() && !inquiry.awaits_roll_call) {
                     self.conclude(ops, |open| open == op);
                 }
             }
@@ -136,7 +162,8 @@ impl Inquiries {
 
     /// Completes the open inquiries that are `chosen`, with what has been found so far.
     pub fn conclude(&mut self, ops: &mut Ops, chosen: impl Fn(OpId) -> bool) {
-        for Inquiry { op, call, mut absent, silent, has_roll_call, own } in self.open.extract_if(.., |it| chosen(it.op))
+        for Inquiry { op, call, mut absent, silent, has_roll_call, own, .. } in
+            self.open.extract_if(.., |it| chosen(it.op))
         {
             if let Some(roll_call) = self.roll_calls.get(&call).filter(|_| has_roll_call) {
                 absent.extend(roll_call.missing.iter().filter(|&&rank| rank != own));
@@ -153,5 +180,5 @@ fn has_made(view: View, call: CallId, is_repeat: bool) -> bool {
     if call.is_agreement() {
         return view.agreements.was_called(call);
     }
-    view.groups.is_live(call) || !is_repeat && view.groups.ended().contains(&call)
+    view.groups.calls.is_live(call) || !is_repeat && view.groups.calls.ended().contains(&call)
 }

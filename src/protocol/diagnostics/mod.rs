@@ -41,7 +41,7 @@ pub struct Diagnostics {
 
 impl Diagnostics {
     pub fn tick(&mut self, ops: &mut Ops, view: View) {
-        self.stalls.end_inquiries(ops, &mut self.inquiries, false);
+        self.stalls.end_inquiries(ops, view, &mut self.inquiries);
         self.stalls.look(ops, view, &mut self.inquiries, &self.scope_names);
     }
 
@@ -60,6 +60,7 @@ impl Diagnostics {
     /// Rank `own` has left, and its connector is about to stop.
     pub fn stop(&mut self, ops: &mut Ops, own: Rank) {
         self.surveys.drain(..).for_each(|op| ops.complete(op, Some(closed(own))));
-        self.stalls.end_inquiries(ops, &mut self.inquiries, true);
+        self.inquiries.conclude(ops, |_| true);
+        self.stalls.stop(ops);
     }
 }

@@ -49,7 +49,8 @@ pub fn pending(ops: &Ops, view: View) -> impl Iterator<Item = Pending> {
     });
     let agreements = (view.agreements.live())
         .map(|(call, op, collective, _)| (call, op, Signature { collective, element: ElementType::default() }));
-    let calls = view.groups.live().chain(agreements).map(|(CallId { scope, order }, op, signature)| {
+    let calls = view.groups.calls.live().map(|(op, call)| (call.id, op, call.signature));
+    let calls = calls.chain(agreements).map(|(CallId { scope, order }, op, signature)| {
         (op, scope, if order == CallId::RELEASE { Work::Release } else { Work::Collective { order, signature } })
     });
     let shutdown = view.membership.shutdown_under_way().map(|op| (op, ScopeId::default(), Work::Shutdown));
@@ -80,7 +81,7 @@ pub fn report(ops: &Ops, view: View, names: &ScopeNames) -> Report {
         BTreeSet::from_iter(scopes.iter().map(|scope| scope.group())).into_iter().filter_map(members).collect();
     let scopes =
         scopes.into_iter().filter_map(|scope| Some(ScopeName { scope, name: names.get(scope)?.into() })).collect();
-    let ((links, window), ended) = (view.channels.states(), view.groups.ended().iter().copied().collect());
+    let ((links, window), ended) = (view.channels.states(), view.groups.calls.ended().iter().copied().collect());
     Report {
         pending,
         pending_count,

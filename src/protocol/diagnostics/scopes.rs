@@ -33,6 +33,11 @@ impl ScopeNames {
         self.names.entry(scope).or_insert(name.into()).clone()
     }
 
+    /// Whether the program has a handle to this scope.
+    pub fn is_held(&self, scope: ScopeId) -> bool {
+        self.names.get(&scope).is_some_and(|name| Arc::strong_count(name) > 1)
+    }
+
     pub(super) fn get(&self, scope: ScopeId) -> Option<&str> {
         self.names.get(&scope).or_else(|| self.names.get(&scope.reverse())).map(|name| &**name)
     }

@@ -33,8 +33,8 @@ pub struct Stalls {
     next_look: Duration,
     /// By serial.
     watched: FxHashMap<u64, Watch>,
-    /// The start of each warning that waits for an inquiry, and until when it does.
-    inquiring: Vec<(OpId, String, Duration)>,
+    /// For each warning that waits for an inquiry: that, the stalled call's serial, its start, and until when it waits.
+    inquiring: Vec<(OpId, u64, String, Duration)>,
 }
 
 impl Stalls {
@@ -84,7 +84,12 @@ impl Stalls {
                     // For a communicator that has been dropped, all that is known is the whole job.
                     let group = view.groups.known().get(&call.scope.group()).cloned();
                     let group = group.unwrap_or_else(|| Arc::new(Group::whole_job(rank, view.size)));
-                    self.inquiring.push((inquiries.begin(ops, view, call, &group), start, now + INQUIRY_TIME));
+                    self.inquiring.push((
+                        inquiries.begin(ops, view, call, &group),
+                        pending.serial,
+                        start,
+                        now + INQUIRY_TIME,
+                    ));
                 }
                 _ => {}
             }
@@ -94,17 +99,23 @@ impl Stalls {
         }
     }
 
-    /// Warns of the collectives whose inquiries have ended or are overdue, or of `all`.
-    pub fn end_inquiries(&mut self, ops: &mut Ops, inquiries: &mut Inquiries, all: bool) {
-        for (op, start, due) in mem::take(&mut self.inquiring) {
-            if all || due <= ops.now {
+    /// Warns of the collectives whose inquiries have ended or are overdue, unless they have ended meanwhile.
+    pub fn end_inquiries(&mut self, ops: &mut Ops, view: View, inquiries: &mut Inquiries) {
+        for (op, serial, start, due) in mem::take(&mut self.inquiring) {
+            if due <= ops.now {
                 inquiries.conclude(ops, |open| open == op);
             }
             match ops.take(op).and_then(|done| done.content.into_value::<Findings>()) {
+                Some(_) if !pending(ops, view).any(|pending| pending.serial == serial) => {}
                 Some(findings) => ops.raise(Event::Warning(format!("{start}{findings}. {ADVICE}"))),
-                None => self.inquiring.push((op, start, due)),
+                None => self.inquiring.push((op, serial, start, due)),
             }
         }
+    }
+
+    /// This rank has left, and its inquiries have been concluded.
+    pub fn stop(&mut self, ops: &mut Ops) {
+        self.inquiring.drain(..).for_each(|(op, ..)| drop(ops.remove(op)));
     }
 }
 

@@ -1,28 +1,29 @@
 //! The groups in use, the collectives under way in them, and the end of a group once a call has failed anywhere.
 
+mod call_off;
+mod calls;
+mod records;
 mod rounds;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-pub use self::rounds::{Fault, Round, Rounds};
+use self::calls::Calls;
+pub use self::{
+    call_off::{CallOffs, Context},
+    calls::{RingCount, Stage},
+    rounds::{Fault, Round, Rounds},
+};
 use super::{
-    lists::{Lists, Place},
     matching::Label,
-    membership::{Group, Membership, Phase, errors},
-    ops::{Event, Kind, OpId, Ops, PerOp},
+    membership::{Group, Membership, Phase, WHOLE_JOB, errors},
+    ops::{Event, OpId, Ops},
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
-    wire::{CallId, Cause, Departure, Frame, GroupId, Refusal, Role, Signature},
+    wire::{Cause, Departure, Frame, GroupId, Refusal, Role, ScopeEnd},
 };
-
-/// A rank that has finished more calls than this since the one asked about is reported as not having made it.
-const ENDED_CALLS_KEPT: usize = 256;
 
 struct Revocation {
     by: Rank,
@@ -30,26 +31,23 @@ struct Revocation {
     is_final: bool,
 }
 
-#[derive(Default)]
 pub struct Groups {
     rank: Rank,
     /// Those in use that are not the whole job.
     known: FxHashMap<GroupId, Arc<Group>>,
     ids_used: u32,
-    /// Only the first call of each queue runs. There are more when a scope's key is used again.
-    live: Lists<CallId, OpId>,
-    calls: PerOp<Option<(Place, Signature)>>,
-    ended: VecDeque<CallId>,
-    /// How many background tasks have yet to end.
-    tasks: usize,
+    pub calls: Calls,
     /// Groups that this rank is not in are here too, so that it passes each notice on once.
     broken: BTreeMap<GroupId, (Cause, Error)>,
     revoked: BTreeMap<GroupId, Revocation>,
+    dissolved: BTreeMap<GroupId, Error>,
 }
 
 impl Groups {
-    pub fn new(rank: Rank) -> Self {
-        Self { rank, ..Self::default() }
+    pub fn new(rank: Rank, size: usize) -> Self {
+        let (known, ids_used, broken, revoked, dissolved) = Default::default();
+        let calls = Calls::new(Arc::new(Group::whole_job(rank, size)));
+        Self { rank, known, ids_used, calls, broken, revoked, dissolved }
     }
 
     /// An id that no other group or window of the job has had.
@@ -60,79 +58,58 @@ impl Groups {
         Ok((rank as u64) << u32::BITS | u64::from(self.ids_used))
     }
 
-    /// Lets receives from any member of `group` know when all are gone.
-    pub fn remember(&mut self, group: Arc<Group>) {
-        self.known.insert(group.id, group);
+    /// This rank is a member of `group` from now on, until it [forgets](Self::forget) it.
+    pub fn remember(&mut self, ops: &mut Ops, group: Arc<Group>) {
+        let is_unformed = |id| matches!(self.broken.get(id), Some((Cause::Unformed { .. }, _)));
+        let (id, disowned) = (group.id, group.founders.iter().find(|id| is_unformed(id)).map(|id| self.broken[id].0));
+        self.known.insert(id, group);
+        disowned.into_iter().for_each(|cause| self.dissolve(ops, id, cause));
     }
 
     pub fn forget(&mut self, id: GroupId) {
         self.known.remove(&id);
     }
 
+    pub fn find(&self, id: GroupId) -> Option<&Arc<Group>> {
+        if id == WHOLE_JOB { Some(self.calls.whole_job()) } else { self.known.get(&id) }
+    }
+
     pub fn known(&self) -> &FxHashMap<GroupId, Arc<Group>> {
         &self.known
     }
 
-    /// Begins a collective, and says whether it may run now. If not, it becomes runnable in its turn.
-    pub fn begin_call(&mut self, ops: &mut Ops, call: CallId, signature: Signature) -> Result<(OpId, bool)> {
-        self.error(call.scope.group()).map_or(Ok(()), Err)?;
-        let op = ops.begin(Kind::Collective(call.scope.group()), None, 0, usize::MAX);
-        let is_first = !self.is_live(call);
-        *self.calls.slot(op) = Some((self.live.insert(call, ops.serial(op), op), signature));
-        Ok((op, is_first))
-    }
-
-    /// Begins a future that is no collective. This rank does not leave before [`Self::end_call`] has ended it.
-    pub fn begin_task(&mut self, ops: &mut Ops) -> OpId {
-        self.tasks += 1;
-        ops.begin(Kind::Plain, None, 0, 0)
-    }
-
-    /// Completes a collective or a task, whose content is in place.
-    pub fn end_call(&mut self, ops: &mut Ops, op: OpId, error: Option<Error>) {
-        let Some((place, _)) = self.calls.slot(op).take() else {
-            self.tasks -= 1;
-            return ops.complete(op, error);
-        };
-        let (call, has_successor) = self.live.remove(place);
-        if has_successor {
-            ops.runnable.extend(self.live.front(&call).map(|(_, next)| next));
-        }
-        self.note_end(call);
-        let error = error.map(|error| {
-            let first = self.abort_for_error(ops, call.scope.group(), &error);
+    /// Completes a collective whose content is in place. Says whether another use of its id waits.
+    pub fn end_call(&mut self, ops: &mut Ops, op: OpId, error: Option<Error>) -> bool {
+        let (stopped, has_successor) = self.calls.end(op);
+        let error = stopped.or_else(|| {
+            let (error, group) = (error?, self.calls.at(op).id.scope.group());
+            let first = self.abort_for_error(ops, group, &error);
             // A rank that leaves because collectives have ended is not their cause.
-            if error.kind() == ErrorKind::PeerLeft { first } else { error }
+            Some(if error.kind() == ErrorKind::PeerLeft { first } else { error })
         });
-        ops.complete(op, error);
-    }
-
-    #[inline]
-    pub fn note_end(&mut self, call: CallId) {
-        if self.ended.len() == ENDED_CALLS_KEPT {
-            self.ended.pop_front();
+        // A call that was called off has succeeded nowhere.
+        if error.as_ref().is_some_and(|error| error.kind() != ErrorKind::Cancelled) {
+            self.disown_subgroup(ops, op);
         }
-        self.ended.push_back(call);
+        ops.complete(op, error);
+        has_successor
     }
 
-    pub fn is_live(&self, call: CallId) -> bool {
-        self.live.front(&call).is_some()
+    /// A `split` gives this rank nothing, though it may have succeeded on others. They would wait for this one for ever
+    /// in their subgroup. It may not know that group's id, so it names the one that it brought itself.
+    fn disown_subgroup(&mut self, ops: &mut Ops, op: OpId) {
+        if let Some(id) = self.calls.at(op).fresh_id.take() {
+            self.abort_for_cause(ops, id, Cause::Unformed { rank: self.rank });
+        }
     }
 
-    pub fn live(&self) -> impl Iterator<Item = (CallId, OpId, Signature)> {
-        self.live.iter().filter_map(|(&call, op)| Some((call, op, self.calls[op]?.1)))
-    }
-
-    pub fn ended(&self) -> &VecDeque<CallId> {
-        &self.ended
-    }
-
-    pub fn has_calls(&self) -> bool {
-        !self.live.is_empty()
-    }
-
-    pub fn has_tasks(&self) -> bool {
-        self.tasks > 0
+    fn dissolve(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) {
+        if let (Cause::Unformed { rank }, None) = (cause, self.dissolution(group)) {
+            self.dissolved.insert(group, self.error_of(cause));
+            self.abort_for_cause(ops, group, cause);
+            self.revoke(ops, group, rank);
+            ops.raise(Event::GroupDissolved(group, self.error_of(cause)));
+        }
     }
 
     /// Ends a group's collectives everywhere, because one has failed here. Returns the error of the first cause.
@@ -140,22 +117,32 @@ impl Groups {
     pub fn abort_for_error(&mut self, ops: &mut Ops, group: GroupId, error: &Error) -> Error {
         let cause = match (error.kind(), error.ranks()) {
             (ErrorKind::PeerFailed, &[rank]) => Cause::Departed { rank, how: Departure::Failed },
+            (ErrorKind::PeerFailed, []) => Cause::Departed { rank: self.rank, how: Departure::CutOff },
             (ErrorKind::PeerLeft, &[rank]) => Cause::Departed { rank, how: Departure::Left },
             (ErrorKind::TooLarge, _) => Cause::TooLarge { rank: self.rank },
             _ => Cause::Local { rank: self.rank },
         };
-        self.abort_for_cause(ops, group, cause)
+        // This rank's own account of a failure says more than the notice does.
+        let error = if error.kind() == ErrorKind::PeerFailed { error.clone() } else { self.error_of(cause) };
+        self.abort(ops, group, cause, error)
     }
 
     /// Ends a group's collectives, and returns the error of the first cause.
     #[cold]
     pub fn abort_for_cause(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) -> Error {
+        self.abort(ops, group, cause, self.error_of(cause))
+    }
+
+    fn abort(&mut self, ops: &mut Ops, group: GroupId, cause: Cause, error: Error) -> Error {
         self.error(group).unwrap_or_else(|| {
-            let error = self.error_of(cause);
             self.broken.insert(group, (cause, error.clone()));
             // In this order, so that on each link `Broken` precedes every `Refuse` that it leads to.
             ops.raise(Event::Broadcast(Frame::Broken { group, cause }));
             ops.raise(Event::GroupAborted(group, error.clone()));
+            if let Cause::Unformed { .. } = cause {
+                let founded = self.known.values().filter(|known| known.founders.contains(&group)).map(|known| known.id);
+                Vec::from_iter(founded).into_iter().for_each(|id| self.dissolve(ops, id, cause));
+            }
             error
         })
     }
@@ -166,7 +153,7 @@ impl Groups {
             self.abort_for_cause(ops, group, Cause::Revoked { rank: by });
             self.revoked.insert(group, Revocation { by, is_final: false });
             ops.raise(Event::Broadcast(Frame::Revoke { group, by }));
-            ops.raise(Event::GroupRevoked(group, self.error_of(Cause::Revoked { rank: by })));
+            ops.raise(Event::GroupRevoked(group, self.revocation(group).expect("it has just been revoked")));
         }
     }
 
@@ -188,7 +175,13 @@ impl Groups {
     }
 
     pub fn revocation(&self, group: GroupId) -> Option<Error> {
-        self.revoked.get(&group).map(|revocation| self.error_of(Cause::Revoked { rank: revocation.by }))
+        let by = self.revoked.get(&group)?.by;
+        Some(self.dissolution(group).unwrap_or_else(|| self.error_of(Cause::Revoked { rank: by })))
+    }
+
+    /// The error if a member never got this subgroup, so that not even an agreement can end in it.
+    pub fn dissolution(&self, group: GroupId) -> Option<Error> {
+        self.dissolved.get(&group).cloned()
     }
 
     /// What a new link is to be told.
@@ -222,27 +215,40 @@ impl Groups {
         self.obstacle(membership, self.rank, group, false).or_else(|| membership.everyone_gone(members))
     }
 
-    /// Why no receive will ever take this message, if that is so.
-    pub fn refusal(&mut self, ops: &mut Ops, phase: Phase, label: &Label, is_delivered: bool) -> Option<Refusal> {
+    /// Why no receive will ever take this message, if that is so. A step may yet be [refused](CallOffs::refusal).
+    pub fn refusal(&self, phase: Phase, label: &Label, is_delivered: bool) -> Option<Refusal> {
         let group = label.envelope.scope.group();
-        let Some(call) = label.envelope.call() else {
-            // One whose send has resolved stays until this rank shrinks.
-            if self.revoked.get(&group).is_some_and(|revocation| revocation.is_final || !is_delivered) {
-                return Some(Refusal::Revoked { group });
-            }
-            // The receive for a reply was there first, so it has been dropped.
-            return (phase != Phase::Running || label.envelope.role != Role::Message).then_some(Refusal::Leaving);
-        };
-        if phase != Phase::Running && !self.is_live(call) {
-            // Its sender waits for a call that this rank will never make.
-            self.abort_for_cause(ops, group, Cause::Departed { rank: self.rank, how: Departure::Left });
+        if label.envelope.call().is_some() {
+            return self.broken.contains_key(&group).then_some(Refusal::Broken { group });
         }
-        self.broken.contains_key(&group).then_some(Refusal::Broken { group })
+        // One whose send has resolved stays until this rank shrinks.
+        if self.revoked.get(&group).is_some_and(|revocation| revocation.is_final || !is_delivered) {
+            return Some(Refusal::Revoked { group });
+        }
+        // The receive for a reply was there first, so it has been dropped.
+        (phase != Phase::Running || label.envelope.role != Role::Message).then_some(Refusal::Leaving)
+    }
+
+    pub fn error_of_scope(&self, why: ScopeEnd) -> Error {
+        let (rank, what) = match why {
+            ScopeEnd::Departed { rank, how } => return self.error_of(Cause::Departed { rank, how }),
+            ScopeEnd::Dropped { rank } => {
+                (rank, "dropped one when it was too late to call it off, and so is out of step; go on in a new scope")
+            }
+            ScopeEnd::NoHandle { rank } => (rank, "has dropped the communicator"),
+            ScopeEnd::Unlinked { rank } => (rank, "could not open a link to call one off; go on in a new scope"),
+        };
+        Error::blaming(
+            ErrorKind::Revoked,
+            [rank],
+            format!("the collectives of this scope have ended: rank {rank} {what}"),
+        )
     }
 
     fn error_of(&self, cause: Cause) -> Error {
         let (kind, ranks, message) = match cause {
             Cause::Departed { rank, how: Departure::Left } if rank == self.rank => return errors::closed(rank),
+            Cause::Departed { rank, .. } if rank == self.rank => return errors::put_out(rank, None),
             Cause::Departed { rank, how } => return errors::reported(self.rank, rank, how),
             Cause::Mismatch { order, first, second } => {
                 let [first, second] = if first.rank < second.rank { [first, second] } else { [second, first] };
@@ -260,6 +266,10 @@ impl Groups {
             Cause::Revoked { rank } => {
                 let what = format!("rank {rank} has called `shrink` on this communicator");
                 (ErrorKind::Revoked, vec![rank], what + "; call that, and use its result")
+            }
+            Cause::Unformed { rank } => {
+                let why = format!("the `split` that made it failed on rank {rank}, or was dropped there");
+                (ErrorKind::Revoked, vec![rank], format!("this communicator never formed: {why}"))
             }
             Cause::Local { rank } => {
                 let why = format!("because one failed on rank {rank}; its error there says why");

@@ -13,8 +13,8 @@ pub enum Expects {
     Anything,
     Elements(ElementType),
     Call(Signature),
-    /// To an access to a window, with its length.
-    Reply(usize),
+    /// To an access to a window, with its length, and whether the access only reads.
+    Reply(usize, bool),
     /// One of the program's requests, and the answer to one.
     Request(ElementType),
     Answer(ElementType),
@@ -28,7 +28,7 @@ impl Expects {
             Self::Anything => true,
             Self::Elements(element) => *element == envelope.element && room.is_none_or(|room| *len <= room),
             Self::Call(ours) => envelope.signature() == Some(*ours) && room.is_none_or(|room| *len == room),
-            Self::Reply(due) => envelope.role == Role::Reply && len == due,
+            Self::Reply(due, _) => envelope.role == Role::Reply && len == due,
             Self::Request(element) => *element == envelope.element,
             Self::Answer(element) => {
                 *element == envelope.element && envelope.role == Role::Answer { verdict: Answer::Given }
@@ -54,14 +54,14 @@ impl Expects {
             (Self::Call(ours), _) => {
                 (Protocol, format!("rank {source} sent {len} bytes in {ours}, where {room} were due"))
             }
-            (Self::Reply(_), Role::Reject { why }) => match why {
+            (Self::Reply(..), Role::Reject { why }) => match why {
                 Rejection::OutOfBounds { len } => {
                     (OutOfBounds, format!("{access} finds it outside its part of the window, which has {len} bytes"))
                 }
                 Rejection::NoWindow => (Refused, format!("{access} does not have that window")),
                 Rejection::Unsuitable => (Refused, format!("{access} has a window that does not allow it")),
             },
-            (Self::Reply(_), _) => {
+            (Self::Reply(..), _) => {
                 (Protocol, format!("{access} has answered with {len} bytes, which were not asked for"))
             }
             (Self::Answer(_), Role::Answer { verdict: Answer::Withheld }) => {

@@ -12,7 +12,7 @@ use crate::{
         lists::{Lists, Place},
         ops::OpId,
     },
-    wire::Offer,
+    wire::{Envelope, Offer, TransferId},
 };
 
 /// Where the bytes of a message are.
@@ -138,6 +138,31 @@ impl Mailbox {
             self.index_by(pattern.shape());
         }
         self.index.front(pattern).map(|(_, id)| id)
+    }
+
+    /// The messages that fit the pattern, earliest first.
+    fn fitting(&mut self, pattern: &Pattern) -> impl Iterator<Item = (MessageId, &Body)> {
+        self.first_message(pattern);
+        self.index.queue(pattern).map(|id| (id, &self.messages[id.0].body))
+    }
+
+    /// How many receives are posted with this very pattern, and how many messages fit it.
+    pub fn count(&mut self, pattern: &Pattern) -> (u64, u64) {
+        (self.posted.queue(pattern).count() as u64, self.fitting(pattern).count() as u64)
+    }
+
+    /// Takes out the offer with that id, if no receive has matched it.
+    pub fn take_offer(&mut self, source: Rank, envelope: Envelope, id: TransferId) -> Option<(Label, Body)> {
+        let pattern = Pattern::fitting(&Label { source, envelope, ..Label::default() }, EXACT);
+        let (found, _) = self.fitting(&pattern).find(|(_, body)| matches!(body, Body::Offered(it) if it.id == id))?;
+        Some(self.take(found))
+    }
+
+    /// Takes out the message that this rank's `send` has for itself, likewise.
+    pub fn take_own(&mut self, send: OpId) -> Option<(Label, Body)> {
+        let is_it = |body: &Body| matches!(body, Body::Here(_, OnReceipt::CompleteSend(op)) if *op == send);
+        let (found, ..) = self.messages().find(|(.., body)| is_it(body))?;
+        Some(self.take(found))
     }
 
     #[cold]

@@ -70,6 +70,7 @@ struct Entry {
     pattern: Pattern,
     expects: Expects,
     is_probe: bool,
+    has_target: bool,
     /// Its place among this rank's receives.
     order: u64,
     /// Of the message that it has matched.
@@ -101,7 +102,7 @@ impl Matching {
         let (op, order) = (ops.begin(Kind::Receive, parent, 0, 1), self.mailbox.tick());
         let entry = self.receives.slot(op);
         (entry.state, entry.pattern, entry.expects, entry.order) = (State::Loose, pattern, expects, order);
-        entry.is_probe = matches!(sink, Sink::Probe);
+        (entry.is_probe, entry.has_target) = (matches!(sink, Sink::Probe), matches!(sink, Sink::Target(_)));
         if let Sink::Target(target) = sink {
             *ops.content(op) = Content::Target(target);
         }
@@ -297,7 +298,8 @@ impl Matching {
 
     /// The sender of a matched message departed before that was whole.
     pub fn lose(&mut self, ops: &mut Ops, op: OpId, target: Salvage, error: Error) {
-        let may_try_again = !matches!(target, Salvage::Leaked) && ops.has_owner(op);
+        // A target that may hold some of this message would show that beyond the end of a shorter one.
+        let may_try_again = matches!(target, Salvage::Untouched) && ops.has_owner(op);
         if let Salvage::Returned(target) = target {
             *ops.content(op) = Content::Target(target);
         }
@@ -340,6 +342,12 @@ impl Matching {
     pub fn fail_for_memory(&mut self, ops: &mut Ops, op: OpId) {
         let (rank, Label { source, len, .. }) = (self.rank, self.receives[op].label);
         self.fail(ops, op, no_memory(rank, len, source, (source != rank).then_some(source).as_slice()));
+    }
+
+    /// Whether giving an unfinished receive up would free its target at once, and hide no effect.
+    pub fn can_withdraw(&self, op: OpId) -> bool {
+        let Entry { state, has_target, expects, .. } = self.receives[op];
+        !matches!((state, has_target, expects), (State::Moving, true, _) | (.., Expects::Reply(_, false)))
     }
 
     /// Gives a receive up. Returns the memory that is free at once, and the message that it had matched, if any, which

@@ -62,6 +62,10 @@ impl Pattern {
         (self.class == Class::Step).then(|| self.scope.group())
     }
 
+    pub fn call(&self) -> Option<CallId> {
+        (self.class == Class::Step).then_some(CallId { scope: self.scope, order: self.tag })
+    }
+
     pub(super) fn shape(&self) -> usize {
         usize::from(self.shape) % SHAPES
     }

@@ -189,10 +189,12 @@ impl Detector {
         self.peers.iter().any(|(rank, peer)| peer.is_linked && self.is_unheard_by(rank))
     }
 
-    /// A link has ended without a reason. Takes note if this rank has only just resumed.
-    pub(super) fn check_for_suspension(&mut self, now: Duration) {
+    /// A link has ended without a reason. Says, and takes note, if this rank has only just resumed.
+    pub(super) fn check_for_suspension(&mut self, now: Duration) -> bool {
         let gap = (self.timing.clock)().saturating_sub(self.last_tick);
-        self.was_suspended |= gap > self.timing.suspect() || now < self.just_resumed_until;
+        let has_resumed = gap > self.timing.suspect() || now < self.just_resumed_until;
+        self.was_suspended |= has_resumed;
+        has_resumed
     }
 
     pub(super) fn doubt_network(&mut self, now: Duration) {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, ErrorKind, Rank, wire::Departure};
+use crate::{Error, ErrorKind, Rank, error::Ranks, wire::Departure};
 
 #[cold]
 pub fn closed(own: Rank) -> Error {
@@ -14,8 +14,32 @@ pub fn left(own: Rank, rank: Rank) -> Error {
     Error::blaming(ErrorKind::PeerLeft, [rank], format!("rank {own} needs rank {rank}, which has left the job"))
 }
 
+#[cold]
+pub fn cancelled(by: Rank) -> Error {
+    Error::blaming(ErrorKind::Cancelled, [by], format!("rank {by} gave the operation up"))
+}
+
 pub fn failed(own: Rank, rank: Rank, reason: impl fmt::Display) -> Error {
     Error::blaming(ErrorKind::PeerFailed, [rank], format!("rank {own} needs rank {rank}, which has failed: {reason}"))
+}
+
+/// For a link that has ended when either rank may have cut the other off.
+pub fn lost_in_silence(own: Rank, rank: Rank, error: impl fmt::Display, was_suspended: bool) -> Error {
+    if !was_suspended {
+        return failed(own, rank, format!("{error}, after a time in which one of the two may have seemed silent"));
+    }
+    let what = format!("rank {own} was suspended, and has probably been put out of the job");
+    Error::blaming(ErrorKind::PeerFailed, [rank], format!("{what}: its link to rank {rank} has ended ({error})"))
+}
+
+/// For a receive from any of `others`, which are all gone.
+pub fn nobody_left(own: Rank, others: Vec<Rank>, mut failed: Vec<Rank>) -> Error {
+    failed.sort_unstable();
+    let message = format!("rank {own} waits for a message from any rank, but every other is gone");
+    match Ranks(&failed).to_string() {
+        _ if failed.is_empty() => Error::blaming(ErrorKind::PeerLeft, others, message),
+        names => Error::blaming(ErrorKind::PeerFailed, failed, format!("{message}; {names} failed")),
+    }
 }
 
 pub fn broke_protocol(own: Rank, rank: Rank, violation: impl fmt::Display) -> Error {
@@ -33,9 +57,13 @@ pub fn reported(own: Rank, rank: Rank, how: Departure) -> Error {
     }
 }
 
-pub fn expulsion(own: Rank, by: Rank) -> String {
-    format!(
-        "rank {own} has been cut off from the job for good, as rank {by} counts it as failed; \
-         if it was only stopped for a while, raise ALLHANDS_PEER_TIMEOUT"
+/// Rank `own` has failed in the eyes of the others, so it blames none of them. `by` is the first that told it so.
+pub fn put_out(own: Rank, by: Option<Rank>) -> Error {
+    let how = by
+        .map_or("it was silent for longer than the others wait".into(), |by| format!("rank {by} counts it as failed"));
+    let advice = "if it was only stopped for a while, raise ALLHANDS_PEER_TIMEOUT";
+    Error::new(
+        ErrorKind::PeerFailed,
+        format!("rank {own} has been put out of the job, cut off for good, as {how}; {advice}"),
     )
 }

@@ -15,17 +15,24 @@ pub struct Group {
     pub members: Vec<Rank>,
     /// This rank's place among them.
     pub rank: Rank,
+    /// The id that each member brought to the `split` that made it.
+    pub founders: Vec<GroupId>,
     /// The inverse of `members`. The whole job needs none.
     places: FxHashMap<Rank, Rank>,
 }
 
 impl Group {
     pub fn whole_job(rank: Rank, size: usize) -> Self {
-        Self { id: WHOLE_JOB, members: (0..size).collect(), rank, places: FxHashMap::default() }
+        Self { id: WHOLE_JOB, members: (0..size).collect(), rank, founders: Vec::new(), places: FxHashMap::default() }
     }
 
     pub fn new(id: GroupId, members: Vec<Rank>, rank: Rank) -> Self {
-        Self { id, places: members.iter().copied().zip(0..).collect(), members, rank }
+        Self { id, places: members.iter().copied().zip(0..).collect(), members, rank, founders: Vec::new() }
+    }
+
+    /// A subgroup, whose id is the one that its first member brought.
+    pub fn founded(founders: Vec<GroupId>, members: Vec<Rank>, rank: Rank) -> Self {
+        Self { founders: founders.clone(), ..Self::new(founders[0], members, rank) }
     }
 
     pub fn is_whole_job(&self) -> bool {
@@ -35,6 +42,13 @@ impl Group {
     /// The number here of a rank of the job.
     pub fn place_of(&self, member: Rank) -> Option<Rank> {
         if self.is_whole_job() { Some(member) } else { self.places.get(&member).copied() }
+    }
+
+    /// The members before and after this one round the ring, as ranks of the job.
+    #[inline]
+    pub fn neighbours(&self) -> [Rank; 2] {
+        let before = self.members[..self.rank].last().or(self.members.last());
+        [before, self.members.get(self.rank + 1).or(self.members.first())].map(|rank| *rank.expect("this is a member"))
     }
 
     /// The other members, as ranks of the job.

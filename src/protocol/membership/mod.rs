@@ -25,15 +25,14 @@ pub use self::{
 };
 use self::{
     detector::Detector,
-    errors::{broke_protocol, closed, expulsion, failed, left, reported},
+    errors::{broke_protocol, closed, failed, left, put_out, reported},
 };
 use super::{
     ops::{Event, Kind, OpId, Ops, Violation},
     per_rank::PerRank,
 };
 use crate::{
-    Error, ErrorKind, Rank, Result,
-    error::Ranks,
+    Error, Rank, Result,
     wire::{Departure, Frame},
 };
 
@@ -153,8 +152,9 @@ pub struct Membership {
     failure_waiters: Vec<OpId>,
     shutdowns: Vec<OpId>,
     deferred_notices: Vec<DeferredNotice>,
-    /// The first rank to tell this one that it is cut off.
-    expelled_by: Option<Rank>,
+    has_exited: bool,
+    /// Set once another rank has said that this one is cut off, with how many had departed by then.
+    put_out: Option<(usize, Error)>,
     /// Set, for good, once this rank has begun to leave or another has departed. Relaxed: whoever must see that has
     /// heard of the cause through the executor's lock.
     is_troubled: Arc<AtomicBool>,
@@ -180,7 +180,7 @@ impl Membership {
 
     /// Keeps a link to the next rank that can still send, so that notices go round however many ranks depart.
     pub fn connect_to_successor(&mut self) {
-        if self.phase == Phase::Running && self.expelled_by.is_none() && self.gone < self.size - 1 {
+        if self.phase == Phase::Running && !self.is_put_out() && self.gone < self.size - 1 {
             while self.successor == self.rank || self.members.at(self.successor).is_gone() {
                 self.successor = (self.successor + 1) % self.size;
             }
@@ -191,7 +191,7 @@ impl Membership {
     /// Lets `rank` set up a link.
     pub fn admit(&mut self, rank: Rank) -> Result<(), Denial> {
         match self.members.at(rank) {
-            _ if self.expelled_by.is_some() => return Err(Denial::Expelled),
+            _ if self.put_out.is_some() => return Err(Denial::Expelled),
             member if member.has_failed() => return Err(Denial::Departed),
             member if self.phase >= Phase::Parting || member.departure.is_some() => return Err(Denial::Leaving),
             member => member.admitted += 1,
@@ -272,9 +272,8 @@ impl Membership {
             _ if member.heard_goodbye => (Departure::Left, left(own, rank)),
             InvalidData => (Departure::CutOff, broke_protocol(own, rank, error)),
             _ if may_run || self.detector.is_unheard_by(rank) => {
-                self.detector.check_for_suspension(ops.now);
-                let reason = format!("{error}, after a time in which one of the two may have seemed silent");
-                (Departure::CutOff, failed(own, rank, reason))
+                let was_suspended = self.detector.check_for_suspension(ops.now);
+                (Departure::CutOff, errors::lost_in_silence(own, rank, error, was_suspended))
             }
             _ if self.detector.doubts_network(ops.now) => {
                 self.actions.push_back(Action::Probe(rank));
@@ -322,7 +321,7 @@ impl Membership {
         }
         ops.end_watches(mem::take(&mut self.failure_waiters));
         // Every rank tells its neighbours once, so the news reaches those that had no link.
-        if self.expelled_by.is_none() {
+        if !self.is_put_out() {
             ops.raise(Event::Broadcast(Frame::Departed { rank, how }));
         }
     }
@@ -380,11 +379,11 @@ impl Membership {
             let error = failed(own, by, "the two ranks could not hear each other, and it has cut this one off");
             return self.mark_departed(ops, by, Departure::CutOff, error);
         }
-        self.expelled_by = Some(by);
-        ops.raise(Event::Warning(expulsion(own, by)));
+        let error = put_out(own, Some(by));
+        self.put_out = Some((self.departures.len(), error.clone()));
+        ops.raise(Event::Warning(error.to_string()));
         for rank in (0..self.size).filter(|&rank| rank != own) {
-            let message = format!("rank {own} needs rank {rank}, but {}", expulsion(own, by));
-            self.mark_departed(ops, rank, Departure::CutOff, Error::blaming(ErrorKind::PeerFailed, [rank], message));
+            self.mark_departed(ops, rank, Departure::CutOff, error.clone());
         }
     }
 
@@ -423,19 +422,21 @@ impl Membership {
 
     // This rank's own leaving.
 
-    /// Begins to leave, if this rank has not yet. The operation completes once it has left.
-    pub fn shutdown(&mut self, ops: &mut Ops) -> OpId {
+    /// An operation that completes once this rank has [exited](Self::exited).
+    pub fn await_exit(&mut self, ops: &mut Ops) -> OpId {
         let op = ops.begin(Kind::Plain, None, 0, 0);
         self.shutdowns.push(op);
-        if self.phase == Phase::Closed {
-            self.stopped(ops);
-        } else if self.phase == Phase::Running {
-            self.phase = Phase::Leaving;
-            self.is_troubled.store(true, Ordering::Relaxed);
-            ops.end_watches(mem::take(&mut self.failure_waiters));
-            ops.raise(Event::Leaving);
+        if self.has_exited {
+            self.exited(ops);
         }
         op
+    }
+
+    pub fn begin_leaving(&mut self, ops: &mut Ops) {
+        self.phase = Phase::Leaving;
+        self.is_troubled.store(true, Ordering::Relaxed);
+        ops.end_watches(mem::take(&mut self.failure_waiters));
+        ops.raise(Event::Leaving);
     }
 
     /// Goes on leaving. Once the other parts `have_finished`, returns the ranks that are to be told goodbye.
@@ -459,14 +460,22 @@ impl Membership {
         linked
     }
 
-    pub fn stopped(&mut self, ops: &mut Ops) {
+    pub fn stopped(&mut self) {
         self.phase = Phase::Closed;
+    }
+
+    /// The executor has let go of its threads and descriptors.
+    pub fn exited(&mut self, ops: &mut Ops) {
+        self.has_exited = true;
         self.shutdowns.drain(..).for_each(|op| ops.complete(op, None));
     }
 
-    /// The first rank that has failed among the departures from number `*seen` on, which it advances.
+    /// The first rank that has failed among the departures from number `*seen` on, which it advances. If this rank is put
+    /// out, the last is itself.
     pub fn next_failure(&self, seen: &mut usize) -> Option<Rank> {
-        self.departures[*seen..].iter().copied().inspect(|_| *seen += 1).find(|&rank| self.has_failed(rank))
+        let end = self.put_out.as_ref().map_or(self.departures.len(), |&(before, _)| before);
+        let unseen = self.departures[..end].iter().copied().chain(self.is_put_out().then_some(self.rank)).skip(*seen);
+        unseen.inspect(|_| *seen += 1).find(|&rank| rank == self.rank || self.has_failed(rank))
     }
 
     /// An operation that completes when any rank departs or this one begins to leave, unless it has.
@@ -495,12 +504,23 @@ impl Membership {
 
     /// The error for needing `rank`, if that has departed.
     pub fn departure_error(&self, rank: Rank) -> Option<Error> {
-        Some(self.members.get(rank)?.departure.as_ref()?.1.clone())
+        let (_, error) = self.members.get(rank)?.departure.as_ref()?;
+        Some(self.put_out.as_ref().map_or(error, |(_, error)| error).clone())
     }
 
     /// Why this rank cannot reach the windows of `rank`, if so. One that is leaving still serves them.
     pub fn check_present(&self, rank: Rank) -> Result<()> {
         self.check_running().and_then(|()| self.departure_error(rank).map_or(Ok(()), Err))
+    }
+
+    pub fn is_put_out(&self) -> bool {
+        self.put_out.is_some()
+    }
+
+    /// A member of `group` that has departed, and how. If this rank is put out, that is itself.
+    pub fn first_departed(&self, group: &Group) -> Option<(Rank, Departure)> {
+        let &rank = self.departures.iter().find(|&&rank| group.place_of(rank).is_some())?;
+        Some(self.departure(rank).map_or((self.rank, Departure::CutOff), |how| (rank, how)))
     }
 
     pub fn is_gone(&self, rank: Rank) -> bool {
@@ -524,18 +544,13 @@ impl Membership {
         };
         // A rank with no others can only be waiting for itself.
         others.first()?;
-        let mut failed = Vec::from_iter(others.iter().copied().filter(|&rank| self.has_failed(rank)));
-        failed.sort_unstable();
-        let message = format!("rank {} waits for a message from any rank, but every other is gone", self.rank);
-        Some(match Ranks(&failed).to_string() {
-            _ if failed.is_empty() => Error::blaming(ErrorKind::PeerLeft, others, message),
-            names => Error::blaming(ErrorKind::PeerFailed, failed, format!("{message}; {names} failed")),
-        })
+        let failed = Vec::from_iter(others.iter().copied().filter(|&rank| self.has_failed(rank)));
+        Some(self.put_out.as_ref().map_or_else(|| errors::nobody_left(self.rank, others, failed), |(_, it)| it.clone()))
     }
 
     /// A rank that is cut off itself knows nothing of the others, nor one of a peer that has answered its goodbye.
     pub fn departure(&self, rank: Rank) -> Option<Departure> {
-        let member = self.members.get(rank).filter(|member| self.expelled_by.is_none() && !member.said_goodbye)?;
+        let member = self.members.get(rank).filter(|member| !self.is_put_out() && !member.said_goodbye)?;
         Some(member.departure.as_ref()?.0)
     }
 

@@ -4,7 +4,7 @@ use super::{Content, OpId};
 use crate::{
     Error, Rank, Tag,
     memory::Region,
-    wire::{Cause, Frame, GroupId, Offer},
+    wire::{CallId, Cause, Frame, GroupId, Offer},
 };
 
 /// What a peer did that the wire format does not allow.
@@ -64,12 +64,22 @@ pub enum Event {
     DialFailed(Rank, Error),
     /// Every rank has let go of this window.
     WindowReleased(GroupId),
+    /// A `shrink` has ended.
+    Shrunk,
 
     // From `groups`.
     /// The group's collectives have ended.
     GroupAborted(GroupId, Error),
     /// So have its messages, because a member has called `shrink`.
     GroupRevoked(GroupId, Error),
+    /// So have its agreements, because a member never got it.
+    GroupDissolved(GroupId, Error),
+    /// The collectives of some scope have ended.
+    ScopeEnded,
+    /// There may be one more record of a scope to keep.
+    ScopeRecorded,
+    /// A queued use of this call may be able to start.
+    CallDue(CallId),
 }
 
 /// What became of a receive's target when its message was lost.

@@ -20,7 +20,7 @@ use crate::{
     Error, Rank, Tag,
     memory::{Region, Span},
     sync::contain,
-    wire::GroupId,
+    wire::{GroupId, TransferId},
 };
 
 /// Good until the operation's completion is taken, or it is abandoned. Its slot is then reused in a later generation,
@@ -82,12 +82,16 @@ impl Completion {
 /// What an operation is, as far as that decides what giving it up does, and what its steps do to it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Kind {
-    /// It finishes whether or not anyone waits, as a send does.
+    /// It finishes whether or not anyone waits, and cannot be taken back.
     #[default]
     Plain,
+    Send,
     Receive,
     /// A failure of any of its steps ends that group's collectives.
     Collective(GroupId),
+    /// A collective that has been called off. Its steps fail, and that ends nothing else.
+    Stopped,
+    Agreement,
     /// It only waits for something to happen, so giving it up ends it.
     Watch,
 }
@@ -103,6 +107,8 @@ pub enum Waiter {
     /// The server of window accesses.
     Responder,
     Nobody,
+    /// Nobody, but this rank is to finish it before it leaves.
+    Detached,
 }
 
 /// Changed in place: moving its parts about would be most of the cost of a small message.
@@ -121,6 +127,7 @@ struct Entry {
     error: Option<Error>,
     /// A receive's target is here from the start, unless a transfer or a copy has it.
     content: Content,
+    /// Of a receive's message. A send has its destination here, and the id of its offer.
     source: Rank,
     tag: Tag,
 }
@@ -176,6 +183,13 @@ impl Ops {
         entry.id
     }
 
+    #[inline(always)]
+    pub fn begin_send(&mut self, to: Rank, len: usize, parent: Option<OpId>) -> OpId {
+        let op = self.begin(Kind::Send, parent, len, 0);
+        self.set_destination(op, to, 0);
+        op
+    }
+
     #[cold]
     fn grow(&mut self) -> usize {
         let slot = u32::try_from(self.entries.len()).expect("no host has memory for more operations");
@@ -225,7 +239,7 @@ impl Ops {
             Waiter::Task(waker) => self.wake_later(waker),
             Waiter::Parent => self.runnable.extend(parent),
             Waiter::Responder => self.raise(Event::AccessStepEnded(op)),
-            Waiter::Nobody => {
+            Waiter::Nobody | Waiter::Detached => {
                 let content = self.remove(op).content;
                 self.discard(content);
             }
@@ -257,6 +271,10 @@ impl Ops {
         self.entries[op.slot()].id == op
     }
 
+    pub fn is_under_way(&self, op: OpId) -> bool {
+        self.is_live(op) && !self.entry(op).is_complete
+    }
+
     /// Its owner no longer waits. Returns its memory if that is free at once. A receive is for `matching` to give up.
     pub fn abandon(&mut self, op: OpId) -> Content {
         let entry = self.entry_mut(op);
@@ -265,6 +283,18 @@ impl Ops {
         }
         (entry.parent, entry.waiter) = (None, Waiter::Nobody);
         Content::Nothing
+    }
+
+    /// Lets it finish, with a `waiter` that is nobody.
+    pub fn detach(&mut self, op: OpId, waiter: Waiter) {
+        match self.take(op) {
+            Some(done) => self.discard(done.content),
+            None => self.entry_mut(op).waiter = waiter,
+        }
+    }
+
+    pub fn is_detached(&self, op: OpId) -> bool {
+        matches!(self.entry(op).waiter, Waiter::Detached)
     }
 
     /// Ends an operation, complete or not.
@@ -337,6 +367,15 @@ impl Ops {
         (entry.source, entry.tag) = (source, tag);
     }
 
+    pub fn set_destination(&mut self, send: OpId, to: Rank, offer: TransferId) {
+        self.set_message(send, to, offer);
+    }
+
+    /// Where a send goes, and the id of its offer. That is zero until there is one.
+    pub fn destination(&self, send: OpId) -> (Rank, TransferId) {
+        (self.entry(send).source, self.entry(send).tag)
+    }
+
     /// A receive has learnt its length.
     #[inline(always)]
     pub fn size(&mut self, receive: OpId, len: usize) {
@@ -395,6 +434,10 @@ impl Ops {
         self.entry(op).kind
     }
 
+    pub fn set_kind(&mut self, op: OpId, kind: Kind) {
+        self.entry_mut(op).kind = kind;
+    }
+
     pub fn content(&mut self, op: OpId) -> &mut Content {
         &mut self.entry_mut(op).content
     }
@@ -411,6 +454,11 @@ impl Ops {
     /// Its age, its bytes done, and their total if that is known.
     pub fn figures(&self, op: OpId) -> (Duration, (usize, Option<usize>)) {
         (self.now - self.entry(op).born, self.entry(op).tally.figures())
+    }
+
+    #[cfg(test)]
+    pub fn take_contents(&mut self) -> Vec<Content> {
+        self.entries.iter_mut().map(|entry| mem::take(&mut entry.content)).collect()
     }
 
     pub fn live(&self) -> usize {

@@ -63,6 +63,11 @@ impl Rma {
         ops.discard(Content::Value(Box::new(self.windows.remove(&id))));
     }
 
+    /// Any later request is refused.
+    pub fn close_all(&mut self, ops: &mut Ops) {
+        Vec::from_iter(self.windows.keys().copied()).into_iter().for_each(|id| self.close(ops, id));
+    }
+
     /// Requests from a rank whose link is closing have nobody to answer.
     pub fn forget_requests(&mut self, ops: &mut Ops, rank: Rank) {
         let waiting = self.requests.get_mut(&rank).map(|requests| mem::take(&mut requests.waiting));

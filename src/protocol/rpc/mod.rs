@@ -11,7 +11,7 @@ use super::{
     ops::{Event, OpId, Ops},
 };
 use crate::{
-    Error, ErrorKind, Rank, Tag,
+    Error, Rank, Tag,
     wire::{Frame, GroupId, Refusal, ScopeId},
 };
 
@@ -25,6 +25,8 @@ pub struct RequestId {
 
 struct Serving {
     group: GroupId,
+    /// The program has its `Responder`.
+    is_held: bool,
     /// These complete when its caller no longer waits.
     watches: Vec<OpId>,
 }
@@ -43,8 +45,16 @@ impl Rpc {
         self.last_number
     }
 
-    /// Tells the server, if `receive` is posted for an answer that nobody will take.
-    pub fn give_up(&mut self, ops: &mut Ops, matching: &mut Matching, channels: &mut Channels, receive: OpId) {
+    /// Tells the server, if `receive` is posted for an answer that nobody will take. A request that has yet to go
+    /// fails with `error` instead.
+    pub fn give_up(
+        &mut self,
+        ops: &mut Ops,
+        matching: &mut Matching,
+        channels: &mut Channels,
+        receive: OpId,
+        error: impl FnOnce() -> Error,
+    ) {
         let pattern =
             matching.pattern_if_posted(receive).filter(|_| matches!(matching.expects(receive), Expects::Answer(_)));
         let Some((scope, (to, id))) = pattern.and_then(|it| Some((it.scope.reverse(), it.source().zip(it.tag())?)))
@@ -52,10 +62,10 @@ impl Rpc {
             return;
         };
         // The request's send began right after this receive. A frame would overtake it, if it is still queued.
-        let (send, error) = (ops.serial(receive) + 1, Error::new(ErrorKind::Closed, "the request was given up"));
+        let send = ops.serial(receive) + 1;
         if to == channels.local.rank {
             self.cancel(ops, matching, RequestId { scope, caller: to, id });
-        } else if !channels.withdraw(ops, to, send, error) {
+        } else if !channels.withdraw(ops, to, send, error()) {
             ops.raise(Event::Send(to, Frame::CancelRequest { scope, id }));
         }
     }
@@ -74,7 +84,17 @@ impl Rpc {
 
     /// A receive has matched a request.
     pub fn start_serving(&mut self, caller: Rank, id: Tag, group: GroupId) {
-        self.served.entry((caller, id)).or_insert(Serving { group, watches: Vec::new() });
+        self.served.entry((caller, id)).or_insert(Serving { group, is_held: false, watches: Vec::new() });
+    }
+
+    /// The program is given the means to answer a request.
+    pub fn hand_out(&mut self, request: RequestId) {
+        self.served.entry((request.caller, request.id)).and_modify(|serving| serving.is_held = true);
+    }
+
+    /// Whether the program holds a request whose caller still waits.
+    pub fn owes_replies(&self) -> bool {
+        self.served.values().any(|serving| serving.is_held)
     }
 
     /// Says whether its caller was still waiting.

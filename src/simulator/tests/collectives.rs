@@ -157,25 +157,12 @@ fn scopes_pair_up_in_any_order_and_a_key_used_again_queues() {
 }
 
 #[test]
-fn a_dropped_collective_finishes_unnoticed_even_if_its_rank_leaves_at_once() {
-    for_jobs(0..200, 2..=7, async |world, seed| {
-        let part = |rank| pattern(rank, 0, length(seed, rank, 0));
-        let gather = world.allgather(part(world.rank()));
-        if world.rank() % 2 == 1 {
-            give_up_after(seed as usize % 7, gather).await.transpose().unwrap();
-        } else {
-            assert!(gather.await.unwrap() == Vec::from_iter((0..world.size()).map(part)));
-        }
-    });
-}
-
-#[test]
-fn any_dropped_collective_finishes_unnoticed() {
-    for_random_sizes(0..200, 2..=7, |seed, size, random| {
-        let (case, polls) = (random_case(random, size), random.usize(1..8));
+fn any_detached_collective_finishes_unnoticed_even_if_its_rank_leaves_at_once() {
+    for_random_sizes(0..400, 2..=7, |seed, size, random| {
+        let (case, pause) = (random_case(random, size), Pause { yields: random.usize(..8), polls: true });
         Simulation::new(seed, size).run(&async |world| {
-            let poll_limit = if world.rank() % 2 == 1 { polls } else { usize::MAX };
-            give_up_after(poll_limit, Box::pin(case.check(&world))).await.transpose().unwrap();
+            let patience = if world.rank() % 2 == 1 { Patience::Detaches(pause) } else { Patience::Endless };
+            case.attempt(&world, 0, patience).await.unwrap();
         });
     });
 }

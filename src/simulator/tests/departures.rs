@@ -137,6 +137,7 @@ fn a_leaving_rank_turns_away_the_next_use_of_a_key() {
     for_jobs(0..300, 2..=2, async |world, _| {
         let first = world.scope("key").barrier();
         if world.rank() == 0 {
+            first.detach();
             return drop(world.send(1, 0, vec![0u8; 70_000]));
         }
         first.await.unwrap();

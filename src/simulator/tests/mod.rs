@@ -2,6 +2,7 @@
 
 mod collectives;
 mod departures;
+mod giving_up;
 mod hosts;
 mod layouts;
 mod messages;
@@ -23,7 +24,10 @@ use std::{
 use fastrand::Rng;
 use futures::FutureExt;
 
-use self::reference::{Case, Verb};
+use self::reference::{
+    Case, Verb,
+    patience::{Patience, Pause},
+};
 use super::{
     Simulation,
     faults::{Fault, LONG, TIMEOUT},

@@ -68,9 +68,13 @@ fn a_departure_is_numbered_as_in_the_group_and_ends_only_receives_from_that_grou
 }
 
 #[test]
-fn a_dropped_split_does_not_keep_its_rank_in_the_job() {
-    for_jobs(0..60, 3..=3, async |world, seed| {
-        let poll_limit = if world.rank() == 0 { seed as usize % 5 } else { usize::MAX };
-        give_up_after(poll_limit, world.split(0, 0)).await.transpose().unwrap();
+fn a_split_that_is_let_go_of_does_not_keep_its_rank_in_the_job() {
+    for_jobs(0..120, 3..=3, async |world, seed| {
+        let (pause, drops) = (Pause { yields: seed as usize / 2 % 5, polls: true }, seed % 2 == 0);
+        let hasty = if drops { Patience::Drops(pause) } else { Patience::Detaches(pause) };
+        let patience = if world.rank() == 0 { hasty } else { Patience::Endless };
+        if let Some(Err(error)) = patience.wait(world.split(0, 0)).await {
+            assert!(drops && matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::PeerLeft), "{error}");
+        }
     });
 }

@@ -17,8 +17,8 @@ use self::{
 };
 use super::{Group, Membership, Phase, SETTLING_TIME};
 use crate::{
-    Rank,
-    protocol::ops::{Content, Event, Kind, OpId, Ops, Waiter},
+    Error, Rank,
+    protocol::ops::{Content, Event, Kind, OpId, Ops, PerOp, Waiter},
     wire::{Ballot, CallId, Collective, Frame, GroupId, Outcome, ScopeId},
 };
 
@@ -56,6 +56,8 @@ struct History {
     ended: u64,
     /// No rank can get further than the next one without the ranks that have yet to hear this.
     last: Option<Outcome>,
+    /// The calls that were given up, each with its verb. A vote cannot be taken back, so they go on.
+    set_aside: Vec<(CallId, OpId, Collective)>,
 }
 
 #[derive(Default)]
@@ -67,15 +69,52 @@ pub struct Agreements {
     windows: FxHashMap<GroupId, Option<Arc<Group>>>,
     /// Those that may be able to go on.
     due: Vec<CallId>,
+    calls: PerOp<Option<(CallId, Collective)>>,
+    /// What `shrink` has made since this was last taken.
+    formed: Vec<Arc<Group>>,
 }
 
 impl Agreements {
     /// The operation completes with the AND of the votes as a word, or for a `shrink` with the [`Survivors`].
+    /// If this rank gave up a call of that verb, it is that call's.
     pub fn call(&mut self, ops: &mut Ops, scope: ScopeId, group: &Arc<Group>, ballot: Ballot) -> (OpId, CallId) {
         let history = self.histories.entry(scope).or_default();
+        while let Some((call, op, verb)) = history.set_aside.pop() {
+            if (verb == Collective::Shrink) == ballot.shrinks {
+                return (op, call);
+            }
+            let content = ops.abandon(op);
+            ops.discard(content);
+        }
         let call = CallId { scope, order: CallId::AGREEMENT | history.called };
         history.called += 1;
         (self.propose(ops, call, group.clone(), ballot), call)
+    }
+
+    /// Keeps a call that was given up, and in time its outcome, for this rank's next call in that scope.
+    pub fn set_aside(&mut self, op: OpId) {
+        let (call, verb) = self.calls[op].expect("it is an agreement");
+        let set_aside = &mut self.histories.entry(call.scope).or_default().set_aside;
+        // The earliest is last.
+        set_aside.insert(set_aside.partition_point(|&(other, ..)| other > call), (call, op, verb));
+    }
+
+    /// This rank will make no more calls.
+    pub fn drop_set_aside(&mut self, ops: &mut Ops) {
+        for (_, op, _) in self.histories.values_mut().flat_map(|history| mem::take(&mut history.set_aside)) {
+            let content = ops.abandon(op);
+            ops.discard(content);
+        }
+    }
+
+    /// Ends this rank's calls in the `chosen` groups, with no word to the others.
+    pub fn fail(&mut self, ops: &mut Ops, error: &Error, chosen: impl Fn(GroupId) -> bool) {
+        let ended = self.open.extract_if(.., |call, _| chosen(call.scope.group()));
+        ended.filter_map(|(_, it)| it.proposal).for_each(|own| ops.end(own.op, Some(error.clone()), Content::Nothing));
+    }
+
+    pub fn take_formed(&mut self) -> Vec<Arc<Group>> {
+        mem::take(&mut self.formed)
     }
 
     /// A window is being opened, or with its `holders`, that has ended. Only then can it be released.
@@ -97,8 +136,9 @@ impl Agreements {
     }
 
     fn propose(&mut self, ops: &mut Ops, call: CallId, group: Arc<Group>, standing: Ballot) -> OpId {
-        let op = ops.begin(Kind::Plain, None, 0, 0);
+        let op = ops.begin(Kind::Agreement, None, 0, 0);
         let collective = if standing.shrinks { Collective::Shrink } else { Collective::Agree };
+        *self.calls.slot(op) = Some((call, collective));
         let agreement = self.open.entry(call).or_default();
         agreement.proposal = Some(Proposal { op, group, collective, standing, attempt: None, departures_seen: None });
         agreement.hindered_since = None;
@@ -194,8 +234,14 @@ impl Agreements {
             (history.ended, history.last) = (history.ended + 1, Some(outcome));
             self.due.push(CallId { order: call.order + 1, ..call });
         }
-        if let Some(Proposal { op, group, .. }) = agreement.proposal {
-            match verdict(membership, &group, outcome, mem::take(ops.content(op))) {
+        if let Some(Proposal { op, group, collective, .. }) = agreement.proposal {
+            let verdict = verdict(membership, &group, outcome, mem::take(ops.content(op)));
+            if let (Ok(Content::Value(value)), true) = (&verdict, ops.has_owner(op)) {
+                // The others may use the group before this rank's program has taken it.
+                self.formed.extend(value.downcast_ref::<Survivors>().map(|survivors| survivors.group.clone()));
+            }
+            (collective == Collective::Shrink).then(|| ops.raise(Event::Shrunk));
+            match verdict {
                 Ok(content) => ops.end(op, None, content),
                 Err(error) => ops.end(op, Some(error), Content::Nothing),
             }
@@ -230,7 +276,7 @@ impl Agreement {
             let will_never_call = !is_release && membership.phase != Phase::Running;
             return (will_never_call && hindered_for() >= LEAVER_PATIENCE).then_some(Outcome::Leaving { rank });
         };
-        if !is_release && membership.expelled_by.is_some() {
+        if !is_release && membership.is_put_out() {
             return Some(Outcome::NoMajority { rank });
         }
         if own.attempt.is_none() || own.departures_seen != Some(membership.departures.len()) {

@@ -1,12 +1,12 @@
 //! Who may decide, and what the end of an agreement means to its caller.
 
-use std::any::Any;
+use std::{any::Any, sync::Arc};
 
 use crate::{
     Error, ErrorKind, Rank, Result,
     error::Ranks,
     protocol::{
-        membership::{Group, Membership, errors::expulsion},
+        membership::{Group, Membership},
         ops::Content,
     },
     wire::{Ballot, Departure, Outcome},
@@ -14,7 +14,7 @@ use crate::{
 
 /// What a `shrink` completes with.
 pub struct Survivors {
-    pub group: Group,
+    pub group: Arc<Group>,
     /// What its caller gave it to keep.
     pub context: Box<dyn Any + Send + Sync>,
 }
@@ -59,19 +59,19 @@ pub fn verdict(membership: &Membership, group: &Group, outcome: Outcome, context
         (Outcome::Decided { ballot }, Content::Value(context)) => {
             let members = remaining(membership, group, ballot.accepted.unwrap_or(0) as usize);
             let place = members.iter().position(|&rank| rank == own).expect("a rank never departs from itself");
-            let group = Group::new(ballot.fresh_id, members, place);
+            let group = Arc::new(Group::new(ballot.fresh_id, members, place));
             return Ok(Content::Value(Box::new(Survivors { group, context })));
         }
         (Outcome::Decided { ballot }, _) => return Ok(Content::Word(ballot.vote.into())),
+        (Outcome::NoMajority { .. }, _) if let Some((_, error)) = &membership.put_out => return Err(error.clone()),
         (Outcome::NoMajority { rank }, _) => {
             let cut_off = electorate(membership, group).filter_map(|(rank, is_cut_off)| is_cut_off.then_some(rank));
             let mut cut_off = Vec::from_iter(cut_off);
             cut_off.sort_unstable();
             let message = format!("the ranks cannot agree: rank {rank} finds no majority");
-            let message = match membership.expelled_by {
-                Some(by) => expulsion(own, by),
-                None if cut_off.is_empty() => message,
-                None => format!("{message} without {}, which may still run beyond a partition", Ranks(&cut_off)),
+            let message = match cut_off[..] {
+                [] => message,
+                _ => format!("{message} without {}, which may still run beyond a partition", Ranks(&cut_off)),
             };
             (ErrorKind::PeerFailed, cut_off, message)
         }
