@@ -2,6 +2,7 @@
 
 mod binding;
 mod console;
+mod grace;
 mod keyboard;
 mod output;
 mod processes;
@@ -57,13 +58,23 @@ pub struct Launcher {
     keep_going: bool,
     bind: bool,
     timeout: Option<Duration>,
+    grace: Duration,
 }
 
 impl Launcher {
     /// A job that runs `program` with `args`. A name without a slash is looked up in `PATH`.
     pub fn new(program: impl Into<OsString>, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         let args = args.into_iter().map(Into::into).collect();
-        Self { program: program.into(), args, ranks: 1, label: false, keep_going: false, bind: true, timeout: None }
+        Self {
+            program: program.into(),
+            args,
+            ranks: 1,
+            label: false,
+            keep_going: false,
+            bind: true,
+            timeout: None,
+            grace: grace::DEFAULT,
+        }
     }
 
     /// How many ranks to start. One by default.
@@ -91,6 +102,12 @@ impl Launcher {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// How long the ranks have to end by themselves after the launcher gets `TERM`, before they are killed. A second
+    /// `TERM` or an `INT` cuts it short. 30 s by default.
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
     /// Starts the ranks, blocks until they have ended, and returns the status to exit with.
     ///
     /// That is 0 if every rank succeeded. Otherwise the rank at fault has been named on standard error, and the
@@ -107,7 +124,7 @@ impl Launcher {
         let (_reservation, rendezvous) = reserve_port(Ipv4Addr::LOCALHOST.into())
             .or_else(|error| reserve_port(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
             .map_err(|error| Error::io("reserve a loopback port for the rendezvous", &error))?;
-        let (mut supervisor, mut input) = Supervisor::new(self.label, self.keep_going)?;
+        let (mut supervisor, mut input) = Supervisor::new(self.label, self.keep_going, self.grace)?;
 
         let binding = self.bind.then(|| Binding::plan(self.ranks)).flatten();
         for rank in 0..self.ranks {

@@ -14,6 +14,7 @@ use rustix::{
 
 use super::{
     console::Console,
+    grace::{Grace, Request},
     keyboard::Keyboard,
     output::Output,
     processes::Processes,
@@ -22,8 +23,8 @@ use super::{
 };
 use crate::{Error, ErrorKind, Inspector, Rank, Result};
 
-/// Between `TERM` and `KILL`: time to flush and close files, without keeping the user waiting.
-const GRACE: Duration = Duration::from_secs(2);
+/// Between the launcher's own `TERM` and `KILL`: time to flush and close files, without keeping the user waiting.
+const TIME_TO_STOP: Duration = Duration::from_secs(2);
 /// How long children that outlive the ranks, such as a `tee`, have to finish writing before they are stopped.
 const LINGER: Duration = Duration::from_millis(500);
 
@@ -52,20 +53,22 @@ pub struct Supervisor {
     keyboard: Option<Keyboard>,
     verdict: Verdict,
     stage: Stage,
-    /// The latest signal that asked the launcher to end.
-    asked_to_end: Option<Signal>,
+    grace: Grace,
 }
 
 impl Supervisor {
     /// Also returns rank 0's standard input.
-    pub fn new(label: bool, keep_going: bool) -> Result<(Self, Stdio)> {
+    pub fn new(label: bool, keep_going: bool, grace: Duration) -> Result<(Self, Stdio)> {
         // Before the first child, so that no exit goes unnoticed.
         let signals = Signals::catch().map_err(|error| Error::io("catch signals", &error))?;
         let processes =
             Processes::new().map_err(|error| Error::io("start /bin/sh, which cleans up after the job", &error))?;
         let (keyboard, input) = Keyboard::open().map_err(|error| Error::io("relay the terminal", &error))?;
         let (output, verdict) = (Output::new(Console::new(label)), Verdict::new(keep_going));
-        Ok((Self { processes, signals, output, keyboard, verdict, stage: Stage::Running, asked_to_end: None }, input))
+        Ok((
+            Self { processes, signals, output, keyboard, verdict, stage: Stage::Running, grace: Grace::new(grace) },
+            input,
+        ))
     }
 
     pub fn start(&mut self, rank: Rank, command: Command) -> io::Result<()> {
@@ -75,10 +78,11 @@ impl Supervisor {
 
     pub fn run(mut self, mut limit: Option<TimeLimit>) -> io::Result<u8> {
         while !(self.processes.all_exited() && (self.output.all_ended() || self.stage == Stage::Killed)) {
-            self.turn(match self.stage {
+            let deadline = match self.stage {
                 Stage::Lingering(deadline) | Stage::Terminating(deadline) => Some(deadline),
                 Stage::Running | Stage::Killed => limit.as_ref().map(|limit| limit.ends),
-            })?;
+            };
+            self.turn([deadline, self.grace.deadline()].into_iter().flatten().min())?;
             self.advance(Instant::now(), &mut limit);
         }
         self.kill();
@@ -88,8 +92,8 @@ impl Supervisor {
         // A slow reader gets all the time it needs, unless the launcher has been told to end.
         let mut give_up = None;
         while self.output.console.interest().is_some() {
-            if let Some(signal) = self.asked_to_end
-                && *give_up.get_or_insert(Instant::now() + GRACE) <= Instant::now()
+            if let Some(signal) = self.grace.signal()
+                && *give_up.get_or_insert(Instant::now() + TIME_TO_STOP) <= Instant::now()
             {
                 self.verdict.abandon(Exit::Signal(signal.as_raw()));
                 break;
@@ -160,19 +164,37 @@ impl Supervisor {
     }
 
     fn pass_on(&mut self, signal: Signal) -> io::Result<()> {
+        if ENDING.contains(&signal) {
+            self.ask_to_end(signal);
+            return Ok(());
+        }
         self.processes.signal(signal);
         if signal == Signal::TSTP {
             // Returns once this process is continued, and that signal is passed on in its turn.
             signal_hook::low_level::emulate_default_handler(signal.as_raw())?;
-        } else if ENDING.contains(&signal) {
-            // A stopped rank would not act on it.
-            self.processes.signal(Signal::CONT);
-            // A second Ctrl-C is the way out of a job that ignores the first.
-            if self.asked_to_end.replace(signal) == Some(Signal::INT) && signal == Signal::INT {
+        }
+        Ok(())
+    }
+
+    fn ask_to_end(&mut self, signal: Signal) {
+        match self.grace.request(signal, Instant::now()) {
+            Request::Ask => self.signal_awake(signal),
+            Request::Duplicate => {}
+            Request::Stop => {
+                self.signal_awake(signal);
+                self.abandon(Exit::Signal(signal.as_raw()));
+            }
+            Request::Kill => {
+                self.kill();
                 self.abandon(Exit::Signal(signal.as_raw()));
             }
         }
-        Ok(())
+    }
+
+    /// A stopped rank would not act on it.
+    fn signal_awake(&self, signal: Signal) {
+        self.processes.signal(signal);
+        self.processes.signal(Signal::CONT);
     }
 
     fn lose_output(&mut self, error: &io::Error) {
@@ -191,12 +213,31 @@ impl Supervisor {
         if self.verdict.deadline().is_some_and(|deadline| all_exited || deadline <= now) {
             self.blame();
         }
+        if self.grace.expires(now) {
+            self.end_grace();
+        }
         match self.stage {
+            // A wrapper dies of `TERM` at once, while its child may still be saving its state.
+            Stage::Running if all_exited && self.grace.follows_term() => *limit = None,
             Stage::Running if all_exited => self.stage = Stage::Lingering(now + LINGER),
             Stage::Running => limit.take_if(|limit| limit.ends <= now).iter().for_each(|limit| self.time_out(limit)),
             Stage::Lingering(deadline) if deadline <= now => self.terminate(),
             Stage::Terminating(deadline) if deadline <= now => self.kill(),
             _ => {}
+        }
+    }
+
+    fn end_grace(&mut self) {
+        if self.grace.follows_term() && self.stage != Stage::Killed {
+            let length = humantime::format_duration(self.grace.length);
+            self.output.drain(|_| true);
+            self.output.console.say(format_args!("the job still runs {length} after SIGTERM, and is being killed"));
+            self.kill();
+            if !self.processes.all_exited() {
+                self.abandon(Exit::Signal(libc::SIGKILL));
+            }
+        } else if self.verdict.status() != 0 && !self.verdict.keep_going {
+            self.terminate();
         }
     }
 
@@ -218,9 +259,15 @@ impl Supervisor {
         if let Some((rank, exit)) = self.verdict.blame()
             && !self.verdict.keep_going
         {
-            let next = if self.processes.all_exited() { "" } else { "; stopping the other ranks" };
+            let next = match self.stage {
+                _ if self.processes.all_exited() => "",
+                Stage::Running if self.grace.is_running() => "; waiting for the other ranks",
+                _ => "; stopping the other ranks",
+            };
             self.output.console.say(format_args!("rank {rank} {exit}{next}"));
-            self.terminate();
+            if !self.grace.is_running() {
+                self.terminate();
+            }
         }
     }
 
@@ -231,10 +278,10 @@ impl Supervisor {
     }
 
     fn terminate(&mut self) {
-        if let Stage::Running | Stage::Lingering(_) = self.stage {
-            self.processes.signal(Signal::TERM);
-            self.processes.signal(Signal::CONT);
-            self.stage = Stage::Terminating(Instant::now() + GRACE);
+        let has_had_term = self.stage == Stage::Running && self.grace.follows_term();
+        if matches!(self.stage, Stage::Running | Stage::Lingering(_)) && !has_had_term {
+            self.signal_awake(Signal::TERM);
+            self.stage = Stage::Terminating(Instant::now() + TIME_TO_STOP);
         }
     }
 

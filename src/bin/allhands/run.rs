@@ -19,8 +19,11 @@ pub struct Options {
     #[arg(long)]
     no_bind: bool,
     /// Stop the job after this long, such as `90s`, and print what its ranks were waiting for
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     timeout: Option<Duration>,
+    /// How long the ranks have to end after SIGTERM, before they are killed [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    grace: Option<Duration>,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -33,6 +36,7 @@ impl Options {
             .label(self.label)
             .keep_going(self.keep_going)
             .bind(!self.no_bind);
+        let launcher = self.grace.into_iter().fold(launcher, Launcher::grace);
         self.timeout.into_iter().fold(launcher, Launcher::timeout)
     }
 }
@@ -47,7 +51,12 @@ fn parse_ranks(text: &str) -> Result<usize, &'static str> {
 
 /// A bare number is seconds, as for `timeout` and `mpirun --timeout`.
 fn parse_time(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
-    time.filter(|time| !time.is_zero()).ok_or("give a time above zero, such as `90s` or `5m`")
+    let text = text.trim();
+    let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "s" } else { "" };
+    // To humantime, `5M` would be five months.
+    humantime::parse_duration(&(text.to_ascii_lowercase() + unit)).map_err(|_| "give a time, such as `90s` or `5m`")
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    parse_time(text).ok().filter(|time| !time.is_zero()).ok_or("give a time above zero, such as `90s` or `5m`")
 }
