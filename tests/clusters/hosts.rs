@@ -84,3 +84,23 @@ fn each_limit_on_descriptors_is_enough_or_is_named() {
         assert!(is_named || limit > 6);
     }
 }
+
+/// The kernel need not have Yama: a file stands in for its setting.
+#[test]
+#[ignore = "needs root, to make namespaces"]
+fn info_tells_when_yama_keeps_ranks_from_copying_between_their_heaps() {
+    for (scope, wrapper, is_forbidden) in
+        [(0, "$nobody", false), (1, "$nobody", true), (1, "", false), (2, "$nobody", true), (3, "", true)]
+    {
+        let log = run_isolated(&format!(
+            "{PRELUDE}
+            mount -t tmpfs none /proc/sys/kernel
+            mkdir /proc/sys/kernel/yama
+            echo {scope} >/proc/sys/kernel/yama/ptrace_scope
+            {wrapper} allhands info >>$LOG"
+        ));
+        let found =
+            (log.count(&[&format!("kernel.yama.ptrace_scope is {scope}")]), log.count(&["copies_memory", "yes"]));
+        assert_eq!(found, if is_forbidden { (1, 0) } else { (0, 1) }, "{scope} {wrapper}:\n{}", log.0);
+    }
+}

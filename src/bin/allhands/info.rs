@@ -3,9 +3,16 @@
 use allhands::Capabilities;
 use bytesize::ByteSize;
 
+use crate::yama;
+
 pub fn report() -> String {
     let sections = allhands::backends().into_iter().map(|(name, found)| match found {
-        Ok(capabilities) => format!("{name}\n{}", describe(&capabilities)),
+        Ok(mut capabilities) => {
+            let objection = yama::objection().filter(|_| capabilities.copies_memory);
+            capabilities.copies_memory &= objection.is_none();
+            let note = objection.map(|objection| format!("\n  {objection}")).unwrap_or_default();
+            format!("{name}\n{}{note}", describe(&capabilities))
+        }
         Err(error) => format!("{name}\n  unavailable: {error}"),
     });
     sections.collect::<Vec<_>>().join("\n\n")

@@ -4,6 +4,7 @@ mod bench;
 mod info;
 mod inspect;
 mod run;
+mod yama;
 
 use std::{
     error::Error,
