@@ -1,4 +1,4 @@
-# Four ranks as a Kubernetes Indexed Job, for Kubernetes 1.24 or later. See docs/deployment.md.
+# Four ranks as a Kubernetes Indexed Job, for Kubernetes 1.29 or later. See docs/deployment.md.
 #
 #   kubectl create secret generic allhands --from-literal=secret="$(allhands secret)"
 #   kubectl apply -f indexed-job.yaml
@@ -26,8 +26,9 @@ spec:
   # Both are ALLHANDS_SIZE: all ranks run at once.
   completions: 4
   parallelism: 4
-  # A pod that is started again cannot enter a job that has formed.
-  backoffLimit: 0
+  # A pod that is started again cannot enter a job that has formed, so none is. The limit is for each index:
+  # `backoffLimit: 0` would end all pods when one is lost.
+  backoffLimitPerIndex: 0
   template:
     spec:
       subdomain: ranks

@@ -37,6 +37,16 @@ fn the_manifest_runs_all_ranks_at_once_and_names_them_before_they_are_ready() {
 }
 
 #[test]
+fn the_manifest_neither_restarts_a_lost_pod_nor_stops_the_others() {
+    let [_, job] = manifest();
+    let spec = &job["spec"];
+    assert_eq!(spec["backoffLimitPerIndex"].as_i64(), Some(0));
+    assert_eq!(text(&spec["template"]["spec"]["restartPolicy"]), "Never");
+    // Past either of these limits, Kubernetes ends every pod.
+    assert!(spec["backoffLimit"].is_badvalue() && spec["maxFailedIndexes"].is_badvalue());
+}
+
+#[test]
 #[ignore = "needs root and iproute2, to make network namespaces"]
 fn pods_with_the_manifests_variables_join_once_their_name_appears() {
     let [service, job] = manifest();
