@@ -8,6 +8,7 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, lookup_host};
 
+use super::text::bare;
 use crate::{Error, Result, sys::host, transport::tcp_listen};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,10 @@ impl Address {
     pub const EXPECTED: &str = "a host and a port other than 0, such as `node0:7400` or `[::1]:7400`";
 
     pub fn parse(text: &str) -> Option<Self> {
+        let text = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => rest.trim_end_matches('/'),
+            _ => text,
+        };
         let (host, port) = text.rsplit_once(':')?;
         let port = port.parse().ok().filter(|&port| port != 0)?;
         if let Ok(address) = text.parse() {
@@ -37,7 +42,7 @@ impl Address {
     /// Parses the value of a setting, which an error calls `name`.
     pub fn given_as(name: &str, text: &str) -> Result<Self> {
         let malformed = || Error::config(format!("{name} is `{text}`, but must be {}", Self::EXPECTED));
-        Self::parse(text.trim()).ok_or_else(malformed)
+        Self::parse(&String::from_utf8_lossy(bare(text.as_bytes()))).ok_or_else(malformed)
     }
 
     /// `host` is a name or an IP address, without a port.

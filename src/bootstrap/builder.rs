@@ -33,6 +33,8 @@ pub struct Builder {
     pub(super) rendezvous: Option<Result<Location>>,
     pub(super) listener: Option<Arc<TcpListener>>,
     pub(super) launchers: Launchers,
+    /// The place in a job that the variables gave, before any setter.
+    pub(super) inherited_place: Option<u64>,
     pub(super) interface: Option<String>,
     pub(super) advertise: Option<IpAddr>,
     pub(super) secret: Option<Secret>,
@@ -66,7 +68,7 @@ impl Builder {
         Self { rendezvous: Some(Ok(Location::in_directory(directory.into()))), ..self }
     }
 
-    /// A file that holds the secret. It is read on joining, and space around its contents is ignored.
+    /// A file that holds the secret. It is read on joining, and space or quotes around its contents are ignored.
     pub fn secret_file(self, path: impl Into<PathBuf>) -> Self {
         Self { secret: None, secret_file: Some(PrivateFile(path.into())), ..self }
     }

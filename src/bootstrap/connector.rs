@@ -6,12 +6,11 @@ use futures::FutureExt;
 use tokio::{
     runtime, select,
     sync::{mpsc, oneshot},
-    time::Instant,
 };
 
 use super::{
     address_record::{AddressRecord, hosts_in, open_backends},
-    clock::{deadline_after, every},
+    clock::{Stopwatch, every},
     links::Links,
     on_drop::OnDrop,
     rendezvous::{Job, Joiner, Rendezvous, Route},
@@ -61,13 +60,13 @@ pub fn spawn<S: LinkEvents>(
 pub struct Connector {
     settings: Settings,
     arena: Arc<Arena>,
-    join_deadline: Instant,
+    /// Runs from the start of joining.
+    stopwatch: Stopwatch,
 }
 
 impl Connector {
     pub fn new(settings: Settings) -> Self {
-        let join_deadline = deadline_after(settings.join_timeout);
-        Self { arena: Arc::new(Arena::new(settings.arena_size)), join_deadline, settings }
+        Self { arena: Arc::new(Arena::new(settings.arena_size)), stopwatch: Stopwatch::start(), settings }
     }
 
     async fn run<S: LinkEvents>(self, rendezvous: Rendezvous, start: Start<S>, mut report: Report<S>) {
@@ -87,7 +86,7 @@ impl Connector {
             let backends = open_backends(&self.settings.transports, &options)?;
             Ok((AddressRecord::new(&backends, options.peer_timeout), backends))
         };
-        rendezvous.meet(&Joiner { settings: &self.settings, deadline: self.join_deadline, open: &open }).await
+        rendezvous.meet(&Joiner { settings: &self.settings, stopwatch: &self.stopwatch, open: &open }).await
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
@@ -104,7 +103,7 @@ impl Connector {
             Err(error) => return drop(report.send(Err(error))),
         };
         let unclaimed = OnDrop::new(executor.clone(), |executor| executor.close());
-        let links = Links::new(&self.settings, job, &*executor, self.join_deadline);
+        let links = Links::new(&self.settings, job, &*executor, self.stopwatch.at(self.settings.join_timeout));
         {
             let mut serving = pin!(async {
                 select! {

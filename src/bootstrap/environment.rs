@@ -6,6 +6,7 @@ use std::{
     path::PathBuf,
 };
 
+use super::text::{bare, decoded};
 use crate::{Error, Result};
 
 /// One way to write a value.
@@ -23,14 +24,16 @@ impl Variables<'_> {
         self.bytes(name).is_some()
     }
 
+    /// A shell leaves `~` as it is within quotes, and a file of variables has no shell.
     pub fn path(&self, name: &str) -> Option<PathBuf> {
-        self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
+        let path = OsString::from_vec(self.bytes(name)?);
+        Some(shellexpand::path::tilde_with_context(&path, || self.0("HOME")).into_owned())
     }
 
     /// `None` if the name or the value is empty.
     pub fn bytes(&self, name: &str) -> Option<Vec<u8>> {
-        Some(self.0(name).filter(|_| !name.is_empty())?.as_bytes().trim_ascii().to_vec())
-            .filter(|value| !value.is_empty())
+        let value = self.0(name).filter(|_| !name.is_empty())?;
+        Some(bare(&decoded(value.as_bytes())).to_vec()).filter(|value| !value.is_empty())
     }
 
     pub fn parse<T>(&self, name: &str, Syntax { parse, expected }: Syntax<T>) -> Result<Option<T>> {

@@ -24,10 +24,10 @@ pub fn rendezvous(bytes: &[u8]) {
     }
 }
 
-/// A host takes no more memory than its list, and an address reads back as it prints.
+/// A host is no longer than its list, and an address reads back as it prints.
 pub fn host_list(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    if let Some(host) = host_list::first(&text) {
+    for host in host_list::unfold(&text).into_iter().flatten() {
         assert!(host.len() <= text.len() && !host.contains(['[', ',']));
         if let Some(address) = Address::of_host(&host, 7400) {
             assert_eq!(Address::parse(&address.to_string()), Some(address));

@@ -9,6 +9,7 @@ use tokio::{net::TcpStream, runtime, time::timeout};
 use super::{
     Builder,
     address::Address,
+    environment::Variables,
     links::query::{QUERY_RANK, Query},
     private_file::PrivateFile,
     rendezvous::NO_JOB,
@@ -196,14 +197,17 @@ async fn authenticate(mut connection: Box<dyn Connection>, secret: Secret) -> Re
 /// What the process was started with. Only its own user can read that, and a job may have no secret.
 fn secret_of(pid: u32, owner: u32) -> Secret {
     let environment = host::environment_of(pid);
-    let value = |prefix: &[u8]| {
-        let value = environment.split(|&byte| byte == 0).find_map(|variable| variable.strip_prefix(prefix));
-        value.map(<[u8]>::trim_ascii).filter(|value| !value.is_empty())
+    let lookup = |name: &str| {
+        let mut entries = environment.split(|&byte| byte == 0);
+        let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        Some(OsStr::from_bytes(value).to_owned())
     };
+    let variables = Variables(&lookup);
     let in_file = || {
         // Another user could name any file, and have root prove its contents to them.
-        let path = value(b"ALLHANDS_SECRET_FILE=").filter(|_| owner == geteuid().as_raw())?;
-        PrivateFile(host::path_seen_by(pid, OsStr::from_bytes(path).as_ref())).read_secret().ok()
+        let path = variables.path("ALLHANDS_SECRET_FILE").filter(|_| owner == geteuid().as_raw())?;
+        PrivateFile(host::path_seen_by(pid, &path)).read_secret().ok()
     };
-    value(b"ALLHANDS_SECRET=").map(Secret::new).or_else(in_file).unwrap_or_else(|| Secret::new(&[]))
+    let given = variables.bytes("ALLHANDS_SECRET").map(|secret| Secret::new(&secret));
+    given.or_else(in_file).unwrap_or_else(|| Secret::new(&[]))
 }

@@ -5,6 +5,7 @@
 
 mod address;
 mod address_record;
+mod ancestry;
 mod builder;
 mod clock;
 mod connector;
@@ -21,6 +22,7 @@ mod rendezvous;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tls;
 mod validation;
 mod variables;
@@ -52,6 +54,13 @@ impl Builder {
     pub(crate) async fn form<S: LinkEvents>(self, start: Start<S>) -> Result<Arc<S>> {
         let (settings, rendezvous) = self.for_launched_rank()?;
         let (source, rank, size, began) = (self.source(), settings.rank, settings.size, Instant::now());
+        if size > 1 && self.is_place_taken_by_an_ancestor() {
+            return Err(Error::config(format!(
+                "this process was started by rank {rank} of a job, and has only inherited that rank's variables; \
+                 call `join_or_spawn` for a job of its own, or give it another ALLHANDS_RENDEZVOUS"
+            )));
+        }
+        self.take_place();
         // It may hold a listener, which is to close with the rendezvous.
         drop(self);
         tracing::info!(source, rank, size, rendezvous = %rendezvous, tls = settings.tls.is_some(), "joining");

@@ -17,6 +17,8 @@ use crate::{
 pub struct Settings {
     pub rank: Rank,
     pub size: usize,
+    /// What the launcher that gave the rank calls this job, or nothing. Ranks meet only those that have the same.
+    pub launch_id: String,
     pub secret: Secret,
     pub tls: Option<Tls>,
     pub interface: Option<IpAddr>,

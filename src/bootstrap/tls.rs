@@ -70,7 +70,7 @@ mod with_rustls {
             }
             let chain = certificates(cert, CERT)?;
             // The parser's own error may quote the file.
-            let key = PrivateKeyDer::from_pem_slice(&key.read(KEY)?)
+            let key = PrivateKeyDer::from_pem_slice(&key.read_pem(KEY)?)
                 .map_err(|_| unfit(KEY, "holds no unencrypted private key in PEM"))?;
             mutual(Arc::new(roots), chain, key)
                 .map_err(|error| Error::config(format!("{CERT} and {KEY} are not a certificate and its key: {error}")))
@@ -78,7 +78,7 @@ mod with_rustls {
     }
 
     fn certificates(file: &PrivateFile, variable: &str) -> Result<Vec<CertificateDer<'static>>> {
-        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&file.read(variable)?).collect();
+        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&file.read_pem(variable)?).collect();
         found.ok().filter(|found| !found.is_empty()).ok_or_else(|| unfit(variable, "holds no certificates in PEM"))
     }
 

@@ -42,7 +42,7 @@ impl Builder {
         self.launch().map_or("allhands", |launch| launch.launcher)
     }
 
-    fn launch(&self) -> Option<&Launch> {
+    pub(super) fn launch(&self) -> Option<&Launch> {
         self.launchers.beside(self.rank, self.size)
     }
 
@@ -80,6 +80,7 @@ impl Builder {
             return Err(incomplete(lacks));
         };
         let settings = Settings {
+            launch_id: self.launch().map(|launch| launch.id.clone()).unwrap_or_default(),
             inspected_as: Some(rendezvous.port()),
             interface: self.interface.as_deref().map(address_of_interface).transpose()?,
             advertise: self.advertise,
@@ -124,6 +125,7 @@ impl Builder {
         Ok(Settings {
             rank,
             size,
+            launch_id: String::new(),
             secret,
             tls,
             interface: None,

@@ -26,9 +26,12 @@ const BYTES: Syntax<usize> = Syntax {
 };
 
 const DURATION: Syntax<Duration> = Syntax {
-    // To humantime, `5M` would be five months.
-    parse: |text| humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
-    expected: "a time with its unit, such as `2s` or `500ms`",
+    parse: |text| {
+        let unit = if text.ends_with(|last: char| last.is_ascii_digit()) { "s" } else { "" };
+        // To humantime, `5M` would be five months.
+        humantime::parse_duration(&(text.to_ascii_lowercase() + unit)).ok()
+    },
+    expected: "a time, such as `2s` or `500ms`",
 };
 
 const SWITCH: Syntax<bool> = Syntax {
@@ -68,8 +71,8 @@ impl Builder {
     /// Reads the `ALLHANDS_*` variables and the launcher's. Each setter has a variable of its name, and overrides it
     /// if called later.
     ///
-    /// Space around a value is ignored, and an empty variable counts as unset. An `ALLHANDS_*` name that is no
-    /// setting is logged as a warning.
+    /// Space or quotes around a value are ignored, and an empty variable counts as unset. An `ALLHANDS_*` name that is
+    /// no setting is logged as a warning.
     ///
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) if a value is malformed. What is missing is reported on joining, since
@@ -120,6 +123,7 @@ impl Builder {
             socket_buffer: variables.parse("ALLHANDS_SOCKET_BUFFER", BYTES)?,
             ..Self::default()
         };
+        let builder = Self { inherited_place: Some(builder.place()), ..builder };
         Ok(builder.secret(variables.bytes("ALLHANDS_SECRET").unwrap_or_default()))
     }
 }

@@ -17,7 +17,8 @@ use crate::{
 /// the first, the job needs `ALLHANDS_SECRET` or `ALLHANDS_SECRET_FILE`.
 ///
 /// # Errors
-/// [`Config`](crate::ErrorKind::Config) if it was not launched into one. See also [`Builder::join`].
+/// [`Config`](crate::ErrorKind::Config) if it was not launched into one, as the child of a rank was not.
+/// See also [`Builder::join`].
 pub async fn join() -> Result<Communicator> {
     Builder::from_env()?.join().await
 }
@@ -26,9 +27,10 @@ pub async fn join() -> Result<Communicator> {
 ///
 /// Whatever the program does before this call, it does once more in that first process, which becomes a [`Launcher`].
 /// A process counts as started by hand in a Slurm batch script or shell, and if it has only half of a rank and a size.
+/// So does a descendant of a rank that has joined, though it has inherited that rank's variables.
 pub async fn join_or_spawn(ranks: usize) -> Result<Communicator> {
     let builder = Builder::from_env()?;
-    if builder.is_launched() {
+    if builder.is_launched() && !builder.is_place_taken_by_an_ancestor() {
         return builder.join().await;
     }
     let program = env::current_exe().map_err(|error| Error::io("find this program's file", &error))?;
@@ -52,7 +54,8 @@ impl Builder {
     ///
     /// # Errors
     /// - [`Config`](crate::ErrorKind::Config) for a setting that is missing or malformed.
-    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size, version or TLS, or has this rank.
+    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size, version or TLS, has this rank,
+    ///   or is another of the launcher's jobs.
     /// - [`Timeout`](crate::ErrorKind::Timeout), naming the ranks that did not come.
     pub async fn join(self) -> Result<Communicator> {
         self.form(progress::start).await.map(whole_job)

@@ -3,5 +3,7 @@
 pub mod clock;
 pub mod host;
 mod poller;
+#[allow(unsafe_code)]
+pub mod process_mark;
 
 pub use self::poller::{Poller, Timer};

@@ -38,6 +38,7 @@ struct Transcript {
 
 /// The key that a job's secret stands for.
 #[derive(Clone)]
+#[cfg_attr(test, derive(PartialEq))]
 pub struct Secret([u8; 32]);
 
 impl Secret {

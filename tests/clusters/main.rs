@@ -1,6 +1,7 @@
 //! Jobs as they are deployed: under other launchers, in pods, on awkward hosts and networks, with secrets in files, and over TLS.
 
 mod hosts;
+mod interruptions;
 mod kubernetes;
 mod launchers;
 mod networks;

@@ -94,3 +94,18 @@ fn ranks_that_do_not_fit_are_told_why_and_those_that_came_learn_who_did_not() {
         assert_eq!(log.count(&["failed:", reason]) - log.count(&["did not join", reason]), 1, "{}", log.0);
     }
 }
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn slurms_task_0_need_not_be_on_the_first_host() {
+    let log = run_with_pods(
+        "export SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NODELIST='n[08-10]' SLURM_JOB_ID=7 SLURM_STEP_ID=0
+        export ALLHANDS_JOIN_TIMEOUT=10s
+        printf '10.0.0.%s\\n' '1 n08' '2 n09' '3 n10' >>/etc/hosts
+        pod n08 0 SLURM_PROCID=1 rank SLURM_PROCID
+        pod n09 1 SLURM_PROCID=2 rank SLURM_PROCID
+        pod n10 2 SLURM_PROCID=0 rank SLURM_PROCID
+        wait_for_all",
+    );
+    log.assert_jobs(1, 3, "Slurm");
+}

@@ -43,3 +43,22 @@ fn inspect_finds_the_secret_file_of_a_rank_or_takes_its_own() {
     ));
     assert_eq!([["rank 1: process"], ["another secret"]].map(|parts| log.count(&parts)), [2, 1], "{}", log.0);
 }
+
+#[test]
+fn inspect_reads_a_ranks_variables_as_the_rank_does() {
+    let log = run(&format!(
+        r#"{TWO_RANKS}
+        printf '\xef\xbb\xbf%s\r\n' {SECRET} >secret
+        mkfifo hold
+        export LINGER=1
+        unset ALLHANDS_SECRET
+        ALLHANDS_RANK=0 ALLHANDS_SECRET='"{SECRET}"' rank ALLHANDS_RANK <hold &
+        ALLHANDS_RANK=1 ALLHANDS_SECRET_FILE='~/secret' rank ALLHANDS_RANK <hold &
+        exec 3>hold
+        logged 1 'lingering\|failed'
+        for pid in $(jobs -p); do allhands inspect --pid $pid >>$LOG; done
+        exec 3>&-
+        wait_for_all"#
+    ));
+    assert_eq!(log.count(&["rank 1: process"]), 2, "{}", log.0);
+}

@@ -189,3 +189,20 @@ fn the_variables_name_files_that_may_have_windows_line_endings() {
     log.assert_jobs(1, 3, "allhands");
     assert_eq!(log.count(&["joining", "tls=true"]), 3);
 }
+
+#[tokio::test]
+async fn pem_files_may_have_byte_order_marks_and_be_in_utf_16() {
+    let (ours, theirs) = (Papers::new(), Papers::new());
+    let marked = |papers: &Papers, file| format!("\u{feff}{}", fs::read_to_string(papers.path(file)).unwrap());
+    // As from `cat`, which leaves a mark in the middle. Each rank needs the other's authority.
+    let bundle = marked(&ours, "ca") + &marked(&theirs, "ca");
+    for file in ["ca", "cert", "key"] {
+        let text = |papers| if file == "ca" { bundle.clone() } else { marked(papers, file) };
+        fs::write(ours.path(file), text(&ours)).unwrap();
+        fs::write(theirs.path(file), Vec::from_iter(text(&theirs).encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    }
+    let (address, host) = host(ours.builder());
+    let guest = one_of_two(theirs.builder(), 1).rendezvous(address).join();
+    let (host, guest) = within(try_join(async { host.await.unwrap() }, guest)).await.unwrap();
+    assert_eq!((host.rank(), guest.rank()), (0, 1));
+}

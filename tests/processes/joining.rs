@@ -3,12 +3,14 @@
 use std::{
     env,
     net::{Ipv4Addr, SocketAddr},
-    process,
+    process::{self, Command},
 };
 
 use socket2::{Domain, Socket, Type};
 
-use crate::{BACKENDS, DEADLINE, Process, assert_contains, assert_words, command, job::block_on, this_test, words};
+use crate::{
+    ALLHANDS, BACKENDS, DEADLINE, Process, assert_contains, assert_words, command, job::block_on, this_test, words,
+};
 
 const BY_HAND: &str = "PROCESSES_BY_HAND";
 /// Exit statuses that a copy of this program which ran no test, or panicked, does not give.
@@ -98,7 +100,7 @@ fn a_malformed_variable_is_named_with_its_value_and_what_it_should_be() {
         ("ALLHANDS_SIZE", "two", "a whole number"),
         ("ALLHANDS_RENDEZVOUS", "127.0.0.1", "port"),
         ("ALLHANDS_TRANSPORTS", "pigeon", "choose from shm, "),
-        ("ALLHANDS_JOIN_TIMEOUT", "30", "`2s`"),
+        ("ALLHANDS_JOIN_TIMEOUT", "soon", "`2s`"),
         ("ALLHANDS_MAX_MSG_SIZE", "lots", "bytes"),
         ("ALLHANDS_MAX_MSG_SIZE", "100", "at least 128"),
         ("ALLHANDS_CMA", "maybe", "`on` or `off`"),
@@ -120,5 +122,54 @@ fn a_wrong_secret_is_refused_and_the_job_still_forms() {
 
         rendezvous.start("1", &[transports]).finish(DEADLINE).with_status(JOINED);
         host.finish(DEADLINE).with_status(JOINED);
+    }
+}
+
+/// Runs its arguments as a child, where a plain `sh -c` might `exec` them.
+const WRAPPER: [&str; 3] = ["sh", "-c", r#""$0" "$@"; exit"#];
+const ROLE: &str = "PROCESSES_ROLE";
+
+/// Starts this test again with all of this process's variables, and waits for it.
+fn run_child(role: &str) {
+    let mut child = Command::new(WRAPPER[0]);
+    child.args(&WRAPPER[1..]).arg(env::current_exe().unwrap()).args(this_test()).env(ROLE, role);
+    print!("{}", Process::start(&mut child).finish(DEADLINE).with_status(0).stdout);
+}
+
+async fn play(role: &str) {
+    if role == "joiner" {
+        return println!("\njoiner: {:?}", allhands::join().await.unwrap_err());
+    }
+    let world = allhands::join_or_spawn(3).await.unwrap();
+    println!("\n{role}: rank {} of {}", world.rank(), world.size());
+    let has_children = role == "parent" && world.rank() == 1;
+    if has_children {
+        run_child("child");
+        run_child("joiner");
+    }
+    world.barrier().await.unwrap();
+    world.shutdown().await.unwrap();
+    if has_children {
+        run_child("late child");
+    }
+}
+
+#[test]
+fn the_child_of_a_rank_is_a_job_of_its_own_and_the_child_of_a_wrapper_is_a_rank() {
+    if let Ok(role) = env::var(ROLE) {
+        return block_on(play(&role));
+    }
+    let as_slurm = "export SLURM_PROCID=$ALLHANDS_RANK SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=7 SLURM_STEP_ID=0
+        unset ALLHANDS_RANK ALLHANDS_SIZE";
+    for prelude in ["", as_slurm] {
+        let mut launcher = command(ALLHANDS);
+        launcher.args(["run", "--no-bind", "-n", "2", "sh", "-c", &format!("{prelude}\n{}", WRAPPER[2])]);
+        launcher.arg(env::current_exe().unwrap()).args(this_test());
+        launcher.envs([(ROLE, "parent"), ("ALLHANDS_JOIN_TIMEOUT", "20s")]);
+        let output = Process::start(&mut launcher).finish(DEADLINE).with_status(0).stdout;
+        for (role, size) in [("parent", 2), ("child", 3), ("late child", 3)] {
+            (0..size).for_each(|rank| assert_contains(&output, &format!("\n{role}: rank {rank} of {size}\n")));
+        }
+        assert_contains(&output, "joiner: Config: this process was started by rank 1");
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 use super::{
     address::Address,
     environment::{NUMBER, Syntax, Variables},
-    rendezvous::Location,
+    rendezvous::{Candidates, Location},
 };
 use crate::{Error, Rank, Result};
 
@@ -28,8 +28,8 @@ const HOST: Syntax<String> = Syntax {
     expected: "a host, such as `node0`",
 };
 
-const FIRST_HOST: Syntax<String> = Syntax {
-    parse: |text| (HOST.parse)(&host_list::first(text)?),
+const HOSTS: Syntax<Vec<String>> = Syntax {
+    parse: |text| host_list::unfold(text)?.iter().map(|host| (HOST.parse)(host)).collect(),
     expected: "a list of hosts, such as `n[001,007-015],gpu2`",
 };
 
@@ -40,6 +40,8 @@ pub struct Launch {
     pub rank: Result<Rank>,
     /// `None` if the launcher has no variable for it.
     pub size: Option<Result<usize>>,
+    /// The same for all ranks that were started together, and as far as the launcher tells, for no others.
+    pub id: String,
     pub is_on_one_host: bool,
     /// Where its ranks meet, unless the user says otherwise.
     pub location: Result<Location>,
@@ -49,22 +51,47 @@ struct Source {
     launcher: &'static str,
     /// The variables of the rank, of the size, and of the count of ranks on this host. One that it lacks is empty.
     variables: [&'static str; 3],
+    /// The variables that tell one of its jobs from another. Any of them may be unset.
+    id: &'static [&'static str],
     location: fn(&Reading) -> Result<Location>,
 }
 
 /// Inner launchers first, since they inherit the variables of outer ones.
 const SOURCES: &[Source] = &[
-    Source { launcher: "torchrun", variables: ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"], location: torchrun },
+    Source {
+        launcher: "torchrun",
+        variables: ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
+        id: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"],
+        location: torchrun,
+    },
     Source {
         launcher: "Open MPI",
         variables: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+        id: &["PMIX_NAMESPACE"],
         location: open_mpi,
     },
-    Source { launcher: "PMI", variables: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"], location: pmi },
-    Source { launcher: SLURM, variables: ["SLURM_PROCID", SLURM_SIZE, ""], location: slurm },
-    Source { launcher: "Indexed Job", variables: ["JOB_COMPLETION_INDEX", "", ""], location: |_| Err(no_service()) },
-    Source { launcher: "LeaderWorkerSet", variables: ["LWS_WORKER_INDEX", "LWS_GROUP_SIZE", ""], location: leader },
+    Source { launcher: PMI, variables: ["PMI_RANK", "PMI_SIZE", HYDRA_RANKS_HERE], id: &["PMI_JOBID"], location: pmi },
+    Source {
+        launcher: SLURM,
+        variables: ["SLURM_PROCID", SLURM_SIZE, ""],
+        id: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        location: slurm,
+    },
+    Source {
+        launcher: "Indexed Job",
+        variables: ["JOB_COMPLETION_INDEX", "", ""],
+        id: &[],
+        location: |_| Err(no_service()),
+    },
+    Source {
+        launcher: "LeaderWorkerSet",
+        variables: ["LWS_WORKER_INDEX", "LWS_GROUP_SIZE", ""],
+        id: &["LWS_LEADER_ADDRESS"],
+        location: leader,
+    },
 ];
+const PMI: &str = "PMI";
+const HYDRA_RANKS_HERE: &str = "MPI_LOCALNRANKS";
 const SLURM: &str = "Slurm";
 const SLURM_SIZE: &str = "SLURM_STEP_NUM_TASKS";
 
@@ -84,10 +111,12 @@ impl Launchers {
         let has_both = |source: &Source| source.variables[..2].iter().all(|name| variables.has(name));
         let is_shell = variables.has("SLURM_PTY_PORT") && matches!(variables.parse(SLURM_SIZE, NUMBER), Ok(Some(1)));
         let has_started_a_job = |source: &Source| has_both(source) && !(source.launcher == SLURM && is_shell);
+        let skips_pmi = pmi_only_repeats_slurm(variables);
+        let sources = || SOURCES.iter().filter(|source| !(source.launcher == PMI && skips_pmi));
         Self {
-            first: SOURCES.iter().find(has_any).map(|source| source.read(variables)),
+            first: sources().find(has_any).map(|source| source.read(variables)),
             ordinal: stateful_set(variables),
-            have_started_a_job: SOURCES.iter().any(has_started_a_job),
+            have_started_a_job: sources().any(has_started_a_job),
         }
     }
 
@@ -101,7 +130,22 @@ impl Launchers {
     }
 }
 
+/// As under `srun --mpi=cray_shasta`, which sets `PMI_RANK` and has no key-value service.
+fn pmi_only_repeats_slurm(variables: &Variables) -> bool {
+    let repeats = |pmi, slurm| variables.bytes(pmi).is_none_or(|value| Some(value) == variables.bytes(slurm));
+    !variables.has("PMI_FD") && repeats("PMI_RANK", "SLURM_PROCID") && repeats("PMI_SIZE", SLURM_SIZE)
+}
+
 impl Source {
+    fn id(&self, variables: &Variables) -> String {
+        // Hydra sets none. Each of its hosts may inherit that of another Slurm step.
+        if self.launcher == PMI && variables.has(HYDRA_RANKS_HERE) {
+            return String::new();
+        }
+        let entry = |name: &&str| Some(format!("{name}={}", variables.bytes(name)?.escape_ascii()));
+        Vec::from_iter(self.id.iter().filter_map(entry)).join(" ")
+    }
+
     fn read(&self, variables: &Variables) -> Launch {
         let [rank, size, ranks_here] = self.variables;
         let number = |name| variables.parse(name, NUMBER).ok().flatten();
@@ -122,6 +166,7 @@ impl Source {
             launcher: self.launcher,
             rank: half(rank, size),
             size: (!size.is_empty()).then(|| half(size, rank)),
+            id: self.id(variables),
             is_on_one_host,
             location: (self.location)(&Reading { launcher: self.launcher, variables, is_on_one_host }),
         }
@@ -172,10 +217,20 @@ fn pmi(reading: &Reading) -> Result<Location> {
     Ok(Location::Pmi(reading.need("PMI_FD", DESCRIPTOR)?))
 }
 
+/// Task 0 is on the step's first host, unless the user has placed the tasks, as with `SLURM_HOSTFILE`. The list is
+/// sorted even then, and no variable tells a task where another is.
 fn slurm(reading: &Reading) -> Result<Location> {
-    let host = reading.need("SLURM_STEP_NODELIST", FIRST_HOST)?;
+    let hosts = reading.need("SLURM_STEP_NODELIST", HOSTS)?;
     let (job, step) = (reading.need("SLURM_JOB_ID", NUMBER)?, reading.need("SLURM_STEP_ID", NUMBER)?);
-    Ok(reading.at(&host, port_for(job % PORTS * PORTS_BETWEEN_JOBS + step % PORTS)))
+    let port = port_for(job % PORTS * PORTS_BETWEEN_JOBS + step % PORTS);
+    let addresses = Vec::from_iter(hosts.iter().filter_map(|host| Address::of_host(host, port)));
+    let is_first_likely = !reading.variables.bytes("SLURM_DISTRIBUTION").is_some_and(|it| it.starts_with(b"arbitrary"));
+    Ok(match &addresses[..] {
+        [first, others @ ..] if !others.is_empty() && !reading.is_on_one_host => {
+            Location::AnyOf(Candidates { first: first.clone(), others: others.into(), is_first_likely })
+        }
+        _ => reading.at(&hosts[0], port),
+    })
 }
 
 fn leader(reading: &Reading) -> Result<Location> {
@@ -186,7 +241,14 @@ fn stateful_set(variables: &Variables) -> Option<Launch> {
     let pod = variables.path("HOSTNAME").filter(|_| variables.has("KUBERNETES_SERVICE_HOST"))?;
     let ordinal = pod.to_str()?.split('.').next()?.rsplit_once('-')?.1.parse().ok()?;
     let location = Err(no_service());
-    Some(Launch { launcher: "StatefulSet", rank: Ok(ordinal), size: None, is_on_one_host: false, location })
+    Some(Launch {
+        launcher: "StatefulSet",
+        rank: Ok(ordinal),
+        size: None,
+        id: String::new(),
+        is_on_one_host: false,
+        location,
+    })
 }
 
 fn no_service() -> Error {

@@ -3,18 +3,13 @@
 use std::{io, time::Duration};
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream::FuturesUnordered};
-use tokio::{
-    io::AsyncReadExt,
-    select,
-    sync::mpsc::UnboundedReceiver,
-    time::{Instant, sleep},
-};
+use tokio::{io::AsyncReadExt, select, sync::mpsc::UnboundedReceiver, time::sleep};
 
 use super::{Links, Peer, Verdict, overlay};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
-        clock::{Backoff, before},
+        clock::{Backoff, Deadline, before},
         listener::Contact,
         on_drop::OnDrop,
     },
@@ -106,7 +101,7 @@ impl Links<'_> {
     /// Links this rank to its neighbours, which ends its joining. Both ends dial, so either notices if the other died.
     pub async fn dial_overlay(&self) -> Result<()> {
         let Hello { rank: ours, size, .. } = self.identity.hello;
-        let is_late = || self.join_deadline.get().is_some_and(|deadline| Instant::now() >= deadline);
+        let is_late = || self.join_deadline.get().is_some_and(Deadline::has_passed);
         let link = async |rank| {
             let (kind, why) = match self.dial(rank).await {
                 Ok(()) => return Ok(()),

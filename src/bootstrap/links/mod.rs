@@ -17,12 +17,13 @@ use std::{
     thread,
 };
 
-use tokio::{
-    sync::{Mutex, SetOnce},
-    time::{Instant, sleep_until},
-};
+use tokio::sync::{Mutex, SetOnce};
 
-use super::{clock::sleep_awake, rendezvous::Job, settings::Settings};
+use super::{
+    clock::{Deadline, sleep_awake},
+    rendezvous::Job,
+    settings::Settings,
+};
 use crate::{
     Rank,
     progress::{LinkEvents, NewLink},
@@ -72,11 +73,11 @@ pub struct Links<'a> {
     /// It starts with the first event, and ends after the last.
     log_thread: LazyCell<SyncSender<LogEvent>>,
     /// `None` once this rank has joined.
-    join_deadline: Cell<Option<Instant>>,
+    join_deadline: Cell<Option<Deadline<'a>>>,
 }
 
 impl<'a> Links<'a> {
-    pub fn new(settings: &'a Settings, job: &'a Job, events: &'a dyn LinkEvents, join_deadline: Instant) -> Self {
+    pub fn new(settings: &'a Settings, job: &'a Job, events: &'a dyn LinkEvents, join_deadline: Deadline<'a>) -> Self {
         Self {
             settings,
             job,
@@ -101,7 +102,7 @@ impl<'a> Links<'a> {
     /// Resolves when a link that is begun now has to be ready.
     async fn expiry(&self) {
         match self.join_deadline.get() {
-            Some(deadline) => sleep_until(deadline).await,
+            Some(deadline) => deadline.passed().await,
             None => sleep_awake(self.settings.peer_timeout).await,
         }
     }

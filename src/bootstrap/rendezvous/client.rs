@@ -1,21 +1,22 @@
 //! The rendezvous as every rank but 0 sees it.
 
-use std::{fmt, io, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{fmt, io, iter, net::SocketAddr, path::PathBuf, time::Duration};
 
 use humantime::format_duration;
-use socket2::SockRef;
-use tokio::{
-    task::spawn_blocking,
-    time::{Instant, timeout, timeout_at},
-};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{net::TcpStream, task::spawn_blocking, time::timeout};
 
 use super::{
-    exchange::{Claim, Job, Joiner, MAX_CLAIM, NO_JOB, REPLY_GRACE, Reply, Route},
+    candidates::Candidates,
+    exchange::{Claim, Job, Joiner, MAX_CLAIM, NO_JOB, Reply, Route},
     published::{PublishedAddress, read_file},
 };
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::{address::Address, clock::Backoff},
+    bootstrap::{
+        address::Address,
+        clock::{Backoff, before},
+    },
     error::is_out_of_descriptors,
     transport::{
         Connection,
@@ -27,11 +28,15 @@ use crate::{
 
 /// Outlasts two lost connection requests. An address that swallows them must not keep the others from being tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// The shortest that the kernel takes.
+const BETWEEN_KEEPALIVES: Duration = Duration::from_secs(1);
 
 /// How a client finds rank 0.
 #[derive(Clone)]
 pub enum ServerAddress {
     Given(Address),
+    /// Rank 0 may be there, or another job may.
+    Guessed(Address),
     Published(PublishedAddress),
     /// It may be missing, or be left from an earlier run, until rank 0 has started.
     File(PathBuf),
@@ -40,7 +45,7 @@ pub enum ServerAddress {
 impl fmt::Display for ServerAddress {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Given(address) => address.fmt(f),
+            Self::Given(address) | Self::Guessed(address) => address.fmt(f),
             Self::Published(published) => published.fmt(f),
             Self::File(path) => write!(f, "the address in {}", path.display()),
         }
@@ -66,46 +71,60 @@ impl From<io::Error> for Failure {
     }
 }
 
-pub struct Client<'a> {
-    pub joiner: &'a Joiner<'a>,
-    pub server: ServerAddress,
-}
-
-impl Client<'_> {
-    /// Calls rank 0 until it answers or the deadline passes.
-    pub async fn join(&self) -> Result<Job> {
-        let Self { joiner: &Joiner { settings, deadline, .. }, ref server } = *self;
-        let mut backoff = Backoff::default();
-        let mut last_fault = "no answer".to_owned();
-        while let Ok(called) = timeout_at(deadline, self.call()).await {
+/// Calls rank 0 until it answers or the deadline passes: at `server`, and at the other `candidates` if there are any.
+pub async fn join(joiner: &Joiner<'_>, server: ServerAddress, candidates: Option<Candidates>) -> Result<Job> {
+    let (rank, deadline) = (joiner.settings.rank, joiner.deadline());
+    let mut backoff = Backoff::default();
+    let (mut last_fault, mut refusal) = ("no answer".to_owned(), None);
+    'trying: for attempt in 0.. {
+        let guesses = candidates.iter().flat_map(|candidates| candidates.others_for(attempt));
+        for server in iter::once(server.clone()).chain(guesses.cloned().map(ServerAddress::Guessed)) {
+            let is_guess = matches!(server, ServerAddress::Guessed(_));
+            let client = Client { joiner, server };
+            let Some(called) = before(deadline.passed(), client.call()).await else { break 'trying };
             // Outside the timeout: the reply that names the missing ranks comes just after the deadline.
-            match async { self.claim(called?).await }.await {
+            match async { client.claim(called?).await }.await {
                 Ok(job) => return Ok(job),
+                Err(Failure::Final(error)) if is_guess && error.kind() == ErrorKind::Refused => refusal = Some(error),
                 Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Transient(_)) if is_guess => {}
                 Err(Failure::Transient(error)) => {
                     let fault = error.to_string();
                     if fault != last_fault {
-                        tracing::debug!(rank = settings.rank, fault, "waiting for rank 0");
+                        tracing::debug!(rank, fault, "waiting for rank 0");
                     }
                     last_fault = fault;
                 }
             }
-            if timeout_at(deadline, backoff.pause()).await.is_err() || Instant::now() >= deadline {
-                break;
-            }
         }
-        let (rank, waited) = (settings.rank, format_duration(settings.join_timeout));
-        let message = format!(
-            "rank {rank} did not find rank 0 at {server} within {waited} ({last_fault}); \
-             check that it runs and can be reached there, or raise ALLHANDS_JOIN_TIMEOUT"
-        );
-        Err(Error::blaming(ErrorKind::Timeout, [0], message))
+        before(deadline.passed(), backoff.pause()).await;
+        if deadline.has_passed() {
+            break;
+        }
     }
+    let place = candidates.map_or(server.to_string(), |candidates| candidates.to_string());
+    let fault = refusal.map_or(last_fault, |refusal| refusal.to_string());
+    let waited = format_duration(joiner.settings.join_timeout);
+    let message = format!(
+        "rank {rank} did not find rank 0 at {place} within {waited} ({fault}); \
+         check that it runs and can be reached there, or raise ALLHANDS_JOIN_TIMEOUT"
+    );
+    Err(Error::blaming(ErrorKind::Timeout, [0], message))
+}
 
+/// One try at one place.
+struct Client<'a> {
+    joiner: &'a Joiner<'a>,
+    server: ServerAddress,
+}
+
+impl Client<'_> {
     /// Tries each address of the rendezvous once. The name is looked up afresh: it may appear only when rank 0 starts.
     async fn call(&self) -> Result<Call, Failure> {
         let rendezvous = match self.server.clone() {
-            ServerAddress::Given(address) => PublishedAddress { address, fallbacks: Vec::new() },
+            ServerAddress::Given(address) | ServerAddress::Guessed(address) => {
+                PublishedAddress { address, fallbacks: Vec::new() }
+            }
             ServerAddress::Published(published) => published,
             ServerAddress::File(path) => spawn_blocking(move || read_file(&path)).await.map_err(io::Error::from)??,
         };
@@ -127,6 +146,8 @@ impl Client<'_> {
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into());
         }
+        // Without it the job still forms, unless rank 0's host vanishes.
+        let _ = end_if_silent(&stream, self.joiner.longest_silence());
         let interface = rendezvous.interface_for(stream.local_addr()?.ip().to_canonical());
         let route = Route { interface, rendezvous: stream.peer_addr()?.ip() };
         let mut connection = tcp_connection(stream, self.joiner.settings.tls.as_ref());
@@ -153,20 +174,28 @@ impl Client<'_> {
     /// Sends this rank's address record, and waits for the table.
     async fn claim(&self, (mut connection, route): Call) -> Result<Job, Failure> {
         let (record, backends) = (self.joiner.open)(route).map_err(Failure::Final)?;
-        let time_left_ms = self.joiner.deadline.saturating_duration_since(Instant::now()).as_millis() as u64;
-        let size = self.joiner.settings.size;
+        let time_left_ms = || self.joiner.deadline().time_left().as_millis() as u64;
+        let (size, launch_id) = (self.joiner.settings.size, self.joiner.settings.launch_id.clone());
         let exchange = async {
-            send(&mut connection, &Claim { record, time_left_ms }).await?;
+            send(&mut connection, &Claim { record, time_left_ms: time_left_ms(), launch_id }).await?;
             let limit = size.saturating_mul(MAX_CLAIM);
-            receive::<Reply>(&mut connection, limit).await?.decompressed(limit).map_err(io::Error::other)
+            loop {
+                match receive(&mut connection, limit).await? {
+                    Reply::RollCall => send(&mut connection, &time_left_ms()).await?,
+                    reply => return reply.decompressed(limit).map_err(io::Error::other),
+                }
+            }
         };
-        let error = match timeout_at(self.joiner.deadline + REPLY_GRACE, exchange).await.map_err(io::Error::from)?? {
+        let reply = before(self.joiner.deadline_for_reply().passed(), exchange).await;
+        let error = match reply.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))? {
             Reply::Formed { id, table } if table.len() == size => return Ok(Job { id, table, backends }),
             Reply::Formed { table, .. } => {
                 let message = format!("rank 0 sent a table of {} ranks for a job of {size}", table.len());
                 Error::blaming(ErrorKind::Protocol, [0], message)
             }
-            Reply::Compressed { .. } => Error::blaming(ErrorKind::Protocol, [0], "rank 0 compressed its reply twice"),
+            Reply::Compressed { .. } | Reply::RollCall => {
+                Error::blaming(ErrorKind::Protocol, [0], "rank 0 compressed a reply that is never compressed")
+            }
             Reply::Refused { reason } => return Err(self.refused(reason)),
             Reply::TimedOut { missing, message } => Error::blaming(ErrorKind::Timeout, missing, message),
             Reply::Failed { reason } => Error::blaming(ErrorKind::PeerFailed, [0], format!("rank 0 failed: {reason}")),
@@ -178,4 +207,12 @@ impl Client<'_> {
         let message = format!("rank {} was refused at {}: {reason}", self.joiner.settings.rank, self.server);
         Failure::Final(Error::new(ErrorKind::Refused, message))
     }
+}
+
+/// A host that vanishes closes no connection, and rank 0 may start again on another. The kernel answers keepalives
+/// for a rank 0 that is only suspended or busy.
+fn end_if_silent(stream: &TcpStream, silence: Duration) -> io::Result<()> {
+    let socket = SockRef::from(stream);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(BETWEEN_KEEPALIVES).with_interval(BETWEEN_KEEPALIVES))?;
+    socket.set_tcp_user_timeout(Some(silence))
 }

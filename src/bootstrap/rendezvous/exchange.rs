@@ -1,14 +1,17 @@
 //! What the two sides of the rendezvous take, send each other, and end with.
 //!
 //! After the handshake a client sends one [`Claim`] and the server one [`Reply`], each with its length in front.
+//! In between, the server may ask any number of times whether the client is still there.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use tokio::time::Instant;
-
 use crate::{
     Rank, Result,
-    bootstrap::{address_record::AddressRecord, settings::Settings},
+    bootstrap::{
+        address_record::AddressRecord,
+        clock::{Deadline, Stopwatch},
+        settings::Settings,
+    },
     memory::Region,
     transport::{Transport, handshake::JobId},
     wire::{Codec, Compression, Malformed, Wire, wire_enum, wire_struct},
@@ -43,8 +46,24 @@ type OpenBackends<'a> = &'a dyn Fn(Route) -> Result<(AddressRecord, Vec<Arc<dyn 
 /// A rank on its way to the rendezvous.
 pub struct Joiner<'a> {
     pub settings: &'a Settings,
-    pub deadline: Instant,
+    pub stopwatch: &'a Stopwatch,
     pub open: OpenBackends<'a>,
+}
+
+impl<'a> Joiner<'a> {
+    pub fn deadline(&self) -> Deadline<'a> {
+        self.stopwatch.at(self.settings.join_timeout)
+    }
+
+    pub fn deadline_for_reply(&self) -> Deadline<'a> {
+        self.stopwatch.at(self.settings.join_timeout + REPLY_GRACE)
+    }
+
+    /// How long the other end may be silent before its connection is given up. That costs a live client only another
+    /// call, so this stays well within the default join timeout.
+    pub fn longest_silence(&self) -> Duration {
+        self.settings.peer_timeout.clamp(Duration::from_millis(500), Duration::from_secs(5))
+    }
 }
 
 wire_struct! {
@@ -52,6 +71,8 @@ wire_struct! {
         pub record: AddressRecord,
         /// The time left to the client's deadline. Hosts need not agree on the time of day.
         pub time_left_ms: u64,
+        /// See [`Settings::launch_id`].
+        pub launch_id: String,
     }
 }
 
@@ -64,6 +85,8 @@ wire_enum! {
         3 => Failed { reason: String },
         /// Another reply, which decompresses to `len` bytes.
         4 => Compressed { len: usize, bytes: Vec<u8> },
+        /// Not yet the last: the client answers with its `time_left_ms`, and waits on.
+        5 => RollCall,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Where ranks first meet: each client sends its address record to the server, rank 0, and all get the same table.
 
+mod candidates;
 mod client;
 pub mod exchange;
 mod pmi;
@@ -10,11 +11,11 @@ use std::{fmt, io, net::Ipv4Addr, os::fd::RawFd, path::PathBuf};
 
 use tokio::net::TcpListener;
 
-pub use self::exchange::{Job, Joiner, NO_JOB, Route};
-use self::{
-    client::{Client, ServerAddress},
-    published::PublishedAddress,
+pub use self::{
+    candidates::Candidates,
+    exchange::{Job, Joiner, NO_JOB, Route},
 };
+use self::{client::ServerAddress, published::PublishedAddress};
 use super::{
     address::{Address, wildcard},
     address_record::{AddressRecord, check_common_backends, check_common_timeout},
@@ -26,6 +27,8 @@ use crate::{Error, Result, transport::tcp_listen};
 #[derive(Clone, Debug)]
 pub enum Location {
     Address(Address),
+    /// Rank 0 listens on every interface of its host, which is one of these.
+    AnyOf(Candidates),
     /// Rank 0 takes any port, and publishes its address in this file.
     File(PathBuf),
     /// Likewise in the launcher's key-value service, on an inherited descriptor.
@@ -35,6 +38,17 @@ pub enum Location {
 impl Location {
     pub fn in_directory(directory: PathBuf) -> Self {
         Self::File(directory.join("allhands-rendezvous"))
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::AnyOf(candidates) => candidates.fmt(f),
+            Self::File(path) => path.display().fmt(f),
+            Self::Pmi(_) => f.write_str("PMI_FD"),
+        }
     }
 }
 
@@ -54,6 +68,7 @@ impl Rendezvous {
             (Some(Location::File(_) | Location::Pmi(_)), _) | (None, None) => 0,
             (_, Some(listener)) => listener.local_addr().map_or(0, |address| address.port()),
             (Some(Location::Address(address)), None) => address.port(),
+            (Some(Location::AnyOf(candidates)), None) => candidates.first.port(),
         }
     }
 
@@ -63,12 +78,13 @@ impl Rendezvous {
                 Job { id: NO_JOB, table: vec![AddressRecord::default()], backends: Vec::new() }
             }
             Some(location) if joiner.settings.rank != 0 => {
-                let server = match location {
-                    Location::Address(address) => ServerAddress::Given(address),
-                    Location::File(path) => ServerAddress::File(path),
-                    Location::Pmi(descriptor) => ServerAddress::Published(pmi::share(joiner, descriptor, None).await?),
+                let (server, candidates) = match location {
+                    Location::Address(address) => (ServerAddress::Given(address), None),
+                    Location::AnyOf(candidates) => (ServerAddress::Given(candidates.first.clone()), Some(candidates)),
+                    Location::File(path) => (ServerAddress::File(path), None),
+                    Location::Pmi(fd) => (ServerAddress::Published(pmi::share(joiner, fd, None).await?), None),
                 };
-                Client { joiner, server }.join().await?
+                client::join(joiner, server, candidates).await?
             }
             _ => self.serve(joiner).await?,
         };
@@ -78,13 +94,13 @@ impl Rendezvous {
     }
 
     async fn serve(self, joiner: &Joiner<'_>) -> Result<Job> {
-        let Joiner { settings, deadline, .. } = *joiner;
+        let settings = joiner.settings;
+        let listen = |at: &Address| at.listen(settings.socket_buffer).map_err(|error| cannot_listen(at, &error));
         let cannot_host = |error| Error::io("host the rendezvous", &error);
         let listener = match (self.listener, &self.location) {
             (Some(listener), _) => adopt(listener, settings).map_err(cannot_host)?,
-            (None, Some(Location::Address(address))) => {
-                address.listen(settings.socket_buffer).map_err(|error| cannot_listen(address, &error))?
-            }
+            (None, Some(Location::Address(address))) => listen(address)?,
+            (None, Some(Location::AnyOf(hosts))) => listen(&Address::Literal((wildcard(), hosts.first.port()).into()))?,
             (None, _) => {
                 let by_default = if self.is_on_one_host { Ipv4Addr::LOCALHOST.into() } else { wildcard() };
                 tcp_listen((settings.interface_or(by_default), 0).into(), settings.socket_buffer)
@@ -95,9 +111,9 @@ impl Rendezvous {
         let ours = || PublishedAddress::of_listener((settings.advertise.unwrap_or(local.ip()), local.port()).into());
         // Kept until the job has formed, since dropping it removes the file.
         let _file = match self.location {
-            Some(Location::File(path)) => Some(published::write_file(path, ours()?, deadline).await?),
+            Some(Location::File(path)) => Some(published::write_file(path, ours()?, joiner.deadline()).await?),
             Some(Location::Pmi(descriptor)) => pmi::share(joiner, descriptor, Some(&ours()?)).await.map(|_| None)?,
-            Some(Location::Address(_)) | None => None,
+            Some(Location::Address(_) | Location::AnyOf(_)) | None => None,
         };
         let rendezvous = if local.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { local.ip() };
         server::gather(joiner, listener, Route { interface: local.ip(), rendezvous }).await
@@ -107,10 +123,10 @@ impl Rendezvous {
 impl fmt::Display for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (&self.location, &self.listener) {
-            (Some(Location::File(path)), _) => path.display().fmt(f),
-            (Some(Location::Pmi(_)), _) => f.write_str("PMI_FD"),
-            (_, Some(_)) => write!(f, "the listener on port {}", self.port()),
-            (Some(Location::Address(address)), None) => address.fmt(f),
+            (Some(Location::Address(_) | Location::AnyOf(_)) | None, Some(_)) => {
+                write!(f, "the listener on port {}", self.port())
+            }
+            (Some(location), _) => location.fmt(f),
             (None, None) => f.write_str("none"),
         }
     }

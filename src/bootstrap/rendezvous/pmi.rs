@@ -4,13 +4,10 @@
 
 use std::{io, os::fd::RawFd};
 
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    time::timeout_at,
-};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::{exchange::Joiner, published::PublishedAddress};
-use crate::{Error, ErrorKind, Result, transport::inherited_socket};
+use crate::{Error, ErrorKind, Result, bootstrap::clock::before, transport::inherited_socket};
 
 const KEY: &str = "allhands-rendezvous";
 /// A value has at most 1,024 bytes, and a name 256.
@@ -20,14 +17,14 @@ const LONGEST_LINE: u64 = 4096;
 /// this process for a crash.
 pub async fn share(joiner: &Joiner<'_>, fd: RawFd, ours: Option<&PublishedAddress>) -> Result<PublishedAddress> {
     let (rank, waited) = (joiner.settings.rank, humantime::format_duration(joiner.settings.join_timeout));
-    let late = |_| {
+    let late = || {
         let message = format!(
             "rank {rank} waited {waited} for the others at the launcher's key-value service; \
              check that every rank joins, or raise ALLHANDS_JOIN_TIMEOUT"
         );
         Error::new(ErrorKind::Timeout, message)
     };
-    timeout_at(joiner.deadline, run_session(fd, ours)).await.map_err(late)?.map_err(|error| {
+    before(joiner.deadline().passed(), run_session(fd, ours)).await.ok_or_else(late)?.map_err(|error| {
         Error::config(format!(
             "rank {rank} cannot use the key-value service on PMI_FD={fd}: {error}; it serves one join of the \
              process that the launcher started, so for any other set ALLHANDS_RENDEZVOUS or ALLHANDS_RENDEZVOUS_DIR"

@@ -8,14 +8,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tokio::{
-    task::spawn_blocking,
-    time::{Instant, timeout_at},
-};
+use tokio::task::spawn_blocking;
 
 use crate::{
     Error, Result,
-    bootstrap::{address::Address, on_drop::OnDrop},
+    bootstrap::{
+        address::Address,
+        clock::{Deadline, before},
+        on_drop::OnDrop,
+    },
     sys::host,
     transport::random,
 };
@@ -80,7 +81,11 @@ impl fmt::Display for PublishedAddress {
 
 /// Replaces whatever an earlier run left at `path`. A reader sees all of the address or none.
 /// Dropping the result removes the file.
-pub async fn write_file(path: PathBuf, address: PublishedAddress, deadline: Instant) -> Result<impl Sized> {
+pub async fn write_file(
+    path: PathBuf,
+    address: PublishedAddress,
+    deadline: Deadline<'_>,
+) -> Result<impl Sized + use<>> {
     let shown = path.display().to_string();
     let write = move || {
         let draft = path.with_extension(format!("{:x}", u64::from_le_bytes(random()?)));
@@ -94,7 +99,8 @@ pub async fn write_file(path: PathBuf, address: PublishedAddress, deadline: Inst
         }))
     };
     // A shared file system may hang, and the deadline must still be kept.
-    async { timeout_at(deadline, spawn_blocking(write)).await?? }.await.map_err(|error| {
+    let written = before(deadline.passed(), spawn_blocking(write)).await.ok_or(io::ErrorKind::TimedOut);
+    written.map_err(io::Error::from).and_then(|outcome| outcome?).map_err(|error| {
         let advice = "name a directory that all ranks share in ALLHANDS_RENDEZVOUS_DIR";
         Error::config(format!("rank 0 cannot write {shown}: {error}; {advice}"))
     })

@@ -11,6 +11,7 @@ use super::{recorder::stop_all, *};
 use crate::{
     bootstrap::{
         address_record::{AddressRecord, Endpoint},
+        clock::Stopwatch,
         links::overlay,
         rendezvous::{Joiner, NO_JOB},
     },
@@ -134,7 +135,8 @@ async fn a_claimant_that_hung_up_is_replaced() {
     let mut stream = site.call().await;
     let identity = site.identity(1, NO_JOB);
     within(identity.dial(&mut stream)).await.unwrap();
-    let claim = [AddressRecord::default().to_bytes(), u64::MAX.to_bytes()].concat().to_bytes();
+    let claim =
+        [AddressRecord::default().to_bytes(), u64::MAX.to_bytes(), String::new().to_bytes()].concat().to_bytes();
     within(tokio::io::AsyncWriteExt::write_all(&mut stream, &claim)).await.unwrap();
     drop(stream);
     stop_all(joined([server, site.launch(1), site.launch(2)]).await).await;
@@ -160,8 +162,7 @@ async fn assert_all_get_one_table(size: usize, padding: usize, adjust: fn(Builde
     let meet = async |rank| {
         let (settings, rendezvous) = adjust(site.builder(rank)).for_launched_rank().unwrap();
         let open = |_| Ok((record(rank), Vec::new()));
-        let job =
-            rendezvous.meet(&Joiner { settings: &settings, deadline: Instant::now() + DEADLINE, open: &open }).await;
+        let job = rendezvous.meet(&Joiner { settings: &settings, stopwatch: &Stopwatch::start(), open: &open }).await;
         assert!(job.unwrap().table == table);
     };
     within(join_all((0..size).map(meet))).await;

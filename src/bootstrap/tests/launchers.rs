@@ -1,6 +1,8 @@
 //! What the variables of other launchers are taken to mean. `tests/clusters` runs the launchers themselves.
 
-use super::*;
+use std::net::TcpListener;
+
+use super::{recorder::stop_all, *};
 
 const OURS: &str = "ALLHANDS_RANK=1 ALLHANDS_SIZE=11 ALLHANDS_RENDEZVOUS=ours:1";
 const TORCHRUN: &str = "RANK=2 WORLD_SIZE=12 LOCAL_WORLD_SIZE=4 MASTER_ADDR=master MASTER_PORT=29500";
@@ -117,4 +119,68 @@ fn a_batch_script_a_shell_or_a_stray_variable_is_no_job() {
         assert!(!under(&[environment]).is_launched(), "{environment}");
     }
     assert!(under(&[shell, HYDRA]).is_launched());
+}
+
+#[test]
+fn slurms_own_variables_serve_where_its_mpi_plugin_has_no_key_value_service() {
+    for cray_shasta in ["PMI_RANK=5", "PMI_RANK=5 PMI_SIZE=15 PMI_JOBID=7"] {
+        let found = placed(&[SLURM, cray_shasta]);
+        assert!(found.starts_with("Slurm: 5 of 15 at n001:20707"), "{found}");
+    }
+    // Another launcher, inside the step.
+    assert_eq!(placed(&[SLURM, "PMI_RANK=5 PMI_SIZE=8 ALLHANDS_RENDEZVOUS=ours:1"]), "PMI: 5 of 8 at ours:1");
+}
+
+#[tokio::test]
+async fn a_rank_of_another_launch_is_refused_and_the_job_still_forms() {
+    for (variables, names) in [
+        ("SLURM_PROCID=# SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=@ SLURM_STEP_ID=0", "SLURM_JOB_ID"),
+        ("SLURM_PROCID=# SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=1 SLURM_STEP_ID=@", "SLURM_STEP_ID"),
+        ("PMI_RANK=# PMI_SIZE=2 PMI_FD=9 PMI_JOBID=@", "PMI_JOBID"),
+        ("RANK=# WORLD_SIZE=2 TORCHELASTIC_RUN_ID=@", "TORCHELASTIC_RUN_ID"),
+        ("RANK=# WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none MASTER_PORT=@", "MASTER_PORT"),
+        ("OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE=@", "PMIX_NAMESPACE"),
+        ("LWS_WORKER_INDEX=# LWS_GROUP_SIZE=2 LWS_LEADER_ADDRESS=@", "LWS_LEADER_ADDRESS"),
+    ] {
+        let site = Site::new(2);
+        let start = |job, rank| {
+            launch(under(&[&variables.replace('@', job).replace('#', rank)]).rendezvous(site.address.to_string()))
+        };
+        let server = start("41", "0");
+        let error = failure(start("42", "1")).await;
+        assert_error(&error, ErrorKind::Refused, &[&format!("{names}=41"), &format!("{names}=42")]);
+        stop_all(joined([server, start("41", "1")]).await).await;
+    }
+}
+
+#[tokio::test]
+async fn ranks_that_are_numbered_by_hand_or_by_an_inner_launcher_may_span_slurm_jobs() {
+    for inner in ["ALLHANDS_RANK=# ALLHANDS_SIZE=2", "RANK=# WORLD_SIZE=2", "PMI_RANK=# PMI_SIZE=2 MPI_LOCALNRANKS=1"] {
+        let site = Site::new(2);
+        let start = |rank| {
+            let variables = format!("{inner} SLURM_JOB_ID=# PMI_JOBID=#").replace('#', rank);
+            launch(under(&[SLURM, &variables]).rendezvous(site.address.to_string()))
+        };
+        stop_all(joined(["0", "1"].map(start)).await).await;
+    }
+}
+
+#[tokio::test]
+async fn task_0_is_found_on_any_host_of_its_step_past_another_job_that_has_the_port() {
+    for distribution in ["arbitrary", ""] {
+        let bind = |host, port| TcpListener::bind((Ipv4Addr::new(127, 0, 0, host), port)).ok();
+        let (step, ours, theirs) =
+            (0..9000).find_map(|step| Some((step, bind(25, 20_000 + step)?, bind(23, 20_000 + step)?))).unwrap();
+        let task = |job, rank| {
+            let variables = format!(
+                "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=127.0.0.[21-25] \
+                 SLURM_JOB_ID={job} SLURM_STEP_ID={step} SLURM_DISTRIBUTION={distribution}"
+            );
+            under(&[&variables]).join_timeout(BRIEF * 5)
+        };
+        let other_job = launch(task(9000, 0).listener(theirs));
+        stop_all(joined([launch(task(0, 1)), launch(task(0, 0).listener(ours))]).await).await;
+        assert!(!other_job.is_finished());
+        other_job.abort();
+    }
 }

@@ -1,6 +1,7 @@
 //! Jobs over real loopback sockets, with an executor that only records the link events.
 
 mod descriptors;
+mod interruptions;
 mod joining;
 mod launchers;
 mod linking;
@@ -8,6 +9,7 @@ mod locations;
 mod recorder;
 mod settings;
 mod strangers;
+mod typed;
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},

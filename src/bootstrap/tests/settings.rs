@@ -79,7 +79,7 @@ fn a_malformed_variable_is_named_with_its_value_and_an_example() {
     for (name, value, example) in [
         ("RANK", "-1", "`4`"),
         ("SIZE", "99999999999999999999999", "`4`"),
-        ("JOIN_TIMEOUT", "30", "`2s`"),
+        ("JOIN_TIMEOUT", "1:30", "`2s`"),
         ("MAX_MSG_SIZE", "big", "`1 MiB`"),
         ("CMA", "maybe", "`off`"),
         ("COMPRESSION", "zstd", "`auto`"),
@@ -87,7 +87,7 @@ fn a_malformed_variable_is_named_with_its_value_and_an_example() {
         ("TRANSPORTS", ",", "`shm,tcp`"),
         ("RENDEZVOUS", "node0", "`node0:7400`"),
         ("RENDEZVOUS", "node0:0", "`node0:7400`"),
-        ("RENDEZVOUS", "tcp://node0:7400", "`node0:7400`"),
+        ("RENDEZVOUS", "udp://node0:7400", "`node0:7400`"),
     ] {
         let error = from(&[(name, value)]).unwrap_err();
         assert_error(&error, ErrorKind::Config, &[&format!("ALLHANDS_{name} is `{value}`"), example]);
