@@ -8,7 +8,7 @@ use std::{
 
 use rustix::{
     buffer::spare_capacity,
-    event::{PollFd, PollFlags},
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
 };
 
@@ -60,6 +60,13 @@ impl Output {
 
     pub fn all_ended(&self) -> bool {
         self.pipes.iter().all(|pipe| pipe.fd.is_none())
+    }
+
+    /// Whether any process still holds a pipe. One that none holds has not ended until it has been read.
+    pub fn has_writers(&self) -> bool {
+        let mut fds = Vec::from_iter(self.interests().map(|(_, fd)| fd));
+        _ = poll(&mut fds, Some(&Timespec::default()));
+        fds.iter().any(|fd| !fd.revents().contains(PollFlags::HUP))
     }
 
     /// The open pipes, each with its index for [`read`](Self::read).

@@ -80,6 +80,8 @@ impl Supervisor {
         while !(self.processes.all_exited() && (self.output.all_ended() || self.stage == Stage::Killed)) {
             let deadline = match self.stage {
                 Stage::Lingering(deadline) | Stage::Terminating(deadline) => Some(deadline),
+                // Behind a stalled reader, no pipe's end would wake the loop.
+                Stage::Running if self.processes.all_exited() => Some(Instant::now() + LINGER),
                 Stage::Running | Stage::Killed => limit.as_ref().map(|limit| limit.ends),
             };
             self.turn([deadline, self.grace.deadline()].into_iter().flatten().min())?;
@@ -218,7 +220,7 @@ impl Supervisor {
         }
         match self.stage {
             // A wrapper dies of `TERM` at once, while its child may still be saving its state.
-            Stage::Running if all_exited && self.grace.follows_term() => *limit = None,
+            Stage::Running if all_exited && self.grace.follows_term() && self.output.has_writers() => {}
             Stage::Running if all_exited => self.stage = Stage::Lingering(now + LINGER),
             Stage::Running => limit.take_if(|limit| limit.ends <= now).iter().for_each(|limit| self.time_out(limit)),
             Stage::Lingering(deadline) if deadline <= now => self.terminate(),

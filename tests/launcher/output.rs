@@ -64,5 +64,7 @@ fn a_stalled_reader_does_not_hold_up_signals() {
     let job = Job::spawn("exec $ALLHANDS run -n 1 sh -c \"$SCRIPT\"", script, Some(Stdio::piped()));
     job.wait_for("full", "\n");
     job.signal(Signal::TERM);
+    let start = Instant::now();
     job.ends_with(143);
+    assert!(start.elapsed() < Duration::from_secs(20), "it waited out the grace period");
 }
