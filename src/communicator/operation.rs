@@ -247,7 +247,7 @@ impl UnderWay {
     #[cold]
     fn let_go(&mut self) {
         let (engine, wait) = (self.member.engine(), &mut self.wait);
-        self.timeout.iter().for_each(|timeout| timeout.end_inquiry(engine));
+        self.timeout.iter_mut().for_each(|timeout| timeout.end(engine));
         if self.on_drop == OnDrop::Cancel {
             wait.cancel(engine);
         }

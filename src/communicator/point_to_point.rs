@@ -128,6 +128,9 @@ impl Communicator {
     /// Sends to one rank while it receives from another, so it cannot deadlock round a ring.
     ///
     /// `None` is an absent neighbour: nothing is sent, or the result is empty. If the send fails, nothing is received.
+    ///
+    /// Each half is given up by itself, so the message may have been sent though none was received. A timeout says so in
+    /// its text. A loop that tries again is better made of `send` and `recv`.
     pub fn sendrecv<P: Payload>(
         &self,
         to: impl Into<Option<Rank>>,

@@ -38,8 +38,11 @@ pub struct Timeout {
 
 enum Stage {
     Running,
-    /// It is being withdrawn. The flags tell whether the operation, and its companion, were unfinished at the deadline.
-    Expired([bool; 2]),
+    /// It is being withdrawn.
+    Expired,
+    /// An exchange's send is being withdrawn first, since the error is to say whether that worked. This is the wait for
+    /// its receive.
+    Exchanging(Wait),
     /// A collective is being called off, while this inquiry asks who has not called it.
     CallingOff(OpId),
     /// The wait is for that inquiry now. The collective has left this memory.
@@ -85,12 +88,26 @@ impl Timeout {
                         let inquiry = engine.begin(|protocol| protocol.inquire(call, group));
                         (Stage::CallingOff(inquiry), Some(Instant::now() + INQUIRY_TIME))
                     }
-                    _ => (Stage::Expired(wait.unfinished(engine)), None),
+                    Purpose::Exchange { .. } if let Some(send) = wait.split_off() => {
+                        (Stage::Exchanging(mem::replace(wait, send)), None)
+                    }
+                    _ => (Stage::Expired, None),
                 };
                 wait.cancel(engine);
             }
-            (&mut Stage::Expired(unfinished), Some(done)) if is_cancelled(&done) => {
-                return Some(Completion::failed(self.of_messages(engine.rank, unfinished), done.content));
+            (Stage::Exchanging(receive), Some(sent)) => {
+                mem::swap(wait, receive);
+                (self.stage, wait.deadline) = (Stage::Expired, None);
+                if sent.error.is_none() {
+                    wait.cancel(engine);
+                    return None;
+                }
+                let ([is_unreceived, _], content) = (wait.unfinished(engine), wait.abandon(engine));
+                let error = is_cancelled(&sent).then(|| self.of_messages(engine.rank, [is_unreceived, true]));
+                return Some(Completion { error: error.or(sent.error), ..Completion::of(content) });
+            }
+            (Stage::Expired, Some(done)) if is_cancelled(&done) => {
+                return Some(Completion::failed(self.of_messages(engine.rank, [true, false]), done.content));
             }
             (&mut Stage::CallingOff(inquiry), Some(done)) if is_cancelled(&done) => {
                 if matches!(self.purpose, Purpose::Collective { call, .. } if !call.is_agreement()) {
@@ -112,16 +129,19 @@ impl Timeout {
                 ));
             }
             (_, done) => {
-                self.end_inquiry(engine);
+                self.end(engine);
                 return done;
             }
         }
         None
     }
 
-    pub fn end_inquiry(&self, engine: &Engine) {
-        if let Stage::CallingOff(inquiry) = self.stage {
-            engine.begin(|protocol| protocol.give_up(inquiry));
+    /// Lets go of what it has under way beside the operation's own wait.
+    pub fn end(&mut self, engine: &Engine) {
+        match mem::replace(&mut self.stage, Stage::Expired) {
+            Stage::CallingOff(inquiry) => engine.begin(|protocol| protocol.give_up(inquiry)),
+            Stage::Exchanging(mut receive) => drop(receive.abandon(engine)),
+            _ => {}
         }
     }
 

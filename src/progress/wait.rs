@@ -210,6 +210,11 @@ impl Wait {
         [Some(self.op), self.companion].map(|op| core.protocol.ops.set_waiter(op?, Waiter::Owner))
     }
 
+    /// Makes the companion an operation of its own, and returns the wait for that.
+    pub fn split_off(&mut self) -> Option<Self> {
+        self.companion.take().map(|companion| Self::new(companion, None, None))
+    }
+
     /// Changes the operations, or what becomes of them, between two polls.
     fn change<T>(&mut self, engine: &Engine, change: impl FnOnce(&mut Self, &mut Protocol) -> T) -> T {
         let (_old_wakers, result);

@@ -13,7 +13,7 @@ over_every_setup![
     a_forgotten_receive_takes_one_message_and_no_more,
     an_abandoned_probe_consumes_nothing,
     a_dropped_sendrecv_still_sends_and_consumes_nothing,
-    an_abandoned_collective_finishes_for_the_other_ranks,
+    a_detached_or_forgotten_collective_finishes_for_the_other_ranks,
     a_select_loop_that_drops_its_receive_keeps_the_order,
 ];
 
@@ -32,7 +32,11 @@ struct Plan {
 
 impl Plan {
     /// Returns the output of an operation that resolved before it could be given up.
-    fn abandon<T>(self, mut operation: Operation<T>) -> Result<Option<T>> {
+    fn abandon<T>(self, operation: Operation<T>) -> Result<Option<T>> {
+        self.let_go(operation, drop)
+    }
+
+    fn let_go<T>(self, mut operation: Operation<T>, unless_forgotten: fn(Operation<T>)) -> Result<Option<T>> {
         for poll in 0..self.polls {
             if let Some(outcome) = (&mut operation).now_or_never() {
                 return outcome.map(Some);
@@ -42,6 +46,8 @@ impl Plan {
         }
         if self.forget {
             mem::forget(operation);
+        } else {
+            unless_forgotten(operation);
         }
         Ok(None)
     }
@@ -198,17 +204,17 @@ async fn a_dropped_sendrecv_still_sends_and_consumes_nothing(setup: Setup) -> Re
     finish(job).await
 }
 
-async fn an_abandoned_collective_finishes_for_the_other_ranks(setup: Setup) -> Result<()> {
+async fn a_detached_or_forgotten_collective_finishes_for_the_other_ranks(setup: Setup) -> Result<()> {
     let job @ [fickle, steady @ ..]: &[_; 3] = &setup.job().await?;
     let barrier = async |plan: Plan| {
         let others = try_join_all(steady.iter().map(Communicator::barrier));
-        let resolved = plan.abandon(fickle.barrier())?.is_some();
+        let resolved = plan.let_go(fickle.barrier(), Operation::detach)?.is_some();
         others.await.map(|_| resolved)
     };
     let allgather = async |plan @ Plan { len, message, .. }| {
         let start = |world: &Communicator| world.allgather(pattern(world.rank(), message, len));
         let others = try_join_all(steady.iter().map(start));
-        let early = plan.abandon(start(fickle))?;
+        let early = plan.let_go(start(fickle), Operation::detach)?;
         let canaries = Canaries::new(fickle, len);
         for parts in others.await?.iter().chain(&early) {
             (0..3).for_each(|rank| check(&parts[rank], rank, message, len));
@@ -219,7 +225,7 @@ async fn an_abandoned_collective_finishes_for_the_other_ranks(setup: Setup) -> R
     let in_place = async |plan @ Plan { len, message, .. }| {
         let start = |world: &Communicator| world.allgather_in_place(pattern(world.rank(), message, len).repeat(3));
         let others = try_join_all(steady.iter().map(start));
-        let early = plan.abandon(start(fickle))?;
+        let early = plan.let_go(start(fickle), Operation::detach)?;
         let canaries = Canaries::new(fickle, 3 * len);
         for whole in others.await?.iter().chain(&early) {
             (0..3).for_each(|rank| check(&whole[rank * len..][..len], rank, message, len));

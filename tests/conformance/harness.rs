@@ -51,7 +51,7 @@ fn run_boxed(test: Box<dyn FnOnce() -> LocalBoxFuture<'static, Result<()>> + Sen
 
 /// Settings for one backend, under which a loaded machine fails no rank.
 pub fn builder(backend: &str) -> Builder {
-    Builder::new().transports([backend]).join_timeout(DEADLINE).peer_timeout(DEADLINE)
+    Builder::new().transports([backend]).join_timeout(DEADLINE).peer_timeout(DEADLINE).shutdown_timeout(DEADLINE)
 }
 
 /// The settings of a test's jobs.

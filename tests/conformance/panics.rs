@@ -76,7 +76,7 @@ async fn a_destructor_that_panics_stops_nothing(setup: Setup) -> Result<()> {
             left + right
         })
     };
-    drop(first.allreduce(vec![1u64; LARGE], add(Some(captured))));
+    first.allreduce(vec![1u64; LARGE], add(Some(captured))).detach();
     assert!(second.allreduce(vec![2u64; LARGE], add(None)).await?.iter().all(|&sum| sum == 3));
     sprung.recv().unwrap();
 

@@ -51,6 +51,7 @@ mod collectives;
 #[cfg(feature = "zstd")]
 mod compression;
 mod custom;
+mod giving_up;
 mod harness;
 mod in_place;
 mod layouts;

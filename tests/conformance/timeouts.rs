@@ -2,16 +2,20 @@
 
 use std::time::Duration;
 
-use allhands::{Any, Communicator, ErrorKind::Timeout, Result};
+use allhands::{
+    Any, Communicator,
+    ErrorKind::{Cancelled, Timeout},
+    Result,
+};
 use futures::future::{try_join, try_join_all};
 
 use crate::harness::{LARGE, SMALL, Setup, check, deliver, fails, mentions, pattern};
 
 over_every_setup![
     a_receive_that_times_out_names_its_source_and_consumes_nothing,
-    a_send_that_times_out_names_its_receiver_and_stays_on_offer,
+    a_send_that_times_out_names_its_receiver_and_is_withdrawn,
     a_sendrecv_that_times_out_names_the_rank_that_did_not_send,
-    a_collective_that_times_out_names_the_absent_ranks_and_goes_on,
+    a_collective_that_times_out_names_the_absent_ranks_and_is_called_off,
     scopes_inherit_a_timeout_and_the_original_has_none,
     the_longest_timeout_is_no_timeout,
     a_shutdown_that_times_out_goes_on,
@@ -36,11 +40,11 @@ async fn a_receive_that_times_out_names_its_source_and_consumes_nothing(setup: S
     Ok(())
 }
 
-async fn a_send_that_times_out_names_its_receiver_and_stays_on_offer(setup: Setup) -> Result<()> {
+async fn a_send_that_times_out_names_its_receiver_and_is_withdrawn(setup: Setup) -> Result<()> {
     let [sender, receiver] = setup.job().await?;
     let error = fails(sender.with_timeout(BRIEF).send(1, 7, pattern(0, 0, LARGE)).await, Timeout);
     assert_eq!(error.ranks(), [1]);
-    check(&receiver.recv(0, 7).await?.data, 0, 0, LARGE);
+    check(&deliver(sender.send(1, 7, pattern(0, 1, LARGE)), receiver.recv(0, 7)).await?.data, 0, 1, LARGE);
     Ok(())
 }
 
@@ -48,12 +52,15 @@ async fn a_sendrecv_that_times_out_names_the_rank_that_did_not_send(setup: Setup
     let [world, next, previous] = setup.job().await?;
     let error = fails(world.with_timeout(BRIEF).sendrecv(1, 2, 0, pattern(0, 0, SMALL)).await, Timeout);
     assert!(error.ranks().contains(&2), "{error}");
-    check(&next.recv(0, 0).await?.data, 0, 0, SMALL);
+    if error.to_string().contains("its own has been sent") {
+        check(&next.recv(0, 0).await?.data, 0, 0, SMALL);
+    }
+    check(&deliver(world.send(1, 0, pattern(0, 1, SMALL)), next.recv(0, 0)).await?.data, 0, 1, SMALL);
     check(&deliver(previous.send(0, 0, pattern(2, 0, SMALL)), world.recv(2, 0)).await?.data, 2, 0, SMALL);
     Ok(())
 }
 
-async fn a_collective_that_times_out_names_the_absent_ranks_and_goes_on(setup: Setup) -> Result<()> {
+async fn a_collective_that_times_out_names_the_absent_ranks_and_is_called_off(setup: Setup) -> Result<()> {
     let job: [_; 4] = setup.job().await?;
     let gather = |world: &Communicator| world.allgather(pattern(world.rank(), 0, SMALL));
     let present = gather(&job[2]);
@@ -66,7 +73,11 @@ async fn a_collective_that_times_out_names_the_absent_ranks_and_goes_on(setup: S
         _ => panic!("ranks 1 and 3 are absent: {error}"),
     }
 
-    for parts in try_join_all([gather(&job[1]), present, gather(&job[3])]).await? {
+    crate::streams::settle(&[&job[0]]);
+    for outcome in [present.await, gather(&job[1]).await, gather(&job[3]).await] {
+        assert_eq!(fails(outcome, Cancelled).ranks(), [0]);
+    }
+    for parts in try_join_all(job.iter().map(gather)).await? {
         (0..4).for_each(|rank| check(&parts[rank], rank, 0, SMALL));
     }
     try_join_all(job.iter().map(Communicator::barrier)).await.map(drop)

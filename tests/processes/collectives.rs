@@ -49,7 +49,7 @@ fn a_rank_killed_during_an_allreduce_is_named_by_all_others() {
                     kill(VICTIM);
                     wait_to_be_killed()
                 });
-                drop(world.allreduce(operand, fatal));
+                world.allreduce(operand, fatal).detach();
                 wait_to_be_killed();
             }
             let add = op::from_fn(u64::wrapping_add);

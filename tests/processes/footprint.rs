@@ -214,6 +214,24 @@ fn local_jobs_made_one_after_another_leave_nothing_behind() {
 }
 
 #[test]
+fn handles_that_outlive_a_shutdown_hold_no_descriptor_or_thread() {
+    Job::of(1).run_unjoined(async || {
+        let (before, mut handles) = (Holdings::now(), Vec::new());
+        for _ in 0..10 {
+            let job = allhands::local(2).await.unwrap();
+            let subgroups = try_join_all(job.iter().map(|world| world.split(0, 0))).await.unwrap();
+            let windows = try_join_all(job.iter().map(|world| world.window::<u8>(9))).await.unwrap();
+            let lent = job.iter().map(|world| world.allgather(world.alloc::<u8>(1 << 20).unwrap()));
+            handles.push((subgroups, windows, try_join_all(lent).await.unwrap()));
+            try_join_all(job.iter().map(Communicator::shutdown)).await.unwrap();
+            assert_eq!(Holdings::now().descriptors, before.descriptors);
+            // The kernel lists a thread for a moment after its last instruction.
+            assert!(within(DEADLINE / 4, || Holdings::now().threads == before.threads));
+        }
+    });
+}
+
+#[test]
 #[ignore = "needs root, to lock memory"]
 fn a_program_that_locks_its_memory_pays_only_for_the_shared_pages_that_it_uses() {
     Job::of(2).over("shm").run_unjoined(async || {

@@ -11,6 +11,7 @@ mod compression;
 mod fabric;
 mod failing;
 mod footprint;
+mod giving_up;
 mod hosts;
 mod job;
 mod joining;

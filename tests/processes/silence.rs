@@ -27,10 +27,16 @@ pub fn impatient(size: usize) -> Job {
 async fn assert_expelled(world: &Communicator) {
     // What the others sent before they cut it off comes first.
     world.failures().next().await.unwrap();
-    let other = (world.rank() + 1) % world.size();
-    assert_blames(&world.recv(other, 77).await.unwrap_err(), PeerFailed, other);
+    assert_put_out(&world.recv((world.rank() + 1) % world.size(), 77).await.unwrap_err());
+    assert_put_out(&world.barrier().await.unwrap_err());
     assert_eq!(world.agree(true).await.unwrap_err().kind(), PeerFailed);
     assert_eq!(world.shrink().await.unwrap_err().kind(), PeerFailed);
+}
+
+#[track_caller]
+fn assert_put_out(error: &allhands::Error) {
+    assert_eq!(error.kind(), PeerFailed, "{error}");
+    assert_contains(&error.to_string(), "put out of the job");
 }
 
 #[test]
@@ -45,7 +51,9 @@ fn a_stopped_rank_is_named_at_every_stage_and_gets_errors_when_it_resumes() {
         meet("ready");
         if let Some(offered) = offered {
             wait_for_mark("recovered", 0);
-            assert_blames(&offered.await.unwrap_err(), PeerFailed, 6);
+            let error = offered.await.unwrap_err();
+            assert_put_out(&error);
+            assert_eq!((error.ranks(), world.failures().next().await), (&[][..], Some(SLEEPER)));
             return assert_expelled(world).await;
         }
         stop(SLEEPER);
@@ -106,10 +114,11 @@ fn stop_mid_transfer(sleeper: Rank) {
             let halves = Layout::vector(0, 2, ENDLESS / 2 - usize::from(is_sleeper), ENDLESS / 2).unwrap();
             world.send(0, 0, halves.over(endless_message(1))).await.unwrap_err()
         };
-        assert_blames(&error, PeerFailed, other);
         if is_sleeper {
+            assert_put_out(&error);
             return assert_expelled(world).await;
         }
+        assert_blames(&error, PeerFailed, other);
         // Whatever comes back, and whatever is allocated next, must be out of the sleeper's reach.
         let target = error.take_buffer::<Vec<u64>>();
         assert!(target.is_some() || world.rank() == 1 || backend() != "tcp");

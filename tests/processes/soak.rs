@@ -112,8 +112,10 @@ impl Step {
 
     async fn gather(mut self) -> Result<()> {
         let part = self.part();
-        if let Some(parts) = self.perhaps(|world| world.allgather(part)).await? {
-            (0..RANKS).for_each(|from| self.check(&parts[from], from));
+        match self.perhaps(|world| world.allgather(part)).await {
+            Ok(parts) => parts.iter().flatten().enumerate().for_each(|(from, part)| self.check(part, from)),
+            Err(error) if error.kind() == ErrorKind::Cancelled => {}
+            Err(error) => return Err(error),
         }
         Ok(())
     }
