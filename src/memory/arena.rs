@@ -1,8 +1,8 @@
 //! Allocation from the memory that ranks on one host map from each other.
 
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, Weak},
 };
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     pool::Pool,
     sealed_memfd,
 };
-use crate::sys::host;
+use crate::{sync::lock, sys::host};
 
 /// Anything smaller comes from the heap: it would waste most of a page, and it travels by copy anyway.
 const SMALLEST_BLOCK: usize = 4096;
@@ -20,9 +20,22 @@ const SWEPT_PER_ALLOCATION: usize = 16;
 
 /// Allocates from shared memory while there is room, and from the heap after that. All is aligned to cache lines.
 pub struct Arena {
-    shared: Option<(Arc<Pool>, OwnedFd)>,
+    pool: Option<Arc<Pool>>,
+    /// `None` once the arena is closed.
+    descriptors: Mutex<Option<Descriptors>>,
     /// More than this could be mapped, but filling it would end in an OOM kill.
     largest_allocation: usize,
+}
+
+struct Descriptors {
+    file: Option<Arc<OwnedFd>>,
+    holders: Vec<Weak<dyn Close>>,
+}
+
+/// Holds a descriptor for the sake of leases, and so may outlive its link.
+pub trait Close: Send + Sync {
+    /// Does without the descriptor from now on.
+    fn close(&self);
 }
 
 impl Arena {
@@ -31,34 +44,53 @@ impl Arena {
         let capacity = capacity.min(host::file_size_limit()) / host::page_size() * host::page_size();
         let share = || {
             let file = sealed_memfd("allhands arena", capacity)?;
-            Mapping::new(&file).map(|mapping| (Arc::new(Pool::new(mapping)), file))
+            Mapping::new(&file).map(|mapping| (Arc::new(Pool::new(mapping)), Arc::new(file)))
         };
         let shared = (capacity > 0).then(share).transpose().unwrap_or_else(|error| {
             tracing::warn!(%error, "no shared arena: large messages on this host will be copied");
             None
         });
-        Self { shared, largest_allocation: host::memory_size() }
+        let (pool, file) = shared.unzip();
+        let descriptors = Mutex::new(Some(Descriptors { file, holders: Vec::new() }));
+        Self { pool, descriptors, largest_allocation: host::memory_size() }
     }
 
     /// The file that peers map.
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.shared.as_ref().map(|(_, file)| file.as_fd())
+    pub fn file(&self) -> Option<Arc<OwnedFd>> {
+        lock(&self.descriptors).as_ref()?.file.clone()
+    }
+
+    /// Has `holder` closed when the arena is.
+    pub fn close_along(&self, holder: &Arc<impl Close + 'static>) {
+        match &mut *lock(&self.descriptors) {
+            Some(descriptors) => descriptors.holders.push(Arc::<_>::downgrade(holder) as _),
+            None => holder.close(),
+        }
+    }
+
+    /// Gives up every descriptor and free page, once the rank has shut down. What is allocated, lent or borrowed stays
+    /// valid, and all further memory comes from the heap.
+    pub fn close(&self) {
+        let Some(Descriptors { holders, .. }) = lock(&self.descriptors).take() else { return };
+        // The pool first, while the sockets still show which borrowers are dead.
+        self.pool.iter().for_each(|pool| pool.close());
+        holders.iter().filter_map(Weak::upgrade).for_each(|holder| holder.close());
     }
 
     /// How many bytes are in use, and how many there are.
     pub fn usage(&self) -> (usize, usize) {
-        self.shared.as_ref().map_or((0, 0), |(pool, _)| (pool.used(), pool.mapping.len()))
+        self.pool.as_ref().map_or((0, 0), |pool| (pool.used(), pool.mapping.len()))
     }
 
     /// Where `address` lies in that file, if it does.
     pub fn offset_of(&self, address: usize) -> Option<usize> {
-        let mapping = &self.shared.as_ref()?.0.mapping;
+        let mapping = &self.pool.as_ref()?.mapping;
         address.checked_sub(mapping.start().addr().get()).filter(|&offset| offset < mapping.len())
     }
 
     /// Initialised bytes of unspecified value that peers can map, if there is room.
     pub fn allocate_shared(&self, len: usize) -> Option<Region> {
-        let (pool, _) = self.shared.as_ref().filter(|_| (SMALLEST_BLOCK..=self.largest_allocation).contains(&len))?;
+        let pool = self.pool.as_ref().filter(|_| (SMALLEST_BLOCK..=self.largest_allocation).contains(&len))?;
         pool.sweep(SWEPT_PER_ALLOCATION, all_released);
         let block = pool.take(len).or_else(|| {
             pool.sweep(usize::MAX, all_released);
@@ -102,25 +134,28 @@ impl Arena {
 
     /// Lets go of all lent memory that its borrowers have released. It refreshes leases, which allocating does not.
     pub fn sweep(&self) {
-        self.shared.iter().for_each(|(pool, _)| pool.sweep(usize::MAX, all_released_after_refresh));
+        self.pool.iter().for_each(|pool| pool.sweep(usize::MAX, all_released_after_refresh));
     }
 
     /// To be called about once a second: sweeps, and gives free pages back to the host once it has been idle a while.
     pub fn tidy(&self) {
         self.sweep();
-        self.shared.iter().for_each(|(pool, _)| pool.trim_if_idle());
+        self.pool.iter().for_each(|pool| pool.trim_if_idle());
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        self.shared.iter().for_each(|(pool, _)| pool.close());
+        self.close();
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::{
+        os::fd::AsFd,
+        sync::atomic::{AtomicBool, Ordering},
+    };
 
     use super::*;
     use crate::memory::{Access, Lease, pool::IDLE_TICKS, reuse_delay::FAR};
@@ -180,7 +215,7 @@ mod tests {
     #[test]
     fn sweeping_thawing_and_closing_ask_whether_a_borrower_is_dead_and_allocating_does_not() {
         let arena = Arena::new(2 * MIB);
-        let file = arena.file().unwrap().try_clone_to_owned().unwrap();
+        let file = arena.file().unwrap();
         let leased = || Some(lent(&arena)).inspect(|(_, by)| by.is_dead.store(true, Ordering::Release)).unwrap().0;
         for refresh in [Arena::sweep, Arena::tidy] {
             drop(leased());
@@ -223,7 +258,7 @@ mod tests {
     #[test]
     fn lent_memory_outlives_the_arena_whichever_is_dropped_first() {
         let arena = Arena::new(8 * MIB);
-        let file = arena.file().unwrap().try_clone_to_owned().unwrap();
+        let file = arena.file().unwrap();
         let (before, after, unlent) = (lent(&arena), lent(&arena), filled(&arena, 1, MIB));
         drop((before, arena, after, unlent));
         assert_eq!(resident(&file), 2 * MIB);

@@ -40,7 +40,7 @@ mod view;
 
 pub(crate) use self::payload::SealedPayload;
 pub use self::{
-    arena::Arena,
+    arena::{Arena, Close},
     buffer::Buffer,
     concurrent::Combiner,
     copy::CACHE_LINE,

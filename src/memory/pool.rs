@@ -78,7 +78,7 @@ impl Pool {
     }
 
     pub fn take(self: &Arc<Self>, len: usize) -> Option<Block> {
-        let mut space = lock(&self.space);
+        let mut space = Some(lock(&self.space)).filter(|space| !space.closed)?;
         let range = space.free.take(len.checked_next_multiple_of(page_size())?)?;
         space.high_water = space.high_water.max(range.end);
         space.quiet_ticks = 0;

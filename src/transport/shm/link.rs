@@ -2,8 +2,11 @@
 
 use std::{
     io,
-    os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, atomic::Ordering},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::net::UnixStream,
+    },
+    sync::Arc,
 };
 
 use rustix::{
@@ -30,6 +33,7 @@ const CLOSED: u8 = 1;
 pub struct ShmLink {
     producer: Producer<Segment>,
     consumer: Consumer<Segment>,
+    socket: Arc<UnixStream>,
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
     closed_by_peer: bool,
@@ -38,10 +42,11 @@ pub struct ShmLink {
 }
 
 impl ShmLink {
-    pub fn new(neighbour: Neighbour, guard: Option<Guard>) -> Self {
+    pub fn new(socket: Arc<UnixStream>, neighbour: Neighbour, guard: Option<Guard>) -> Self {
         Self {
             producer: Producer::new(neighbour.bond.ours.clone()),
             consumer: Consumer::new(neighbour.bond.theirs.clone()),
+            socket,
             neighbour: Arc::new(neighbour),
             _guard: guard,
             closed_by_peer: false,
@@ -63,7 +68,7 @@ impl ShmLink {
 
     fn signal(&self, byte: u8) {
         // It fails only if the peer is dead, which the socket reports by itself, or has signals waiting already.
-        let _ = rustix::net::send(&self.neighbour.bond.socket, &[byte], SendFlags::NOSIGNAL);
+        let _ = rustix::net::send(&self.socket, &[byte], SendFlags::NOSIGNAL);
     }
 }
 
@@ -111,15 +116,14 @@ impl Link for ShmLink {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.neighbour.bond.socket.as_fd())
+        Some(self.socket.as_fd())
     }
 
     fn signalled(&mut self) {
         let mut signals = [DOORBELL; 64];
-        match rustix::net::recv(&self.neighbour.bond.socket, &mut signals, RecvFlags::empty()) {
+        match rustix::net::recv(&self.socket, &mut signals, RecvFlags::empty()) {
             Ok((0, _)) | Err(Errno::CONNRESET) => {
-                // Release "ended".
-                self.neighbour.bond.ended.store(true, Ordering::Release);
+                self.neighbour.bond.stream_ended();
                 self.closed_by_peer = true;
             }
             Ok(_) => self.closed_by_peer |= signals.contains(&CLOSED),
@@ -140,7 +144,7 @@ impl Link for ShmLink {
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        self.neighbour.bond.unwatched.store(true, Ordering::Relaxed);
+        self.neighbour.bond.link_closed();
         self.signal(CLOSED);
     }
 }

@@ -3,6 +3,7 @@
 //! Ranks meet on an abstract Unix socket, which leaves no file behind, and pass each other sealed memfds over it. That
 //! exchange, not a host name, proves that they share memory.
 
+mod bond;
 mod cma;
 mod link;
 mod neighbour;
@@ -11,6 +12,8 @@ mod ring;
 mod ring_model;
 mod segment;
 mod setup;
+#[cfg(test)]
+mod tests;
 
 use std::{
     ffi::OsStr,

@@ -1,59 +1,23 @@
 //! A peer's memory as this rank reaches it, and the leases between the two.
 //!
 //! Everything that can touch the peer's memory holds the [`Neighbour`], borrowed data included. Only when the last of
-//! them is gone does this end of the socket close. So the end of the stream tells the peer that this rank, alive or
-//! dead, has let go of its memory.
+//! them is gone does this rank [let go](Bond::let_go).
 
 use std::{
-    net::Shutdown,
-    os::unix::net::UnixStream,
     ptr::NonNull,
     slice,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-
-use super::{cma::Cma, segment::Segment};
+use super::{bond::Bond, cma::Cma};
 use crate::{
     memory::{Access, Lease, Mapping, Region, Span, View},
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
 };
-
-/// What a link and the leases granted over it have in common. It outlives the link while any lease does.
-pub struct Bond {
-    pub socket: UnixStream,
-    pub ours: Segment,
-    pub theirs: Segment,
-    /// The peer's stream is known to have ended.
-    pub ended: AtomicBool,
-    /// The link is gone, and nobody watches the socket.
-    pub unwatched: AtomicBool,
-}
-
-impl Bond {
-    fn has_ended(&self) -> bool {
-        // Acquire "ended".
-        self.ended.load(Ordering::Acquire)
-    }
-
-    /// Looks for the end of the stream, once there is no link to do so.
-    fn refresh(&self) {
-        let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
-        if self.unwatched.load(Ordering::Relaxed)
-            && !self.has_ended()
-            && rustix::event::poll(&mut socket, Some(&Timespec::default())).is_ok()
-            && socket[0].revents().contains(PollFlags::RDHUP)
-        {
-            // Release "ended".
-            self.ended.store(true, Ordering::Release);
-        }
-    }
-}
 
 pub struct Neighbour {
     pub bond: Arc<Bond>,
@@ -132,8 +96,7 @@ impl PeerMemory for Neighbour {
 
 impl Drop for Neighbour {
     fn drop(&mut self) {
-        // The other half stays open for leases that this rank granted. It fails only if the peer is gone already.
-        let _ = self.bond.socket.shutdown(Shutdown::Write);
+        self.bond.let_go();
     }
 }
 

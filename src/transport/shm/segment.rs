@@ -16,16 +16,15 @@ use std::{
 
 use super::ring::Memory;
 use crate::{
-    memory::{Mapping, sealed_memfd},
+    memory::{CACHE_LINE, Mapping, sealed_memfd},
     transport::{CLAIM_SLOTS, corrupt},
 };
 
 /// How many messages a rank can be reading in one peer's memory. Further ones are copied.
 const LEASES: usize = 1024;
 
-/// The words end the segment.
-const LEASES_LEN: usize = LEASES * size_of::<u64>();
-const WORDS_LEN: usize = CLAIM_SLOTS * size_of::<u64>() + LEASES_LEN;
+/// The words end the segment: claims, leases, and a cache line for those that hardly ever change.
+const WORDS_LEN: usize = (CLAIM_SLOTS + LEASES) * size_of::<u64>() + CACHE_LINE;
 
 /// The length of a segment's spill area.
 #[derive(Clone, Copy)]
@@ -80,7 +79,12 @@ impl Segment {
 
     /// Each holds the id of the transfer that it leases, or zero.
     pub fn leases(&self) -> &[AtomicU64; LEASES] {
-        self.words(self.len - LEASES_LEN)
+        self.words(self.len - CACHE_LINE - LEASES * size_of::<u64>())
+    }
+
+    /// For how long the segment's maker may touch its peer's memory. See [`Bond`](super::bond::Bond).
+    pub fn hold(&self) -> &AtomicU64 {
+        &self.words::<1>(self.len - CACHE_LINE)[0]
     }
 
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {

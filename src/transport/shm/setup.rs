@@ -12,6 +12,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
 };
+use rustix::process::Pid;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
@@ -19,9 +20,10 @@ use tokio::{
 
 use super::{
     Resources,
+    bond::Bond,
     cma::{Cma, Fingerprint, Guard},
     link::ShmLink,
-    neighbour::{Bond, Neighbour},
+    neighbour::Neighbour,
     segment::{Lap, Segment},
 };
 use crate::{
@@ -42,10 +44,11 @@ impl Connection for Unlinked<UnixStream, Resources> {
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
         // A limit on the size of files may allow only the short one.
         let (ours, file) = Segment::create(resources.next_lap()).or_else(|_| Segment::create(Lap::Short))?;
-        let files: Vec<_> = [file.as_fd()].into_iter().chain(resources.arena.file()).collect();
+        let arena_file = resources.arena.file();
+        let files: Vec<_> = [file.as_fd()].into_iter().chain(arena_file.as_deref().map(AsFd::as_fd)).collect();
         let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();
         stream.async_io(Interest::WRITABLE, || send(&stream, fingerprint, &files)).await?;
-        drop(file);
+        drop((file, arena_file));
 
         let (fingerprint, files) = stream.async_io(Interest::READABLE, || receive(&stream)).await?;
         let mut files = files.into_iter();
@@ -60,9 +63,10 @@ impl Connection for Unlinked<UnixStream, Resources> {
         // Neither end counts on the link until the other has it too.
         stream.write_u8(0).await?;
         stream.read_u8().await?;
-        let bond = Bond { socket: stream.into_std()?, ours, theirs, ended: false.into(), unwatched: false.into() };
-        let neighbour = Neighbour { bond: Arc::new(bond), arena, cma, next_lease: 0.into() };
-        Ok(Box::new(ShmLink::new(neighbour, guard)))
+        let socket = Arc::new(stream.into_std()?);
+        let bond = Arc::new(Bond::new(ours, theirs, socket.clone(), Pid::from_raw(pid)));
+        resources.arena.close_along(&bond);
+        Ok(Box::new(ShmLink::new(socket, Neighbour { bond, arena, cma, next_lease: 0.into() }, guard)))
     }
 }
 

@@ -1,0 +1,109 @@
+//! Leases between the two ends of a real link, after one or both have shut down.
+
+use std::{
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
+    path::PathBuf,
+    process::Command,
+    time::Duration,
+};
+
+use rustix::process::Pid;
+
+use super::{bond::Bond, *};
+use crate::{
+    memory::{Access, Close, Span},
+    transport::Link,
+    wire::Location,
+};
+
+const LEN: usize = 1 << 20;
+
+struct End {
+    arena: Arc<Arena>,
+    link: Box<dyn Link>,
+}
+
+async fn linked() -> (End, End) {
+    let end = async |stream| {
+        let arena = Arc::new(Arena::new(LEN));
+        let (cma_failure_reported, segments_made) = Default::default();
+        let backend = Resources { arena: arena.clone(), cma: false, cma_failure_reported, segments_made };
+        End { arena, link: Box::new(Unlinked { stream, backend }).into_link(0).await.unwrap() }
+    };
+    let (near, far) = UnixStream::pair().unwrap();
+    tokio::time::timeout(Duration::from_secs(60), futures::future::join(end(near), end(far))).await.unwrap()
+}
+
+/// The lender's whole arena, full of sevens: its own span, and the borrower's.
+fn lend(lender: &End, borrower: &End) -> (Span, Span) {
+    let own = lender.arena.copy_of(&vec![7; LEN][..].into()).unwrap();
+    let location = Location { address: own.address(), arena_offset: lender.arena.offset_of(own.address()) };
+    let (borrowed, number) = borrower.link.peer_memory().unwrap().borrow(location, LEN, 1, Access::Read).unwrap();
+    own.lend(lender.link.peer_memory().unwrap().lease(number, 1).unwrap());
+    (own, borrowed)
+}
+
+/// Returns a test of whether this very file is still open, whatever other tests open meanwhile.
+fn watch(file: BorrowedFd) -> impl Fn() -> bool + use<> {
+    let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    let identity = move || path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let before = identity().unwrap();
+    move || identity() == Some(before)
+}
+
+#[tokio::test]
+async fn closed_arenas_hold_no_descriptor_and_what_was_lent_stays_readable() {
+    let (lender, borrower) = linked().await;
+    let (own, borrowed) = lend(&lender, &borrower);
+    let mut watched = Vec::new();
+    let arenas = [lender, borrower].map(|End { arena, link }| {
+        let (file, socket) = (arena.file().unwrap(), link.descriptor().unwrap());
+        watched.extend([file.as_fd(), socket].map(watch));
+        arena
+    });
+    assert!(watched.iter().all(|is_open| is_open()));
+    arenas.iter().for_each(|arena| arena.close());
+    assert!(!watched.iter().any(|is_open| is_open()));
+
+    drop(own.thaw().unwrap_err());
+    for arena in arenas {
+        let mut fresh = arena.allocate(LEN, 1).unwrap();
+        assert_eq!(arena.offset_of(fresh.address()), None);
+        fresh.fill(0);
+    }
+    assert!(*borrowed == vec![7; LEN]);
+}
+
+#[tokio::test]
+async fn a_borrower_that_has_shut_down_keeps_its_lease_until_it_drops_the_data() {
+    let (mut lender, borrower) = linked().await;
+    let (_, borrowed) = lend(&lender, &borrower);
+    drop(borrower.link);
+    borrower.arena.close();
+    // Once for the byte that closes the link, and once for the end of the stream.
+    (0..2).for_each(|_| lender.link.signalled());
+    drop(lender.link);
+    lender.arena.sweep();
+    assert!(lender.arena.allocate_shared(LEN).is_none());
+    drop(borrowed);
+    assert!(lender.arena.allocate_shared(LEN).is_some());
+}
+
+#[test]
+fn a_borrower_that_has_shut_down_is_known_to_be_dead_by_its_pid() {
+    let mut process = Command::new("sleep").arg("60").spawn().unwrap();
+    let [ours, theirs] = [(); 2].map(|()| Segment::create(Lap::Short).unwrap().0);
+    let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+    let borrower = Bond::new(theirs.clone(), ours.clone(), far.into(), None);
+    let lender = Bond::new(ours, theirs, near.into(), Some(Pid::from_child(&process)));
+    borrower.close();
+    lender.link_closed();
+    lender.refresh();
+    let has_ended_early = lender.has_ended();
+    process.kill().and_then(|()| process.wait()).unwrap();
+    lender.refresh();
+    assert!(!has_ended_early && lender.has_ended());
+}
