@@ -9,6 +9,8 @@ use std::{
     sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering},
 };
 
+use super::ordering::{ELEMENT_LOAD, ELEMENT_STORE, after_read, after_write};
+
 /// Updates elements of `size` bytes: 1, 2, 4 or 8.
 #[derive(Clone, Copy)]
 pub struct Combiner {
@@ -54,7 +56,7 @@ fn aligned(start: NonNull<u8>, len: usize, element: usize) -> usize {
 /// # Safety
 /// Both have `len` bytes, and only one is a window's. Each is the caller's own to read or write, or is as for [`read`].
 #[inline]
-pub unsafe fn copy<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn copy<const STREAMS: bool>(from: *const u8, to: *mut u8, len: usize) {
     static COPIES: [unsafe fn(*const u8, *mut u8, usize); 2] = [super::copy::copy, super::copy::by_lines::<true>];
     // SAFETY: as the caller says. The volatile read hides which function this is.
     unsafe { ptr::read_volatile(&raw const COPIES[STREAMS as usize])(from, to, len) };
@@ -69,12 +71,23 @@ pub unsafe fn read(start: NonNull<u8>, into: &mut [u8], element: usize) {
         with_word!(
             aligned(start, into.len(), element),
             |Atomic, Plain| {
-                let word: Plain = start.cast::<Atomic>().as_ref().load(Ordering::SeqCst);
+                let word: Plain = start.cast::<Atomic>().as_ref().load(ELEMENT_LOAD);
                 into.copy_from_slice(&word.to_ne_bytes());
             },
             copy::<false>(start.as_ptr(), into.as_mut_ptr(), into.len())
         );
     }
+    after_read();
+}
+
+/// Reads many elements, and writes them past the caches.
+///
+/// # Safety
+/// As for [`read`].
+pub unsafe fn read_streaming(start: NonNull<u8>, into: &mut [u8]) {
+    // SAFETY: as the caller says.
+    unsafe { copy::<true>(start.as_ptr(), into.as_mut_ptr(), into.len()) };
+    after_read();
 }
 
 /// Stores `bytes`, or combines each of their elements into its place.
@@ -85,18 +98,29 @@ pub unsafe fn read(start: NonNull<u8>, into: &mut [u8], element: usize) {
 pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], Touch { element, combiner }: Touch) {
     // SAFETY: as the caller says, and a word is aligned.
     unsafe {
-        let Some(combiner) = combiner else {
-            return with_word!(
+        match combiner {
+            Some(combiner) => combine(start, bytes, combiner, element),
+            None => with_word!(
                 aligned(start, bytes.len(), element),
                 |Atomic, Plain| {
                     let word = bytemuck::pod_read_unaligned::<Plain>(bytes);
-                    start.cast::<Atomic>().as_ref().store(word, Ordering::Relaxed);
+                    start.cast::<Atomic>().as_ref().store(word, ELEMENT_STORE);
                 },
                 copy::<false>(bytes.as_ptr(), start.as_ptr(), bytes.len())
-            );
-        };
-        combine(start, bytes, combiner, element);
+            ),
+        }
     }
+    after_write();
+}
+
+/// Stores many elements, past the caches.
+///
+/// # Safety
+/// As for [`read`].
+pub unsafe fn write_streaming(start: NonNull<u8>, bytes: &[u8]) {
+    // SAFETY: as the caller says.
+    unsafe { copy::<true>(bytes.as_ptr(), start.as_ptr(), bytes.len()) };
+    after_write();
 }
 
 /// The operands are whole elements.

@@ -25,6 +25,9 @@ mod free_list;
 mod layout;
 mod lease;
 mod mapping;
+mod ordering;
+#[cfg(test)]
+mod ordering_model;
 mod payload;
 mod place;
 mod pool;

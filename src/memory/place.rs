@@ -12,7 +12,7 @@ use std::{
 use super::{
     Layout,
     concurrent::{self, Combiner, Touch},
-    copy::copy,
+    copy::{by_lines, copy},
     layout::{Runs, Visit},
 };
 use crate::Result;
@@ -276,15 +276,17 @@ impl Place {
     /// As for [`Self::copy_from`].
     pub unsafe fn stream_from(&self, source: &Self) {
         assert_eq!(source.len(), self.len);
-        let is_plain = |place: &Self| {
-            matches!(place.scattering.as_deref(), None | Some(Scattering::Concurrent(Touch { combiner: None, .. })))
-        };
         // SAFETY: as the caller says. Only two parts of a window could overlap, and one of these is contiguous.
         unsafe {
-            if is_plain(self) && is_plain(source) && (self.is_contiguous() || source.is_contiguous()) {
-                concurrent::copy::<true>(source.start.as_ptr(), self.start.as_ptr(), self.len);
-            } else {
-                self.copy_from(source);
+            match (source.scattering.as_deref(), self.scattering.as_deref()) {
+                (None, None) => by_lines::<true>(source.start.as_ptr(), self.start.as_ptr(), self.len),
+                (Some(Scattering::Concurrent(_)), None) => {
+                    concurrent::read_streaming(source.start, self.bytes().as_mut())
+                }
+                (None, Some(Scattering::Concurrent(Touch { combiner: None, .. }))) => {
+                    concurrent::write_streaming(self.start, source.bytes().as_ref());
+                }
+                _ => self.copy_from(source),
             }
         }
     }

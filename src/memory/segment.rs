@@ -1,10 +1,6 @@
 //! One rank's part of a window, as its owner or a neighbour reaches it.
 
-use std::{
-    ops::Range,
-    ptr::NonNull,
-    sync::atomic::{AtomicU64, Ordering, fence},
-};
+use std::{ops::Range, ptr::NonNull, sync::atomic::AtomicU64};
 
 use super::{
     Lease, Region, Span, View,
@@ -88,7 +84,6 @@ impl WindowSegment {
         } else {
             self.memory.view().slice(range).pack_into(into);
         }
-        fence(Ordering::Acquire);
     }
 
     /// Likewise into bytes that may be scattered.
@@ -97,7 +92,6 @@ impl WindowSegment {
             return self.read(offset, into);
         }
         into.copy_from(&self.source(offset..offset + into.len()).view());
-        fence(Ordering::Acquire);
     }
 
     /// The segment is writable.
@@ -116,7 +110,6 @@ impl WindowSegment {
             Some(bytes) => unsafe { concurrent::write(self.start_of(range), bytes, self.touch(combiner)) },
             None => self.destination(range, combiner).copy_from(from),
         }
-        fence(Ordering::SeqCst);
     }
 
     /// `None` unless the segment is writable, and has an element there that is an aligned word.
