@@ -85,8 +85,9 @@ async fn map_parts(team: Team<'_>, own: &WindowSegment, placements: &[Placement]
         let Placement { len, location, .. } = placements[rank];
         let borrow = |location| {
             let access = if own.is_writable() { Access::Write } else { Access::Read };
-            let (bytes, lease) = memory_of(rank)?.borrow(location, len, lease_id, access)?;
-            Some((own.sibling(bytes)?, lease))
+            let memory = memory_of(rank)?;
+            let (gate, (bytes, lease)) = (memory.gate(rank)?, memory.borrow(location, len, lease_id, access)?);
+            Some((own.sibling(bytes, gate)?, lease))
         };
         let lease;
         (parts[rank].segment, lease) = location.and_then(borrow).unzip();

@@ -16,9 +16,9 @@ use super::{
 use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Target,
     collective::{self, WindowPart},
-    memory::{ElementType, Region, Span, WindowSegment},
+    memory::{ElementType, Region, Span, Update, WindowSegment},
     op::{self, Builtin, Operator},
-    protocol::{Completion, Content, Sink, update_word},
+    protocol::{Completion, Content, Sink},
     wire::{Collective, Envelope, Role, Verb},
 };
 
@@ -257,8 +257,8 @@ impl<T: Element> Window<T> {
     fn put_payload<P: Payload>(&self, to: Rank, offset: usize, data: P) -> Operation<()> {
         if let Ok(view) = P::view(&data)
             && let Some(segment) = self.mapped_part(to, offset, view.len())
+            && segment.write(offset * size_of::<T>(), &view, None)
         {
-            segment.write(offset * size_of::<T>(), &view, None);
             return self.world.ready((), view.len());
         }
         self.write(to, offset, data, Verb::Put).unwrap_or_else(|error| self.refuse(error, operation::unit))
@@ -289,31 +289,51 @@ impl<T: Element> Window<T> {
         match if site.len > COPIED_AT_ONCE { P::into_span(data) } else { Err(data) } {
             Ok(data) => {
                 let destination = segment.destination(site.offset..site.offset + site.len, combiner);
-                Ok(self.copy(site.owner, data, destination, operation::unit))
+                Ok(self.copy(site.owner, data, destination, written))
             }
-            Err(data) => {
-                segment.write(site.offset, &P::view(&data)?, combiner);
-                Ok(self.world.ready((), site.len))
-            }
+            Err(data) if segment.write(site.offset, &P::view(&data)?, combiner) => Ok(self.world.ready((), site.len)),
+            // The owner has closed its gate, and reads no more from this rank. So this ends with the link, and says why.
+            Err(_) => Ok(self.request(&site, verb, Span::default(), Sink::Data, operation::unit)),
         }
     }
+}
+
+/// The outcome of a long write to a mapped part, whose pieces do nothing once its owner has closed its gate.
+fn written(done: Completion) -> Result<()> {
+    if let Content::Target(destination) = &done.content
+        && let Some(owner) = destination.refused_by()
+    {
+        let message =
+            format!("rank {owner} has put this rank out of the job, or has gone, during a write to its window");
+        return Err(Error::blaming(ErrorKind::PeerFailed, [owner], message));
+    }
+    operation::unit(done)
 }
 
 impl Window<u64> {
     /// Adds `value` to one element, wrapping. Resolves to the value found.
     #[inline]
     pub fn fetch_add(&self, at: Rank, offset: usize, value: u64) -> Operation<u64> {
-        self.update(at, offset, Verb::FetchAdd, &[value])
+        self.update(at, offset, Update::Add(value))
     }
 
     /// Replaces one element with `new` if it is `expected`. Resolves to the value found.
     #[inline]
     pub fn compare_and_swap(&self, at: Rank, offset: usize, expected: u64, new: u64) -> Operation<u64> {
-        self.update(at, offset, Verb::CompareAndSwap, &[expected, new])
+        self.update(at, offset, Update::Swap { expected, new })
     }
 
     #[inline]
-    fn update(&self, at: Rank, offset: usize, verb: Verb, operands: &[u64]) -> Operation<u64> {
+    fn update(&self, at: Rank, offset: usize, update: Update) -> Operation<u64> {
+        const WORD: usize = size_of::<u64>();
+        match self.mapped_part(at, offset, WORD).and_then(|segment| segment.update(offset * WORD, update)) {
+            Some(found) => self.world.ready(found, WORD),
+            None => self.update_slowly(at, offset, update),
+        }
+    }
+
+    #[inline(never)]
+    fn update_slowly(&self, at: Rank, offset: usize, update: Update) -> Operation<u64> {
         let output: Output<_> = |done| match (done.error, done.content) {
             (Some(error), _) => Err(error),
             (None, Content::Data(found)) => Ok(u64::from_le(bytemuck::pod_read_unaligned(&found))),
@@ -323,12 +343,14 @@ impl Window<u64> {
             Ok(site) => site,
             Err(error) => return self.refuse(error, output),
         };
-        let Some(word) = site.segment.and_then(|segment| segment.word(site.offset)) else {
-            let operands: Vec<u8> = operands.iter().flat_map(|operand| operand.to_le_bytes()).collect();
-            return self.request(&site, verb, Span::copy_of(&operands), Sink::Data, output);
+        if let Some(found) = site.segment.and_then(|segment| segment.update(site.offset, update)) {
+            return self.world.ready(found, site.len);
+        }
+        let (verb, operands) = match update {
+            Update::Add(value) => (Verb::FetchAdd, &[value.to_le()][..]),
+            Update::Swap { expected, new } => (Verb::CompareAndSwap, &[expected.to_le(), new.to_le()][..]),
         };
-        let found = update_word(word, verb, [operands[0], operands[operands.len() - 1]]);
-        self.world.ready(found, site.len)
+        self.request(&site, verb, Span::copy_of(bytemuck::cast_slice(operands)), Sink::Data, output)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ptr;
 
 /// The C library copies anything shorter with vectors itself.
-const LONG: usize = 2 << 10;
+pub(super) const LONG: usize = 2 << 10;
 pub const CACHE_LINE: usize = 64;
 
 /// The front of a destination this long has left the caches before its end is written, so it is best written past them.
@@ -30,7 +30,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// Only AMD's processors have SSE4a. On Intel's, `rep movsb` is quicker than vectors whatever the alignment.
-fn minds_alignment() -> bool {
+pub(super) fn minds_alignment() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]

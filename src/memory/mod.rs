@@ -22,6 +22,7 @@ mod element;
 #[cfg(feature = "serde")]
 mod encoding;
 mod free_list;
+mod gate;
 mod layout;
 mod lease;
 mod mapping;
@@ -33,6 +34,8 @@ mod place;
 mod pool;
 mod reassembly;
 mod region;
+#[cfg(target_arch = "x86_64")]
+mod restartable;
 mod reuse_delay;
 mod segment;
 mod send_cell;
@@ -45,10 +48,11 @@ pub(crate) use self::payload::SealedPayload;
 pub use self::{
     arena::{Arena, Close},
     buffer::Buffer,
-    concurrent::Combiner,
+    concurrent::{Combiner, Update},
     copy::CACHE_LINE,
     data::Data,
     element::{Element, ElementType},
+    gate::Gate,
     layout::Layout,
     lease::Lease,
     mapping::{Mapping, sealed_memfd},

@@ -180,6 +180,12 @@ impl Place {
         if let Some(Scattering::Concurrent(touch)) = self.scattering.as_deref() { touch.combiner } else { None }
     }
 
+    /// The rank whose window this is, if its gate has refused a write.
+    pub fn refused_by(&self) -> Option<usize> {
+        let Scattering::Concurrent(touch) = self.scattering.as_deref()? else { return None };
+        touch.refused_by()
+    }
+
     /// Where the offsets that `walk` gives count from.
     fn base(&self) -> NonNull<u8> {
         if let Some(Scattering::Strided { under, .. }) = self.scattering.as_deref() { under.base() } else { self.start }
@@ -250,7 +256,7 @@ impl Place {
         unsafe {
             match self.scattering.as_deref() {
                 None => copy(packed.as_ptr(), self.start.as_ptr(), self.len),
-                Some(Scattering::Concurrent(touch)) => concurrent::write(self.start, packed, *touch),
+                Some(Scattering::Concurrent(touch)) => _ = concurrent::write(self.start, packed, touch, touch.combiner),
                 Some(Scattering::Strided { .. }) => self.move_runs::<false>(packed.as_ptr().cast_mut()),
             }
         }
@@ -283,8 +289,8 @@ impl Place {
                 (Some(Scattering::Concurrent(_)), None) => {
                     concurrent::read_streaming(source.start, self.bytes().as_mut())
                 }
-                (None, Some(Scattering::Concurrent(Touch { combiner: None, .. }))) => {
-                    concurrent::write_streaming(self.start, source.bytes().as_ref());
+                (None, Some(Scattering::Concurrent(touch @ Touch { combiner: None, .. }))) => {
+                    concurrent::write_streaming(self.start, source.bytes().as_ref(), touch);
                 }
                 _ => self.copy_from(source),
             }

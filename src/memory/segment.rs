@@ -3,8 +3,8 @@
 use std::{ops::Range, ptr::NonNull, sync::atomic::AtomicU64};
 
 use super::{
-    Lease, Region, Span, View,
-    concurrent::{self, Combiner, Touch},
+    Gate, Lease, Region, Span, View,
+    concurrent::{self, Combiner, Touch, Update},
 };
 
 /// Cheap to clone. Every range that it is given lies within it, or it panics.
@@ -13,19 +13,19 @@ pub struct WindowSegment {
     /// Keeps the memory. It is never read as a slice if the segment is writable.
     memory: Span,
     is_writable: bool,
-    /// The size of a writable segment's elements.
-    element: usize,
+    /// Of a writable segment. It has no combiner.
+    touch: Touch,
 }
 
 impl WindowSegment {
     /// Over contiguous bytes, which everyone touches through a segment from now on.
     pub fn writable(region: Region, element: usize) -> Self {
         assert!(region.is_contiguous());
-        Self { memory: region.into(), is_writable: true, element }
+        Self { memory: region.into(), is_writable: true, touch: Touch { element, ..Touch::default() } }
     }
 
     pub fn read_only(memory: Span) -> Self {
-        Self { memory, is_writable: false, element: 0 }
+        Self { memory, ..Self::default() }
     }
 
     #[inline]
@@ -38,18 +38,20 @@ impl WindowSegment {
     }
 
     /// A neighbour's part of the same window, over bytes that it has lent for that.
-    pub fn sibling(&self, bytes: Span) -> Option<Self> {
+    pub fn sibling(&self, bytes: Span, gate: Gate) -> Option<Self> {
         if !self.is_writable {
             return Some(Self::read_only(bytes));
         }
         // The neighbour named the place, and atomics need it aligned.
         let region = bytes.thaw().ok().filter(|region| region.address().is_multiple_of(align_of::<AtomicU64>()))?;
-        Some(Self::writable(region, self.element))
+        let mut sibling = Self::writable(region, self.touch.element);
+        sibling.touch.gate = Some(gate);
+        Some(sibling)
     }
 
     #[inline]
     fn touch(&self, combiner: Option<Combiner>) -> Touch {
-        Touch { element: self.element, combiner }
+        Touch { combiner, ..self.touch.clone() }
     }
 
     /// Its address, if it lies in an arena and so can be [lent](Self::lend).
@@ -80,7 +82,7 @@ impl WindowSegment {
         let range = offset..offset + into.len();
         if self.is_writable {
             // SAFETY: the bytes are kept, and touched only through segments.
-            unsafe { concurrent::read(self.start_of(range), into, self.element) };
+            unsafe { concurrent::read(self.start_of(range), into, self.touch.element) };
         } else {
             self.memory.view().slice(range).pack_into(into);
         }
@@ -101,15 +103,27 @@ impl WindowSegment {
         self.memory.place().bytes().cast().map_addr(|address| address.saturating_add(range.start))
     }
 
-    /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns.
+    /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns, unless the gate
+    /// has closed, and then it returns false.
     #[inline]
-    pub fn write(&self, offset: usize, from: &View, combiner: Option<Combiner>) {
+    #[must_use]
+    pub fn write(&self, offset: usize, from: &View, combiner: Option<Combiner>) -> bool {
         let range = offset..offset + from.len();
         match from.as_bytes().filter(|_| self.is_writable) {
             // SAFETY: as for `read`.
-            Some(bytes) => unsafe { concurrent::write(self.start_of(range), bytes, self.touch(combiner)) },
-            None => self.destination(range, combiner).copy_from(from),
+            Some(bytes) => unsafe { concurrent::write(self.start_of(range), bytes, &self.touch, combiner) },
+            None => {
+                let mut destination = self.destination(range, combiner);
+                destination.copy_from(from);
+                destination.refused_by().is_none()
+            }
         }
+    }
+
+    /// Returns the value that it found. `None` if there is no such [word](Self::word), or the gate is closed.
+    #[inline]
+    pub fn update(&self, offset: usize, update: Update) -> Option<u64> {
+        concurrent::update(self.word(offset)?, update, self.touch.gate.as_ref())
     }
 
     /// `None` unless the segment is writable, and has an element there that is an aligned word.
@@ -117,9 +131,86 @@ impl WindowSegment {
     pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
         let end = offset
             .checked_add(size_of::<u64>())
-            .filter(|&end| self.element == size_of::<u64>() && end <= self.len())?;
+            .filter(|&end| self.touch.element == size_of::<u64>() && end <= self.len())?;
         let word = self.start_of(offset..end).cast::<AtomicU64>();
         // SAFETY: as for `read`.
         Some(word).filter(|word| word.is_aligned()).map(|word| unsafe { word.as_ref() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, atomic::Ordering};
+
+    use super::*;
+    use crate::memory::copy::OUTGROWS_CACHES;
+
+    /// A neighbour's part with each kind of gate that this host has.
+    fn gated(len: usize, element: usize) -> [(WindowSegment, Arc<AtomicU64>); 2] {
+        [true, false].map(|_may_restart| {
+            let word = Arc::<AtomicU64>::default();
+            let gate = Gate::new(word.clone(), |word| word, 0);
+            #[cfg(target_arch = "x86_64")]
+            let gate = if _may_restart { gate } else { gate.without_restarts() };
+            let own = WindowSegment::writable(Region::default(), element);
+            (own.sibling(Region::zeroed(len, 64).unwrap().into(), gate).unwrap(), word)
+        })
+    }
+
+    fn contents(segment: &WindowSegment) -> Vec<u8> {
+        segment.source(0..segment.len()).view().to_vec()
+    }
+
+    #[test]
+    fn an_open_gate_lets_just_the_bytes_of_a_write_through_and_a_closed_one_none() {
+        let source = Vec::from_iter(1..=251).repeat(OUTGROWS_CACHES / 250);
+        for len in (1..=260).chain([2047, 2048, 5000, 300_001, OUTGROWS_CACHES + 5]) {
+            for (offset, element) in [(0, len.min(8).next_power_of_two()), (1, 1), (63, 1)] {
+                for (segment, word) in gated(len + 128, element) {
+                    assert!(segment.write(offset, &source[..len].into(), None));
+                    word.store(1, Ordering::Relaxed);
+                    assert!(!segment.write(offset, &source[1..=len].into(), None));
+                    let expected = [&vec![0; offset], &source[..len], &vec![0; 128 - offset]].concat();
+                    assert!(contents(&segment) == expected, "{len} bytes at {offset}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_destination_knows_whether_a_piece_was_refused_whenever_the_gate_closed() {
+        for whole in [8, OUTGROWS_CACHES] {
+            for (segment, word) in gated(8, 1) {
+                let mut destination = segment.destination(0..8, None);
+                destination.copy_piece(0, &[1; 4][..].into(), whole);
+                word.store(1, Ordering::Relaxed);
+                assert_eq!(destination.refused_by(), None);
+                destination.copy_piece(4, &[1; 4][..].into(), whole);
+                assert_eq!(destination.refused_by(), Some(0));
+                assert_eq!(contents(&segment), [1, 1, 1, 1, 0, 0, 0, 0]);
+            }
+        }
+    }
+
+    #[test]
+    fn updates_of_every_width_go_through_only_an_open_gate() {
+        let run = |left: &mut [u8], right: &[u8]| left.iter_mut().zip(right).for_each(|(left, right)| *left += right);
+        for size in [1, 2, 4, 8] {
+            for (segment, word) in gated(24, size) {
+                let add = || segment.write(8, &[100; 8][..].into(), Some(Combiner { size, run }));
+                assert!(add() && add());
+                word.store(1, Ordering::Relaxed);
+                assert!(!add());
+                assert_eq!(contents(&segment), [[0; 8], [200; 8], [0; 8]].concat());
+            }
+        }
+        for (segment, word) in gated(8, 8) {
+            let swap = |expected, new| Update::Swap { expected, new };
+            let found = [Update::Add(5), swap(4, 6), swap(5, !0)].map(|update| segment.update(0, update));
+            assert_eq!(found, [0, 5, 5].map(Some));
+            word.store(1, Ordering::Relaxed);
+            assert_eq!([Update::Add(1), swap(!0, 0)].map(|update| segment.update(0, update)), [None; 2]);
+            assert_eq!(contents(&segment), [255; 8]);
+        }
     }
 }

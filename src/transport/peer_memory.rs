@@ -3,7 +3,8 @@
 use std::sync::{Arc, atomic::AtomicU64};
 
 use crate::{
-    memory::{Access, Lease, Region, Span, View},
+    Rank,
+    memory::{Access, Gate, Lease, Region, Span, View},
     wire::{Location, TransferId},
 };
 
@@ -51,6 +52,12 @@ pub trait PeerMemory: Send + Sync {
 
     /// The lender's side of `borrow`, unless the number is out of range.
     fn lease(&self, number: u16, id: TransferId) -> Option<Box<dyn Lease>>;
+
+    /// What this rank's writes to the windows of the peer, which they know as `owner`, go through.
+    fn gate(&self, owner: Rank) -> Option<Gate>;
+
+    /// Ends the peer's writes to this rank's windows, for good. It makes no system call.
+    fn close_gate(&self);
 
     /// Words that both ranks see, in which they divide the work of transfers that run in `direction`.
     fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS];

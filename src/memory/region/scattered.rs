@@ -68,6 +68,11 @@ impl Region {
         self.place.combiner().is_some()
     }
 
+    /// The rank whose window this is, if its gate has refused a write to the region.
+    pub fn refused_by(&self) -> Option<usize> {
+        self.place.refused_by()
+    }
+
     /// How many bytes from `offset` on lie in one run.
     pub fn run_len_at(&self, offset: usize) -> usize {
         self.place.slice(offset.min(self.len())..self.len()).first_run().map_or(0, |run| run.len())

@@ -14,7 +14,8 @@ use std::{
 
 use super::{bond::Bond, cma::Cma};
 use crate::{
-    memory::{Access, Lease, Mapping, Region, Span, View},
+    Rank,
+    memory::{Access, Gate, Lease, Mapping, Region, Span, View},
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
 };
@@ -82,6 +83,15 @@ impl PeerMemory for Neighbour {
     fn lease(&self, number: u16, id: TransferId) -> Option<Box<dyn Lease>> {
         self.bond.theirs.leases().get(usize::from(number))?;
         Some(Box::new(Lent { bond: self.bond.clone(), number: number.into(), id }))
+    }
+
+    fn gate(&self, owner: Rank) -> Option<Gate> {
+        Some(Gate::new(self.bond.clone(), |bond| bond.theirs.gate(), owner))
+    }
+
+    fn close_gate(&self) {
+        // Visible to the peer before this rank does anything else.
+        self.bond.ours.gate().store(1, Ordering::SeqCst);
     }
 
     fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS] {

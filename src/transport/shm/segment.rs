@@ -84,7 +84,12 @@ impl Segment {
 
     /// For how long the segment's maker may touch its peer's memory. See [`Bond`](super::bond::Bond).
     pub fn hold(&self) -> &AtomicU64 {
-        &self.words::<1>(self.len - CACHE_LINE)[0]
+        &self.words::<2>(self.len - CACHE_LINE)[0]
+    }
+
+    /// Zero for as long as the peer may write to the windows of the segment's maker.
+    pub fn gate(&self) -> &AtomicU64 {
+        &self.words::<2>(self.len - CACHE_LINE)[1]
     }
 
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {

@@ -9,7 +9,8 @@ use fastrand::Rng;
 
 use super::Cable;
 use crate::{
-    memory::{Access, Lease, Region, Span, View},
+    Rank,
+    memory::{Access, Gate, Lease, Region, Span, View},
     sync::lock,
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
@@ -67,6 +68,12 @@ impl PeerMemory for Copier {
     fn lease(&self, _: u16, _: TransferId) -> Option<Box<dyn Lease>> {
         None
     }
+
+    fn gate(&self, _: Rank) -> Option<Gate> {
+        None
+    }
+
+    fn close_gate(&self) {}
 
     fn claims(&self, direction: Direction) -> &[AtomicU64; CLAIM_SLOTS] {
         &self.words[if direction == Direction::In { self.end } else { 1 - self.end }]
