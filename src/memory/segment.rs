@@ -128,7 +128,7 @@ impl WindowSegment {
 
     /// `None` unless the segment is writable, and has an element there that is an aligned word.
     #[inline]
-    pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
+    fn word(&self, offset: usize) -> Option<&AtomicU64> {
         let end = offset
             .checked_add(size_of::<u64>())
             .filter(|&end| self.touch.element == size_of::<u64>() && end <= self.len())?;

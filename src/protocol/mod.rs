@@ -42,7 +42,7 @@ pub use self::{
     matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},
     membership::{Action, Denial, Group, Membership, Survivors, Timing, Unreachable, are_neighbours, errors::closed},
     ops::{Completion, Content, OpId, PerOp, Progress, Waiter},
-    rma::{Exposure, WindowId, update_word},
+    rma::{Exposure, WindowId},
     rpc::RequestId,
 };
 use crate::{

@@ -7,6 +7,7 @@ mod cma;
 mod collectives;
 #[cfg(feature = "zstd")]
 mod compression;
+mod cut_off;
 #[cfg(feature = "ofi")]
 mod fabric;
 mod failing;

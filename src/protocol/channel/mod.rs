@@ -140,6 +140,7 @@ impl Channels {
     pub fn stop(&mut self, ops: &mut Ops, peer: Rank) {
         let common = &mut self.at(peer).common;
         common.state = State::Closing;
+        common.memory.iter().for_each(|memory| memory.close_gate());
         ops.discard(Content::Value(Box::new(common.memory.take())));
     }
 

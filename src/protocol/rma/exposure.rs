@@ -1,12 +1,9 @@
 //! This rank's part of one window, and what each verb does to it. Every request is checked again here.
 
-use std::{
-    ops::Range,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::ops::Range;
 
 use crate::{
-    memory::{Combiner, ElementType, Region, Span, WindowSegment},
+    memory::{Combiner, ElementType, Region, Span, Update, WindowSegment},
     wire::{OperatorName, Rejection, Verb},
 };
 
@@ -16,14 +13,6 @@ pub struct Exposure {
     pub segment: WindowSegment,
     pub element: ElementType,
     pub combiner: fn(ElementType, OperatorName) -> Option<Combiner>,
-}
-
-/// Applies an atomic verb, and returns the value that it found.
-pub fn update_word(word: &AtomicU64, verb: Verb, [first, second]: [u64; 2]) -> u64 {
-    match verb {
-        Verb::FetchAdd => word.fetch_add(first, Ordering::SeqCst),
-        _ => word.compare_exchange(first, second, Ordering::SeqCst, Ordering::SeqCst).unwrap_or_else(|found| found),
-    }
 }
 
 impl Exposure {
@@ -54,8 +43,12 @@ impl Exposure {
             Verb::Put | Verb::Accumulate { .. } => Ok(Span::default()),
             Verb::Get => Ok(self.segment.source(self.range(offset, words[0] as usize)?)),
             Verb::FetchAdd | Verb::CompareAndSwap => {
-                let word = self.segment.word(self.range(offset, WORD)?.start).ok_or(Rejection::Unsuitable)?;
-                Ok(Span::copy_of(&update_word(word, verb, words).to_le_bytes()))
+                let [first, new] = words;
+                let update =
+                    if verb == Verb::FetchAdd { Update::Add(first) } else { Update::Swap { expected: first, new } };
+                let found =
+                    self.segment.update(self.range(offset, WORD)?.start, update).ok_or(Rejection::Unsuitable)?;
+                Ok(Span::copy_of(&found.to_le_bytes()))
             }
         }
     }

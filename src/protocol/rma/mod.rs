@@ -10,7 +10,7 @@ use std::{collections::VecDeque, mem};
 
 use rustc_hash::FxHashMap;
 
-pub use self::exposure::{Exposure, update_word};
+pub use self::exposure::Exposure;
 use super::{
     channel::Channels,
     matching::{Body, Label, Matching},
