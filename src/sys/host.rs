@@ -26,6 +26,13 @@ pub fn memory_size() -> usize {
     (host.totalram as usize + host.totalswap as usize) * host.mem_unit as usize
 }
 
+/// The width of the addresses that the kernel gives this process.
+pub fn address_bits() -> u32 {
+    // SAFETY: it takes no pointer. This entry points into the first stack, which is at the very top.
+    let top = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
+    usize::BITS - top.leading_zeros()
+}
+
 pub fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }

@@ -4,9 +4,13 @@
 //! [`Guard`] for each peer, a page at a random address with a random value in it, and revokes it before it frees
 //! anything that the peer was told of. Every write goes to that page first, so that a wrong target fails with nothing
 //! written. Every read ends with that value, so that bytes from a wrong or freed source are never taken for good.
+//!
+//! A write cannot check that value, so it is safe only if no other program has memory at that address. That takes a
+//! stretch of addresses that the kernel never uses. Where they are too narrow to have one, a peer only reads.
 
 use std::{
     io,
+    ops::Range,
     ptr::{self, NonNull},
     sync::{
         Arc,
@@ -27,6 +31,8 @@ use crate::{
 const WORD: usize = size_of::<u64>();
 /// The kernel takes 1,024 vectors a call, and one is the guard's.
 const MOST_RUNS: usize = libc::UIO_MAXIOV as usize - 1;
+/// With 47 bits or more, this is far from where the kernel puts a program, its heap and its mappings, in any layout.
+const REMOTE: Range<u64> = 32 << 40..40 << 40;
 
 wire_struct! {
     /// What a peer needs in order to tell this process from any other.
@@ -35,6 +41,8 @@ wire_struct! {
         /// Zero if this rank does not allow cross-memory attach.
         pub address: usize,
         pub nonce: u64,
+        /// Whether its address sets it apart too, so that it may be written to.
+        pub is_remote: bool,
     }
 }
 
@@ -42,7 +50,7 @@ wire_struct! {
 pub struct Guard {
     page: NonNull<u64>,
     nonce: u64,
-    /// It lies where the kernel would put nothing else, so its address can be given back.
+    /// It lies where the kernel would put nothing else.
     is_remote: bool,
 }
 
@@ -51,19 +59,19 @@ unsafe impl Send for Guard {}
 
 impl Guard {
     pub fn new() -> io::Result<Self> {
-        // Far below the program, its heap and its libraries.
-        Self::near(((1 << 45) + u64::from_le_bytes(random()?) % (1 << 45)) as usize)
+        let hint = REMOTE.start + u64::from_le_bytes(random()?) % (REMOTE.end - REMOTE.start);
+        Self::near(hint as usize, host::address_bits())
     }
 
-    /// A kernel that cannot take the hint, as with 39-bit addresses, picks the very place that it would use next.
-    fn near(hint: usize) -> io::Result<Self> {
+    /// A kernel that cannot take the hint picks the very place that it would use next.
+    fn near(hint: usize, address_bits: u32) -> io::Result<Self> {
         let nonce = u64::from_le_bytes(random()?);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: without `FIXED`, nothing is replaced.
         let page = unsafe {
             rustix::mm::mmap_anonymous(ptr::without_provenance_mut(hint), 2 * WORD, access, MapFlags::PRIVATE)
         }?;
-        let is_remote = page.addr().abs_diff(hint) < host::page_size();
+        let is_remote = address_bits >= 47 && page.addr().abs_diff(hint) < host::page_size();
         let guard = Self { page: NonNull::new(page.cast()).ok_or(io::ErrorKind::OutOfMemory)?, nonce, is_remote };
         // SAFETY: the page is new and writable, and the advice only keeps it from a forked child.
         unsafe {
@@ -74,23 +82,14 @@ impl Guard {
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint { address: self.page.as_ptr().expose_provenance(), nonce: self.nonce }
+        Fingerprint { address: self.page.as_ptr().expose_provenance(), nonce: self.nonce, is_remote: self.is_remote }
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let page = self.page.as_ptr().cast();
         // SAFETY: nothing in this process points into the page.
-        let _ = unsafe {
-            if self.is_remote {
-                rustix::mm::munmap(page, 2 * WORD)
-            } else {
-                // A peer that was stopped may yet write, and must not find other memory there.
-                let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-                rustix::mm::mmap_anonymous(page, 2 * WORD, ProtFlags::empty(), flags).map(drop)
-            }
-        };
+        let _ = unsafe { rustix::mm::munmap(self.page.as_ptr().cast(), 2 * WORD) };
     }
 }
 
@@ -132,7 +131,7 @@ impl Cma {
     pub fn attach(pid: pid_t, peer: Fingerprint, reported: Arc<AtomicBool>) -> Self {
         let cma = Self { pid, peer, call: kernel, can_read: true.into(), can_write: true.into(), reported };
         cma.read(peer.address, &mut Region::default());
-        cma.can_write.store(cma.allows(Direction::In), Ordering::Relaxed);
+        cma.can_write.store(peer.is_remote && cma.allows(Direction::In), Ordering::Relaxed);
         cma
     }
 
@@ -191,7 +190,7 @@ impl Cma {
     /// The peer gave `address` as the destination of these bytes. It may be a rank in this same process.
     pub unsafe fn write(&self, from: &View, address: usize) -> usize {
         let (filler, mut done) = (0u64, 0);
-        while done < from.len() {
+        while done < from.len() && self.allows(Direction::Out) {
             let (mut local, rest) = vectors(from.runs(done, MOST_RUNS));
             local.insert(0, vector((&raw const filler).expose_provenance(), WORD));
             let remote = [vector(self.peer.address.wrapping_add(WORD), WORD), vector(address.wrapping_add(done), rest)];
@@ -310,7 +309,7 @@ mod tests {
 
     #[test]
     fn once_the_guard_is_gone_nothing_is_written_and_nothing_read_counts() {
-        for make in [Guard::new, || Guard::near(0)] {
+        for make in [Guard::new, || Guard::near(0, 39)] {
             let guard = make().unwrap();
             let cma = attach_to_self(&guard);
             drop(guard);
@@ -319,6 +318,21 @@ mod tests {
             assert_eq!(write(&cma, &source, &mut into), 0);
             assert_eq!(*into, [0; 100]);
             assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), 0);
+        }
+    }
+
+    #[test]
+    fn where_addresses_are_narrow_a_peer_is_read_but_never_written() {
+        // The last is a hint that the kernel cannot take.
+        for (hint, bits) in [(REMOTE.start, 39), (REMOTE.start, 42), (REMOTE.start, 46), (1 << 62, 47)] {
+            let guard = Guard::near(hint as usize, bits).unwrap();
+            let cma = attach_to_self(&guard);
+            let (source, mut into) = (pattern(100), zeros(100));
+            assert_eq!(cma.read(source.as_ptr().expose_provenance(), &mut into), 100);
+            // SAFETY: the page is the guard's. It now looks as if another program had its own memory there.
+            unsafe { guard.page.write_volatile(!guard.nonce) };
+            assert_eq!(write(&cma, &[255; 100], &mut into), 0);
+            assert!(*into == source && !cma.allows(Direction::Out));
         }
     }
 
