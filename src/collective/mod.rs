@@ -30,6 +30,8 @@ mod star;
 mod team;
 mod window;
 
+#[cfg(test)]
+pub use self::window::open_misinformed;
 pub use self::{
     allgather::allgather,
     allgather_in_place::{SmallAllgather, allgather_in_place},

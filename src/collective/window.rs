@@ -1,4 +1,4 @@
-//! Making a window: an allgather of every part's length and place, the mapping of neighbours' parts, and a barrier.
+//! Making a window: an allgather of every part's length, the mapping of neighbours' parts, and a barrier.
 //!
 //! No rank has a handle before the barrier ends. By then every rank serves its part, and knows who maps it.
 
@@ -8,7 +8,7 @@ use crate::{
     memory::{Access, WindowSegment},
     op,
     protocol::{Exposure, WindowId},
-    wire::{Location, Wire, wire_struct},
+    wire::{Location, TransferId, Wire, wire_struct},
 };
 
 /// Mapping takes a link between each two ranks of a host. On a host with more, they serve each other instead.
@@ -20,7 +20,15 @@ wire_struct! {
     struct Placement {
         pub fresh_id: WindowId,
         pub len: usize,
-        /// Where neighbours can map it.
+        pub is_mappable: bool,
+    }
+}
+
+wire_struct! {
+    /// Where a part lies. A placement may pass through other ranks, so this goes straight to each neighbour.
+    struct Invitation {
+        pub lease_id: TransferId,
+        pub len: usize,
         pub location: Option<Location>,
     }
 }
@@ -33,12 +41,26 @@ pub struct WindowPart {
 }
 
 pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, Vec<WindowPart>)> {
+    let placements = gather_placements(call, &own).await?;
+    open_as_placed(call, own, &placements).await
+}
+
+fn location_of(call: &Call, own: &WindowSegment) -> Option<Location> {
+    let address = own.lendable_address()?;
+    Some(Location { address, arena_offset: Some(call.engine.arena.offset_of(address)?) })
+}
+
+async fn gather_placements(call: &Call, own: &WindowSegment) -> Result<Vec<Placement>> {
+    let is_mappable = location_of(call, own).is_some();
+    allgather_records(call, Placement { fresh_id: call.fresh_id()?, len: own.len(), is_mappable }).await
+}
+
+async fn open_as_placed(
+    call: &Call,
+    own: WindowSegment,
+    placements: &[Placement],
+) -> Result<(WindowId, Vec<WindowPart>)> {
     let (team, engine) = (call.everyone(), &call.engine);
-    let location =
-        own.lendable_address().map(|address| Location { address, arena_offset: engine.arena.offset_of(address) });
-    let location = location.filter(|location| location.arena_offset.is_some());
-    let placement = Placement { fresh_id: call.fresh_id()?, len: own.len(), location };
-    let placements = allgather_records(call, placement).await?;
     let id = placements[0].fresh_id;
 
     let exposure = Exposure { segment: own.clone(), element: call.signature.element, combiner: op::combiner };
@@ -48,7 +70,7 @@ pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, V
     });
 
     let agreed = async {
-        let parts = map_parts(team, &own, &placements).await?;
+        let parts = map_parts(team, &own, placements).await?;
         team.synchronise().await.map(|()| parts)
     };
     let outcome = call.settle(agreed.await).await;
@@ -60,7 +82,7 @@ pub async fn open_window(call: &Call, own: WindowSegment) -> Result<(WindowId, V
         }
     });
     let mut parts = outcome?;
-    parts[team.rank()].segment = Some(own);
+    parts[team.rank()] = WindowPart { len: own.len(), segment: Some(own) };
     Ok((id, parts))
 }
 
@@ -74,15 +96,17 @@ async fn map_parts(team: Team<'_>, own: &WindowSegment, placements: &[Placement]
     if !engine.hosts.share_memory || neighbours.len() >= MOST_NEIGHBOURS {
         return Ok(parts);
     }
-    neighbours.retain(|&rank| placements[rank].location.or(placements[team.rank()].location).is_some());
+    neighbours.retain(|&rank| placements[rank].is_mappable || placements[team.rank()].is_mappable);
 
     let memory_of = |rank: Rank| engine.lock().protocol.channels.memory(members[rank]).cloned();
 
-    // A message from each shows that the link is open.
-    neighbours.iter().for_each(|&rank| team.send_copy(rank, &[]).leave());
+    // A message from each also shows that the link is open.
+    let invitation = Invitation { lease_id, len: own.len(), location: location_of(team.call, own) }.to_bytes();
+    neighbours.iter().for_each(|&rank| team.send_copy(rank, &invitation).leave());
     for &rank in &neighbours {
-        team.receive_exactly(rank, 0).await?;
-        let Placement { len, location, .. } = placements[rank];
+        let invitation = Invitation::from_bytes(&team.receive(rank).data().await?);
+        let Invitation { lease_id, len, location } = invitation.map_err(|_| team.garbled(rank))?;
+        parts[rank].len = len;
         let borrow = |location| {
             let access = if own.is_writable() { Access::Write } else { Access::Read };
             let memory = memory_of(rank)?;
@@ -103,4 +127,12 @@ async fn map_parts(team: Team<'_>, own: &WindowSegment, placements: &[Placement]
         }
     }
     Ok(parts)
+}
+
+/// As [`open_window`], on a rank that has every placement from one that makes parts longer.
+#[cfg(test)]
+pub async fn open_misinformed(call: &Call, own: WindowSegment) -> Result<(WindowId, Vec<WindowPart>)> {
+    let mut placements = gather_placements(call, &own).await?;
+    placements.iter_mut().for_each(|placement| placement.len += 4096);
+    open_as_placed(call, own, &placements).await
 }

@@ -375,3 +375,27 @@ impl<T: Element> fmt::Debug for Window<T> {
         f.debug_tuple("Window").field(&self.0).finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::Builder;
+
+    #[tokio::test]
+    async fn a_neighbours_part_is_mapped_where_its_owner_says_whatever_other_ranks_pass_on() {
+        let run = async {
+            let job = Builder::new().transports(["shm"]).local(2).await?;
+            let signature = calls::signature::<u8>(Collective::Window);
+            let misinformed = job[1].call(signature, operation::value::<Vec<WindowPart>>, |call| async move {
+                let opened = collective::open_misinformed(&call, WindowSegment::writable(Region::default(), 1)).await;
+                call.end(opened.map(|(_, parts)| Content::Value(Box::new(parts)))).await
+            });
+            futures::future::try_join(job[0].window::<u8>(100), misinformed).await
+        };
+        let (_, parts) = tokio::time::timeout(Duration::from_secs(60), run).await.unwrap().unwrap();
+        let lens = parts.iter().map(|part| (part.len, part.segment.as_ref().map(WindowSegment::len)));
+        assert_eq!(Vec::from_iter(lens), [(100, Some(100)), (0, Some(0))]);
+    }
+}
