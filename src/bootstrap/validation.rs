@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Error, Rank, Result,
-    sys::host,
+    memory::Arena,
     transport::{Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI, handshake::Secret},
     wire::{Codec, Compression},
 };
@@ -140,8 +140,7 @@ impl Builder {
             inspected_as: None,
             eager_limit: self.eager_limit,
             cma: self.cma.unwrap_or(true),
-            // A few ranks can fill their arenas before the host runs out.
-            arena_size: self.arena_size.unwrap_or_else(|| host::memory_size() / 4),
+            arena_size: self.arena_size.unwrap_or_else(|| Arena::default_capacity(size)),
             socket_buffer: self.socket_buffer,
         })
     }

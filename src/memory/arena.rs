@@ -1,30 +1,41 @@
 //! Allocation from the memory that ranks on one host map from each other.
 
 use std::{
+    ops::Range,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, Weak},
 };
 
 use super::{
     CACHE_LINE, Mapping, Region, Span, View,
+    budget::Budget,
+    commit,
     lease::{all_released, all_released_after_refresh},
     pool::Pool,
     sealed_memfd,
 };
-use crate::{sync::lock, sys::host};
+use crate::{
+    sync::lock,
+    sys::{cgroup::Cgroup, host},
+};
 
 /// Anything smaller comes from the heap: it would waste most of a page, and it travels by copy anyway.
 const SMALLEST_BLOCK: usize = 4096;
 /// How many lent blocks one allocation looks at, so that its cost does not grow with their number.
 const SWEPT_PER_ALLOCATION: usize = 16;
+/// The share of a limited address space that the arenas of one host take together, by default.
+const ADDRESS_SPACE_SHARE: usize = 32;
+/// How many ranks that share is divided among, at most. Among more, a rank maps only some of its neighbours.
+const RANKS_PER_HOST: usize = 16;
 
 /// Allocates from shared memory while there is room, and from the heap after that. All is aligned to cache lines.
 pub struct Arena {
     pool: Option<Arc<Pool>>,
     /// `None` once the arena is closed.
     descriptors: Mutex<Option<Descriptors>>,
-    /// More than this could be mapped, but filling it would end in an OOM kill.
-    largest_allocation: usize,
+    budget: Budget,
+    /// Pages are committed before they are handed out.
+    commits: bool,
 }
 
 struct Descriptors {
@@ -39,12 +50,23 @@ pub trait Close: Send + Sync {
 }
 
 impl Arena {
+    /// For a rank of a job of `ranks`. A few ranks can fill their arenas before the host runs out.
+    pub fn default_capacity(ranks: usize) -> usize {
+        let addresses = host::address_space_limit() / ADDRESS_SPACE_SHARE / ranks.clamp(1, RANKS_PER_HOST);
+        addresses.min(host::memory_size() / 4)
+    }
+
     /// An arena of at most `capacity` bytes. Where the host allows none, everything comes from the heap.
     pub fn new(capacity: usize) -> Self {
+        Self::within(capacity, Budget::new(Cgroup::own()), host::may_refuse_pages())
+    }
+
+    fn within(capacity: usize, budget: Budget, commits: bool) -> Self {
         let capacity = capacity.min(host::file_size_limit()) / host::page_size() * host::page_size();
         let share = || {
             let file = sealed_memfd("allhands arena", capacity)?;
-            Mapping::new(&file).map(|mapping| (Arc::new(Pool::new(mapping)), Arc::new(file)))
+            Mapping::new(&file)
+                .map(|mapping| (Arc::new(Pool::new(mapping, commits || budget.is_limited())), Arc::new(file)))
         };
         let shared = (capacity > 0).then(share).transpose().unwrap_or_else(|error| {
             tracing::warn!(%error, "no shared arena: large messages on this host will be copied");
@@ -52,7 +74,14 @@ impl Arena {
         });
         let (pool, file) = shared.unzip();
         let descriptors = Mutex::new(Some(Descriptors { file, holders: Vec::new() }));
-        Self { pool, descriptors, largest_allocation: host::memory_size() }
+        Self { pool, descriptors, budget, commits }
+    }
+
+    /// How much address space the process may spend on neighbours' arenas.
+    pub fn room_for_neighbours(&self) -> usize {
+        let share = host::address_space_limit() / ADDRESS_SPACE_SHARE;
+        // A program that has asked for more than any default knows what it can afford.
+        if self.usage().1 > share { usize::MAX } else { 2 * share }
     }
 
     /// The file that peers map.
@@ -90,23 +119,43 @@ impl Arena {
 
     /// Initialised bytes of unspecified value that peers can map, if there is room.
     pub fn allocate_shared(&self, len: usize) -> Option<Region> {
-        let pool = self.pool.as_ref().filter(|_| (SMALLEST_BLOCK..=self.largest_allocation).contains(&len))?;
+        let pool = self.pool.as_ref().filter(|_| len >= SMALLEST_BLOCK && self.budget.could_hold(len))?;
         pool.sweep(SWEPT_PER_ALLOCATION, all_released);
-        let block = pool.take(len).or_else(|| {
+        let (block, absent) = pool.take(len).or_else(|| {
             pool.sweep(usize::MAX, all_released);
             pool.end_reuse_delay();
             pool.take(len)
         })?;
+        if !absent.is_empty() && !self.provide(&absent) {
+            pool.put_back(block, absent);
+            return None;
+        }
         Some(Region::from_block(block, len))
+    }
+
+    /// Says whether the host has memory for these pages of a block.
+    fn provide(&self, pages: &[Range<usize>]) -> bool {
+        let len = pages.iter().map(Range::len).sum();
+        let are_committed = |file: Arc<OwnedFd>| pages.iter().all(|range| commit(&file, range.clone()).is_ok());
+        self.budget.grants(len, || self.usage().0 - len) && (!self.commits || self.file().is_some_and(are_committed))
+    }
+
+    /// Zeros on the heap, or `None` if the host cannot hold that many.
+    fn allocate_private(&self, len: usize, align: usize) -> Option<Region> {
+        let allocate =
+            || self.budget.grants(len, || self.usage().0).then(|| Region::zeroed(len, align.max(CACHE_LINE)))?;
+        let region = allocate().or_else(|| {
+            // Free pages of the arena count against the same limits.
+            self.pool.as_ref()?.trim_now();
+            allocate()
+        });
+        region.inspect(|region| self.budget.count(region))
     }
 
     /// Initialised bytes of unspecified value, or `None` if the host cannot hold that many.
     pub fn allocate(&self, len: usize, align: usize) -> Option<Region> {
-        if len > self.largest_allocation {
-            return None;
-        }
         let shared = if align <= SMALLEST_BLOCK { self.allocate_shared(len) } else { None };
-        shared.or_else(|| Region::zeroed(len, align.max(CACHE_LINE)))
+        shared.or_else(|| self.allocate_private(len, align))
     }
 
     /// A copy of `bytes`, in shared memory where that pays. `None` if the host cannot hold it.
@@ -125,7 +174,7 @@ impl Arena {
     pub fn allocate_segment(&self, len: usize, align: usize) -> Option<Region> {
         let shared = (len > 0 && align <= SMALLEST_BLOCK).then(|| self.allocate_shared(len.max(SMALLEST_BLOCK)));
         let Some(mut region) = shared.flatten() else {
-            return Region::zeroed(Some(len).filter(|&len| len <= self.largest_allocation)?, align.max(CACHE_LINE));
+            return self.allocate_private(len, align);
         };
         region.truncate(len);
         region.fill(0);
@@ -253,6 +302,51 @@ mod tests {
         (0..IDLE_TICKS).for_each(|_| arena.tidy());
         assert_eq!(resident(arena.file().unwrap()), 2 * MIB);
         assert_eq!(*kept, vec![1; MIB]);
+    }
+
+    #[test]
+    fn a_buffer_with_a_piece_still_lent_is_not_handed_back_by_a_closed_arena() {
+        let arena = Arena::new(MIB);
+        let (whole, piece) = arena.allocate_shared(MIB).unwrap().divide(true);
+        Span::from(piece).lend(Box::new(Arc::<Borrower>::default()));
+        arena.close();
+        assert!(whole.reclaim().is_none());
+    }
+
+    #[test]
+    fn where_pages_may_be_refused_they_are_committed_before_use_and_again_after_a_trim() {
+        let arena = Arena::within(8 * MIB, Budget::new(Cgroup::default()), true);
+        for _ in 0..2 {
+            drop(arena.allocate_shared(MIB));
+            let untouched = arena.allocate_shared(3 * MIB).unwrap();
+            assert_eq!(resident(arena.file().unwrap()), 3 * MIB);
+            drop(untouched);
+            (0..IDLE_TICKS).for_each(|_| arena.tidy());
+            assert_eq!(resident(arena.file().unwrap()), 0);
+        }
+    }
+
+    #[test]
+    fn in_a_cgroup_only_what_fits_beside_all_else_is_allocated() {
+        let group = tempfile::tempdir().unwrap();
+        let set = |file, text: String| std::fs::write(group.path().join(file), text).unwrap();
+        set("memory.max", (256 * MIB).to_string());
+        set("memory.swap.max", "0".into());
+        let cgroup = Cgroup::find("0::/", &format!("1 0 0:9 / {} rw - cgroup2 cgroup2 rw", group.path().display()));
+        let arena = Arena::within(64 * MIB, Budget::new(cgroup), false);
+        let fits = |mib| arena.allocate(mib * MIB, 1).is_some();
+        assert_eq!([300, 240].map(fits), [false, true]);
+
+        // The kernel does not count these, since they are untouched.
+        let held = [50, 150].map(|mib| arena.allocate(mib * MIB, 1).unwrap());
+        assert_eq!([70, 40].map(fits), [false, true]);
+        drop(held);
+
+        set("memory.stat", format!("anon {}", 230 * MIB));
+        assert_eq!([70, 60, 20].map(fits), [false, false, true]);
+        assert!(arena.allocate_segment(70 * MIB, 1).is_none());
+        set("memory.max", (512 * MIB).to_string());
+        assert!(fits(270));
     }
 
     #[test]

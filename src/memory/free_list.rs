@@ -20,13 +20,15 @@ impl FreeList {
         Some(start..start + len)
     }
 
-    /// Takes everything that is free below `limit`.
-    pub fn take_below(&mut self, limit: usize) -> Vec<Range<usize>> {
-        let mut taken: Vec<_> = self.ends.range(..limit).map(|(&start, &end)| start..end).collect();
+    /// Takes everything that is free within `bounds`.
+    pub fn take_within(&mut self, bounds: Range<usize>) -> Vec<Range<usize>> {
+        let before_end = self.ends.range(..bounds.end).rev().map(|(&start, &end)| start..end);
+        let mut taken: Vec<_> = before_end.take_while(|range| range.end > bounds.start).collect();
         for range in &mut taken {
             self.remove(range.clone());
-            self.insert(limit..range.end);
-            range.end = range.end.min(limit);
+            self.insert(range.start..bounds.start);
+            self.insert(bounds.end..range.end);
+            *range = range.start.max(bounds.start)..range.end.min(bounds.end);
         }
         taken
     }
@@ -74,7 +76,7 @@ mod tests {
                 match step {
                     0 => taken.extend(list.take(number)),
                     1 if !taken.is_empty() => list.put(taken.swap_remove(number % taken.len())),
-                    _ => taken.extend(list.take_below(number)),
+                    _ => taken.extend(list.take_within(number / 2 * 5..number * 5)),
                 }
                 taken.sort_by_key(|range| range.start);
                 prop_assert!(taken.windows(2).all(|pair| pair[0].end <= pair[1].start));

@@ -3,12 +3,16 @@
 use std::{
     io,
     mem::ManuallyDrop,
+    ops::Range,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
     ptr::{self, NonNull},
 };
 
 use memfd::{FileSeal, Memfd, MemfdOptions};
-use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::{
+    fs::FallocateFlags,
+    mm::{Advice, MapFlags, MprotectFlags, ProtFlags},
+};
 
 use crate::sys::host::file_size_limit;
 
@@ -28,6 +32,12 @@ pub fn sealed_memfd(purpose: &str, len: usize) -> io::Result<OwnedFd> {
     memfd.as_file().set_len(len as u64)?;
     memfd.add_seals(&[FileSeal::SealShrink, FileSeal::SealGrow, FileSeal::SealSeal]).map_err(os_error)?;
     Ok(memfd.into_file().into())
+}
+
+/// Has the kernel set memory aside for `range` of such a file, so that touching it cannot fail.
+pub fn commit(file: impl AsFd, range: Range<usize>) -> io::Result<()> {
+    let allocate = || rustix::fs::fallocate(&file, FallocateFlags::empty(), range.start as u64, range.len() as u64);
+    Ok(rustix::io::retry_on_intr(allocate)?)
 }
 
 /// A whole sealed file, mapped shared. It gives out a pointer: who may touch which bytes is its user's business.

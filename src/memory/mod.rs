@@ -14,6 +14,7 @@
 
 mod allocation;
 mod arena;
+mod budget;
 mod buffer;
 mod concurrent;
 mod copy;
@@ -55,7 +56,7 @@ pub use self::{
     gate::Gate,
     layout::Layout,
     lease::Lease,
-    mapping::{Mapping, sealed_memfd},
+    mapping::{Mapping, commit, sealed_memfd},
     payload::Payload,
     reassembly::ReassemblyBuffer,
     region::{Region, Whole},

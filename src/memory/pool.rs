@@ -45,6 +45,8 @@ pub(super) struct Pool {
 struct Space {
     free: FreeList,
     delayed: ReuseDelay,
+    /// The pages that take no memory, if the pool has to know.
+    absent: Option<FreeList>,
     /// No page above this has been handed out.
     high_water: usize,
     /// The bytes of all blocks.
@@ -67,9 +69,9 @@ pub(super) fn keep_for_borrowers(holder: Arc<dyn Holder>, mut leases: Leases) {
 }
 
 impl Pool {
-    pub fn new(mapping: Mapping) -> Self {
-        let mut space = Space::default();
-        space.free.put(0..mapping.len());
+    pub fn new(mapping: Mapping, tracks_pages: bool) -> Self {
+        let mut space = Space { absent: tracks_pages.then(FreeList::default), ..Space::default() };
+        space.absent.iter_mut().chain([&mut space.free]).for_each(|list| list.put(0..mapping.len()));
         Self { mapping, space: Mutex::new(space), lent: Mutex::new(Some(VecDeque::new())) }
     }
 
@@ -77,13 +79,24 @@ impl Pool {
         lock(&self.space).used
     }
 
-    pub fn take(self: &Arc<Self>, len: usize) -> Option<Block> {
+    /// A block, and those of its pages that take no memory yet, if they are tracked. It counts them as present.
+    pub fn take(self: &Arc<Self>, len: usize) -> Option<(Block, Vec<Range<usize>>)> {
         let mut space = Some(lock(&self.space)).filter(|space| !space.closed)?;
         let range = space.free.take(len.checked_next_multiple_of(page_size())?)?;
         space.high_water = space.high_water.max(range.end);
         space.quiet_ticks = 0;
         space.used += range.len();
-        Some(Block { pool: self.clone(), range, abandoned: false.into(), offered: false.into() })
+        let absent = space.absent.as_mut().map_or_else(Vec::new, |absent| absent.take_within(range.clone()));
+        Some((Block { pool: self.clone(), range, abandoned: false.into(), offered: false.into() }, absent))
+    }
+
+    /// Undoes `take`.
+    pub fn put_back(&self, block: Block, pages: Vec<Range<usize>>) {
+        // Before the block is free, or its next taker would count them as present.
+        if let Some(absent) = &mut lock(&self.space).absent {
+            pages.into_iter().for_each(|range| absent.put(range));
+        }
+        drop(block);
     }
 
     pub fn end_reuse_delay(&self) {
@@ -111,6 +124,10 @@ impl Pool {
         }
     }
 
+    pub fn trim_now(&self) {
+        self.trim(lock(&self.space));
+    }
+
     pub fn close(&self) {
         // Taken first, so that each loan below is released or abandoned, and not queued again.
         let lent = lock(&self.lent).take();
@@ -127,13 +144,18 @@ impl Pool {
         }
         let Space { free, delayed, high_water, .. } = &mut *space;
         delayed.release_beyond(0, free);
-        let unused = free.take_below(*high_water);
+        let unused = free.take_within(0..*high_water);
         // Discarding gibibytes takes a while, and allocations should not wait for it.
         drop(space);
         for range in unused {
             // SAFETY: the range was free, and is out of the free list.
             unsafe { self.discard(&range) };
-            lock(&self.space).free.put(range);
+            let Space { free, absent, .. } = &mut *lock(&self.space);
+            if let Some(absent) = absent {
+                absent.take_within(range.clone());
+                absent.put(range.clone());
+            }
+            free.put(range);
         }
     }
 
@@ -176,6 +198,10 @@ impl Block {
 
     pub fn len(&self) -> usize {
         self.range.len()
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Ordering::Relaxed)
     }
 
     /// A neighbour is about to read it.

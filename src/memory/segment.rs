@@ -197,11 +197,11 @@ mod tests {
         let run = |left: &mut [u8], right: &[u8]| left.iter_mut().zip(right).for_each(|(left, right)| *left += right);
         for size in [1, 2, 4, 8] {
             for (segment, word) in gated(24, size) {
-                let add = || segment.write(8, &[100; 8][..].into(), Some(Combiner { size, run }));
+                let add = || segment.write(8, &[50; 8][..].into(), Some(Combiner { size, run }));
                 assert!(add() && add());
                 word.store(1, Ordering::Relaxed);
                 assert!(!add());
-                assert_eq!(contents(&segment), [[0; 8], [200; 8], [0; 8]].concat());
+                assert_eq!(contents(&segment), [[0; 8], [100; 8], [0; 8]].concat());
             }
         }
         for (segment, word) in gated(8, 8) {

@@ -16,17 +16,30 @@ use rustix::{
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 
+use super::cgroup::{Cgroup, Memory};
+
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Memory and swap, in bytes.
-pub fn memory_size() -> usize {
+pub fn memory() -> Memory {
     let host = rustix::system::sysinfo();
-    (host.totalram as usize + host.totalswap as usize) * host.mem_unit as usize
+    let unit = host.mem_unit as usize;
+    Memory { ram: host.totalram as usize * unit, swap: host.totalswap as usize * unit }
+}
+
+/// The memory and swap that this process may fill, in bytes: the host's, or less in a cgroup.
+pub fn memory_size() -> usize {
+    Cgroup::own().limit(memory())
+}
+
+/// Whether the kernel may refuse a shared page when it is first touched, which it does with SIGBUS.
+pub fn may_refuse_pages() -> bool {
+    !matches!(fs::read("/proc/sys/vm/overcommit_memory").as_deref(), Ok([b'0' | b'1', ..]))
 }
 
 /// The width of the addresses that the kernel gives this process.
+#[allow(unsafe_code)]
 pub fn address_bits() -> u32 {
     // SAFETY: it takes no pointer. This entry points into the first stack, which is at the very top.
     let top = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
@@ -104,6 +117,11 @@ pub fn path_seen_by(pid: u32, path: &Path) -> PathBuf {
 
 pub fn descriptor_limit() -> Option<u64> {
     getrlimit(Resource::Nofile).current
+}
+
+/// What `ulimit -v` sets, in bytes.
+pub fn address_space_limit() -> usize {
+    getrlimit(Resource::As).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// The largest file that this process may make. Asking for more is answered with SIGXFSZ.

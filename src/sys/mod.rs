@@ -1,5 +1,6 @@
 //! The system calls that differ between kernels: the poller, the clock, and facts about the host.
 
+pub mod cgroup;
 pub mod clock;
 pub mod host;
 mod poller;

@@ -97,7 +97,7 @@ fn collectives_in_place_take_scratch_memory_that_does_not_grow_with_the_message(
 }
 
 /// Zeros that take no memory.
-fn zeros(len: usize) -> Bytes {
+pub fn zeros(len: usize) -> Bytes {
     // SAFETY: the mapping is new, replaces nothing, is readable throughout, and is never written or unmapped.
     Bytes::from_static(unsafe {
         let start = mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ, MapFlags::PRIVATE | MapFlags::NORESERVE);

@@ -17,6 +17,7 @@ mod job;
 mod joining;
 mod large;
 mod leaving;
+mod limits;
 mod monitoring;
 mod process;
 mod programs;

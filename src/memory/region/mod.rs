@@ -6,7 +6,12 @@
 
 mod scattered;
 
-use std::{mem, ops::DerefMut, ptr::NonNull, sync::Arc};
+use std::{
+    mem,
+    ops::DerefMut,
+    ptr::NonNull,
+    sync::{Arc, Weak},
+};
 
 use bytes::BytesMut;
 
@@ -193,6 +198,11 @@ impl Region {
         if let Keeper::Shared(backing) = &self.keeper { backing.block() } else { None }
     }
 
+    /// Lives for as long as any of the bytes do. `None` unless the region has been split, as a zeroed one has.
+    pub(super) fn watch(&self) -> Option<Weak<dyn Holder>> {
+        if let Keeper::Shared(backing) = &self.keeper { Some(Arc::<Backing>::downgrade(backing)) } else { None }
+    }
+
     /// What keeps the bytes allocated, if they may lie in an arena.
     pub(super) fn into_holder(self) -> Option<Arc<dyn Holder>> {
         if let Keeper::Shared(backing) = self.keeper { Some(backing) } else { None }
@@ -237,7 +247,10 @@ impl Whole {
     /// The region as it was divided, or `None` while any piece of it lives.
     pub fn reclaim(self) -> Option<Region> {
         match Arc::into_inner(self.0)? {
-            Backing::Divided { whole, .. } => Some(whole),
+            // A closed arena keeps no piece for its borrower.
+            Backing::Divided { whole, .. } => {
+                Some(whole).filter(|whole| !whole.block().is_some_and(Block::is_abandoned))
+            }
             _ => unreachable!("only `divide` makes a `Whole`"),
         }
     }

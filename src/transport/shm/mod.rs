@@ -7,6 +7,7 @@ mod bond;
 mod cma;
 mod link;
 mod neighbour;
+mod peer_arena;
 mod ring;
 #[cfg(test)]
 mod ring_model;
@@ -33,7 +34,10 @@ use self::{
     segment::{Lap, Segment},
 };
 use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, Unlinked, random};
-use crate::memory::{Arena, CACHE_LINE};
+use crate::{
+    memory::{Arena, CACHE_LINE},
+    sys::host,
+};
 
 pub const NAME: &str = "shm";
 
@@ -48,6 +52,8 @@ const SHORTEST_FRAGMENT: usize = 16 << 10;
 /// How many of a rank's links get a [long lap](Lap::Long), which bounds their memory. Its first links are to its
 /// neighbours.
 const LONG_LAPS: usize = 8;
+/// It gets one for each this much memory that it may fill, so that they take a sixty-fourth at most.
+const MEMORY_PER_LONG_LAP: usize = 128 << 20;
 
 fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
     let frames = Capabilities::new(Segment::MAX_PAYLOAD, INLINE_SIZE, FRAGMENT_SIZE);
@@ -74,12 +80,13 @@ struct Resources {
     arena: Arc<Arena>,
     cma: bool,
     cma_failure_reported: Arc<AtomicBool>,
-    segments_made: Arc<AtomicUsize>,
+    long_laps_left: Arc<AtomicUsize>,
 }
 
 impl Resources {
     fn next_lap(&self) -> Lap {
-        if self.segments_made.fetch_add(1, Ordering::Relaxed) < LONG_LAPS { Lap::Long } else { Lap::Short }
+        let taken = self.long_laps_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
+        if taken.is_ok() { Lap::Long } else { Lap::Short }
     }
 }
 
@@ -99,7 +106,7 @@ impl Shm {
             arena: options.arena.clone(),
             cma: options.cma,
             cma_failure_reported: Arc::default(),
-            segments_made: Arc::default(),
+            long_laps_left: Arc::new(LONG_LAPS.min(host::memory_size() / MEMORY_PER_LONG_LAP).into()),
         };
         Ok(Self { listener: UnixListener::bind(OsStr::from_bytes(&address))?, address, resources })
     }

@@ -12,17 +12,17 @@ use std::{
     },
 };
 
-use super::{bond::Bond, cma::Cma};
+use super::{bond::Bond, cma::Cma, peer_arena::PeerArena};
 use crate::{
     Rank,
-    memory::{Access, Gate, Lease, Mapping, Region, Span, View},
+    memory::{Access, Gate, Lease, Region, Span, View},
     transport::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     wire::{Location, TransferId},
 };
 
 pub struct Neighbour {
     pub bond: Arc<Bond>,
-    pub arena: Option<Mapping>,
+    pub arena: Option<PeerArena>,
     pub cma: Option<Cma>,
     /// Where the search for a free lease word begins.
     pub next_lease: AtomicUsize,

@@ -16,7 +16,8 @@ use std::{
 
 use super::ring::Memory;
 use crate::{
-    memory::{CACHE_LINE, Mapping, sealed_memfd},
+    memory::{CACHE_LINE, Mapping, commit, sealed_memfd},
+    sys::host,
     transport::{CLAIM_SLOTS, corrupt},
 };
 
@@ -61,6 +62,9 @@ unsafe impl Sync for Segment {}
 impl Segment {
     pub fn create(lap: Lap) -> io::Result<(Self, OwnedFd)> {
         let file = sealed_memfd("allhands link", lap.segment_len())?;
+        if host::may_refuse_pages() {
+            commit(&file, 0..lap.segment_len())?;
+        }
         Ok((Self::map(&file)?, file))
     }
 

@@ -24,11 +24,11 @@ use super::{
     cma::{Cma, Fingerprint, Guard},
     link::ShmLink,
     neighbour::Neighbour,
+    peer_arena::PeerArena,
     segment::{Lap, Segment},
 };
 use crate::{
     Rank,
-    memory::Mapping,
     transport::{Connection, Link, Unlinked, corrupt},
     wire::Wire,
 };
@@ -42,7 +42,7 @@ impl Connection for Unlinked<UnixStream, Resources> {
         let Self { mut stream, backend: resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
-        // A limit on the size of files may allow only the short one.
+        // A limit on the size of files, or on memory, may allow only the short one.
         let (ours, file) = Segment::create(resources.next_lap()).or_else(|_| Segment::create(Lap::Short))?;
         let arena_file = resources.arena.file();
         let files: Vec<_> = [file.as_fd()].into_iter().chain(arena_file.as_deref().map(AsFd::as_fd)).collect();
@@ -54,7 +54,7 @@ impl Connection for Unlinked<UnixStream, Resources> {
         let mut files = files.into_iter();
         let theirs = Segment::map(files.next().ok_or_else(|| corrupt("it sent no ring"))?)?;
         // Without the peer's arena, as under a limit on address space, its data is copied by other paths.
-        let arena = files.next().and_then(|file| Mapping::new(file).ok());
+        let arena = files.next().and_then(|file| PeerArena::map(file, &resources.arena));
         // The kernel gives the PID as this namespace knows it, or zero.
         let pid = stream.peer_cred()?.pid().unwrap_or(0);
         let cma = (resources.cma && fingerprint.address != 0)

@@ -29,8 +29,8 @@ struct End {
 async fn linked() -> (End, End) {
     let end = async |stream| {
         let arena = Arc::new(Arena::new(LEN));
-        let (cma_failure_reported, segments_made) = Default::default();
-        let backend = Resources { arena: arena.clone(), cma: false, cma_failure_reported, segments_made };
+        let (cma_failure_reported, long_laps_left) = Default::default();
+        let backend = Resources { arena: arena.clone(), cma: false, cma_failure_reported, long_laps_left };
         End { arena, link: Box::new(Unlinked { stream, backend }).into_link(0).await.unwrap() }
     };
     let (near, far) = UnixStream::pair().unwrap();
