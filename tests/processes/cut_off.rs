@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::{
     MIB_OF_WORDS,
-    job::{mark, signal, stop, wait_for_mark},
+    job::{mark, signal, wait_for_mark},
     silence::impatient,
 };
 
@@ -52,7 +52,8 @@ fn every_write_of_a_rank_that_was_shrunk_away_fails_and_changes_nothing() {
         if world.rank() != SLEEPER {
             return survive(world, &window).await;
         }
-        stop(SLEEPER);
+        // A signal to the whole process would let this thread run on for a moment.
+        signal_hook::low_level::raise(libc::SIGSTOP).unwrap();
         let outcomes = WRITES.map(|write| write(&window).map_err(|error| error.kind()));
         mark("refused");
         assert_eq!(outcomes, [Err(PeerFailed); WRITES.len()]);
@@ -68,7 +69,7 @@ fn a_rank_that_is_stopped_in_the_middle_of_its_writes_does_not_finish_them() {
         if world.rank() != SLEEPER {
             (0..WRITES.len()).for_each(|number| wait_for_mark(&format!("writing {number}"), SLEEPER));
             if world.rank() == 0 {
-                stop(SLEEPER);
+                crate::job::stop(SLEEPER);
             }
             return survive(world, window).await;
         }
