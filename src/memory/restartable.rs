@@ -67,7 +67,7 @@ macro_rules! by_units {
             ],
             from = in(reg) $from,
             to = in(reg) $to,
-            at = inout(reg) $size - $to.addr() % $size => _,
+            at = inout(reg) ($to.addr() + 1).next_multiple_of($size) - $to.addr() => _,
             last = in(reg) $len - $size,
             size = const $size,
             $($registers)*
