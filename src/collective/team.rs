@@ -83,7 +83,8 @@ impl<'a> Team<'a> {
     /// Sends bytes that the algorithm goes on to change.
     pub fn send_copy(self, to: Rank, bytes: &[u8]) -> Step<'a> {
         self.call.send(self.members[to], bytes, || {
-            self.call.engine.arena.copy_of(&bytes.into()).expect("only scattered bytes can be too many")
+            // Rounds are short, and so are not refused even where memory is.
+            self.call.engine.arena.copy_of(&bytes.into()).unwrap_or_else(|| Span::copy_of(bytes))
         })
     }
 

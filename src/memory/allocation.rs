@@ -35,15 +35,20 @@ impl Allocation {
     }
 
     pub fn copy_of(bytes: &[u8], align: usize) -> Self {
+        Self::try_copy_of(bytes, align).unwrap_or_else(|layout| alloc::handle_alloc_error(layout))
+    }
+
+    /// Fails with what the allocator has refused.
+    pub fn try_copy_of(bytes: &[u8], align: usize) -> Result<Self, Layout> {
         if bytes.is_empty() {
-            return Self::EMPTY;
+            return Ok(Self::EMPTY);
         }
         let layout = Layout::for_value(bytes).align_to(align).expect("a type's alignment suits a slice that exists");
         // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { alloc::alloc(layout) }).unwrap_or_else(|| alloc::handle_alloc_error(layout));
+        let start = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or(layout)?;
         // SAFETY: the block is new, and as long as `bytes`.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start.as_ptr(), bytes.len()) };
-        Self { start, layout }
+        Ok(Self { start, layout })
     }
 
     #[inline]

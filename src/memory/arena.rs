@@ -142,8 +142,11 @@ impl Arena {
 
     /// Zeros on the heap, or `None` if the host cannot hold that many.
     fn allocate_private(&self, len: usize, align: usize) -> Option<Region> {
-        let allocate =
-            || self.budget.grants(len, || self.usage().0).then(|| Region::zeroed(len, align.max(CACHE_LINE)))?;
+        self.on_heap(len, || Region::zeroed(len, align.max(CACHE_LINE)))
+    }
+
+    fn on_heap(&self, len: usize, make: impl Fn() -> Option<Region>) -> Option<Region> {
+        let allocate = || self.budget.grants(len, || self.usage().0).then(&make)?;
         let region = allocate().or_else(|| {
             // Free pages of the arena count against the same limits.
             self.pool.as_ref()?.trim_now();
@@ -162,7 +165,10 @@ impl Arena {
     pub fn copy_of(&self, bytes: &View) -> Option<Span> {
         let mut region = match (self.allocate_shared(bytes.len()), bytes.as_bytes()) {
             (Some(region), _) => region,
-            (None, Some(bytes)) => return Some(Span::copy_of(bytes)),
+            (None, Some(bytes)) if bytes.len() < SMALLEST_BLOCK => return Some(Span::copy_of(bytes)),
+            (None, Some(bytes)) => {
+                return self.on_heap(bytes.len(), || Region::try_copy_of(bytes, align_of::<u128>())).map(Span::from);
+            }
             // A layout that repeats its elements can be far longer than its buffer.
             (None, None) => self.allocate(bytes.len(), 1)?,
         };
@@ -345,6 +351,7 @@ mod tests {
         set("memory.stat", format!("anon {}", 230 * MIB));
         assert_eq!([70, 60, 20].map(fits), [false, false, true]);
         assert!(arena.allocate_segment(70 * MIB, 1).is_none());
+        assert!(arena.copy_of(&vec![0; 70 * MIB][..].into()).is_none());
         set("memory.max", (512 * MIB).to_string());
         assert!(fits(270));
     }

@@ -138,6 +138,8 @@ fn what_does_not_fit_a_cgroup_is_too_large_and_the_rank_lives() {
         if rank() == 0 {
             assert!(world.stats().arena_size <= 64 * MIB);
             assert_eq!(world.alloc::<u8>(200 * MIB).unwrap_err().kind(), ErrorKind::TooLarge);
+            // Borrowed data would have to be copied.
+            assert_eq!(world.send(0, 0, &zeros(200 * MIB)[..]).await.unwrap_err().kind(), ErrorKind::TooLarge);
             drop(kept);
             world.alloc::<u8>(200 * MIB).unwrap().fill(1);
         }

@@ -84,6 +84,11 @@ impl Region {
         Self::sole(Allocation::copy_of(bytes, align), bytes.len())
     }
 
+    /// `None` if the allocator refuses.
+    pub(super) fn try_copy_of(bytes: &[u8], align: usize) -> Option<Self> {
+        Some(Self::sole(Allocation::try_copy_of(bytes, align).ok()?, bytes.len()))
+    }
+
     #[inline]
     pub fn from_vec<T: Element>(vec: Vec<T>) -> Self {
         let len = size_of_val(vec.as_slice());
