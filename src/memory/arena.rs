@@ -1,87 +1,174 @@
 //! Allocation from the memory that ranks on one host map from each other.
 
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+    ops::Range,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, Weak},
 };
 
 use super::{
     CACHE_LINE, Mapping, Region, Span, View,
+    budget::Budget,
+    commit,
     lease::{all_released, all_released_after_refresh},
     pool::Pool,
     sealed_memfd,
 };
-use crate::sys::host;
+use crate::{
+    sync::lock,
+    sys::{cgroup::Cgroup, host},
+};
 
 /// Anything smaller comes from the heap: it would waste most of a page, and it travels by copy anyway.
 const SMALLEST_BLOCK: usize = 4096;
 /// How many lent blocks one allocation looks at, so that its cost does not grow with their number.
 const SWEPT_PER_ALLOCATION: usize = 16;
+/// The share of a limited address space that the arenas of one host take together, by default.
+const ADDRESS_SPACE_SHARE: usize = 32;
+/// How many ranks that share is divided among, at most. Among more, a rank maps only some of its neighbours.
+const RANKS_PER_HOST: usize = 16;
 
 /// Allocates from shared memory while there is room, and from the heap after that. All is aligned to cache lines.
 pub struct Arena {
-    shared: Option<(Arc<Pool>, OwnedFd)>,
-    /// More than this could be mapped, but filling it would end in an OOM kill.
-    largest_allocation: usize,
+    pool: Option<Arc<Pool>>,
+    /// `None` once the arena is closed.
+    descriptors: Mutex<Option<Descriptors>>,
+    budget: Budget,
+    /// Pages are committed before they are handed out.
+    commits: bool,
+}
+
+struct Descriptors {
+    file: Option<Arc<OwnedFd>>,
+    holders: Vec<Weak<dyn Close>>,
+}
+
+/// Holds a descriptor for the sake of leases, and so may outlive its link.
+pub trait Close: Send + Sync {
+    /// Does without the descriptor from now on.
+    fn close(&self);
 }
 
 impl Arena {
+    /// For a rank of a job of `ranks`. A few ranks can fill their arenas before the host runs out.
+    pub fn default_capacity(ranks: usize) -> usize {
+        let addresses = host::address_space_limit() / ADDRESS_SPACE_SHARE / ranks.clamp(1, RANKS_PER_HOST);
+        addresses.min(host::memory_size() / 4)
+    }
+
     /// An arena of at most `capacity` bytes. Where the host allows none, everything comes from the heap.
     pub fn new(capacity: usize) -> Self {
+        Self::within(capacity, Budget::new(Cgroup::own()), host::may_refuse_pages())
+    }
+
+    fn within(capacity: usize, budget: Budget, commits: bool) -> Self {
         let capacity = capacity.min(host::file_size_limit()) / host::page_size() * host::page_size();
         let share = || {
             let file = sealed_memfd("allhands arena", capacity)?;
-            Mapping::new(&file).map(|mapping| (Arc::new(Pool::new(mapping)), file))
+            Mapping::new(&file)
+                .map(|mapping| (Arc::new(Pool::new(mapping, commits || budget.is_limited())), Arc::new(file)))
         };
         let shared = (capacity > 0).then(share).transpose().unwrap_or_else(|error| {
             tracing::warn!(%error, "no shared arena: large messages on this host will be copied");
             None
         });
-        Self { shared, largest_allocation: host::memory_size() }
+        let (pool, file) = shared.unzip();
+        let descriptors = Mutex::new(Some(Descriptors { file, holders: Vec::new() }));
+        Self { pool, descriptors, budget, commits }
+    }
+
+    /// How much address space the process may spend on neighbours' arenas.
+    pub fn room_for_neighbours(&self) -> usize {
+        let share = host::address_space_limit() / ADDRESS_SPACE_SHARE;
+        // A program that has asked for more than any default knows what it can afford.
+        if self.usage().1 > share { usize::MAX } else { 2 * share }
     }
 
     /// The file that peers map.
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.shared.as_ref().map(|(_, file)| file.as_fd())
+    pub fn file(&self) -> Option<Arc<OwnedFd>> {
+        lock(&self.descriptors).as_ref()?.file.clone()
+    }
+
+    /// Has `holder` closed when the arena is.
+    pub fn close_along(&self, holder: &Arc<impl Close + 'static>) {
+        match &mut *lock(&self.descriptors) {
+            Some(descriptors) => descriptors.holders.push(Arc::<_>::downgrade(holder) as _),
+            None => holder.close(),
+        }
+    }
+
+    /// Gives up every descriptor and free page, once the rank has shut down. What is allocated, lent or borrowed stays
+    /// valid, and all further memory comes from the heap.
+    pub fn close(&self) {
+        let Some(Descriptors { holders, .. }) = lock(&self.descriptors).take() else { return };
+        // The pool first, while the sockets still show which borrowers are dead.
+        self.pool.iter().for_each(|pool| pool.close());
+        holders.iter().filter_map(Weak::upgrade).for_each(|holder| holder.close());
     }
 
     /// How many bytes are in use, and how many there are.
     pub fn usage(&self) -> (usize, usize) {
-        self.shared.as_ref().map_or((0, 0), |(pool, _)| (pool.used(), pool.mapping.len()))
+        self.pool.as_ref().map_or((0, 0), |pool| (pool.used(), pool.mapping.len()))
     }
 
     /// Where `address` lies in that file, if it does.
     pub fn offset_of(&self, address: usize) -> Option<usize> {
-        let mapping = &self.shared.as_ref()?.0.mapping;
+        let mapping = &self.pool.as_ref()?.mapping;
         address.checked_sub(mapping.start().addr().get()).filter(|&offset| offset < mapping.len())
     }
 
     /// Initialised bytes of unspecified value that peers can map, if there is room.
     pub fn allocate_shared(&self, len: usize) -> Option<Region> {
-        let (pool, _) = self.shared.as_ref().filter(|_| (SMALLEST_BLOCK..=self.largest_allocation).contains(&len))?;
+        let pool = self.pool.as_ref().filter(|_| len >= SMALLEST_BLOCK && self.budget.could_hold(len))?;
         pool.sweep(SWEPT_PER_ALLOCATION, all_released);
-        let block = pool.take(len).or_else(|| {
+        let (block, absent) = pool.take(len).or_else(|| {
             pool.sweep(usize::MAX, all_released);
             pool.end_reuse_delay();
             pool.take(len)
         })?;
+        if !absent.is_empty() && !self.provide(&absent) {
+            pool.put_back(block, absent);
+            return None;
+        }
         Some(Region::from_block(block, len))
+    }
+
+    /// Says whether the host has memory for these pages of a block.
+    fn provide(&self, pages: &[Range<usize>]) -> bool {
+        let len = pages.iter().map(Range::len).sum();
+        let are_committed = |file: Arc<OwnedFd>| pages.iter().all(|range| commit(&file, range.clone()).is_ok());
+        self.budget.grants(len, || self.usage().0 - len) && (!self.commits || self.file().is_some_and(are_committed))
+    }
+
+    /// Zeros on the heap, or `None` if the host cannot hold that many.
+    fn allocate_private(&self, len: usize, align: usize) -> Option<Region> {
+        self.on_heap(len, || Region::zeroed(len, align.max(CACHE_LINE)))
+    }
+
+    fn on_heap(&self, len: usize, make: impl Fn() -> Option<Region>) -> Option<Region> {
+        let allocate = || self.budget.grants(len, || self.usage().0).then(&make)?;
+        let region = allocate().or_else(|| {
+            // Free pages of the arena count against the same limits.
+            self.pool.as_ref()?.trim_now();
+            allocate()
+        });
+        region.inspect(|region| self.budget.count(region))
     }
 
     /// Initialised bytes of unspecified value, or `None` if the host cannot hold that many.
     pub fn allocate(&self, len: usize, align: usize) -> Option<Region> {
-        if len > self.largest_allocation {
-            return None;
-        }
         let shared = if align <= SMALLEST_BLOCK { self.allocate_shared(len) } else { None };
-        shared.or_else(|| Region::zeroed(len, align.max(CACHE_LINE)))
+        shared.or_else(|| self.allocate_private(len, align))
     }
 
     /// A copy of `bytes`, in shared memory where that pays. `None` if the host cannot hold it.
     pub fn copy_of(&self, bytes: &View) -> Option<Span> {
         let mut region = match (self.allocate_shared(bytes.len()), bytes.as_bytes()) {
             (Some(region), _) => region,
-            (None, Some(bytes)) => return Some(Span::copy_of(bytes)),
+            (None, Some(bytes)) if bytes.len() < SMALLEST_BLOCK => return Some(Span::copy_of(bytes)),
+            (None, Some(bytes)) => {
+                return self.on_heap(bytes.len(), || Region::try_copy_of(bytes, align_of::<u128>())).map(Span::from);
+            }
             // A layout that repeats its elements can be far longer than its buffer.
             (None, None) => self.allocate(bytes.len(), 1)?,
         };
@@ -93,7 +180,7 @@ impl Arena {
     pub fn allocate_segment(&self, len: usize, align: usize) -> Option<Region> {
         let shared = (len > 0 && align <= SMALLEST_BLOCK).then(|| self.allocate_shared(len.max(SMALLEST_BLOCK)));
         let Some(mut region) = shared.flatten() else {
-            return Region::zeroed(Some(len).filter(|&len| len <= self.largest_allocation)?, align.max(CACHE_LINE));
+            return self.allocate_private(len, align);
         };
         region.truncate(len);
         region.fill(0);
@@ -102,25 +189,28 @@ impl Arena {
 
     /// Lets go of all lent memory that its borrowers have released. It refreshes leases, which allocating does not.
     pub fn sweep(&self) {
-        self.shared.iter().for_each(|(pool, _)| pool.sweep(usize::MAX, all_released_after_refresh));
+        self.pool.iter().for_each(|pool| pool.sweep(usize::MAX, all_released_after_refresh));
     }
 
     /// To be called about once a second: sweeps, and gives free pages back to the host once it has been idle a while.
     pub fn tidy(&self) {
         self.sweep();
-        self.shared.iter().for_each(|(pool, _)| pool.trim_if_idle());
+        self.pool.iter().for_each(|pool| pool.trim_if_idle());
     }
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        self.shared.iter().for_each(|(pool, _)| pool.close());
+        self.close();
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::{
+        os::fd::AsFd,
+        sync::atomic::{AtomicBool, Ordering},
+    };
 
     use super::*;
     use crate::memory::{Access, Lease, pool::IDLE_TICKS, reuse_delay::FAR};
@@ -180,7 +270,7 @@ mod tests {
     #[test]
     fn sweeping_thawing_and_closing_ask_whether_a_borrower_is_dead_and_allocating_does_not() {
         let arena = Arena::new(2 * MIB);
-        let file = arena.file().unwrap().try_clone_to_owned().unwrap();
+        let file = arena.file().unwrap();
         let leased = || Some(lent(&arena)).inspect(|(_, by)| by.is_dead.store(true, Ordering::Release)).unwrap().0;
         for refresh in [Arena::sweep, Arena::tidy] {
             drop(leased());
@@ -221,9 +311,55 @@ mod tests {
     }
 
     #[test]
+    fn a_buffer_with_a_piece_still_lent_is_not_handed_back_by_a_closed_arena() {
+        let arena = Arena::new(MIB);
+        let (whole, piece) = arena.allocate_shared(MIB).unwrap().divide(true);
+        Span::from(piece).lend(Box::new(Arc::<Borrower>::default()));
+        arena.close();
+        assert!(whole.reclaim().is_none());
+    }
+
+    #[test]
+    fn where_pages_may_be_refused_they_are_committed_before_use_and_again_after_a_trim() {
+        let arena = Arena::within(8 * MIB, Budget::new(Cgroup::default()), true);
+        for _ in 0..2 {
+            drop(arena.allocate_shared(MIB));
+            let untouched = arena.allocate_shared(3 * MIB).unwrap();
+            assert_eq!(resident(arena.file().unwrap()), 3 * MIB);
+            drop(untouched);
+            (0..IDLE_TICKS).for_each(|_| arena.tidy());
+            assert_eq!(resident(arena.file().unwrap()), 0);
+        }
+    }
+
+    #[test]
+    fn in_a_cgroup_only_what_fits_beside_all_else_is_allocated() {
+        let group = tempfile::tempdir().unwrap();
+        let set = |file, text: String| std::fs::write(group.path().join(file), text).unwrap();
+        set("memory.max", (256 * MIB).to_string());
+        set("memory.swap.max", "0".into());
+        let cgroup = Cgroup::find("0::/", &format!("1 0 0:9 / {} rw - cgroup2 cgroup2 rw", group.path().display()));
+        let arena = Arena::within(64 * MIB, Budget::new(cgroup), false);
+        let fits = |mib| arena.allocate(mib * MIB, 1).is_some();
+        assert_eq!([300, 240].map(fits), [false, true]);
+
+        // The kernel does not count these, since they are untouched.
+        let held = [50, 150].map(|mib| arena.allocate(mib * MIB, 1).unwrap());
+        assert_eq!([70, 40].map(fits), [false, true]);
+        drop(held);
+
+        set("memory.stat", format!("anon {}", 230 * MIB));
+        assert_eq!([70, 60, 20].map(fits), [false, false, true]);
+        assert!(arena.allocate_segment(70 * MIB, 1).is_none());
+        assert!(arena.copy_of(&vec![0; 70 * MIB][..].into()).is_none());
+        set("memory.max", (512 * MIB).to_string());
+        assert!(fits(270));
+    }
+
+    #[test]
     fn lent_memory_outlives_the_arena_whichever_is_dropped_first() {
         let arena = Arena::new(8 * MIB);
-        let file = arena.file().unwrap().try_clone_to_owned().unwrap();
+        let file = arena.file().unwrap();
         let (before, after, unlent) = (lent(&arena), lent(&arena), filled(&arena, 1, MIB));
         drop((before, arena, after, unlent));
         assert_eq!(resident(&file), 2 * MIB);

@@ -14,6 +14,7 @@
 
 mod allocation;
 mod arena;
+mod budget;
 mod buffer;
 mod concurrent;
 mod copy;
@@ -22,14 +23,20 @@ mod element;
 #[cfg(feature = "serde")]
 mod encoding;
 mod free_list;
+mod gate;
 mod layout;
 mod lease;
 mod mapping;
+mod ordering;
+#[cfg(test)]
+mod ordering_model;
 mod payload;
 mod place;
 mod pool;
 mod reassembly;
 mod region;
+#[cfg(target_arch = "x86_64")]
+mod restartable;
 mod reuse_delay;
 mod segment;
 mod send_cell;
@@ -40,15 +47,16 @@ mod view;
 
 pub(crate) use self::payload::SealedPayload;
 pub use self::{
-    arena::Arena,
+    arena::{Arena, Close},
     buffer::Buffer,
-    concurrent::Combiner,
+    concurrent::{Combiner, Update},
     copy::CACHE_LINE,
     data::Data,
     element::{Element, ElementType},
+    gate::Gate,
     layout::Layout,
     lease::Lease,
-    mapping::{Mapping, sealed_memfd},
+    mapping::{Mapping, commit, sealed_memfd},
     payload::Payload,
     reassembly::ReassemblyBuffer,
     region::{Region, Whole},

@@ -12,7 +12,7 @@ use std::{
 use super::{
     Layout,
     concurrent::{self, Combiner, Touch},
-    copy::copy,
+    copy::{by_lines, copy},
     layout::{Runs, Visit},
 };
 use crate::Result;
@@ -180,6 +180,12 @@ impl Place {
         if let Some(Scattering::Concurrent(touch)) = self.scattering.as_deref() { touch.combiner } else { None }
     }
 
+    /// The rank whose window this is, if its gate has refused a write.
+    pub fn refused_by(&self) -> Option<usize> {
+        let Scattering::Concurrent(touch) = self.scattering.as_deref()? else { return None };
+        touch.refused_by()
+    }
+
     /// Where the offsets that `walk` gives count from.
     fn base(&self) -> NonNull<u8> {
         if let Some(Scattering::Strided { under, .. }) = self.scattering.as_deref() { under.base() } else { self.start }
@@ -250,7 +256,7 @@ impl Place {
         unsafe {
             match self.scattering.as_deref() {
                 None => copy(packed.as_ptr(), self.start.as_ptr(), self.len),
-                Some(Scattering::Concurrent(touch)) => concurrent::write(self.start, packed, *touch),
+                Some(Scattering::Concurrent(touch)) => _ = concurrent::write(self.start, packed, touch, touch.combiner),
                 Some(Scattering::Strided { .. }) => self.move_runs::<false>(packed.as_ptr().cast_mut()),
             }
         }
@@ -276,15 +282,17 @@ impl Place {
     /// As for [`Self::copy_from`].
     pub unsafe fn stream_from(&self, source: &Self) {
         assert_eq!(source.len(), self.len);
-        let is_plain = |place: &Self| {
-            matches!(place.scattering.as_deref(), None | Some(Scattering::Concurrent(Touch { combiner: None, .. })))
-        };
         // SAFETY: as the caller says. Only two parts of a window could overlap, and one of these is contiguous.
         unsafe {
-            if is_plain(self) && is_plain(source) && (self.is_contiguous() || source.is_contiguous()) {
-                concurrent::copy::<true>(source.start.as_ptr(), self.start.as_ptr(), self.len);
-            } else {
-                self.copy_from(source);
+            match (source.scattering.as_deref(), self.scattering.as_deref()) {
+                (None, None) => by_lines::<true>(source.start.as_ptr(), self.start.as_ptr(), self.len),
+                (Some(Scattering::Concurrent(_)), None) => {
+                    concurrent::read_streaming(source.start, self.bytes().as_mut())
+                }
+                (None, Some(Scattering::Concurrent(touch @ Touch { combiner: None, .. }))) => {
+                    concurrent::write_streaming(self.start, source.bytes().as_ref(), touch);
+                }
+                _ => self.copy_from(source),
             }
         }
     }

@@ -7,6 +7,7 @@ mod cma;
 mod collectives;
 #[cfg(feature = "zstd")]
 mod compression;
+mod cut_off;
 #[cfg(feature = "ofi")]
 mod fabric;
 mod failing;
@@ -17,6 +18,7 @@ mod job;
 mod joining;
 mod large;
 mod leaving;
+mod limits;
 mod monitoring;
 mod process;
 mod programs;

@@ -16,16 +16,16 @@ use std::{
 
 use super::ring::Memory;
 use crate::{
-    memory::{Mapping, sealed_memfd},
+    memory::{CACHE_LINE, Mapping, commit, sealed_memfd},
+    sys::host,
     transport::{CLAIM_SLOTS, corrupt},
 };
 
 /// How many messages a rank can be reading in one peer's memory. Further ones are copied.
 const LEASES: usize = 1024;
 
-/// The words end the segment.
-const LEASES_LEN: usize = LEASES * size_of::<u64>();
-const WORDS_LEN: usize = CLAIM_SLOTS * size_of::<u64>() + LEASES_LEN;
+/// The words end the segment: claims, leases, and a cache line for those that hardly ever change.
+const WORDS_LEN: usize = (CLAIM_SLOTS + LEASES) * size_of::<u64>() + CACHE_LINE;
 
 /// The length of a segment's spill area.
 #[derive(Clone, Copy)]
@@ -62,6 +62,9 @@ unsafe impl Sync for Segment {}
 impl Segment {
     pub fn create(lap: Lap) -> io::Result<(Self, OwnedFd)> {
         let file = sealed_memfd("allhands link", lap.segment_len())?;
+        if host::may_refuse_pages() {
+            commit(&file, 0..lap.segment_len())?;
+        }
         Ok((Self::map(&file)?, file))
     }
 
@@ -80,7 +83,17 @@ impl Segment {
 
     /// Each holds the id of the transfer that it leases, or zero.
     pub fn leases(&self) -> &[AtomicU64; LEASES] {
-        self.words(self.len - LEASES_LEN)
+        self.words(self.len - CACHE_LINE - LEASES * size_of::<u64>())
+    }
+
+    /// For how long the segment's maker may touch its peer's memory. See [`Bond`](super::bond::Bond).
+    pub fn hold(&self) -> &AtomicU64 {
+        &self.words::<2>(self.len - CACHE_LINE)[0]
+    }
+
+    /// Zero for as long as the peer may write to the windows of the segment's maker.
+    pub fn gate(&self) -> &AtomicU64 {
+        &self.words::<2>(self.len - CACHE_LINE)[1]
     }
 
     fn pointer(&self, offset: usize, len: usize) -> *mut u8 {

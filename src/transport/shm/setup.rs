@@ -12,6 +12,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
 };
+use rustix::process::Pid;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
@@ -19,14 +20,15 @@ use tokio::{
 
 use super::{
     Resources,
+    bond::Bond,
     cma::{Cma, Fingerprint, Guard},
     link::ShmLink,
-    neighbour::{Bond, Neighbour},
+    neighbour::Neighbour,
+    peer_arena::PeerArena,
     segment::{Lap, Segment},
 };
 use crate::{
     Rank,
-    memory::Mapping,
     transport::{Connection, Link, Unlinked, corrupt},
     wire::Wire,
 };
@@ -40,18 +42,19 @@ impl Connection for Unlinked<UnixStream, Resources> {
         let Self { mut stream, backend: resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
-        // A limit on the size of files may allow only the short one.
+        // A limit on the size of files, or on memory, may allow only the short one.
         let (ours, file) = Segment::create(resources.next_lap()).or_else(|_| Segment::create(Lap::Short))?;
-        let files: Vec<_> = [file.as_fd()].into_iter().chain(resources.arena.file()).collect();
+        let arena_file = resources.arena.file();
+        let files: Vec<_> = [file.as_fd()].into_iter().chain(arena_file.as_deref().map(AsFd::as_fd)).collect();
         let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();
         stream.async_io(Interest::WRITABLE, || send(&stream, fingerprint, &files)).await?;
-        drop(file);
+        drop((file, arena_file));
 
         let (fingerprint, files) = stream.async_io(Interest::READABLE, || receive(&stream)).await?;
         let mut files = files.into_iter();
         let theirs = Segment::map(files.next().ok_or_else(|| corrupt("it sent no ring"))?)?;
         // Without the peer's arena, as under a limit on address space, its data is copied by other paths.
-        let arena = files.next().and_then(|file| Mapping::new(file).ok());
+        let arena = files.next().and_then(|file| PeerArena::map(file, &resources.arena));
         // The kernel gives the PID as this namespace knows it, or zero.
         let pid = stream.peer_cred()?.pid().unwrap_or(0);
         let cma = (resources.cma && fingerprint.address != 0)
@@ -60,9 +63,10 @@ impl Connection for Unlinked<UnixStream, Resources> {
         // Neither end counts on the link until the other has it too.
         stream.write_u8(0).await?;
         stream.read_u8().await?;
-        let bond = Bond { socket: stream.into_std()?, ours, theirs, ended: false.into(), unwatched: false.into() };
-        let neighbour = Neighbour { bond: Arc::new(bond), arena, cma, next_lease: 0.into() };
-        Ok(Box::new(ShmLink::new(neighbour, guard)))
+        let socket = Arc::new(stream.into_std()?);
+        let bond = Arc::new(Bond::new(ours, theirs, socket.clone(), Pid::from_raw(pid)));
+        resources.arena.close_along(&bond);
+        Ok(Box::new(ShmLink::new(socket, Neighbour { bond, arena, cma, next_lease: 0.into() }, guard)))
     }
 }
 
