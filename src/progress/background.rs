@@ -68,6 +68,7 @@ impl<'a> Background<'a> {
         core.unlocked(|| {
             connector.map(thread::JoinHandle::join);
             self.engine.alarm.close();
+            self.engine.arena.close();
         });
         core.protocol.exited();
     }

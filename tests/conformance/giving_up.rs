@@ -76,10 +76,10 @@ async fn every_collective_is_called_off_for_a_rank_that_waits_and_one_that_comes
 
 /// The reference checks each buffer. Those from `alloc` are lent to the other rank meanwhile.
 async fn a_cancelled_reduction_gives_its_result_or_its_operand_back(setup: Setup) -> Result<()> {
-    let [hasty, other] = &setup.job().await?;
-    for (step, len) in [3, 2000, 20_000].repeat(4).into_iter().enumerate() {
+    let ([hasty, other], mut random) = (&setup.job().await?, fastrand::Rng::with_seed(1));
+    for (step, len) in [3, 2000, 20_000].repeat(8).into_iter().enumerate() {
         let case = Case { verb: Verb::Allreduce, root: 0, len, ordered: false, shared: step % 2 == 0 };
-        let cancels = Patience::Cancels(Pause { yields: step / 3, polls: false });
+        let cancels = Patience::random(&mut random, 2);
         let (first, second) =
             join(case.attempt(hasty, step, cancels), case.attempt(other, step, Patience::Endless)).await;
         let outcomes = [first, second].map(|outcome| outcome.map_err(|error| error.kind()));

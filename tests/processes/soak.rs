@@ -15,7 +15,7 @@ use crate::{
     allocations::heap_in_use,
     assert_words,
     job::{Job, meet, rank},
-    reference::{Case, Verb},
+    reference::{Case, Verb, patience::Patience},
     within, words,
 };
 
@@ -52,7 +52,10 @@ impl Step {
             0..3 => {
                 let (verb, root) = (common.choice(Verb::ALL).unwrap(), common.usize(..RANKS));
                 let case = Case { verb, root, len: step.len / 4, ordered: common.bool(), shared: common.bool() };
-                case.check(&step.world).await
+                let mut own = step.own.clone();
+                let patience = if own.usize(..RANKS) == 0 { Patience::random(&mut own, 6) } else { Patience::Endless };
+                let outcome = case.attempt(&step.world, 0, patience).await.map(drop);
+                outcome.or_else(|error| if error.kind() == ErrorKind::Cancelled { Ok(()) } else { Err(error) })
             }
             3..5 => step.exchange().await,
             5 => step.gather().await,

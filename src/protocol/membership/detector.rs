@@ -189,12 +189,10 @@ impl Detector {
         self.peers.iter().any(|(rank, peer)| peer.is_linked && self.is_unheard_by(rank))
     }
 
-    /// A link has ended without a reason. Says, and takes note, if this rank has only just resumed.
-    pub(super) fn check_for_suspension(&mut self, now: Duration) -> bool {
+    /// Whether a link that ends now may have been cut while this rank was suspended.
+    pub(super) fn has_just_resumed(&self, now: Duration) -> bool {
         let gap = (self.timing.clock)().saturating_sub(self.last_tick);
-        let has_resumed = gap > self.timing.suspect() || now < self.just_resumed_until;
-        self.was_suspended |= has_resumed;
-        has_resumed
+        gap > self.timing.suspect() || now < self.just_resumed_until
     }
 
     pub(super) fn doubt_network(&mut self, now: Duration) {

@@ -23,11 +23,8 @@ pub fn failed(own: Rank, rank: Rank, reason: impl fmt::Display) -> Error {
     Error::blaming(ErrorKind::PeerFailed, [rank], format!("rank {own} needs rank {rank}, which has failed: {reason}"))
 }
 
-/// For a link that has ended when either rank may have cut the other off.
-pub fn lost_in_silence(own: Rank, rank: Rank, error: impl fmt::Display, was_suspended: bool) -> Error {
-    if !was_suspended {
-        return failed(own, rank, format!("{error}, after a time in which one of the two may have seemed silent"));
-    }
+/// The word that this rank is put out may not have fitted into a full link, or may be on its way over another.
+pub fn lost_while_suspended(own: Rank, rank: Rank, error: impl fmt::Display) -> Error {
     let what = format!("rank {own} was suspended, and has probably been put out of the job");
     Error::blaming(ErrorKind::PeerFailed, [rank], format!("{what}: its link to rank {rank} has ended ({error})"))
 }

@@ -267,19 +267,26 @@ impl Membership {
         use io::ErrorKind::{HostUnreachable, InvalidData, NetworkUnreachable, TimedOut};
         let (own, member) = (self.rank, self.members.at(rank));
         let may_run = matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
+        let has_resumed = self.detector.has_just_resumed(ops.now);
+        let lost = |reason| {
+            if has_resumed { errors::lost_while_suspended(own, rank, error) } else { failed(own, rank, reason) }
+        };
         let (how, error) = match error.kind() {
             _ if member.link != Stage::Open => return,
             _ if member.heard_goodbye => (Departure::Left, left(own, rank)),
             InvalidData => (Departure::CutOff, broke_protocol(own, rank, error)),
             _ if may_run || self.detector.is_unheard_by(rank) => {
-                let was_suspended = self.detector.check_for_suspension(ops.now);
-                (Departure::CutOff, errors::lost_in_silence(own, rank, error, was_suspended))
+                self.detector.was_suspended |= has_resumed;
+                (
+                    Departure::CutOff,
+                    lost(format!("{error}, after a time in which one of the two may have seemed silent")),
+                )
             }
             _ if self.detector.doubts_network(ops.now) => {
                 self.actions.push_back(Action::Probe(rank));
-                (Departure::CutOff, failed(own, rank, error))
+                (Departure::CutOff, lost(error.to_string()))
             }
-            _ => (Departure::Failed, failed(own, rank, error)),
+            _ => (Departure::Failed, lost(error.to_string())),
         };
         self.mark_departed(ops, rank, how, error);
     }
