@@ -70,5 +70,5 @@ pub type Tag = u64;
 /// The code in the manual compiles.
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"), include_str!("../docs/failures.md"))]
-#[doc = include_str!("../docs/monitoring.md")]
+#[doc = concat!(include_str!("../docs/giving-up.md"), include_str!("../docs/monitoring.md"))]
 struct Manual;

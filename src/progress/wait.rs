@@ -220,12 +220,15 @@ impl Wait {
         let (_old_wakers, result);
         let mut core = engine.lock();
         _old_wakers = self.withdraw(&mut core);
+        let before = call_offs(&core);
         result = change(self, &mut core.protocol);
         // Nobody may be driving now, but the executor is armed only if there was nothing to do.
         if core.push_out() || core.has_work() || !core.ports.blocked.is_empty() {
             core.disarm();
         }
-        catch_up(&mut core);
+        if call_offs(&core) > before.max(MOST_CALL_OFFS) {
+            catch_up(&mut core);
+        }
         result
     }
 
@@ -260,12 +263,15 @@ impl Wait {
     }
 }
 
+fn call_offs(core: &Core) -> usize {
+    core.protocol.call_offs.halts() + core.protocol.groups.calls.forfeited()
+}
+
 /// A program can drop collectives faster than the ranks call them off. This holds it back, so that they do not pile up.
+#[cold]
 fn catch_up(core: &mut Locked) {
-    let is_behind =
-        |core: &Core| core.protocol.call_offs.halts() + core.protocol.groups.calls.forfeited() > MOST_CALL_OFFS;
-    let until = is_behind(core).then(|| Instant::now() + core.engine.pace.extension);
-    while until.is_some_and(|until| is_behind(core) && Instant::now() < until) {
+    let until = Instant::now() + core.engine.pace.extension;
+    while call_offs(core) > MOST_CALL_OFFS && Instant::now() < until {
         core.disarm();
         if !core.turn(false) {
             core.unlocked(thread::yield_now);
