@@ -51,7 +51,7 @@ impl Call {
     /// Makes it too late to call this off, unless the ranks decide to. Every rank must be known to have made the call,
     /// or giving up would wait for one that is absent.
     pub(super) async fn commit(&self) -> Result<()> {
-        poll_fn(|_| self.engine.lock().protocol.commit(self.op)).await
+        poll_fn(|_| self.engine.lock().protocol.collectives().commit(self.op)).await
     }
 
     /// Ends a short reduction in `buffer`. If it has failed, or is called off, its `operand` is put back.
@@ -114,7 +114,7 @@ impl Call {
             // Otherwise a step might wait for ever.
             self.engine.intervene(|protocol| {
                 if protocol.groups.calls.obstacle(Some(self.op)).is_none() {
-                    protocol.abort_group(self.roster.group.id, error);
+                    protocol.collectives().abort(self.roster.group.id, error);
                 }
             });
         }

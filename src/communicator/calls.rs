@@ -70,7 +70,7 @@ impl Communicator {
     /// Ends a call whose arguments are wrong. The other ranks would wait for this one for ever, so they are told.
     #[cold]
     pub(super) fn refuse<T: Send>(&self, error: Error, buffer: Option<Region>, output: Output<T>) -> Operation<T> {
-        self.engine().intervene(|protocol| protocol.abort_group(self.group().id, &error));
+        self.engine().intervene(|protocol| protocol.collectives().abort(self.group().id, &error));
         self.ended(Err(error), buffer.map_or(Content::Nothing, Content::Target), output)
     }
 

@@ -39,7 +39,8 @@ impl Communicator {
     ///
     /// A rank that fails during the call may have its vote counted or not.
     pub fn agree(&self, vote: bool) -> Operation<bool> {
-        let begun = self.engine().begin(|protocol| protocol.agree(self.scope, &self.roster().group, vote));
+        let begun =
+            self.engine().begin(|protocol| protocol.collectives().agree(self.scope, &self.roster().group, vote));
         self.wait_for_agreement(begun, Collective::Agree, |done| {
             done.error.map_or(Ok(matches!(done.content, Content::Word(1))), Err)
         })
@@ -65,9 +66,9 @@ impl Communicator {
     /// ```
     pub fn shrink(&self) -> Operation<Communicator> {
         let inherited: Inherited = (Arc::downgrade(&self.member.job), self.roster().cut_overs, self.timeout);
-        let begun = self
-            .engine()
-            .begin(|protocol| protocol.shrink(self.scope, &self.roster().group, Content::Value(Box::new(inherited))));
+        let begun = self.engine().begin(|protocol| {
+            protocol.collectives().shrink(self.scope, &self.roster().group, Content::Value(Box::new(inherited)))
+        });
         self.wait_for_agreement(begun, Collective::Shrink, shrunken)
     }
 

@@ -115,7 +115,9 @@ impl Timeout {
                 }
                 (self.stage, *wait) = (Stage::Inquiring(done.content), Wait::new(inquiry, None, wait.deadline));
             }
-            (Stage::CallingOff(_), None) if engine.lock().protocol.is_committed(wait.op) => wait.deadline = None,
+            (Stage::CallingOff(_), None) if engine.lock().protocol.collectives().is_committed(wait.op) => {
+                wait.deadline = None
+            }
             // Some rank is silent. A drop is safe whatever it answers later.
             (&mut Stage::CallingOff(inquiry), None) => {
                 (self.stage, *wait) = (Stage::Inquiring(wait.abandon(engine)), Wait::new(inquiry, None, wait.deadline));

@@ -230,7 +230,7 @@ impl<'a> Locked<'a> {
 
     fn end_or_store(&mut self, op: OpId, task: Task, completion: Option<Completion>) {
         let Some(Completion { error, content, .. }) = completion else { return self.store_task(op, task) };
-        self.protocol.end_call(op, error, content);
+        self.protocol.collectives().end(op, error, content);
         self.push_out();
     }
 

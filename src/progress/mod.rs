@@ -166,7 +166,7 @@ impl Engine {
         algorithm: &mut dyn FnMut(OpId) -> TaskFuture,
     ) -> Result<OpId> {
         let (mut core, group) = (self.lock(), Some(group).filter(|group| !group.is_whole_job()));
-        let (op, may_run) = core.protocol.begin_call(call, signature, group, RingCount::default())?;
+        let (op, may_run) = core.protocol.collectives().begin(call, signature, group, RingCount::default())?;
         core.start_task(op, may_run, || Task::Future(algorithm(op)));
         Ok(op)
     }

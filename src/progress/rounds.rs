@@ -86,10 +86,11 @@ impl<R: Rounds + 'static> Schedule<R> {
 impl Schedule {
     fn begin_operation(mut self: Box<Self>, core: &mut Locked, polls: usize) -> Begun {
         let count = mem::take(&mut self.steps.count);
-        let (op, may_run) = match core.protocol.begin_call(self.call, self.signature, self.group.as_ref(), count) {
-            Ok(begun) => begun,
-            Err(error) => return Begun::Ended(Err(error), self.buffer),
-        };
+        let (op, may_run) =
+            match core.protocol.collectives().begin(self.call, self.signature, self.group.as_ref(), count) {
+                Ok(begun) => begun,
+                Err(error) => return Begun::Ended(Err(error), self.buffer),
+            };
         self.steps.sends.iter().for_each(|&send| core.protocol.ops.set_parent(send, op));
         *core.tasks.slot(op) = Task::Running;
         if may_run {
@@ -111,7 +112,7 @@ impl Schedule {
             return core.store_task(op, Task::Rounds(self));
         }
         if self.steps.operand.is_some() && self.steps.error.is_none() {
-            let Poll::Ready(committed) = core.protocol.commit(op) else {
+            let Poll::Ready(committed) = core.protocol.collectives().commit(op) else {
                 return core.store_task(op, Task::Rounds(self));
             };
             self.steps.error = committed.err();
@@ -120,7 +121,7 @@ impl Schedule {
             outside_if(operand.len() > SHORT_COPY, core, || self.buffer.copy_from_slice(&operand));
         }
         self.steps.sends.drain(..).for_each(|send| core.protocol.give_up(send));
-        core.protocol.end_call(op, self.steps.error.take(), Content::Target(mem::take(&mut self.buffer)));
+        core.protocol.collectives().end(op, self.steps.error.take(), Content::Target(mem::take(&mut self.buffer)));
     }
 }
 

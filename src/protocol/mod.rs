@@ -6,6 +6,7 @@
 
 mod cancel;
 mod channel;
+mod collectives;
 mod diagnostics;
 mod groups;
 mod intake;
@@ -18,15 +19,16 @@ mod rma;
 mod rpc;
 mod shutdown;
 
-use std::{io, sync::Arc, task::Poll};
+use std::{io, sync::Arc};
 
 use rustc_hash::FxHashSet;
 
 use self::{
     cancel::Cancel,
     channel::Channels,
+    collectives::Collectives,
     diagnostics::{Diagnostics, View},
-    groups::{CallOffs, Context, Groups, Stage},
+    groups::{CallOffs, Context, Groups},
     intake::Intake,
     matching::{Body, Class, Label, Matching, OnReceipt},
     membership::{Agreements, Phase, WHOLE_JOB, errors},
@@ -46,12 +48,10 @@ pub use self::{
     rpc::RequestId,
 };
 use crate::{
-    Error, ErrorKind, Rank, Result, Tag,
+    Error, ErrorKind, Rank, Tag,
     memory::{ElementType, Region, Span},
     transport::{Submitted, Ticket},
-    wire::{
-        Answer, Ballot, CallId, Departure, Envelope, Frame, GroupId, Refusal, Role, ScopeEnd, ScopeId, Signature, Verb,
-    },
+    wire::{Answer, CallId, Departure, Envelope, Frame, Refusal, Role, ScopeEnd, ScopeId, Verb},
 };
 
 /// The send of a message that a link has taken, unless the link needed none to finish with it.
@@ -473,88 +473,15 @@ impl Protocol {
         work(call_offs, &mut Context { ops, matching, channels, membership, agreements, groups })
     }
 
-    /// Begins a collective that has taken the steps in `count`, among `group` or the whole job. Says whether it may run
-    /// now. If not, it becomes runnable in its turn.
-    pub fn begin_call(
-        &mut self,
-        id: CallId,
-        signature: Signature,
-        group: Option<&Arc<Group>>,
-        count: RingCount,
-    ) -> Result<(OpId, bool)> {
-        self.membership.check_running()?;
-        self.groups.error(id.scope.group()).map_or(Ok(()), Err)?;
-        let needs_review = self.call_offs.concerns(id);
-        needs_review.then(|| self.call_offs.admit(&mut self.groups, id)).transpose()?;
-        let (op, call) = self.groups.calls.begin(&mut self.ops, id, signature, group, !needs_review);
-        call.count = count;
-        let may_run = call.stage == Stage::Running;
-        if needs_review {
-            self.with_calls(|call_offs, cx| call_offs.review(cx, id));
-            self.route();
-        }
-        Ok((op, may_run))
-    }
-
-    /// See [`CallOffs::commit`].
-    pub fn commit(&mut self, op: OpId) -> Poll<Result<()>> {
-        self.call_offs.commit(&mut self.groups, op)
-    }
-
-    /// Whether it is known to be too late to call a collective off.
-    pub fn is_committed(&self, op: OpId) -> bool {
-        self.groups.calls.get(op).is_some_and(|call| matches!(call.stage, Stage::Committed | Stage::Ended))
-    }
-
-    /// Completes a collective or a background task.
-    pub fn end_call(&mut self, op: OpId, error: Option<Error>, content: Content) {
-        *self.ops.content(op) = content;
-        match self.groups.calls.get(op).map(|call| (call.id, call.signature.collective.makes_group())) {
-            None => self.groups.calls.end_task(&mut self.ops, op, error),
-            Some((id, makes_group)) => {
-                if !self.call_offs.is_idle() {
-                    self.with_calls(|call_offs, cx| call_offs.end_call(cx, op, error));
-                } else if self.groups.end_call(&mut self.ops, op, error) {
-                    self.ops.raise(Event::CallDue(id));
-                }
-                // Messages of a later use of the scope's key, or of the new group, looked wanted until now.
-                if makes_group || !self.membership.is_running() || self.groups.find(id.scope.group()).is_none() {
-                    self.groups_changed();
-                }
-            }
-        }
-        self.route();
+    #[inline]
+    pub fn collectives(&mut self) -> Collectives<'_> {
+        Collectives(self)
     }
 
     /// Looks again at what has come for groups that this rank does not know.
     pub fn groups_changed(&mut self) {
         self.with_calls(CallOffs::review_requests);
         self.turn_away_unwanted();
-    }
-
-    pub fn abort_group(&mut self, group: GroupId, error: &Error) {
-        self.groups.abort_for_error(&mut self.ops, group, error);
-    }
-
-    /// The operation completes with the AND of the votes, as a word.
-    pub fn agree(&mut self, scope: ScopeId, group: &Arc<Group>, vote: bool) -> Result<(OpId, CallId)> {
-        self.membership.check_running()?;
-        self.groups.dissolution(group.id).map_or(Ok(()), Err)?;
-        Ok(self.agreements.call(&mut self.ops, scope, group, Ballot { vote, agrees: true, ..Ballot::default() }))
-    }
-
-    /// The operation completes with the [`Survivors`], who get `context`.
-    pub fn shrink(&mut self, scope: ScopeId, group: &Arc<Group>, context: Content) -> Result<(OpId, CallId)> {
-        self.membership.check_running()?;
-        self.groups.dissolution(group.id).map_or(Ok(()), Err)?;
-        let ballot = Ballot { shrinks: true, fresh_id: self.groups.fresh_id()?, ..Ballot::default() };
-        let (op, call) = self.agreements.call(&mut self.ops, scope, group, ballot);
-        if self.ops.is_under_way(op) {
-            *self.ops.content(op) = context;
-        }
-        self.groups.revoke_for_good(&mut self.ops, &self.membership, group);
-        self.turn_away_unwanted();
-        Ok((op, call))
     }
 
     // Windows and requests.
