@@ -10,14 +10,14 @@
 use std::borrow::Borrow;
 
 use super::{
-    Call, Ring, Roster, Team, Tiers, broadcast_in_place,
-    patterns::{Keepers, Operands, reduce_slices},
+    Call, Reduction, Ring, Roster, Team, Tiers, Widened, broadcast_in_place,
+    patterns::{Keepers, Operands, pieces, reduce_slices, whole_elements},
     scan::{Prefix, scan_by_chain},
 };
 use crate::{
     Rank, Result,
     memory::Region,
-    op::Operator,
+    op::{Operator, Out, Widening},
     protocol::{Fault, Round, Rounds},
 };
 
@@ -40,17 +40,25 @@ async fn among(team: Team<'_>, buffer: &mut Region, operator: &Operator, keepers
         return Ok(());
     }
     if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
-        return team.run(SmallAllreduce::new(team.ring, operator), buffer).await;
+        return by_doubling(team, buffer, operator).await;
     }
     let for_all = keepers == Keepers::All;
     if team.size() <= team.cut_overs().linked_whole {
         let reduce = |region| reduce_slices(team, Operands::InPlace(region), operator, keepers);
         return team.call.divided(buffer, for_all && team.in_memory, reduce).await;
     }
-    team.expect(buffer.len() * (usize::from(team.rank() > 0) + usize::from(team.rank() < team.last())), 0);
+    let factor = Widening::factor(Widening::of(operator, team.size()));
+    team.expect(buffer.len() * (factor * usize::from(team.rank() > 0) + usize::from(team.rank() < team.last())), 0);
     let team = team.counted(false);
     scan_by_chain(team, buffer, operator, Prefix::Inclusive).await?;
     if for_all { Box::pin(broadcast_in_place::among(team, team.last(), buffer)).await } else { Ok(()) }
+}
+
+pub(super) async fn by_doubling(team: Team<'_>, buffer: &mut [u8], operator: &Operator) -> Result<()> {
+    let Some(widening) = Widening::of(operator, team.size()) else {
+        return team.run(SmallAllreduce::new(team.ring, operator), buffer).await;
+    };
+    team.run(Widened::new(widening, buffer, |_, operator| SmallAllreduce::new(team.ring, operator)), buffer).await
 }
 
 async fn across_hosts(
@@ -67,11 +75,42 @@ async fn across_hosts(
         call.everyone().synchronise().await?;
         call.commit().await?;
     }
-    among(locals, buffer, operator, Keepers::One(locals.last())).await?;
-    if let Some(leaders) = call.team(&tiers.leaders) {
-        among(leaders, buffer, operator, Keepers::All).await?;
+    // An empty one has no segment, but must still hear from every rank.
+    match Widening::of(operator, call.everyone().size()).filter(|_| !buffer.is_empty()) {
+        Some(widening) => widened_to_leaders(call, tiers, buffer, widening).await?,
+        None => to_leaders(call, tiers, buffer, operator).await?,
     }
     broadcast_in_place::among(locals, locals.last(), buffer).await
+}
+
+/// Leaves the result with the leader of each host.
+async fn to_leaders(call: &Call, tiers: &Tiers, buffer: &mut Region, operator: &Operator) -> Result<()> {
+    let locals = call.locals(tiers);
+    among(locals, buffer, operator, Keepers::One(locals.last())).await?;
+    let Some(leaders) = call.team(&tiers.leaders) else { return Ok(()) };
+    among(leaders, buffer, operator, Keepers::All).await
+}
+
+/// Likewise on a wide copy, a segment at a time so that the copy stays small.
+async fn widened_to_leaders(call: &Call, tiers: &Tiers, buffer: &mut Region, widening: Widening) -> Result<()> {
+    let operator = widening.wide_operator();
+    let longest = whole_elements(call.roster.cut_overs.widened_segment(), operator.element_size());
+    for segment in pieces(0..buffer.len(), longest) {
+        let mut wide = call.allocate(Widening::FACTOR * segment.len(), 1)?;
+        widening.fold(None, &[&buffer.view().slice(segment.clone()).packed()], Out::Wide(&mut wide));
+        to_leaders(call, tiers, &mut wide, &operator).await?;
+        if call.team(&tiers.leaders).is_none() {
+            continue;
+        }
+        if buffer.is_contiguous() {
+            widening.round(&wide, &mut buffer[segment]);
+        } else {
+            let mut narrow = call.allocate(segment.len(), 1)?;
+            widening.round(&wide, &mut narrow);
+            buffer.unpack(segment.start, &narrow);
+        }
+    }
+    Ok(())
 }
 
 /// Recursive doubling among a power of two of the ranks, the core.
@@ -99,8 +138,20 @@ impl SmallAllreduce<Operator> {
     /// Hands the operator back unless this algorithm suits the call, and may run under the executor's lock.
     #[inline]
     pub fn chosen(roster: &Roster, len: usize, operator: Operator) -> Result<Self, Operator> {
-        let suits = len <= roster.cut_overs.small_message && roster.by_host.is_none() && operator.is_builtin();
-        if suits { Ok(Self::new(roster.ring(), operator)) } else { Err(operator) }
+        if Self::suits(roster, len, &operator) { Ok(Self::new(roster.ring(), operator)) } else { Err(operator) }
+    }
+
+    /// To be tried first: the same choice, for an operator that needs a wide copy.
+    #[inline]
+    pub fn widened(roster: &Roster, buffer: &Region, operator: &Operator) -> Option<Widened<Self>> {
+        let widening =
+            Widening::of(operator, roster.ring().size).filter(|_| Self::suits(roster, buffer.len(), operator))?;
+        Some(Widened::new(widening, buffer, |_, operator| Self::new(roster.ring(), operator)))
+    }
+
+    #[inline]
+    fn suits(roster: &Roster, len: usize, operator: &Operator) -> bool {
+        len <= roster.cut_overs.small_message && roster.by_host.is_none() && operator.is_builtin()
     }
 }
 
@@ -130,6 +181,12 @@ impl<O> SmallAllreduce<O> {
         let place = if self.is_paired() { self.ring.rank / 2 } else { self.ring.rank - self.pairs() };
         let theirs = place ^ distance;
         if theirs < self.pairs() { 2 * theirs + 1 } else { theirs + self.pairs() }
+    }
+}
+
+impl Reduction for SmallAllreduce<Operator> {
+    fn has_result(&self) -> bool {
+        matches!(self.stage, Stage::Done) || matches!(self.stage, Stage::Exchange(distance) if distance >= self.core)
     }
 }
 

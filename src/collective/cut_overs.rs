@@ -44,6 +44,11 @@ impl CutOvers {
         4 * self.piece
     }
 
+    /// How much of a buffer is reduced across hosts at a time, if it needs a wide copy: some ms on a network.
+    pub(super) fn widened_segment(&self) -> usize {
+        16 * self.piece
+    }
+
     /// The piece of a chain through `ranks`: short enough that filling the chain takes no longer than the rest.
     pub(super) fn chain_piece(&self, len: usize, ranks: usize) -> usize {
         (len / ranks).max(self.small_message).min(self.piece)

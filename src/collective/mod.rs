@@ -28,6 +28,7 @@ mod scatter;
 mod split;
 mod star;
 mod team;
+mod widened;
 mod window;
 
 #[cfg(test)]
@@ -52,4 +53,10 @@ pub use self::{
     star::{Share, Star},
     window::{WindowPart, open_window},
 };
-use self::{call::Step, ring::Ring, roster::Tiers, team::Team};
+use self::{
+    call::Step,
+    ring::Ring,
+    roster::Tiers,
+    team::Team,
+    widened::{Reduction, Widened},
+};

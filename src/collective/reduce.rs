@@ -7,13 +7,14 @@
 use std::ops::Range;
 
 use super::{
-    Call, SmallAllreduce,
+    Call,
+    allreduce::by_doubling,
     patterns::{Keepers, Operands, chain, pieces, reduce_slices, slice_of, whole_elements},
 };
 use crate::{
     Rank, Result,
     memory::{Region, Span},
-    op::Operator,
+    op::{Operator, Out, Widening},
 };
 
 /// `None` except at the root.
@@ -42,7 +43,7 @@ async fn own_share(call: &Call, input: Span, operator: &Operator, keepers: Keepe
     }
     if team.cut_overs().reduces_whole(input.len(), team.size()) {
         let mut copy = Region::packed(&input.view(), operator.element_align());
-        team.run(SmallAllreduce::new(team.ring, operator), &mut copy).await?;
+        by_doubling(team, &mut copy, operator).await?;
         return Ok(Span::from(copy).slice(own));
     }
     let mut output = call.allocate(own.len(), operator.element_align())?;
@@ -59,15 +60,22 @@ async fn by_chain(call: &Call, input: Span, mut output: Region, operator: &Opera
     let team = call.everyone();
     team.synchronise().await?;
     let (rank, last) = (team.rank(), team.last());
-    team.expect(if rank > 0 { input.len() } else { 0 } + if rank < last { output.len() } else { 0 }, 0);
+    let widening = Widening::of(operator, team.size());
+    let factor = Widening::factor(widening);
+    team.expect(if rank > 0 { factor * input.len() } else { 0 } + if rank < last { output.len() } else { 0 }, 0);
     let piece = whole_elements(team.cut_overs().chain_piece(input.len(), team.size()), operator.element_size());
     if rank < last {
         // All at once: a keeper that waited for its results would hold up the chain that makes them.
         pieces(0..output.len(), piece).for_each(|piece| team.receive_into(last, output.split_to(piece.len())).leave());
     }
     let ranges: Vec<_> = shares.iter().map(|(_, range)| range.clone()).collect();
-    chain(team, ranges.into_iter().flat_map(|range| pieces(range, piece)), |piece, before| {
+    chain(team, ranges.into_iter().flat_map(|range| pieces(range, piece)), factor, |piece, before| {
         let ours = input.slice(piece.clone());
+        if let Some(widening) = widening.filter(|_| rank < last) {
+            let mut partial = call.allocate(factor * piece.len(), 1)?;
+            widening.fold(before.as_deref(), &[&ours.packed()], Out::Wide(&mut partial));
+            return Ok(Some((rank + 1, partial.into())));
+        }
         let Some(before) = before else { return Ok(Some((rank + 1, ours))) };
         let ours = ours.packed();
         let keeper = shares[shares.partition_point(|(_, range)| range.end <= piece.start)].0;
@@ -77,7 +85,10 @@ async fn by_chain(call: &Call, input: Span, mut output: Region, operator: &Opera
         } else {
             call.allocate(piece.len(), operator.element_align())?
         };
-        operator.combine_to(&mut result, &before, &ours)?;
+        match widening {
+            Some(widening) => widening.fold(Some(&before), &[&ours], Out::Narrow(&mut result)),
+            None => operator.combine_to(&mut result, &before, &ours)?,
+        }
         Ok((to != rank).then(|| (to, result.into())))
     })
     .await

@@ -6,13 +6,13 @@
 use std::borrow::Borrow;
 
 use super::{
-    Call, Ring, Roster, Team,
+    Call, Reduction, Ring, Roster, Team, Widened,
     patterns::{chain, pieces, whole_elements},
 };
 use crate::{
     Result,
-    memory::Region,
-    op::Operator,
+    memory::{Region, Span},
+    op::{Operator, Out, Widening},
     protocol::{Fault, Round, Rounds},
 };
 
@@ -29,7 +29,10 @@ pub async fn scan(call: &Call, buffer: &mut Region, operator: &Operator, prefix:
         Ok(())
     } else if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
         let operand = buffer.to_vec();
-        let outcome = team.run(SmallScan::new(team.ring, buffer, operator, prefix), buffer).await;
+        let outcome = match Widening::of(operator, team.size()) {
+            Some(widening) => team.run(SmallScan::on_wide_copy(team.ring, buffer, widening, prefix), buffer).await,
+            None => team.run(SmallScan::new(team.ring, buffer, operator, prefix), buffer).await,
+        };
         call.commit_or_restore(outcome, buffer, &operand).await
     } else {
         scan_by_chain(team, buffer, operator, prefix).await
@@ -40,17 +43,22 @@ pub async fn scan_by_chain(team: Team<'_>, buffer: &mut Region, operator: &Opera
     team.synchronise().await?;
     team.commit().await?;
     let len = buffer.len();
+    let widening = Widening::of(operator, team.size());
     if team.rank() > 0 {
-        team.expect(len, 0);
+        team.expect(Widening::factor(widening) * len, 0);
     }
     let piece = whole_elements(team.cut_overs().chain_piece(len, team.size()), operator.element_size());
     let next = (team.rank() < team.last()).then(|| team.rank() + 1);
     let work = |mut rest: Region| {
-        chain(team, pieces(0..len, piece), move |piece, before| {
+        chain(team, pieces(0..len, piece), Widening::factor(widening), move |piece, before| {
             let mut ours = rest.split_to(piece.len());
             let home = ours.pack(operator.element_align());
             let mut inclusive = None;
             match (before, prefix) {
+                (before, _) if let Some(widening) = widening => {
+                    inclusive = next.map(|_| team.call.allocate(Widening::FACTOR * ours.len(), 1)).transpose()?;
+                    widened_step(widening, prefix, before, &mut ours, inclusive.as_mut());
+                }
                 (None, _) => {}
                 (Some(before), Prefix::Inclusive) => operator.combine_into_right(&before, &mut ours)?,
                 (Some(before), Prefix::Exclusive) if next.is_none() => ours.copy_from_slice(&before),
@@ -67,6 +75,26 @@ pub async fn scan_by_chain(team: Team<'_>, buffer: &mut Region, operator: &Opera
     team.call.divided(buffer, false, work).await
 }
 
+/// Makes the wide prefix to pass on, if there is a next rank, and this rank's result.
+fn widened_step(
+    widening: Widening,
+    prefix: Prefix,
+    before: Option<Span>,
+    ours: &mut [u8],
+    inclusive: Option<&mut Region>,
+) {
+    if let Some(inclusive) = inclusive {
+        widening.fold(before.as_deref(), &[ours], Out::Wide(inclusive));
+    }
+    if let Some(before) = before {
+        widening.fold(
+            Some(&before),
+            &[],
+            if prefix == Prefix::Inclusive { Out::InPlace(ours) } else { Out::Narrow(ours) },
+        );
+    }
+}
+
 /// The rounds of a barrier. Those messages that do not wrap round the ring carry a prefix.
 pub struct SmallScan<O> {
     ring: Ring,
@@ -81,6 +109,24 @@ impl SmallScan<Operator> {
     pub fn chosen(roster: &Roster, buffer: &Region, operator: Operator, prefix: Prefix) -> Result<Self, Operator> {
         let suits = buffer.len() <= roster.cut_overs.small_message && operator.is_builtin();
         if suits { Ok(Self::new(roster.ring(), buffer, operator, prefix)) } else { Err(operator) }
+    }
+
+    /// To be tried first: the same choice, for an operator that needs a wide copy.
+    #[inline]
+    pub fn widened(roster: &Roster, buffer: &Region, operator: &Operator, prefix: Prefix) -> Option<Widened<Self>> {
+        let widening = Widening::of(operator, roster.ring().size)?;
+        (buffer.len() <= roster.cut_overs.small_message)
+            .then(|| Self::on_wide_copy(roster.ring(), buffer, widening, prefix))
+    }
+
+    fn on_wide_copy(ring: Ring, buffer: &[u8], widening: Widening, prefix: Prefix) -> Widened<Self> {
+        Widened::new(widening, buffer, |wide, operator| Self::new(ring, wide, operator, prefix))
+    }
+}
+
+impl Reduction for SmallScan<Operator> {
+    fn has_result(&self) -> bool {
+        self.distance >= self.ring.size
     }
 }
 

@@ -9,7 +9,7 @@ use super::{Ring, Roster};
 use crate::{
     Rank, Result,
     memory::Region,
-    op::Operator,
+    op::{Operator, Widening},
     protocol::{Fault, Round, Rounds},
 };
 
@@ -112,9 +112,19 @@ impl Rounds for Star {
         Fault::unless_len(message, place.len())?;
         match (std::mem::replace(&mut self.stage, next), &self.share) {
             (Stage::Collect(from), Share::Operand(operator)) => {
-                self.operands.push(Region::copy_of(message, operator.element_align()));
-                if from + 1 == self.ring.size {
-                    combine_as_doubling_does(operator, buffer, &mut self.operands)?;
+                let widening = Widening::of(operator, self.ring.size);
+                self.operands.push(match widening {
+                    Some(widening) => Region::from_vec(widening.widened(message)),
+                    None => Region::copy_of(message, operator.element_align()),
+                });
+                match widening {
+                    _ if from + 1 < self.ring.size => {}
+                    None => combine_as_doubling_does(operator, buffer, &mut self.operands)?,
+                    Some(widening) => {
+                        let mut total = widening.widened(buffer);
+                        combine_as_doubling_does(&widening.wide_operator(), &mut total, &mut self.operands)?;
+                        widening.round(&total, buffer);
+                    }
                 }
             }
             _ => buffer[place].copy_from_slice(message),

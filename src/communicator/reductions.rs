@@ -37,6 +37,9 @@ impl Communicator {
         if Star::suits(self.roster(), bytes) && operator.is_builtin() {
             return self.call_in_star(signature, buffer, calls::buffer, Share::Operand(operator));
         }
+        if let Some(rounds) = SmallAllreduce::widened(self.roster(), &buffer, &operator) {
+            return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
+        }
         match SmallAllreduce::chosen(self.roster(), bytes, operator) {
             Ok(rounds) => self.call_in_rounds(signature, buffer, calls::buffer, rounds),
             Err(operator) => self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {
@@ -99,6 +102,9 @@ impl Communicator {
             Ok(signature) => signature,
             Err(error) => return self.refuse(error, Some(buffer), output),
         };
+        if let Some(rounds) = SmallScan::widened(self.roster(), &buffer, &op, prefix) {
+            return self.call_in_rounds(signature, buffer, output, rounds);
+        }
         match SmallScan::chosen(self.roster(), &buffer, op, prefix) {
             Ok(rounds) => self.call_in_rounds(signature, buffer, output, rounds),
             Err(op) => self.call_in(signature, buffer, output, |call, mut buffer| async move {

@@ -39,7 +39,7 @@ operators! {
 
 /// Implements each operator for `$type`, given its kernel. All is inline, so a program compiles only those it uses.
 macro_rules! builtins {
-    ($type:ty: $($operator:ident => |$operands:ident $(, $level:ident)?| $kernel:expr;)*) => { $(
+    ($type:ty: $($operator:ident $(folding $fold:path)? => |$operands:ident $(, $level:ident)?| $kernel:expr;)*) => { $(
         impl $crate::op::dispatch::Kernel<$type> for $operator {
             #[inline(always)]
             fn run(_level: $crate::op::dispatch::Level, $operands: $crate::op::dispatch::Operands) {
@@ -57,7 +57,8 @@ macro_rules! builtins {
             #[inline]
             fn as_builtin(&self) -> Option<$crate::op::reduce::Erased> {
                 let run = $crate::op::dispatch::run::<Self, $type>;
-                Some($crate::op::reduce::Erased { name: $crate::wire::OperatorName::$operator, run })
+                let fold = None$(.or(Some($fold as $crate::op::dispatch::FoldKernel)))?;
+                Some($crate::op::reduce::Erased { name: $crate::wire::OperatorName::$operator, run, fold })
             }
         }
 

@@ -52,6 +52,27 @@ impl Operands<'_> {
     }
 }
 
+/// What a [widening](super::widening) kernel combines, in this order.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "half"), allow(dead_code))]
+pub struct Fold<'a> {
+    pub partial: Option<&'a [u8]>,
+    /// Narrow.
+    pub operands: &'a [&'a [u8]],
+    pub out: Out<'a>,
+}
+
+#[derive(Debug)]
+#[cfg_attr(not(feature = "half"), allow(dead_code))]
+pub enum Out<'a> {
+    Wide(&'a mut [u8]),
+    Narrow(&'a mut [u8]),
+    /// Narrow, and what it holds is the operand before all others.
+    InPlace(&'a mut [u8]),
+}
+
+pub type FoldKernel = fn(Level, Fold);
+
 /// The arithmetic of an operator on `T`. It must commute bit for bit.
 pub trait Kernel<T> {
     fn run(level: Level, operands: Operands);
@@ -101,6 +122,25 @@ impl Level {
         #[cfg(target_arch = "x86_64")]
         let levels = levels.chain(Avx2::try_new().map(Self::Avx2)).chain(Avx512::try_new().map(Self::Avx512));
         levels
+    }
+
+    /// Runs `work`, which must be inlined, compiled for this level. It is given the level as a constant.
+    #[cfg(feature = "half")]
+    #[inline(always)]
+    pub fn vectorize(self, work: impl FnOnce(Self)) {
+        match self {
+            Self::Baseline => work(Self::Baseline),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(avx2) => avx2.vectorize(
+                #[inline(always)]
+                move || work(Self::Avx2(avx2)),
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(avx512) => avx512.vectorize(
+                #[inline(always)]
+                move || work(Self::Avx512(avx512)),
+            ),
+        }
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ use super::{
     Max, Min, Product, Sum,
     builtin::builtins,
     dispatch::{Level, Operands},
+    half_fold::{product, sum},
 };
 
 const F16_NAN: u16 = 0x7e00;
@@ -16,15 +17,15 @@ const MAGNITUDE: u16 = 0x7fff;
 const BLOCK: usize = 64;
 
 builtins! { f16:
-    Sum => |operands, level| f16_arithmetic(level, operands, |a, b| a + b);
-    Product => |operands, level| f16_arithmetic(level, operands, |a, b| a * b);
+    Sum folding sum::<f16> => |operands, level| f16_arithmetic(level, operands, |a, b| a + b);
+    Product folding product::<f16> => |operands, level| f16_arithmetic(level, operands, |a, b| a * b);
     Min => |operands| pick(operands, f16::INFINITY.to_bits(), F16_NAN, i16::min);
     Max => |operands| pick(operands, f16::INFINITY.to_bits(), F16_NAN, i16::max);
 }
 
 builtins! { bf16:
-    Sum => |operands| bf16_arithmetic(operands, |a, b| a + b);
-    Product => |operands| bf16_arithmetic(operands, |a, b| a * b);
+    Sum folding sum::<bf16> => |operands| bf16_arithmetic(operands, |a, b| a + b);
+    Product folding product::<bf16> => |operands| bf16_arithmetic(operands, |a, b| a * b);
     Min => |operands| pick(operands, bf16::INFINITY.to_bits(), BF16_NAN, i16::min);
     Max => |operands| pick(operands, bf16::INFINITY.to_bits(), BF16_NAN, i16::max);
 }

@@ -6,8 +6,8 @@
 //! | [`BitAnd`], [`BitOr`], [`BitXor`] | the same integers |
 //! | [`from_fn`], or your own [`Reduce`] | any |
 //!
-//! The feature `half` adds `half::f16` and `half::bf16` to the first row. Each of their sums and products is computed
-//! in `f32` and rounded to the nearest value, ties to even.
+//! The feature `half` adds `half::f16` and `half::bf16` to the first row. A collective computes their sums and products
+//! in `f32`, and rounds once at the end: to the nearest value, ties to even. A window's `accumulate` rounds each time.
 //!
 //! The built-in operators use the widest vectors that the processor has (AVX-512, AVX2, SSE2 or NEON), with no build
 //! flags. Their results have the same bits on each of these, and with the operands swapped. To that end every NaN
@@ -30,12 +30,15 @@
 mod builtin;
 mod dispatch;
 #[cfg(feature = "half")]
+mod half_fold;
+#[cfg(feature = "half")]
 mod half_precision;
 mod operator;
 mod reduce;
 #[cfg(test)]
 mod tests;
+mod widening;
 
 pub use self::builtin::{BitAnd, BitOr, BitXor, Builtin, Max, Min, Product, Sum};
 pub use self::reduce::{FromFn, Reduce, from_fn};
-pub(crate) use self::{builtin::combiner, operator::Operator};
+pub(crate) use self::{builtin::combiner, dispatch::Out, operator::Operator, widening::Widening};

@@ -9,7 +9,7 @@ use bytemuck::{cast_slice, cast_slice_mut, try_cast_slice, try_cast_slice_mut, z
 
 use super::{
     Reduce,
-    dispatch::{Level, Operands},
+    dispatch::{FoldKernel, Level, Operands},
     reduce::Erased,
 };
 use crate::{
@@ -64,6 +64,11 @@ impl Operator {
     /// A built-in operator is quick, and gives the same bits with its operands swapped.
     pub fn is_builtin(&self) -> bool {
         matches!(self.kind, Kind::Builtin(_))
+    }
+
+    #[inline]
+    pub(super) fn fold_kernel(&self) -> Option<FoldKernel> {
+        if let Kind::Builtin(builtin) = &self.kind { builtin.fold } else { None }
     }
 
     pub fn element_size(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::dispatch::{Level, Operands};
+use super::dispatch::{FoldKernel, Level, Operands};
 use crate::wire::OperatorName;
 
 /// An associative operator on elements of type `T`. It need not commute.
@@ -29,6 +29,7 @@ pub trait Reduce<T>: Send + Sync + 'static {
 pub struct Erased {
     pub(super) name: OperatorName,
     pub(super) run: fn(Level, Operands),
+    pub(super) fold: Option<FoldKernel>,
 }
 
 /// The operator that [`from_fn`] makes.

@@ -99,7 +99,11 @@ mod half_precision {
     use super::*;
     use crate::harness::{fails, mentions};
 
-    over_every_setup![both_types_are_reduced, the_two_types_are_told_apart];
+    over_every_setup![
+        both_types_are_reduced,
+        a_sum_is_rounded_once_whichever_rank_has_the_large_operand,
+        the_two_types_are_told_apart
+    ];
 
     async fn both_types_are_reduced(setup: Setup) -> Result<()> {
         let main = async |world: &Communicator| {
@@ -108,6 +112,19 @@ mod half_precision {
             let lengths = || [1, 33, 20 * KIB + 1].into_iter();
             assert_reduces(world, lengths(), |r, p| f16::from_f32(number(r, p)), op::Sum, |a, b| a + b).await?;
             assert_reduces(world, lengths(), |r, p| bf16::from_f32(number(r, p)), op::Max, bf16::max).await?;
+            Ok(())
+        };
+        setup.each_rank(RANKS, main).await
+    }
+
+    async fn a_sum_is_rounded_once_whichever_rank_has_the_large_operand(setup: Setup) -> Result<()> {
+        let main = async |world: &Communicator| {
+            // Through rank 0 where cores are few, by doubling, and by slices. 257 would be rounded to 256.
+            for len in [RANKS, 3 * KIB, 9 * KIB + 1] {
+                let element = |position| bf16::from_f32(if position % RANKS == world.rank() { 256.0 } else { 1.0 });
+                let sums = world.allreduce(Vec::from_iter((0..len).map(element)), op::Sum).await?;
+                assert!(sums == vec![bf16::from_f32(258.0); len], "{len} elements");
+            }
             Ok(())
         };
         setup.each_rank(RANKS, main).await

@@ -15,7 +15,7 @@ use crate::{
     Rank, Result,
     collective::{Step, Team},
     memory::{Region, Span, Surrendered},
-    op::Operator,
+    op::{Operator, Out, Widening},
 };
 
 /// Who gets the result.
@@ -215,11 +215,17 @@ impl<'a> Reduction<'a> {
         };
         let home = result.pack(operator.element_align());
         let mut borrowed: Vec<_> = (0..team.size()).map(|_| None).collect();
+        // A wide partial result is quickest if it never leaves the registers, so that waits for all operands.
+        let (widening, mut waiting) = (Widening::of(operator, team.size()), Vec::new());
         for from in (0..team.rank()).rev().chain(team.rank()..team.size()) {
             let Some(arrival) = arrivals[from].take() else { continue };
             let theirs = arrival.data().await?;
             if is_in_place {
                 team.commit().await?;
+            }
+            if widening.is_some() {
+                waiting.push((from, theirs));
+                continue;
             }
             match (from.cmp(&team.rank()), input.take()) {
                 (Ordering::Less, None) => operator.combine_into_right(&theirs, &mut result),
@@ -228,6 +234,17 @@ impl<'a> Reduction<'a> {
                 (_, Some(ours)) => operator.combine_to(&mut result, &ours, &theirs),
             }?;
             borrowed[from] = theirs.thaw().ok().filter(Region::is_borrowed);
+        }
+        if let Some(widening) = widening {
+            let operands = Vec::from_iter(input.iter().chain(waiting.iter().map(|(_, theirs)| theirs)).map(|it| &**it));
+            widening.fold(
+                None,
+                &operands,
+                if input.is_some() { Out::Narrow(&mut result) } else { Out::InPlace(&mut result) },
+            );
+            for (from, theirs) in waiting {
+                borrowed[from] = theirs.thaw().ok().filter(Region::is_borrowed);
+            }
         }
         home.into_iter().for_each(|mut home| home.unpack(0, &result));
         Ok((result, borrowed))

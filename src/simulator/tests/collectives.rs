@@ -8,7 +8,7 @@ use super::*;
 use crate::op;
 
 /// Between them they select every algorithm, at every size of job.
-fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
+pub(super) fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
     let hosts = |host: fn(Rank) -> usize, share_memory| Hosts {
         of_rank: (0..size).map(host).collect(),
         share_memory,

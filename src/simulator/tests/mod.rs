@@ -3,6 +3,8 @@
 mod collectives;
 mod departures;
 mod giving_up;
+#[cfg(feature = "half")]
+mod half_precision;
 mod hosts;
 mod layouts;
 mod messages;
