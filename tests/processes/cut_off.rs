@@ -15,8 +15,10 @@ const SLEEPER: usize = 2;
 const LONG: usize = MIB_OF_WORDS / 2;
 static ONES: [u64; LONG] = [1; LONG];
 
+type Write = fn(&Window<u64>) -> allhands::Result<()>;
+
 /// Every way to write to rank 0's part. Each leaves something else than zeros.
-const WRITES: [fn(&Window<u64>) -> allhands::Result<()>; 9] = [
+const WRITES: [Write; 9] = [
     |window| finish(window.put(0, 0, 1u64)),
     |window| finish(window.put(0, 0, &ONES[..LONG / 8])),
     |window| finish(window.put(0, 0, &ONES[..])),
