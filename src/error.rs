@@ -101,7 +101,8 @@ impl Error {
         self.0.kind
     }
 
-    /// The other ranks at fault, numbered as in the communicator that was used.
+    /// The ranks at fault, numbered as in the communicator that was used. This rank is among them only if it gave up, or
+    /// has been put out of the job.
     pub fn ranks(&self) -> &[Rank] {
         &self.0.ranks
     }

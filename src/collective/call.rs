@@ -44,7 +44,8 @@ impl Call {
     pub(super) fn fresh_id(&self) -> Result<GroupId> {
         let groups = &mut self.engine.lock().protocol.groups;
         let id = groups.fresh_id()?;
-        groups.calls.at(self.op).fresh_id = self.signature.collective.makes_group().then_some(id);
+        let names_group = self.signature.collective.makes_group() && groups.calls.obstacle(Some(self.op)).is_none();
+        groups.calls.at(self.op).fresh_id = names_group.then_some(id);
         Ok(id)
     }
 

@@ -30,7 +30,8 @@ type Inherited = (Weak<Job>, CutOvers, Option<Duration>);
 /// survivors may have stopped at different ones. Each scope that calls them keeps some 60 bytes for good.
 ///
 /// A vote cannot be taken back. So a call that is dropped, cancelled or timed out goes on, and this rank's next call of
-/// that verb in that scope takes it up again, with the first vote. To go on to a new one, [`detach`](Operation::detach).
+/// that verb in that scope takes it up again. Changing its vote to `false` is an error. To go on to a new call instead,
+/// [`detach`](Operation::detach) the old one.
 ///
 /// Both need a majority of the members that are not known to have exited; in a tie, the side with the lowest rank. So a
 /// partition never yields two jobs. Without a majority they fail with [`PeerFailed`](crate::ErrorKind::PeerFailed).

@@ -27,7 +27,7 @@ impl Collectives<'_> {
         count: RingCount,
     ) -> Result<(OpId, bool)> {
         let Self(protocol) = self;
-        protocol.membership.check_running()?;
+        protocol.membership.check_member()?;
         protocol.groups.error(id.scope.group()).map_or(Ok(()), Err)?;
         let needs_review = protocol.call_offs.concerns(id);
         needs_review.then(|| protocol.call_offs.admit(&mut protocol.groups, id)).transpose()?;
@@ -47,7 +47,7 @@ impl Collectives<'_> {
     }
 
     /// Whether it is known to be too late to call a collective off.
-    pub fn is_committed(self, op: OpId) -> bool {
+    pub fn is_committed(&self, op: OpId) -> bool {
         self.0.groups.calls.get(op).is_some_and(|call| matches!(call.stage, Stage::Committed | Stage::Ended))
     }
 
@@ -82,6 +82,7 @@ impl Collectives<'_> {
         let Self(protocol) = self;
         protocol.membership.check_running()?;
         protocol.groups.dissolution(group.id).map_or(Ok(()), Err)?;
+        protocol.agreements.check_vote(scope, vote)?;
         Ok(protocol.agreements.call(
             &mut protocol.ops,
             scope,

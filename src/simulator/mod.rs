@@ -189,6 +189,7 @@ impl Simulation {
             assert!(programs[rank].is_none(), "rank {rank} hangs: {:?}", pending());
             assert!(is_closed, "rank {rank} never finishes leaving: {:?}", pending());
             assert_eq!(engines[rank].lock().protocol.ops.live(), 0, "rank {rank} leaks an operation");
+            assert!(engines[rank].lock().protocol.call_offs.has_ended(), "rank {rank} is still calling something off");
         }
         drop(programs);
         let trace = network.trace();

@@ -96,7 +96,10 @@ fn a_fault_of_the_channel_fails_both_ends_and_is_named() {
         for (on_arrival, kind, why) in faults {
             let [sender, receiver] = Setup(builder("queues").backend(Queues { on_arrival, ..QUEUES })).job().await?;
             let (sent, received) = join!(sender.send(1, 0, pattern(0, 0, LARGE)), receiver.recv(0, 0));
-            assert_eq!(fails(sent, ErrorKind::PeerFailed).ranks(), [1]);
+            // The receiver's last frame puts the sender out.
+            let error = fails(sent, ErrorKind::PeerFailed);
+            assert_eq!(error.ranks(), [0]);
+            mentions(&error, &["put out", "rank 1 counts it as failed"]);
             mentions(&fails(received, kind), &["rank 0", why]);
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allhands::{
     Any, Communicator,
-    ErrorKind::{Cancelled, Closed, PeerLeft, Revoked},
+    ErrorKind::{Cancelled, Closed, InvalidArgument, PeerLeft, Revoked},
     Result, op,
 };
 use futures::{
@@ -120,9 +120,10 @@ async fn subgroups_windows_and_agreements_can_be_tried_again(setup: Setup) -> Re
     // An atomic cannot be taken back, so it always tells its outcome.
     assert_eq!((window.fetch_add(1, 0, 1).cancel().await?, window.fetch_add(1, 0, 1).await?), (0, 1));
 
-    fails(hasty.agree(false).cancel().await, Cancelled);
-    drop(hasty.agree(false));
-    assert_eq!((late.agree(true).await?, hasty.agree(false).await?), (false, false));
+    fails(hasty.agree(true).cancel().await, Cancelled);
+    drop(hasty.agree(true));
+    mentions(&fails(hasty.agree(false).await, InvalidArgument), &["cannot be taken back"]);
+    assert_eq!((late.agree(false).await?, hasty.agree(true).await?), (false, false));
     assert_eq!(try_join(hasty.agree(true), late.agree(true)).await?, (true, true));
     let mut requests = late.requests::<u8>(0);
     drop(hasty.shrink());

@@ -34,7 +34,7 @@ async fn assert_expelled(world: &Communicator) {
 }
 
 #[track_caller]
-fn assert_put_out(error: &allhands::Error) {
+pub fn assert_put_out(error: &allhands::Error) {
     assert_eq!(error.kind(), PeerFailed, "{error}");
     assert_contains(&error.to_string(), "put out of the job");
 }
@@ -53,7 +53,7 @@ fn a_stopped_rank_is_named_at_every_stage_and_gets_errors_when_it_resumes() {
             wait_for_mark("recovered", 0);
             let error = offered.await.unwrap_err();
             assert_put_out(&error);
-            assert_eq!((error.ranks(), world.failures().next().await), (&[][..], Some(SLEEPER)));
+            assert_eq!((error.ranks(), world.failures().next().await), (&[SLEEPER][..], Some(SLEEPER)));
             return assert_expelled(world).await;
         }
         stop(SLEEPER);

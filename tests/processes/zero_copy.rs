@@ -10,7 +10,7 @@ use crate::{
     cma::{forbid, intercept},
     failing::endless_message,
     job::{Job, kill, mark, meet, signal, stop, wait_for_first_bytes, wait_for_mark},
-    silence::impatient,
+    silence::{assert_put_out, impatient},
     words,
 };
 
@@ -60,7 +60,7 @@ fn memory_that_is_reused_after_a_failed_send_never_passes_for_the_message() {
                 let receive = world.recv(0, 0);
                 mark("asked");
                 wait_for_mark("continued", 2);
-                assert_blames(&receive.await.unwrap_err(), PeerFailed, 0);
+                assert_put_out(&receive.await.unwrap_err());
                 mark("ended");
             }
             _ => {

@@ -24,7 +24,7 @@ use crate::{
         membership::{Agreements, Group, Membership, errors::cancelled},
         ops::{Event, OpId, Ops},
     },
-    wire::{CallId, Departure, Frame, GroupId, Refusal, ScopeEnd, ScopeId},
+    wire::{CallId, Collective, Departure, Frame, GroupId, Refusal, ScopeEnd, ScopeId},
 };
 
 /// The parts that a call is called off with.
@@ -82,6 +82,11 @@ impl CallOffs {
         self.requests.is_empty() && self.halts.is_empty()
     }
 
+    #[cfg(test)]
+    pub fn has_ended(&self) -> bool {
+        self.is_idle() && self.doubts.is_empty()
+    }
+
     pub fn halts(&self) -> usize {
         self.halts.len()
     }
@@ -135,18 +140,11 @@ impl CallOffs {
                 }
             }
             Stage::Committed | Stage::Ended if is_dropped && cx.ops.succeeded(op) != Some(false) => {
-                return self.lose_result(cx, op);
+                return self.end_scope(cx, id.scope, ScopeEnd::Dropped { rank: own });
             }
             Stage::Committed | Stage::Ended | Stage::Stopped => return,
         }
         self.review(cx, id);
-    }
-
-    /// The other ranks go on from a result that this rank's program will never see.
-    fn lose_result(&mut self, cx: &mut Context, op: OpId) {
-        cx.groups.disown_subgroup(cx.ops, op);
-        let scope = cx.groups.calls.at(op).id.scope;
-        self.end_scope(cx, scope, ScopeEnd::Dropped { rank: cx.groups.rank });
     }
 
     /// Makes it too late to call `op` off. If it is pending, that becomes runnable when the ranks have decided.
@@ -267,7 +265,7 @@ impl CallOffs {
         }
         let group = running.map(|op| cx.groups.calls.group_of(op)).or_else(|| cx.groups.find(id.scope.group()));
         let Some(group) = group.cloned() else {
-            if !cx.may_get_group() {
+            if !cx.may_get(id.scope.group()) {
                 self.end_scope(cx, id.scope, ScopeEnd::NoHandle { rank: own });
             }
             return;
@@ -277,6 +275,10 @@ impl CallOffs {
         }
         // A control frame overtakes the messages that are queued, so those do not count.
         let [_, next] = group.neighbours();
+        if next == own {
+            // Only a rank that is no member can have asked.
+            return self.release(cx, id);
+        }
         let sent = running.map_or(0, |op| cx.groups.calls.at(op).count.sent - cx.channels.queued_steps(next, id));
         cx.ops.raise(Event::Connect(next));
         cx.ops.raise(Event::Send(next, Frame::Halt { call: id, by, sent }));
@@ -316,7 +318,8 @@ impl CallOffs {
         let call = cx.groups.calls.at(op);
         let (stage, is_dropped) = (std::mem::replace(&mut call.stage, Stage::Committed), call.is_dropped);
         if is_dropped {
-            self.lose_result(cx, op);
+            self.end_scope(cx, id.scope, ScopeEnd::Dropped { rank: cx.groups.rank });
+            self.resolve_doubt(cx, op, id.scope);
         }
         if stage == Stage::Held { self.end_call(cx, op, None) } else { cx.ops.runnable.push_back(op) }
     }
@@ -347,6 +350,8 @@ impl CallOffs {
         let (mut unflushed, mut borrower) = (0, None);
         match cx.groups.calls.turn(id) {
             Some(Turn::Of(op)) => {
+                // A `split` that is called off has succeeded nowhere.
+                cx.groups.calls.at(op).fresh_id = None;
                 borrower = (cx.groups.calls.at(op).stage == Stage::Running).then_some(op);
                 unflushed = self.stop(cx, op, self.error_of(cx, id, by));
             }
@@ -387,7 +392,7 @@ impl CallOffs {
             }
             Frame::ScopeEnded { scope, why, origin, number } => {
                 let latest = self.notices.entry(origin).or_default();
-                if number > *latest {
+                if number > *latest && origin != cx.groups.rank {
                     *latest = number;
                     cx.ops.raise(Event::Broadcast(frame));
                 }
@@ -468,7 +473,7 @@ impl CallOffs {
         // Its sender would wait for a call that this rank will never make.
         if !is_running {
             self.end_scope(cx, id.scope, ScopeEnd::Departed { rank, how: Departure::Left });
-        } else if !is_known && !cx.may_get_group() {
+        } else if !is_known && !cx.may_get(id.scope.group()) {
             self.end_scope(cx, id.scope, ScopeEnd::NoHandle { rank });
         }
         let why = self.records.end_of(id.scope)?;
@@ -489,9 +494,10 @@ impl Context<'_> {
         self.groups.calls.get(op).is_some_and(|call| call.stage != Stage::Queued).then_some(op)
     }
 
-    /// Whether a `split` or a `shrink` that has ended elsewhere may be about to give this rank a group.
-    fn may_get_group(&self) -> bool {
-        self.groups.calls.live().any(|(_, call)| call.signature.collective.makes_group())
-            || self.agreements.live().any(|(_, _, collective, _)| collective.makes_group())
+    /// Whether a `split` or a `shrink` that has ended elsewhere may be about to give this rank a group that it lacks.
+    fn may_get(&self, group: GroupId) -> bool {
+        let calls = self.groups.calls.live().map(|(_, call)| call.signature.collective);
+        let mut verbs = calls.chain(self.agreements.live().map(|(_, _, verb, _)| verb));
+        verbs.any(Collective::makes_group) && !self.groups.forgotten.contains(&group)
     }
 }

@@ -5,7 +5,10 @@ mod calls;
 mod records;
 mod rounds;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use rustc_hash::FxHashMap;
 
@@ -25,6 +28,9 @@ use crate::{
     wire::{Cause, Departure, Frame, GroupId, Refusal, Role, ScopeEnd},
 };
 
+/// A call in a group that was dropped before that many others fails only once no `split` or `shrink` is under way here.
+const FORGOTTEN_GROUPS_KEPT: usize = 4096;
+
 struct Revocation {
     by: Rank,
     /// This rank has called `shrink` too.
@@ -35,6 +41,8 @@ pub struct Groups {
     rank: Rank,
     /// Those in use that are not the whole job.
     known: FxHashMap<GroupId, Arc<Group>>,
+    /// The latest that are not any more. They are told from those that a `split` under way is about to make.
+    forgotten: VecDeque<GroupId>,
     ids_used: u32,
     pub calls: Calls,
     /// Groups that this rank is not in are here too, so that it passes each notice on once.
@@ -45,9 +53,9 @@ pub struct Groups {
 
 impl Groups {
     pub fn new(rank: Rank, size: usize) -> Self {
-        let (known, ids_used, broken, revoked, dissolved) = Default::default();
+        let (known, forgotten, ids_used, broken, revoked, dissolved) = Default::default();
         let calls = Calls::new(Arc::new(Group::whole_job(rank, size)));
-        Self { rank, known, ids_used, calls, broken, revoked, dissolved }
+        Self { rank, known, forgotten, ids_used, calls, broken, revoked, dissolved }
     }
 
     /// An id that no other group or window of the job has had.
@@ -68,6 +76,8 @@ impl Groups {
 
     pub fn forget(&mut self, id: GroupId) {
         self.known.remove(&id);
+        self.forgotten.truncate(FORGOTTEN_GROUPS_KEPT - 1);
+        self.forgotten.push_front(id);
     }
 
     pub fn find(&self, id: GroupId) -> Option<&Arc<Group>> {
@@ -87,8 +97,7 @@ impl Groups {
             // A rank that leaves because collectives have ended is not their cause.
             Some(if error.kind() == ErrorKind::PeerLeft { first } else { error })
         });
-        // A call that was called off has succeeded nowhere.
-        if error.as_ref().is_some_and(|error| error.kind() != ErrorKind::Cancelled) {
+        if error.is_some() {
             self.disown_subgroup(ops, op);
         }
         ops.complete(op, error);
@@ -117,7 +126,6 @@ impl Groups {
     pub fn abort_for_error(&mut self, ops: &mut Ops, group: GroupId, error: &Error) -> Error {
         let cause = match (error.kind(), error.ranks()) {
             (ErrorKind::PeerFailed, &[rank]) => Cause::Departed { rank, how: Departure::Failed },
-            (ErrorKind::PeerFailed, []) => Cause::Departed { rank: self.rank, how: Departure::CutOff },
             (ErrorKind::PeerLeft, &[rank]) => Cause::Departed { rank, how: Departure::Left },
             (ErrorKind::TooLarge, _) => Cause::TooLarge { rank: self.rank },
             _ => Cause::Local { rank: self.rank },
@@ -191,7 +199,7 @@ impl Groups {
     }
 
     /// Whether no rank has begun to leave or failed, and no collective has.
-    pub fn is_all_running(&self, membership: &Membership) -> bool {
+    fn is_all_running(&self, membership: &Membership) -> bool {
         membership.is_whole() && self.broken.is_empty()
     }
 
@@ -268,7 +276,7 @@ impl Groups {
                 (ErrorKind::Revoked, vec![rank], what + "; call that, and use its result")
             }
             Cause::Unformed { rank } => {
-                let why = format!("the `split` that made it failed on rank {rank}, or was dropped there");
+                let why = format!("the `split` that made it failed on rank {rank}");
                 (ErrorKind::Revoked, vec![rank], format!("this communicator never formed: {why}"))
             }
             Cause::Local { rank } => {

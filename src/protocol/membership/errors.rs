@@ -54,13 +54,14 @@ pub fn reported(own: Rank, rank: Rank, how: Departure) -> Error {
     }
 }
 
-/// Rank `own` has failed in the eyes of the others, so it blames none of them. `by` is the first that told it so.
+/// Rank `own` has failed in the eyes of the others, so it names itself. `by` is the first that told it so.
 pub fn put_out(own: Rank, by: Option<Rank>) -> Error {
     let how = by
         .map_or("it was silent for longer than the others wait".into(), |by| format!("rank {by} counts it as failed"));
     let advice = "if it was only stopped for a while, raise ALLHANDS_PEER_TIMEOUT";
-    Error::new(
+    Error::blaming(
         ErrorKind::PeerFailed,
+        [own],
         format!("rank {own} has been put out of the job, cut off for good, as {how}; {advice}"),
     )
 }

@@ -509,6 +509,11 @@ impl Membership {
         if self.phase == Phase::Running { Ok(()) } else { Err(closed(self.rank)) }
     }
 
+    /// Why this rank can begin no collective, if so.
+    pub fn check_member(&self) -> Result<()> {
+        self.check_running().and_then(|()| self.put_out.as_ref().map_or(Ok(()), |(_, error)| Err(error.clone())))
+    }
+
     /// The error for needing `rank`, if that has departed.
     pub fn departure_error(&self, rank: Rank) -> Option<Error> {
         let (_, error) = self.members.get(rank)?.departure.as_ref()?;

@@ -17,7 +17,7 @@ use self::{
 };
 use super::{Group, Membership, Phase, SETTLING_TIME};
 use crate::{
-    Error, Rank,
+    Error, ErrorKind, Rank, Result,
     protocol::ops::{Content, Event, Kind, OpId, Ops, PerOp, Waiter},
     wire::{Ballot, CallId, Collective, Frame, GroupId, Outcome, ScopeId},
 };
@@ -56,8 +56,8 @@ struct History {
     ended: u64,
     /// No rank can get further than the next one without the ranks that have yet to hear this.
     last: Option<Outcome>,
-    /// The calls that were given up, each with its verb. A vote cannot be taken back, so they go on.
-    set_aside: Vec<(CallId, OpId, Collective)>,
+    /// The calls that were given up, each with its first ballot. A vote cannot be taken back, so they go on.
+    set_aside: Vec<(CallId, OpId, Ballot)>,
 }
 
 #[derive(Default)]
@@ -69,7 +69,7 @@ pub struct Agreements {
     windows: FxHashMap<GroupId, Option<Arc<Group>>>,
     /// Those that may be able to go on.
     due: Vec<CallId>,
-    calls: PerOp<Option<(CallId, Collective)>>,
+    calls: PerOp<Option<(CallId, Ballot)>>,
     /// What `shrink` has made since this was last taken.
     formed: Vec<Arc<Group>>,
 }
@@ -79,8 +79,8 @@ impl Agreements {
     /// If this rank gave up a call of that verb, it is that call's.
     pub fn call(&mut self, ops: &mut Ops, scope: ScopeId, group: &Arc<Group>, ballot: Ballot) -> (OpId, CallId) {
         let history = self.histories.entry(scope).or_default();
-        while let Some((call, op, verb)) = history.set_aside.pop() {
-            if (verb == Collective::Shrink) == ballot.shrinks {
+        while let Some((call, op, first)) = history.set_aside.pop() {
+            if first.shrinks == ballot.shrinks {
                 return (op, call);
             }
             let content = ops.abandon(op);
@@ -91,12 +91,23 @@ impl Agreements {
         (self.propose(ops, call, group.clone(), ballot), call)
     }
 
+    /// A vote of `false` must not take up a call that may give `true`.
+    pub fn check_vote(&self, scope: ScopeId, vote: bool) -> Result<()> {
+        let set_aside = self.histories.get(&scope).filter(|_| !vote).map_or(&[][..], |history| &history.set_aside);
+        if !set_aside.iter().rfind(|(.., first)| first.agrees).is_some_and(|(.., first)| first.vote) {
+            return Ok(());
+        }
+        let message = "this rank gave up an `agree` in this scope after voting `true`, and a vote cannot be taken back; \
+                       await `agree(true)` for its outcome, and then vote in the next";
+        Err(Error::new(ErrorKind::InvalidArgument, message))
+    }
+
     /// Keeps a call that was given up, and in time its outcome, for this rank's next call in that scope.
     pub fn set_aside(&mut self, op: OpId) {
-        let (call, verb) = self.calls[op].expect("it is an agreement");
+        let (call, ballot) = self.calls[op].expect("it is an agreement");
         let set_aside = &mut self.histories.entry(call.scope).or_default().set_aside;
         // The earliest is last.
-        set_aside.insert(set_aside.partition_point(|&(other, ..)| other > call), (call, op, verb));
+        set_aside.insert(set_aside.partition_point(|&(other, ..)| other > call), (call, op, ballot));
     }
 
     /// This rank will make no more calls.
@@ -138,7 +149,7 @@ impl Agreements {
     fn propose(&mut self, ops: &mut Ops, call: CallId, group: Arc<Group>, standing: Ballot) -> OpId {
         let op = ops.begin(Kind::Agreement, None, 0, 0);
         let collective = if standing.shrinks { Collective::Shrink } else { Collective::Agree };
-        *self.calls.slot(op) = Some((call, collective));
+        *self.calls.slot(op) = Some((call, standing));
         let agreement = self.open.entry(call).or_default();
         agreement.proposal = Some(Proposal { op, group, collective, standing, attempt: None, departures_seen: None });
         agreement.hindered_since = None;

@@ -72,7 +72,8 @@ async fn use_requests(world: &Communicator, own: &mut Rng) -> Result<()> {
     let served = Cell::new(0);
     let serve = world.requests::<u8>(0).for_each(|(request, responder)| {
         served.set(served.get() + 1);
-        std::future::ready(responder.reply(request.data))
+        responder.reply(request.data);
+        std::future::ready(())
     });
     let ask = async {
         for number in 0..3 {
@@ -128,6 +129,7 @@ fn a_collective_in_a_subgroup_that_a_member_has_dropped_is_an_error() {
             assert_names(&again.barrier().await.unwrap_err(), ErrorKind::Revoked, 0);
         }
         drop(again);
-        world.barrier().await.unwrap();
+        // Rank 0 is in this meanwhile, and could take the old group for the one that it makes.
+        world.split(0, 0).await.unwrap();
     });
 }
