@@ -85,7 +85,7 @@ impl Communicator {
         let call = self.next_call();
         match Schedule::new(call, signature, &self.roster().group, buffer, rounds).begin(self.engine()) {
             Begun::UnderWay(op) => self.wait_for(op, None, Purpose::Collective { call, signature }, output),
-            Begun::Ended(outcome, buffer) => self.ended_collective(outcome, buffer, output),
+            Begun::Ended(outcome, buffer) => self.ended_as(true, outcome, Content::Target(buffer), output),
         }
     }
 

@@ -13,11 +13,12 @@ use futures::future::FusedFuture;
 
 use super::{
     Communicator, Member,
+    job::JobId,
     timeout::{Purpose, Timeout},
 };
 use crate::{
     Error, Progress, Result,
-    memory::{Region, SendCell},
+    memory::SendCell,
     progress::Wait,
     protocol::{Completion, Content, OpId},
     wire::{ScopeEnd, ScopeId},
@@ -60,17 +61,22 @@ enum State<T> {
 
 /// A collective that has succeeded within its call. If its result is dropped, the other ranks go on without this one.
 #[derive(Default)]
-struct Untaken(Option<(Arc<Member>, ScopeId)>);
+struct Untaken {
+    /// `None` for any other operation, and once the result is taken.
+    job: Option<JobId>,
+    scope: ScopeId,
+}
 
 impl Drop for Untaken {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
-        fn end_scope(member: &Member, scope: ScopeId) {
-            let why = ScopeEnd::Dropped { rank: member.engine().rank };
-            member.engine().intervene(|protocol| protocol.with_calls(|it, cx| it.end_scope(cx, scope, why)));
+        fn end_scope(job: JobId, scope: ScopeId) {
+            let Some(engine) = job.engine() else { return };
+            let why = ScopeEnd::Dropped { rank: engine.rank };
+            engine.intervene(|protocol| protocol.with_calls(|it, cx| it.end_scope(cx, scope, why)));
         }
-        self.0.iter().for_each(|(member, scope)| end_scope(member, *scope));
+        self.job.into_iter().for_each(|job| end_scope(job, self.scope));
     }
 }
 
@@ -81,7 +87,9 @@ struct UnderWay {
     timeout: Option<Box<Timeout>>,
 }
 
+/// A whole word, since a processor stalls when it loads as one what it has just stored in parts.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
 enum OnDrop {
     Abandon,
     Cancel,
@@ -120,40 +128,46 @@ impl Communicator {
     /// An operation that has succeeded within its call.
     #[inline(always)]
     pub(super) fn ready<T: Send>(&self, value: T, moved: usize) -> Operation<T> {
+        self.ready_as(false, value, moved)
+    }
+
+    #[inline(always)]
+    fn ready_as<T: Send>(&self, is_collective: bool, value: T, moved: usize) -> Operation<T> {
         let yields = self.engine().effort.add(moved).then(|| self.member.clone());
-        Operation { state: State::ended(Some(SendCell::new(Ok(value))), Some(moved), yields) }
+        let untaken =
+            Untaken { job: (is_collective && self.size() > 1).then_some(self.member.job.id), scope: self.scope };
+        Operation {
+            state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), yields, untaken },
+        }
     }
 
     #[inline(always)]
     pub(super) fn ended<T: Send>(&self, moved: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
+        self.ended_as(false, moved, content, output)
+    }
+
+    #[inline(always)]
+    pub(super) fn ended_as<T: Send>(
+        &self,
+        is_collective: bool,
+        moved: Result<usize>,
+        content: Content,
+        output: Output<T>,
+    ) -> Operation<T> {
         let len = *moved.as_ref().unwrap_or(&0);
         let error =
             moved.err().map(|error| if self.group().is_whole_job() { error } else { self.group().renumber(&error) });
         match output(Completion { error, len, ..Completion::of(content) }) {
-            Ok(value) => self.ready(value, len),
-            failure => Operation { state: State::ended(Some(SendCell::new(failure)), None, None) },
+            Ok(value) => self.ready_as(is_collective, value, len),
+            failure => Operation { state: State::ended(Some(SendCell::new(failure)), None) },
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn ended_collective<T: Send>(
-        &self,
-        moved: Result<usize>,
-        buffer: Region,
-        output: Output<T>,
-    ) -> Operation<T> {
-        let mut operation = self.ended(moved, Content::Target(buffer), output);
-        if let (State::Ended { total: Some(_), untaken, .. }, 2..) = (&mut operation.state, self.size()) {
-            untaken.0 = Some((self.member.clone(), self.scope));
-        }
-        operation
     }
 }
 
 impl<T> State<T> {
     #[inline(always)]
-    fn ended(result: Option<SendCell<Result<T>>>, total: Option<usize>, yields: Option<Arc<Member>>) -> Self {
-        Self::Ended { result, total, yields, untaken: Untaken::default() }
+    fn ended(result: Option<SendCell<Result<T>>>, total: Option<usize>) -> Self {
+        Self::Ended { result, total, yields: None, untaken: Untaken::default() }
     }
 }
 
@@ -203,7 +217,7 @@ impl<T> Operation<T> {
     fn finishing(mut self, on_drop: OnDrop) -> Self {
         match &mut self.state {
             State::UnderWay(under_way, _) => under_way.on_drop = on_drop,
-            State::Ended { untaken, .. } => untaken.0 = None,
+            State::Ended { untaken, .. } => untaken.job = None,
         }
         self
     }
@@ -231,17 +245,23 @@ impl UnderWay {
     #[inline(always)]
     fn poll(&mut self, done: &mut Completion, cx: &mut Context) -> Poll<()> {
         let is_done = ready!(self.wait.poll(self.member.engine(), done, cx));
-        let group = &self.member.roster.group;
-        if let Some(timeout) = &mut self.timeout {
-            let ended = is_done.then(|| mem::take(done));
-            *done = ready!(timeout.poll(self.member.engine(), group, &mut self.wait, ended, cx));
+        if self.timeout.is_some() {
+            ready!(self.poll_timeout(is_done, done, cx));
         }
         self.on_drop = OnDrop::Nothing;
+        let group = &self.member.roster.group;
         if !group.is_whole_job() {
             done.source = group.place_of(done.source).unwrap_or_default();
             done.error = done.error.take().map(|error| group.renumber(&error));
         }
         Poll::Ready(())
+    }
+
+    #[inline(never)]
+    fn poll_timeout(&mut self, is_done: bool, done: &mut Completion, cx: &mut Context) -> Poll<()> {
+        let Self { member, wait, timeout: Some(timeout), .. } = self else { return Poll::Ready(()) };
+        let ended = is_done.then(|| mem::take(done));
+        timeout.poll(member.engine(), &member.roster.group, wait, ended, cx).map(|outcome| *done = outcome)
     }
 
     #[cold]
@@ -280,14 +300,14 @@ impl<T> Future for Operation<T> {
                 let total = done.error.is_none().then_some(done.len);
                 // Before the state is replaced, which may drop the last handle to the job.
                 let result = output(done);
-                *state = State::ended(None, total, None);
+                *state = State::ended(None, total);
                 Poll::Ready(result)
             }
             State::Ended { result, yields, untaken, .. } => {
                 if let Some(member) = yields.take().filter(|member| member.engine().effort.add(0)) {
                     return member.engine().effort.step_aside(cx);
                 }
-                untaken.0 = None;
+                untaken.job = None;
                 result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))
             }
         }

@@ -98,7 +98,7 @@ fn shrunken(done: Completion) -> Result<Communicator> {
     let Survivors { group, context } = operation::value(done)?;
     let (job, cut_overs, timeout) = *context.downcast::<Inherited>().expect("it was given that");
     let job = job.upgrade().expect("an operation keeps its job");
-    let roster = Roster::new(group, &job.0.hosts, cut_overs);
+    let roster = Roster::new(group, &job.engine.hosts, cut_overs);
     Ok(Communicator::of_group(job, roster, timeout))
 }
 

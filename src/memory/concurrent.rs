@@ -149,8 +149,22 @@ pub unsafe fn read_streaming(start: NonNull<u8>, into: &mut [u8]) {
 ///
 /// # Safety
 /// As for [`read`].
-#[inline]
+#[inline(always)]
 pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], touch: &Touch, combiner: Option<Combiner>) -> bool {
+    // One instruction, whatever the elements. Choosing among the other ways would add a third to such a put.
+    #[cfg(target_arch = "x86_64")]
+    if let (None, Ok(word), Some(gate @ Gate { restarts: Some(restarts), .. })) =
+        (combiner, bytes.try_into(), &touch.gate)
+    {
+        // SAFETY: as the caller says.
+        return touch
+            .end_write(unsafe { restarts.store(gate.word(), start.as_ptr().cast(), u64::from_ne_bytes(word)) });
+    }
+    // SAFETY: as the caller says.
+    unsafe { write_any(start, bytes, touch, combiner) }
+}
+
+unsafe fn write_any(start: NonNull<u8>, bytes: &[u8], touch: &Touch, combiner: Option<Combiner>) -> bool {
     let gate = touch.gate.as_ref();
     // SAFETY: as the caller says, and a word is aligned.
     let written = unsafe {

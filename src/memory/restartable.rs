@@ -124,7 +124,7 @@ impl Restarts {
         *FOUND
     }
 
-    /// Stores an aligned integer atomically.
+    /// Stores an integer, atomically if it is aligned.
     #[inline(always)]
     pub unsafe fn store<T: Into<u64>>(self, word: &AtomicU64, to: *mut T, value: T) -> Option<()> {
         let value: u64 = value.into();

@@ -105,19 +105,22 @@ impl WindowSegment {
 
     /// As copying to [`Self::destination`], likewise. Every rank sees the bytes once it returns, unless the gate
     /// has closed, and then it returns false.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn write(&self, offset: usize, from: &View, combiner: Option<Combiner>) -> bool {
         let range = offset..offset + from.len();
         match from.as_bytes().filter(|_| self.is_writable) {
             // SAFETY: as for `read`.
             Some(bytes) => unsafe { concurrent::write(self.start_of(range), bytes, &self.touch, combiner) },
-            None => {
-                let mut destination = self.destination(range, combiner);
-                destination.copy_from(from);
-                destination.refused_by().is_none()
-            }
+            None => self.write_scattered(range, from, combiner),
         }
+    }
+
+    #[inline(never)]
+    fn write_scattered(&self, range: Range<usize>, from: &View, combiner: Option<Combiner>) -> bool {
+        let mut destination = self.destination(range, combiner);
+        destination.copy_from(from);
+        destination.refused_by().is_none()
     }
 
     /// Returns the value that it found. `None` if there is no such [word](Self::word), or the gate is closed.

@@ -58,6 +58,8 @@ pub struct Engine {
     pub arena: Arc<Arena>,
     pub hosts: Hosts,
     pub effort: Effort,
+    /// The ranks before and after this one, round the whole job.
+    neighbours: [Rank; 2],
     pace: Pace,
     is_troubled: Arc<AtomicBool>,
     core: Mutex<Core>,
@@ -86,6 +88,7 @@ impl Engine {
             arena,
             hosts,
             effort: Effort::default(),
+            neighbours: protocol.groups.calls.whole_job().neighbours(),
             pace,
             is_troubled,
             core: Mutex::new(Core::new(protocol, Ports::new(size, shared_queue), dials)),

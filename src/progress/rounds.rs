@@ -134,7 +134,7 @@ impl<R: Rounds + ?Sized> Schedule<R> {
         let Self { call, ref signature, ref header, ref group, ref mut buffer, ref mut steps, ref mut rounds } = *self;
         let in_job = |rank: Rank| group.as_ref().map_or(rank, |group| group.members[rank]);
         let is_long = buffer.len() > SHORT_COPY;
-        let [previous, next] = group.as_ref().unwrap_or(core.protocol.groups.calls.whole_job()).neighbours();
+        let [previous, next] = group.as_ref().map_or(core.engine.neighbours, |group| group.neighbours());
         // Between two ranks there is one round, so a call that takes its message inline has ended.
         let keeps_operand = signature.collective.overwrites_operand() && (op.is_some() || previous != next);
         loop {

@@ -78,6 +78,7 @@ pub struct CallOffs {
 }
 
 impl CallOffs {
+    #[inline]
     pub fn is_idle(&self) -> bool {
         self.requests.is_empty() && self.halts.is_empty()
     }
@@ -103,8 +104,12 @@ impl CallOffs {
     /// Whether a new call has anything to be [admitted](Self::admit) for.
     #[inline]
     pub fn concerns(&self, id: CallId) -> bool {
-        !(self.is_idle() && self.records.is_empty())
-            && (self.is_busy_with(id) || self.records.contains(id.scope) || self.doubts.contains_key(&id.scope))
+        !(self.is_idle() && self.records.is_empty()) && self.look_up(id)
+    }
+
+    #[inline(never)]
+    fn look_up(&self, id: CallId) -> bool {
+        self.is_busy_with(id) || self.records.contains(id.scope) || self.doubts.contains_key(&id.scope)
     }
 
     /// Fails a new call that has been called off, or whose scope has ended. Any other is to be queued, and reviewed.

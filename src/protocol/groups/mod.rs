@@ -178,8 +178,9 @@ impl Groups {
     }
 
     /// Why the group's collectives have ended, if they have.
+    #[inline]
     pub fn error(&self, group: GroupId) -> Option<Error> {
-        self.broken.get(&group).map(|(_, error)| error.clone())
+        if self.broken.is_empty() { None } else { self.broken.get(&group).map(|(_, error)| error.clone()) }
     }
 
     pub fn revocation(&self, group: GroupId) -> Option<Error> {
