@@ -17,7 +17,7 @@ use crate::{
 /// The jobs of this process to which there is a handle.
 static JOBS: Mutex<BTreeMap<JobId, Weak<Engine>>> = Mutex::new(BTreeMap::new());
 
-/// Counting a reference would add a tenth to a small collective, whose result seldom needs its executor again.
+/// Spares a small collective a count of references, since its result seldom needs its executor again.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobId(NonZeroU64);
 

@@ -30,7 +30,7 @@ const COPIED_AT_ONCE: usize = 128 << 10;
 /// Offsets and lengths are in elements. Clones are cheap.
 ///
 /// A rank holds its part until every rank has dropped its handles and unfinished operations, or has shut down. So
-/// [`shutdown`](Communicator::shutdown) waits for that, and serves the window meanwhile.
+/// [`shutdown`](Communicator::shutdown) waits for that, up to its timeout, and serves the window meanwhile.
 ///
 /// # Errors
 /// An access that is not wholly within the rank's part is [`OutOfBounds`](ErrorKind::OutOfBounds), and moves nothing.
