@@ -37,7 +37,8 @@ pub struct EngineConfig {
 #[derive(Clone, Copy, Debug)]
 pub enum ConnectorCommand {
     Dial(Rank),
-    /// Whether that rank still listens. If its host says not, [`LinkEvents::exited`] follows.
+    /// That rank has departed without proof. If it is on this host, [`LinkEvents::exited`] follows whenever it exits.
+    /// Sent once for a rank.
     Probe(Rank),
     /// Every rank's report, for [`LinkEvents::surveyed`].
     Survey(OpId),
@@ -75,6 +76,13 @@ pub trait LinkEvents: Send + Sync + 'static {
 
     fn unreachable(&self, rank: Rank, why: Unreachable);
 
+    /// The open link to `rank` could not be resumed, and all that it had brought has been delivered.
+    fn lost(&self, rank: Rank, why: Unreachable);
+
+    /// Whether `rank` has departed or is said to have, so that a dial need not be tried again.
+    fn is_reported(&self, rank: Rank) -> bool;
+
+    /// The kernel of this host says that `rank` has exited, or has ended its connector.
     fn exited(&self, rank: Rank);
     /// To be called every [`Timing::tick`], by a thread that never runs the user's operators. Returns warnings to log.
     fn tick(&self) -> Vec<String>;
@@ -111,6 +119,14 @@ impl LinkEvents for Engine {
 
     fn unreachable(&self, rank: Rank, why: Unreachable) {
         self.intervene(|protocol| protocol.membership.dial_failed(&mut protocol.ops, rank, why));
+    }
+
+    fn lost(&self, rank: Rank, why: Unreachable) {
+        self.intervene(|protocol| protocol.membership.link_lost(&mut protocol.ops, rank, why));
+    }
+
+    fn is_reported(&self, rank: Rank) -> bool {
+        self.lock().protocol.membership.is_departing(rank)
     }
 
     fn exited(&self, rank: Rank) {

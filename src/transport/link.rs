@@ -35,6 +35,8 @@ pub struct Capabilities {
     /// Its two ends copy at the same time if a transfer has four fragments, each a multiple of this.
     pub(crate) overlap_unit: Option<usize>,
     pub(crate) bottleneck: Bottleneck,
+    /// Whether it outlives its connections, and so may be silent for a while after a break has ended.
+    pub(crate) resumes: bool,
 }
 
 impl Capabilities {
@@ -53,6 +55,7 @@ impl Capabilities {
             alignment: 1,
             overlap_unit: None,
             bottleneck: Bottleneck::Unknown,
+            resumes: false,
         }
     }
 }

@@ -108,8 +108,9 @@ impl Links<'_> {
                 Err(Unreachable::Local(error)) => return Err(error),
                 Err(Unreachable::Left) => (ErrorKind::PeerLeft, "it has shut down".into()),
                 Err(Unreachable::Dismissed) => (ErrorKind::PeerFailed, "it counts this rank as failed".into()),
-                Err(Unreachable::Gone(why) | Unreachable::Silent(why)) if is_late() => (ErrorKind::Timeout, why),
-                Err(Unreachable::Gone(why) | Unreachable::Silent(why)) => (ErrorKind::PeerFailed, why),
+                Err(Unreachable::Gone(why) | Unreachable::Lost(why) | Unreachable::Silent(why)) => {
+                    (if is_late() { ErrorKind::Timeout } else { ErrorKind::PeerFailed }, why)
+                }
             };
             let message = format!(
                 "rank {ours} cannot link to rank {rank}, which came to the rendezvous: {why}; \
@@ -234,7 +235,7 @@ async fn expect_welcome(connection: &mut Box<dyn Connection>, rank: Rank) -> Dia
             let message = format!("cannot open a link: rank {rank} is out of descriptors; raise its `ulimit -n`");
             Unreachable::Local(Error::blaming(ErrorKind::Io, [rank], message))
         }
-        Verdict::Expelled => Unreachable::Gone("it has been cut off from the job".into()),
+        Verdict::Expelled => Unreachable::Lost("it has been cut off from the job".into()),
     };
     Err(DialError::Final(failure))
 }

@@ -127,6 +127,14 @@ impl LinkEvents for Recorder {
         record.unreachable.push((rank, why));
     }
 
+    fn lost(&self, rank: Rank, why: Unreachable) {
+        self.record().unreachable.push((rank, why));
+    }
+
+    fn is_reported(&self, _: Rank) -> bool {
+        false
+    }
+
     fn exited(&self, _: Rank) {
         unreachable!("it asks for no probe")
     }

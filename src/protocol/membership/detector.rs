@@ -46,6 +46,12 @@ impl Timing {
         tick.clamp(Duration::from_millis(1), Duration::from_millis(250))
     }
 
+    /// How long a link that resumes may be silent. The last heartbeat may precede a break by a tenth of the timeout,
+    /// and dialling again takes up to another tenth.
+    pub fn longest_break(&self) -> Duration {
+        self.peer_timeout.saturating_add(self.peer_timeout / 5)
+    }
+
     fn heartbeat(&self) -> Duration {
         self.peer_timeout / HEARTBEATS_PER_TIMEOUT
     }

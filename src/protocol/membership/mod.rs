@@ -82,8 +82,10 @@ pub enum Denial {
 pub enum Unreachable {
     /// It answered that it has shut down.
     Left,
-    /// Its host answered that it is not there, in this way.
+    /// The kernel of this host, which is its host too, says in this way that it has exited. That is proof.
     Gone(String),
+    /// It seems to have crashed, for this reason. A firewall or a proxy could have caused that.
+    Lost(String),
     /// It may still run, but gave no link, for this reason.
     Silent(String),
     /// It answered that it counts this rank as failed.
@@ -240,7 +242,7 @@ impl Membership {
             (Unreachable::Gone(reason), _) | (Unreachable::Silent(reason), Some(Departure::Failed)) => {
                 self.mark_departed(ops, rank, Departure::Failed, failed(own, rank, reason));
             }
-            (Unreachable::Silent(reason), _) => {
+            (Unreachable::Silent(reason) | Unreachable::Lost(reason), _) => {
                 self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, reason));
                 self.search_beyond(rank);
             }
@@ -289,6 +291,21 @@ impl Membership {
             _ => (Departure::Failed, lost(error.to_string())),
         };
         self.mark_departed(ops, rank, how, error);
+    }
+
+    /// An open link could not be resumed, and has delivered all that it had brought.
+    pub fn link_lost(&mut self, ops: &mut Ops, rank: Rank, why: Unreachable) {
+        let own = self.rank;
+        match why {
+            _ if self.members.at(rank).link != Stage::Open => {}
+            Unreachable::Left => self.mark_departed(ops, rank, Departure::Left, left(own, rank)),
+            Unreachable::Gone(why) => self.mark_departed(ops, rank, Departure::Failed, failed(own, rank, why)),
+            Unreachable::Lost(why) | Unreachable::Silent(why) => {
+                self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, why))
+            }
+            Unreachable::Dismissed => self.dismissed_by(ops, rank),
+            Unreachable::Local(error) => self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, error)),
+        }
     }
 
     pub fn reject(&mut self, ops: &mut Ops, rank: Rank, violation: Violation) {
