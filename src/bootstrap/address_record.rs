@@ -6,7 +6,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     error::{explain, is_out_of_descriptors},
     progress::Hosts,
-    sys::host,
+    sys::{host, presence},
     transport::{self, Choice, Options, Transport},
     wire::wire_struct,
 };
@@ -31,6 +31,9 @@ wire_struct! {
         /// One bit for each CPU that the rank may run on.
         pub cpus: Vec<u64>,
         pub peer_timeout: Duration,
+        /// By which the ranks of its host tell whether it has exited.
+        pub presence: presence::Name,
+        pub is_on_loopback: bool,
     }
 }
 
@@ -39,8 +42,19 @@ impl AddressRecord {
     pub fn new(backends: &[Arc<dyn Transport>], peer_timeout: Duration) -> Self {
         let endpoint =
             |backend: &Arc<dyn Transport>| Endpoint { backend: backend.name().into(), address: backend.address() };
-        let (host, network) = (host::boot_id(), host::network_namespace());
-        Self { endpoints: backends.iter().map(endpoint).collect(), host, network, cpus: cpu_mask(), peer_timeout }
+        Self {
+            endpoints: backends.iter().map(endpoint).collect(),
+            host: host::boot_id(),
+            network: host::network_namespace(),
+            cpus: cpu_mask(),
+            peer_timeout,
+            ..Self::default()
+        }
+    }
+
+    /// Where `/proc` cannot be read, a rank is taken to be alone on its host, unless its job is on loopback.
+    pub fn shares_host_with(&self, other: &Self) -> bool {
+        (&self.host, self.network) == (&other.host, other.network) && (!self.host.is_empty() || self.is_on_loopback)
     }
 
     pub fn address(&self, backend: &str) -> Option<&[u8]> {

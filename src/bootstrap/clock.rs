@@ -31,6 +31,11 @@ impl Stopwatch {
         self.elapsed.get()
     }
 
+    /// Reads it often while `work` goes on.
+    pub async fn during<T>(&self, work: impl Future<Output = T>) -> T {
+        before(self.at(Duration::MAX).passed(), work).await.expect("no process runs for so long")
+    }
+
     /// When it will show `time`.
     pub fn at(&self, time: Duration) -> Deadline<'_> {
         Deadline { stopwatch: self, time }
@@ -93,7 +98,11 @@ pub struct Backoff(Duration);
 
 impl Backoff {
     pub async fn pause(&mut self) {
+        self.pause_at_most(LONGEST_PAUSE).await;
+    }
+
+    pub async fn pause_at_most(&mut self, longest: Duration) {
         self.0 = (self.0 * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        sleep(self.0).await;
+        sleep(self.0.min(longest)).await;
     }
 }

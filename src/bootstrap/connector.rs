@@ -1,6 +1,6 @@
 //! The thread that joins one rank to its job, and then sets up its links, keeps its time and answers for it.
 
-use std::{pin::pin, sync::Arc, thread, time::Duration};
+use std::{io, pin::pin, sync::Arc, thread, time::Duration};
 
 use futures::FutureExt;
 use tokio::{
@@ -20,8 +20,8 @@ use crate::{
     Error, ErrorKind, Result,
     memory::Arena,
     progress::{EngineConfig, LinkEvents},
-    protocol::Timing,
-    sys::clock::since_boot,
+    sys::presence::{self, Presence},
+    transport::random,
 };
 
 /// What [`Arena::tidy`] asks for.
@@ -46,7 +46,10 @@ pub fn spawn<S: LinkEvents>(
     let thread = thread::Builder::new().name(format!("allhands-c{}", settings.rank));
     let body = move || match runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
-            runtime.block_on(Connector::new(settings).run(rendezvous, start, report));
+            match Connector::new(settings) {
+                Ok(connector) => runtime.block_on(connector.run(rendezvous, start, report)),
+                Err(error) => drop(report.send(Err(Error::io("start the connector", &error)))),
+            }
             // A name lookup cannot be interrupted, and is not worth waiting for.
             runtime.shutdown_background();
         }
@@ -62,11 +65,15 @@ pub struct Connector {
     arena: Arc<Arena>,
     /// Runs from the start of joining.
     stopwatch: Stopwatch,
+    /// Outlasts every listener, so that a rank which is missed has nothing more to say.
+    presence: (Presence, presence::Name),
 }
 
 impl Connector {
-    pub fn new(settings: Settings) -> Self {
-        Self { arena: Arc::new(Arena::new(settings.arena_size)), stopwatch: Stopwatch::start(), settings }
+    pub fn new(settings: Settings) -> io::Result<Self> {
+        let name = random()?;
+        let presence = (Presence::announce(name)?, name);
+        Ok(Self { arena: Arc::new(Arena::new(settings.arena_size)), stopwatch: Stopwatch::start(), settings, presence })
     }
 
     async fn run<S: LinkEvents>(self, rendezvous: Rendezvous, start: Start<S>, mut report: Report<S>) {
@@ -84,31 +91,35 @@ impl Connector {
         let open = |Route { interface, rendezvous }| {
             let options = self.settings.backend_options(self.arena.clone(), interface, rendezvous);
             let backends = open_backends(&self.settings.transports, &options)?;
-            Ok((AddressRecord::new(&backends, options.peer_timeout), backends))
+            let is_on_loopback = options.interface.to_canonical().is_loopback() && options.advertise.is_none();
+            let record = AddressRecord::new(&backends, options.peer_timeout);
+            Ok((AddressRecord { presence: self.presence.1, is_on_loopback, ..record }, backends))
         };
         rendezvous.meet(&Joiner { settings: &self.settings, stopwatch: &self.stopwatch, open: &open }).await
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
     pub async fn serve<S: LinkEvents>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
-        let Settings { rank, size, eager_limit, peer_timeout, stall_warning, shutdown_timeout, .. } = self.settings;
+        let Settings { rank, size, eager_limit, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
         let oversubscribed = job.table[rank].is_oversubscribed_in(&job.table);
         let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
         let shared_queue = job.backends.iter().find_map(|backend| backend.shared_queue());
-        let timing = Timing { peer_timeout, stall_warning, shutdown_timeout, clock: since_boot };
+        let timing = self.settings.timing();
         let setup = EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, timing, shared_queue, dials };
         let executor = match start(setup) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
         };
         let unclaimed = OnDrop::new(executor.clone(), |executor| executor.close());
-        let links = Links::new(&self.settings, job, &*executor, self.stopwatch.at(self.settings.join_timeout));
+        let join_deadline = self.stopwatch.at(self.settings.join_timeout);
+        let (wanted, mut wanted_connections) = mpsc::unbounded_channel();
+        let links = Links::new(&self.settings, job, &*executor, &self.presence.0, wanted, join_deadline);
         {
             let mut serving = pin!(async {
                 select! {
                     error = links.accept_all() => error,
-                    () = links.serve_requests(&mut requests) => {
+                    () = links.serve_requests(&mut requests, &mut wanted_connections) => {
                         Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
                     }
                     never = every(TIDY_INTERVAL, || self.arena.tidy()) => match never {},

@@ -6,6 +6,8 @@ use super::address::wildcard;
 use crate::{
     Rank,
     memory::Arena,
+    protocol::Timing,
+    sys::clock::since_boot,
     transport::{
         Choice, Options, Tls,
         handshake::{Hello, Identity, JobId, Secret},
@@ -49,6 +51,11 @@ impl Settings {
         let Self { rank, cma, socket_buffer, max_msg_size, peer_timeout, advertise, .. } = *self;
         let (interface, tls) = (self.interface_or(interface), self.tls.clone());
         Options { rank, arena, cma, socket_buffer, max_msg_size, peer_timeout, interface, rendezvous, advertise, tls }
+    }
+
+    pub fn timing(&self) -> Timing {
+        let Self { peer_timeout, stall_warning, shutdown_timeout, .. } = *self;
+        Timing { peer_timeout, stall_warning, shutdown_timeout, clock: since_boot }
     }
 
     /// What this rank says of itself in handshakes.

@@ -3,13 +3,14 @@
 use std::{
     io,
     os::fd::BorrowedFd,
-    sync::{PoisonError, RwLock},
+    sync::{Arc, PoisonError, RwLock},
     time::Duration,
 };
 
 use crate::{
     Rank,
     sys::{Poller, Timer},
+    transport::Watcher,
 };
 
 pub struct Alarm {
@@ -89,5 +90,22 @@ impl Alarm {
         #[cfg(test)]
         self.is_due.store(delay == Some(Duration::ZERO), std::sync::atomic::Ordering::Relaxed);
         self.with(|it| it.timer.set(delay, None));
+    }
+}
+
+/// The alarm, as the link to one rank sees it.
+pub struct LinkWatcher(pub Arc<Alarm>, pub Rank);
+
+impl Watcher for LinkWatcher {
+    fn add(&self, descriptor: BorrowedFd) -> io::Result<()> {
+        self.0.add_link(descriptor, self.1)
+    }
+
+    fn await_room(&self, descriptor: BorrowedFd, awaits_room: bool) {
+        self.0.await_room(descriptor, self.1, awaits_room);
+    }
+
+    fn remove(&self, descriptor: BorrowedFd) {
+        self.0.remove_link(descriptor);
     }
 }

@@ -64,6 +64,10 @@ impl Inbox for Visit<'_, '_> {
     fn completed(&mut self, ticket: Ticket) {
         self.locked(|core, rank| core.protocol.frame_sent(rank, ticket));
     }
+
+    fn reconnected(&mut self) {
+        self.locked(|core, rank| core.protocol.channels.count_reconnection(rank));
+    }
 }
 
 #[inline(always)]

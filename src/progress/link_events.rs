@@ -76,6 +76,9 @@ pub trait LinkEvents: Send + Sync + 'static {
 
     fn unreachable(&self, rank: Rank, why: Unreachable);
 
+    /// The link to `rank`, if it is open, has been offered a connection.
+    fn flush(&self, rank: Rank);
+
     /// The open link to `rank` could not be resumed, and all that it had brought has been delivered.
     fn lost(&self, rank: Rank, why: Unreachable);
 
@@ -121,6 +124,10 @@ impl LinkEvents for Engine {
         self.intervene(|protocol| protocol.membership.dial_failed(&mut protocol.ops, rank, why));
     }
 
+    fn flush(&self, rank: Rank) {
+        self.intervene(|protocol| protocol.channels.make_due(rank));
+    }
+
     fn lost(&self, rank: Rank, why: Unreachable) {
         self.intervene(|protocol| protocol.membership.link_lost(&mut protocol.ops, rank, why));
     }
@@ -146,6 +153,8 @@ impl LinkEvents for Engine {
             io::poll_all(&mut core);
             let Core { protocol, ports, .. } = &mut *core;
             protocol.tick(ports.take_heard());
+            // A TCP link keeps its own time, when it is flushed.
+            ports.on_sockets.iter().for_each(|&rank| protocol.channels.make_due(rank));
             core.push_out();
             // The poll may have used up a doorbell, and the heartbeats may have left a link with something to do.
             if core.is_armed && !core.arm() {

@@ -63,7 +63,7 @@ pub struct Engine {
     pace: Pace,
     is_troubled: Arc<AtomicBool>,
     core: Mutex<Core>,
-    alarm: Alarm,
+    alarm: Arc<Alarm>,
 
     // Hints, all relaxed: a stale one delays work by a nap at most.
     /// Threads that wait for the lock, which a spinning task would otherwise take again and again.
@@ -92,7 +92,7 @@ impl Engine {
             pace,
             is_troubled,
             core: Mutex::new(Core::new(protocol, Ports::new(size, shared_queue), dials)),
-            alarm: Alarm::new()?,
+            alarm: Arc::new(Alarm::new()?),
             contenders: 0.into(),
             is_driven: false.into(),
             is_thorough_turn_due: false.into(),

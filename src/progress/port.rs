@@ -96,6 +96,7 @@ impl Port {
             Transmit::ZeroCopyFragment(frame, ref bytes, ticket) => {
                 (link.submit_zero_copy(&frame.header(), bytes.clone(), ticket), Some(ticket))
             }
+            Transmit::AfterFragment(frame) => (link.follow_fragment(&frame.header()), None),
             Transmit::ToBuffer(tag, ref bytes, ticket) => (link.submit_to(tag, bytes.clone(), ticket), Some(ticket)),
             Transmit::Post(id, offset, place) => {
                 let extent = (offset..offset + place.len()).into();

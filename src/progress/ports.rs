@@ -2,7 +2,7 @@
 
 use std::{io, mem, os::fd::AsFd, sync::Arc, time::Duration};
 
-use super::{Alarm, port::Port};
+use super::{Alarm, alarm::LinkWatcher, port::Port};
 use crate::{
     Rank,
     transport::{Link, Polling, Rest, SharedQueue, Sleep},
@@ -48,7 +48,8 @@ impl Ports {
     }
 
     /// After an error the link is open, and is to be closed.
-    pub fn add(&mut self, alarm: &Alarm, rank: Rank, link: Box<dyn Link>) -> io::Result<()> {
+    pub fn add(&mut self, alarm: &Arc<Alarm>, rank: Rank, mut link: Box<dyn Link>) -> io::Result<()> {
+        link.attach(Box::new(LinkWatcher(alarm.clone(), rank)));
         let watched = link.descriptor().map_or(Ok(()), |descriptor| alarm.add_link(descriptor, rank));
         match link.polling() {
             Polling::Memory => self.in_memory.push(rank),

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod host;
 mod poller;
+pub mod presence;
 #[allow(unsafe_code)]
 pub mod process_mark;
 

@@ -2,11 +2,10 @@
 
 use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt};
 
-use async_trait::async_trait;
 use futures::{Stream, stream};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Connection, Link, handshake::JobId, random};
+use super::{Connection, handshake::JobId, random};
 use crate::{Rank, sys::host};
 
 const PREFIX: &str = "allhands-inspect-";
@@ -57,9 +56,4 @@ impl LocalRank {
     }
 }
 
-#[async_trait]
-impl Connection for UnixStream {
-    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
-        Err(io::Error::other("an inspect socket carries no link"))
-    }
-}
+impl Connection for UnixStream {}

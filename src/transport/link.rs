@@ -127,6 +127,19 @@ pub trait Inbox {
     fn landed(&mut self, header: &[u8], payload: Region);
 
     fn completed(&mut self, ticket: Ticket);
+
+    /// The link has replaced a connection that was in use.
+    fn reconnected(&mut self) {}
+}
+
+/// The executor's poller, for a link whose descriptors come and go. It signals the link when one is readable.
+pub trait Watcher: Send {
+    fn add(&self, descriptor: BorrowedFd) -> io::Result<()>;
+
+    /// Changes whether it does so when that is writable too.
+    fn await_room(&self, descriptor: BorrowedFd, awaits_room: bool);
+
+    fn remove(&self, descriptor: BorrowedFd);
 }
 
 /// One end of a connection between two ranks. No method blocks, and each does a bounded amount of work.
@@ -140,8 +153,16 @@ pub trait Link: Send {
         None
     }
 
+    /// The executor takes the link.
+    fn attach(&mut self, _watcher: Box<dyn Watcher>) {}
+
     /// Sends a frame by copying it. The payload is at most the link's inline size.
     fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted;
+
+    /// Sends a frame without a payload behind the last fragment, if the link can keep it there.
+    fn follow_fragment(&mut self, header: &[u8]) -> Submitted {
+        self.inject(header, &[], None)
+    }
 
     /// Sends a frame, holding its payload until the ticket is completed. The payload may be scattered.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
@@ -179,7 +200,8 @@ pub trait Link: Send {
 
     fn polling(&self) -> Polling;
 
-    /// Becomes ready when the peer dies and, while the link is armed, when there is something to do.
+    /// Becomes ready when the peer dies and, while the link is armed, when there is something to do. A link that uses
+    /// its [`Watcher`] has none.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
     /// The descriptor is ready. `poll` comes next.

@@ -18,7 +18,7 @@ mod shared_queue;
 mod shm;
 #[cfg(test)]
 pub mod simulated;
-mod tcp;
+pub mod tcp;
 
 use std::{
     fmt, io,
@@ -36,7 +36,10 @@ pub use self::{
     control::Meeting,
     inherited::inherited_socket,
     inspect_socket::{InspectSocket, LocalRank},
-    link::{Bottleneck, BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
+    link::{
+        Bottleneck, BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket,
+        Watcher,
+    },
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     shared_queue::{Rest, SharedQueue},
     tcp::{Tls, connect as tcp_connect, connection as tcp_connection, listen as tcp_listen},
@@ -140,7 +143,18 @@ pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {
     }
 
     /// Called on both ends after the handshake. If either end fails, so does the other.
-    async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>>;
+    async fn into_link(self: Box<Self>, _peer: Rank) -> io::Result<Box<dyn Link>> {
+        Err(io::Error::other("this kind of connection carries no link"))
+    }
+
+    /// Its socket, if it is the TCP backend's. Such a connection becomes no link, but a pipe for one.
+    fn socket(&self) -> Option<&tokio::net::TcpStream> {
+        None
+    }
+
+    fn into_pipe(self: Box<Self>) -> io::Result<Box<dyn tcp::Pipe>> {
+        Err(io::Error::other("this kind of connection cannot resume a link"))
+    }
 }
 
 /// A stream, with what its backend needs in order to make a link of it.

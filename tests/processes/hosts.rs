@@ -81,7 +81,7 @@ pub fn on_hosts_with(job: Job, network: Network, body: impl AsyncFn(&Communicato
 }
 
 /// What the kernel has counted into this host, headers included.
-fn bytes_into_host() -> usize {
+pub fn bytes_into_host() -> usize {
     let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
     let row = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
     row.split_whitespace().next().unwrap().parse().unwrap()

@@ -25,6 +25,7 @@ mod programs;
 mod recovery;
 #[path = "../reference/mod.rs"]
 mod reference;
+mod resets;
 mod scale;
 mod service;
 mod silence;

@@ -19,7 +19,7 @@ use crate::{
     },
     error::{explain, is_out_of_descriptors},
     protocol::Denial,
-    transport::{InspectSocket, record::send_bytes},
+    transport::{InspectSocket, record::send_bytes, tcp},
     wire::Wire,
 };
 
@@ -90,18 +90,27 @@ impl Links<'_> {
 
     async fn accept(&self, Contact { hello, backend, mut connection }: Contact) -> io::Result<()> {
         let peer = self.recognise(&hello).map_err(io::Error::other)?;
-        let _setup = peer.setup.lock().await;
-        let verdict = if peer.opened.initialized() {
-            Verdict::Crossed
-        } else if self.join_deadline.get().is_none() && !has_room_for_a_link() {
-            Verdict::Exhausted
-        } else {
-            match self.events.admit(hello.rank) {
-                Ok(()) => Verdict::Welcome,
+        let resumed = || peer.open_session().filter(|_| backend == tcp::NAME);
+        let setup = if resumed().is_none() { Some(peer.setup.lock().await) } else { None };
+        if let Some(session) = resumed() {
+            drop(setup);
+            send_bytes(&mut connection, &Verdict::Resuming.to_bytes()).await?;
+            return self.reply(session, hello.rank, connection).await.map(drop);
+        }
+        let verdict = match peer.opened.get() {
+            Some(&opened) if opened != tcp::NAME || backend != tcp::NAME => Verdict::Crossed,
+            None if self.join_deadline.get().is_none() && !has_room_for_a_link() => Verdict::Exhausted,
+            // If a TCP link has been closed, the dialler is told why.
+            opened => match self.events.admit(hello.rank) {
+                Ok(()) if opened.is_none() => Verdict::Welcome,
+                Ok(()) => {
+                    self.events.abandoned(hello.rank);
+                    Verdict::Crossed
+                }
                 Err(Denial::Leaving) => Verdict::Left,
                 Err(Denial::Departed) => Verdict::CutOff,
                 Err(Denial::Expelled) => Verdict::Expelled,
-            }
+            },
         };
         if verdict != Verdict::Welcome {
             return send_bytes(&mut connection, &verdict.to_bytes()).await;
@@ -110,8 +119,14 @@ impl Links<'_> {
         let admission = OnDrop::new((self.events, hello.rank), |(events, rank)| events.abandoned(rank));
         send_bytes(&mut connection, &verdict.to_bytes()).await?;
         // The dialler confirms, so that a dial which it has given up never becomes a link.
-        connection.read_u8().await?;
-        self.open(peer, &hello, backend, connection.into_link(hello.rank).await?);
+        let link = if backend == tcp::NAME {
+            let has_zero_copy = self.reply(self.session(peer, hello.rank), hello.rank, connection).await?;
+            self.tcp_link(peer, hello.rank, has_zero_copy.ok_or(io::ErrorKind::InvalidData)?)
+        } else {
+            connection.read_u8().await?;
+            connection.into_link(hello.rank).await?
+        };
+        self.open(peer, &hello, backend, link);
         admission.claim();
         Ok(())
     }

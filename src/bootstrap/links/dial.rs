@@ -16,9 +16,10 @@ use crate::{
     progress::ConnectorCommand::{self, Dial, Probe, Survey},
     protocol::Unreachable,
     transport::{
-        Connection, Transport,
+        Connection, Link, Transport,
         handshake::{HandshakeError, Hello, Identity},
         record::send_bytes,
+        tcp,
     },
     wire::Wire,
 };
@@ -26,14 +27,27 @@ use crate::{
 /// How long a notice that a rank has left is given to cross the overlay: a dozen hops, each waking a thread.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
 
-type Dialled<T> = Result<T, DialError>;
+pub(super) type Dialled<T> = Result<T, DialError>;
 
 pub(super) enum DialError {
     /// The rank is not where this backend leads. Another may find it.
     NotThere(String),
     /// Likewise, but it may be there.
     NoAnswer(String),
+    /// The connection broke, or went quiet. The next may do better.
+    Interrupted(String),
+    TimedOut,
     Final(Unreachable),
+}
+
+impl DialError {
+    /// For a TCP connection to a rank that was there a moment ago.
+    pub(super) fn interrupted(self) -> Self {
+        match self {
+            Self::NotThere(why) | Self::NoAnswer(why) => Self::Interrupted(why),
+            error => error,
+        }
+    }
 }
 
 impl From<io::Error> for DialError {
@@ -51,13 +65,19 @@ impl From<io::Error> for DialError {
 }
 
 fn has_no_route(error: &io::Error) -> bool {
-    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-    matches!(error.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut)
+    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, PermissionDenied, TimedOut};
+    // The last is this host's own firewall.
+    matches!(error.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut | PermissionDenied)
 }
 
 impl Links<'_> {
     /// Does what the executor asks for, until it drops its sender.
-    pub async fn serve_requests(&self, requests: &mut UnboundedReceiver<ConnectorCommand>) {
+    pub async fn serve_requests(
+        &self,
+        requests: &mut UnboundedReceiver<ConnectorCommand>,
+        wanted: &mut UnboundedReceiver<(Rank, usize)>,
+    ) {
+        let mut reconnections = FuturesUnordered::new();
         let (mut dials, mut probes, mut surveys) =
             (FuturesUnordered::new(), FuturesUnordered::new(), FuturesUnordered::new());
         loop {
@@ -68,10 +88,23 @@ impl Links<'_> {
                     Some(Survey(op)) => surveys.push(self.survey().map(move |survey| (op, survey))),
                     None => return,
                 },
+                Some((rank, stream)) = wanted.recv() => reconnections.push(self.reconnect(rank, stream)),
+                Some(()) = reconnections.next() => {}
                 Some(()) = dials.next() => {}
                 Some(()) = probes.next() => {}
                 Some((op, survey)) = surveys.next() => self.events.surveyed(op, survey),
             }
+        }
+    }
+
+    /// Tells the executor when `rank` has exited, if this host's kernel can know.
+    async fn probe(&self, rank: Rank) {
+        let mut backoff = Backoff::default();
+        while self.exits.is_in_sight(rank) {
+            if self.exits.has_exited(rank) {
+                return self.events.exited(rank);
+            }
+            backoff.pause().await;
         }
     }
 
@@ -130,15 +163,13 @@ impl Links<'_> {
             return Err(Unreachable::Local(Error::new(ErrorKind::InvalidArgument, message)));
         };
         let dialling = async {
-            let outcome = before(self.expiry(), self.try_backends(rank, peer)).await;
-            let failure = match outcome.unwrap_or_else(|| Err(DialError::NoAnswer("it did not answer in time".into())))
-            {
+            let mut why = "it did not answer in time".into();
+            let outcome = before(self.expiry(), self.keep_trying(rank, peer, &mut why)).await;
+            let failure = match outcome.unwrap_or(Err(Unreachable::Silent(why))) {
                 Ok(()) => return Ok(()),
+                Err(failure @ (Unreachable::Local(_) | Unreachable::Dismissed)) => failure,
                 // It may have left because collectives have ended, and the notice of that names the true cause.
-                Err(DialError::Final(Unreachable::Left)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Left).await,
-                Err(DialError::Final(failure)) => failure,
-                Err(DialError::NotThere(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Gone(why)).await,
-                Err(DialError::NoAnswer(why)) => sleep(NOTICE_DELAY).map(|()| Unreachable::Silent(why)).await,
+                Err(failure) => sleep(NOTICE_DELAY).map(|()| failure).await,
             };
             // Its own dial may be half-way to a link.
             let _setup = peer.setup.lock().await;
@@ -151,27 +182,62 @@ impl Links<'_> {
         }
     }
 
-    async fn try_backends(&self, rank: Rank, peer: &Peer) -> Dialled<()> {
+    /// A refusal may be a firewall's, and over in a moment. While the job forms, it is likelier to be for good.
+    async fn keep_trying(&self, rank: Rank, peer: &Peer, why: &mut String) -> Result<(), Unreachable> {
+        let (mut backoff, mut timeouts) = (Backoff::default(), 0);
+        loop {
+            let mut is_refused = false;
+            match self.try_backends(rank, peer, timeouts).await {
+                Ok(()) => return Ok(()),
+                Err(DialError::TimedOut) => timeouts += 1,
+                Err(DialError::Final(failure)) => return Err(failure),
+                Err(DialError::NoAnswer(why)) => return Err(Unreachable::Silent(why)),
+                Err(DialError::NotThere(fault)) => (*why, is_refused) = (fault, true),
+                Err(DialError::Interrupted(fault)) => *why = fault,
+            }
+            if self.exits.has_exited(rank) {
+                return Err(Unreachable::Gone(why.clone()));
+            } else if is_refused && self.join_deadline.get().is_some() || self.events.is_reported(rank) {
+                return Err(Unreachable::Lost(why.clone()));
+            }
+            backoff.pause_at_most(self.connect_time()).await;
+        }
+    }
+
+    async fn try_backends(&self, rank: Rank, peer: &Peer, timeouts: u32) -> Dialled<()> {
         let is_lower = self.settings.rank < rank;
         let _whole_dial = if is_lower { Some(peer.setup.lock().await) } else { None };
         let attempt = async |Contact { hello, backend, mut connection }| {
-            expect_welcome(&mut connection, rank).await?;
+            let failed = |error: DialError| match error {
+                _ if backend == tcp::NAME => error.interrupted(),
+                // It was there a moment ago, and may have hung up for a shortage of its own.
+                DialError::NotThere(why) if !self.exits.has_exited(rank) => DialError::NoAnswer(why),
+                error => error,
+            };
+            read_verdict(&mut connection, rank).await.map_err(failed)?;
             let _from_welcome = if is_lower { None } else { Some(peer.setup.lock().await) };
             if !peer.opened.initialized() {
-                let link = async {
-                    send_bytes(&mut connection, &[0]).await?;
-                    connection.into_link(rank).await
-                };
-                let link = link.await.map_err(|error| match DialError::from(error) {
-                    // It was there a moment ago, and may have hung up for a shortage of its own.
-                    DialError::NotThere(why) => DialError::NoAnswer(why),
-                    error => error,
-                })?;
+                let link = self.confirm(peer, rank, backend, connection).await.map_err(|error| failed(error.into()))?;
                 self.open(peer, &hello, backend, link);
             }
             Ok(())
         };
-        self.by_any_backend(&self.identity, rank, attempt).await
+        self.by_any_backend(&self.identity, rank, timeouts, attempt).await
+    }
+
+    async fn confirm(
+        &self,
+        peer: &Peer,
+        rank: Rank,
+        backend: &str,
+        mut connection: Box<dyn Connection>,
+    ) -> io::Result<Box<dyn Link>> {
+        if backend != tcp::NAME {
+            send_bytes(&mut connection, &[0]).await?;
+            return connection.into_link(rank).await;
+        }
+        let has_zero_copy = self.request(self.session(peer, rank), rank, tcp::ORDERED, connection).await?;
+        Ok(self.tcp_link(peer, rank, has_zero_copy.ok_or(io::ErrorKind::InvalidData)?))
     }
 
     /// Shakes hands and makes the attempt by each backend that both have, in this rank's order, until one leads there.
@@ -179,54 +245,72 @@ impl Links<'_> {
         &self,
         ours: &Identity,
         rank: Rank,
+        timeouts: u32,
         attempt: impl AsyncFn(Contact) -> Dialled<T>,
     ) -> Dialled<T> {
         let (mut faults, mut may_be_there) = (Vec::new(), false);
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
-            match async { attempt(self.shake_hands(ours, &**backend, address, rank).await?).await }.await {
-                Err(DialError::NotThere(why)) => faults.push(format!("{}: {why}", backend.name())),
+            let trying = async { attempt(self.shake_hands(ours, &**backend, address, rank).await?).await };
+            let outcome = match backend.name() {
+                tcp::NAME => before(self.attempt_expiry(timeouts), trying).await.ok_or(DialError::TimedOut)?,
+                _ => trying.await,
+            };
+            let why = match outcome {
+                Err(DialError::NotThere(why)) => why,
                 Err(DialError::NoAnswer(why)) => {
-                    faults.push(format!("{}: {why}", backend.name()));
                     may_be_there = true;
+                    why
+                }
+                // The next backend is no better a way there, and the pair would keep it.
+                Err(DialError::Interrupted(why)) => {
+                    return Err(DialError::Interrupted(format!("{}: {why}", backend.name())));
                 }
                 outcome => return outcome,
-            }
+            };
+            faults.push(format!("{}: {why}", backend.name()));
         }
         Err(if may_be_there { DialError::NoAnswer } else { DialError::NotThere }(faults.join(", ")))
     }
 
-    /// Calls again if the far end hangs up, as a full listener does. If that is because it died, the next call fails.
-    async fn shake_hands(&self, ours: &Identity, backend: &dyn Transport, at: &[u8], rank: Rank) -> Dialled<Contact> {
-        let mut backoff = Backoff::default();
-        let why = loop {
-            match backend.dial(at).await {
-                Ok(mut connection) => match ours.dial(&mut *connection).await {
-                    Ok(hello) => match self.recognise(&hello) {
-                        Ok(_) if hello.rank == rank => {
-                            return Ok(Contact { hello, backend: backend.name(), connection });
-                        }
-                        Ok(_) => break format!("rank {} answers in place of rank {rank}", hello.rank),
-                        Err(why) => break format!("another process answers: {why}"),
-                    },
-                    Err(HandshakeError::Io(_)) => {}
-                    Err(mismatch) => break format!("another process answers: {mismatch}"),
-                },
-                // A Unix socket's backlog is full.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                // A route that is down for a moment must not cost the job a rank.
-                Err(error) if has_no_route(&error) && self.join_deadline.get().is_none() => {}
-                Err(error) => return Err(error.into()),
+    pub(super) async fn shake_hands(
+        &self,
+        ours: &Identity,
+        backend: &dyn Transport,
+        at: &[u8],
+        rank: Rank,
+    ) -> Dialled<Contact> {
+        let has_joined = self.join_deadline.get().is_none();
+        let connecting = match has_joined {
+            true => before(sleep(self.connect_time()), backend.dial(at)).await,
+            false => Some(backend.dial(at).await),
+        };
+        let mut connection = match connecting.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())) {
+            Ok(connection) => connection,
+            // A Unix socket's backlog is full. Or a route is down for a moment, which must not cost the job a rank.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock || has_joined && has_no_route(&error) => {
+                return Err(DialError::Interrupted(error.to_string()));
             }
-            backoff.pause().await;
+            Err(error) => return Err(error.into()),
+        };
+        let why = match ours.dial(&mut *connection).await {
+            Ok(hello) => match self.recognise(&hello) {
+                Ok(_) if hello.rank == rank => return Ok(Contact { hello, backend: backend.name(), connection }),
+                Ok(_) => format!("rank {} answers in place of rank {rank}", hello.rank),
+                Err(why) => format!("another process answers: {why}"),
+            },
+            // A full listener hangs up. If the far end did so because it died, the next call is refused.
+            Err(HandshakeError::Io(error)) => return Err(DialError::Interrupted(error.to_string())),
+            Err(mismatch) => format!("another process answers: {mismatch}"),
         };
         Err(DialError::NotThere(why))
     }
 }
 
-async fn expect_welcome(connection: &mut Box<dyn Connection>, rank: Rank) -> Dialled<()> {
+/// Fails unless the acceptor takes the connection.
+pub(super) async fn read_verdict(connection: &mut Box<dyn Connection>, rank: Rank) -> Dialled<Verdict> {
     let failure = match Verdict::from_bytes(&[connection.read_u8().await?]).map_err(io::Error::other)? {
-        Verdict::Welcome => return Ok(()),
+        verdict @ (Verdict::Welcome | Verdict::Resuming) => return Ok(verdict),
         Verdict::Left => Unreachable::Left,
         // A failure only if the link that won never opens at this end.
         Verdict::Crossed => Unreachable::Silent("its link to this rank broke as it was set up".into()),

@@ -1,7 +1,7 @@
 //! Sets up links, so that each pair of ranks gets one at most, the same at both ends.
 //!
-//! After the handshake the acceptor sends a [`Verdict`]. The dialler confirms a welcome with one byte, so that a dial
-//! which was given up never becomes a link.
+//! After the handshake the acceptor sends a [`Verdict`]. The dialler confirms a welcome, so that a dial which was
+//! given up never becomes a link. A TCP link gets its first connection [as it does any later one](resume).
 //!
 //! A connection becomes a link only while each end holds its [`Peer::setup`] lock for the other. The lower rank of a
 //! pair holds it from the start of its dial, and the higher only from the welcome. So when dials cross, the lower
@@ -9,16 +9,22 @@
 
 mod accept;
 mod dial;
+mod exits;
 pub mod query;
+pub mod resume;
 
 use std::{
-    cell::{Cell, LazyCell},
-    sync::mpsc::{SyncSender, sync_channel},
+    cell::{Cell, LazyCell, OnceCell},
+    sync::{
+        Arc,
+        mpsc::{SyncSender, sync_channel},
+    },
     thread,
 };
 
-use tokio::sync::{Mutex, SetOnce};
+use tokio::sync::{Mutex, Semaphore, SetOnce, mpsc::UnboundedSender};
 
+use self::exits::Exits;
 use super::{
     clock::{Deadline, sleep_awake},
     rendezvous::Job,
@@ -28,15 +34,21 @@ use crate::{
     Rank,
     progress::{LinkEvents, NewLink},
     protocol::{Terms, are_neighbours},
+    sys::{host, presence::Presence},
     transport::{
         Link, MIN_MSG_SIZE,
         handshake::{Hello, Identity, JobId},
+        tcp::{self, Session},
     },
     wire::wire_enum,
 };
 
 /// Behind a blocked subscriber, any more are dropped.
 const MOST_LOG_EVENTS: usize = 1024;
+
+/// The most descriptors that a rank spends on bulk connections, and the part of its limit that it does not exceed.
+const MOST_BULK_CONNECTIONS: u64 = 256;
+const BULK_SHARE_OF_DESCRIPTORS: u64 = 8;
 
 type LogEvent = Box<dyn FnOnce() + Send>;
 
@@ -54,13 +66,25 @@ wire_enum! {
         4 => Expelled,
         /// The acceptor is out of descriptors for now.
         5 => Exhausted,
+        /// The acceptor has a TCP link to the dialler, for which it takes this connection.
+        6 => Resuming,
     }
 }
 
 #[derive(Default)]
 struct Peer {
     setup: Mutex<()>,
-    opened: SetOnce<()>,
+    /// With the name of the link's backend.
+    opened: SetOnce<&'static str>,
+    session: OnceCell<Arc<Session>>,
+}
+
+impl Peer {
+    /// That of its TCP link, unless the executor has closed that.
+    fn open_session(&self) -> Option<&Session> {
+        let is_open = |session: &&Session| self.opened.get() == Some(&tcp::NAME) && !session.is_closed();
+        self.session.get().map(Arc::as_ref).filter(is_open)
+    }
 }
 
 /// One rank's dials and accepts. They all run on its connector thread.
@@ -70,6 +94,10 @@ pub struct Links<'a> {
     events: &'a dyn LinkEvents,
     identity: Identity,
     peers: Vec<Peer>,
+    exits: Exits<'a>,
+    /// Where links name the peers and streams that want a connection.
+    wanted: UnboundedSender<(Rank, usize)>,
+    bulk_links: Arc<Semaphore>,
     /// It starts with the first event, and ends after the last.
     log_thread: LazyCell<SyncSender<LogEvent>>,
     /// `None` once this rank has joined.
@@ -77,13 +105,24 @@ pub struct Links<'a> {
 }
 
 impl<'a> Links<'a> {
-    pub fn new(settings: &'a Settings, job: &'a Job, events: &'a dyn LinkEvents, join_deadline: Deadline<'a>) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        job: &'a Job,
+        events: &'a dyn LinkEvents,
+        presence: &'a Presence,
+        wanted: UnboundedSender<(Rank, usize)>,
+        join_deadline: Deadline<'a>,
+    ) -> Self {
+        let spare = host::descriptor_limit().map_or(u64::MAX, |limit| limit / BULK_SHARE_OF_DESCRIPTORS);
         Self {
             settings,
             job,
             events,
             identity: settings.identity(job.id),
             peers: job.table.iter().map(|_| Peer::default()).collect(),
+            exits: Exits::new(presence, &job.table, settings.rank),
+            wanted,
+            bulk_links: Arc::new(Semaphore::new(spare.min(MOST_BULK_CONNECTIONS) as usize / tcp::BULK_CONNECTIONS)),
             log_thread: LazyCell::new(start_log_thread),
             join_deadline: Cell::new(Some(join_deadline)),
         }
@@ -91,6 +130,7 @@ impl<'a> Links<'a> {
 
     pub fn tick(&self) {
         let rank = self.settings.rank;
+        self.peers.iter().filter_map(|peer| peer.session.get()).for_each(|session| session.tick());
         self.events.tick().into_iter().for_each(|warning| self.log(move || tracing::warn!(rank, "{warning}")));
     }
 
@@ -103,7 +143,7 @@ impl<'a> Links<'a> {
     async fn expiry(&self) {
         match self.join_deadline.get() {
             Some(deadline) => deadline.passed().await,
-            None => sleep_awake(self.settings.peer_timeout).await,
+            None => sleep_awake(self.settings.timing().longest_break()).await,
         }
     }
 
@@ -134,7 +174,7 @@ impl<'a> Links<'a> {
             let (rank, peer) = (self.settings.rank, theirs.rank);
             self.log(move || tracing::debug!(rank, peer, backend, "linked"));
         }
-        let _ = peer.opened.set(());
+        let _ = peer.opened.set(backend);
         self.events.opened(theirs.rank, NewLink { link, backend, terms });
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::{Links, dial::DialError};
 use crate::{
     Rank,
-    bootstrap::clock::{before, sleep_awake},
+    bootstrap::clock::{Backoff, before, sleep_awake},
     protocol::Unreachable,
     sys::host,
     transport::{
@@ -116,24 +116,23 @@ impl Links<'_> {
         }
     }
 
-    pub(super) async fn probe(&self, rank: Rank) {
-        let outcome = before(sleep_awake(QUERY_TIMEOUT), self.connect_for_query(rank)).await;
-        if let Some(Err(DialError::NotThere(_))) = outcome {
-            self.events.exited(rank);
-        }
-    }
-
     async fn fetch_report(&self, rank: Rank) -> Result<Report, String> {
         let mut connection = self.connect_for_query(rank).await.map_err(|error| match error {
-            DialError::NotThere(why) | DialError::NoAnswer(why) => why,
+            DialError::NotThere(why) | DialError::NoAnswer(why) | DialError::Interrupted(why) => why,
             DialError::Final(Unreachable::Local(error)) => error.to_string(),
-            DialError::Final(_) => unreachable!("only a link is given a verdict"),
+            DialError::TimedOut | DialError::Final(_) => unreachable!("it is tried again, and given no verdict"),
         })?;
         Query::Report.ask(&mut connection, LONGEST_REPORT).await.map_err(|error| error.to_string())
     }
 
     async fn connect_for_query(&self, rank: Rank) -> Result<Box<dyn Connection>, DialError> {
         let identity = Identity { hello: Hello { rank: QUERY_RANK, ..self.identity.hello }, ..self.identity.clone() };
-        self.by_any_backend(&identity, rank, async |contact| Ok(contact.connection)).await
+        let mut backoff = Backoff::default();
+        loop {
+            match self.by_any_backend(&identity, rank, 2, async |contact| Ok(contact.connection)).await {
+                Err(DialError::Interrupted(_) | DialError::TimedOut) => backoff.pause().await,
+                outcome => return outcome,
+            }
+        }
     }
 }

@@ -23,8 +23,8 @@ async fn altered_job(site: &Site, alter: impl FnOnce(&mut Job) + 'static) -> Vec
 }
 
 #[track_caller]
-fn assert_gone(failure: Unreachable, words: &str) {
-    let Unreachable::Gone(why) = failure else { panic!("the rank is not reported as gone") };
+fn assert_unproven(failure: Unreachable, words: &str) {
+    let (Unreachable::Lost(why) | Unreachable::Silent(why)) = failure else { panic!("it is taken for proof") };
     assert!(why.contains(words), "{why}");
 }
 
@@ -96,7 +96,7 @@ async fn a_dialler_learns_why_it_is_turned_away() {
     assert!(matches!(ranks[4].failure_to_dial(1).await, Unreachable::Dismissed));
 
     ranks[2].record().denial = Some(Denial::Expelled);
-    assert_gone(ranks[5].failure_to_dial(2).await, "has been cut off");
+    assert_unproven(ranks[5].failure_to_dial(2).await, "has been cut off");
     for no_peer in [0, 6] {
         assert!(matches!(ranks[0].failure_to_dial(no_peer).await, Unreachable::Local(_)));
     }
@@ -109,7 +109,7 @@ async fn a_rank_that_has_stopped_is_gone_after_a_wait_for_its_notice() {
     let ranks = local(Builder::new().transports(["shm"]), 6).await;
     ranks[3].stop().await;
     let began = Instant::now();
-    assert_gone(ranks[0].failure_to_dial(3).await, "refused");
+    assert!(matches!(ranks[0].failure_to_dial(3).await, Unreachable::Gone(why) if why.contains("refused")));
     assert!(began.elapsed() >= Duration::from_millis(250));
     stop_all(ranks).await;
 }
@@ -128,7 +128,7 @@ async fn a_dial_to_a_silent_rank_ends_with_the_peer_timeout_or_with_the_connecto
 #[tokio::test(flavor = "local")]
 async fn another_rank_at_the_address_gets_no_link() {
     let ranks = altered_job(&Site::new(6), |job| job.table[3] = job.table[2].clone()).await;
-    assert_gone(ranks[0].failure_to_dial(3).await, "rank 2 answers in place of rank 3");
+    assert_unproven(ranks[0].failure_to_dial(3).await, "rank 2 answers in place of rank 3");
     stop_all(ranks).await;
 }
 
@@ -148,6 +148,6 @@ async fn an_earlier_run_is_not_admitted_and_a_dial_given_up_is_abandoned() {
     until(|| ranks[3].record().abandoned == [0]).await;
     ranks[0].dial(3);
     ranks[3].link_to(0).await;
-    assert_eq!(within(verdict_for(id)).await, Some(Verdict::Crossed));
+    assert_eq!(within(verdict_for(id)).await, Some(Verdict::Resuming));
     stop_all(ranks).await;
 }

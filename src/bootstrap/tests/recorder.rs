@@ -13,7 +13,7 @@ use crate::{
     memory::Region,
     progress::{ConnectorCommand, EngineConfig, LinkEvents, NewLink},
     protocol::{Denial, OpId, Unreachable},
-    transport::{Flow, Inbox, Submitted, Ticket},
+    transport::{Flow, Inbox, Submitted, Ticket, tcp::simulated::NoWatcher},
     wire::{
         Departure,
         report::{Report, Survey},
@@ -87,8 +87,12 @@ impl Recorder {
         assert_ne!(submitted, Submitted::Busy);
         super::within(async {
             while inbox.0.is_empty() {
-                self.record().links.get_mut(&other.rank).unwrap().link.flush(&mut inbox);
-                other.record().links.get_mut(&self.rank).unwrap().link.poll(&mut inbox).unwrap();
+                for (near, far) in [(self, other), (other, self)] {
+                    let mut record = near.record();
+                    let link = &mut record.links.get_mut(&far.rank).unwrap().link;
+                    link.flush(&mut inbox);
+                    link.poll(&mut inbox).unwrap();
+                }
                 tokio::task::yield_now().await;
             }
         })
@@ -115,7 +119,8 @@ impl LinkEvents for Recorder {
         record.abandoned.push(rank);
     }
 
-    fn opened(&self, rank: Rank, link: NewLink) {
+    fn opened(&self, rank: Rank, mut link: NewLink) {
+        link.link.attach(Box::new(NoWatcher));
         let mut record = self.record();
         record.admitted.remove(&rank);
         assert!(record.links.insert(rank, link).is_none(), "rank {rank} is opened twice");
@@ -126,6 +131,8 @@ impl LinkEvents for Recorder {
         assert!(!record.links.contains_key(&rank), "rank {rank} is unreachable but was opened");
         record.unreachable.push((rank, why));
     }
+
+    fn flush(&self, _: Rank) {}
 
     fn lost(&self, rank: Rank, why: Unreachable) {
         self.record().unreachable.push((rank, why));

@@ -160,6 +160,10 @@ impl Channels {
         self.table.ranks_where(|channel| channel.common.state == State::Open)
     }
 
+    pub fn count_reconnection(&mut self, peer: Rank) {
+        self.at(peer).common.stats.reconnections += 1;
+    }
+
     // Sending.
 
     /// Queues a control frame. At most one heartbeat waits for a link that is full.

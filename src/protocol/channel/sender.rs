@@ -161,7 +161,7 @@ impl Sender {
 
     pub fn next_fragment(&mut self, cx: &mut Context) -> Option<Transmit> {
         if mem::take(&mut self.is_probe_due) {
-            return Some(Transmit::control(Frame::RttProbe));
+            return Some(Transmit::AfterFragment(Frame::RttProbe));
         }
         if let Some((place, Piece { plain, compressed, .. })) = self.compressed.take() {
             return Some(self.fragment(cx, place, plain, compressed));

@@ -24,6 +24,8 @@ pub struct LinkStats {
     pub decompressed: u64,
     /// How many bytes they took on the link.
     pub compressed: u64,
+    /// How many times a TCP connection that was in use has been replaced, after a reset or a silence.
+    pub reconnections: u64,
 }
 
 /// Payload bytes by the way that they travelled. Each byte counts once.

@@ -24,6 +24,8 @@ pub enum Transmit {
     Ordered(Frame, Span, Option<Ticket>),
     Fragment(Frame, Span, Ticket),
     ZeroCopyFragment(Frame, Span, Ticket),
+    /// To arrive no sooner than the fragment before it.
+    AfterFragment(Frame),
     /// A fragment for a buffer that the peer has posted.
     ToBuffer(BufferTag, Span, Ticket),
     /// The place of that transfer's bytes from that offset on. Once the link has posted it, `Ready` is to name it.
@@ -39,7 +41,7 @@ impl Transmit {
         match self {
             Self::Ordered(_, bytes, _) | Self::ToBuffer(_, bytes, _) => bytes.len(),
             Self::Fragment(_, bytes, _) | Self::ZeroCopyFragment(_, bytes, _) => bytes.len(),
-            Self::Post(..) => 0,
+            Self::AfterFragment(_) | Self::Post(..) => 0,
         }
     }
 }

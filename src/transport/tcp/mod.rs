@@ -1,33 +1,48 @@
-//! The TCP backend: one connection a link.
+//! The TCP backend.
 //!
-//! A frame travels as a five-byte prefix with its two lengths, then its header, then its payload.
+//! A link has up to six [streams](stream), each on a connection of its own, and goes on when those break. A frame
+//! travels as a five-byte prefix with its two lengths, then its header, then its payload.
 
 mod endpoint;
+mod link;
+mod notes;
 mod plain;
 mod reader;
+mod replay;
+mod session;
+#[cfg(test)]
+pub mod simulated;
+mod stream;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "tls")]
 mod tls;
 mod writer;
 
-use std::{
-    io,
-    net::Ipv4Addr,
-    os::fd::{AsFd, BorrowedFd},
-    time::Duration,
-};
+use std::{io, net::Ipv4Addr, ops::Range, os::fd::BorrowedFd, time::Duration};
 
-use async_trait::async_trait;
-use socket2::Socket;
+use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::net::TcpStream;
 
-pub use self::endpoint::*;
-use self::{plain::Plain, reader::Reader, writer::Writer};
-use super::{Bottleneck, Capabilities, Connection, Inbox, Link, Polling, Sleep, Submitted, Ticket};
-use crate::{Rank, memory::Span};
+pub use self::{
+    endpoint::*,
+    link::{Route, TcpLink},
+    session::{Attempt, Demand, NewConnection, Session},
+};
+use self::{plain::Plain, reader::Reader};
+use super::{Capabilities, Connection, Inbox, Watcher};
 
 pub const NAME: &str = "tcp";
+
+/// The stream of the frames that keep their order. Within a host it is the only one.
+pub const ORDERED: usize = 0;
+/// It carries nothing. So when its peer dies it ends with FIN, where one with unread bytes is reset, as by a firewall.
+const IDLE: usize = 1;
+/// They carry fragments between hosts, since clouds cap each flow. Four fill a link that is four times a flow's cap.
+const BULK: Range<usize> = 2..STREAMS;
+pub const STREAMS: usize = 6;
+/// The descriptors that a link takes for bulk data.
+pub const BULK_CONNECTIONS: usize = BULK.end - BULK.start;
 
 /// The payload's length in four bytes, and the header's in one.
 const PREFIX: usize = 5;
@@ -39,44 +54,63 @@ const MOST_UNSENT: u32 = 256 << 10;
 const INLINE_SIZE: usize = 128 << 10;
 /// One write of this takes about 100 µs, which is how long a small message may have to wait.
 const FRAGMENT_SIZE: usize = 512 << 10;
-/// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
-const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
-const CAPABILITIES: Capabilities = Capabilities::new(u32::MAX as usize, INLINE_SIZE, FRAGMENT_SIZE);
+const CAPABILITIES: Capabilities =
+    Capabilities { resumes: true, ..Capabilities::new(u32::MAX as usize, INLINE_SIZE, FRAGMENT_SIZE) };
 
 pub fn probe() -> io::Result<Capabilities> {
     std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map(|_| CAPABILITIES)
 }
 
-#[async_trait]
-impl Connection for TcpStream {
-    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
-        link_over(*self, Plain::new)
-    }
-}
-
-fn link_over<P: Pipe>(stream: TcpStream, pipe: impl FnOnce(Socket) -> P) -> io::Result<Box<dyn Link>> {
-    let bottleneck = if is_within_host(&stream)? { Bottleneck::Processor } else { Bottleneck::Unknown };
-    let socket = Socket::from(stream.into_std()?);
-    // A host may refuse either, which costs only time.
+/// Fits a connection for a link. Between hosts, the kernel looks after one that has been idle for `keepalive`.
+///
+/// A host may refuse any of it, which costs only time.
+pub fn tune(stream: &TcpStream, is_remote: bool, keepalive: Duration) {
+    /// Linux's bounds, in seconds.
+    const KEEPALIVE: [u64; 2] = [1, 32_767];
+    let socket = SockRef::from(stream);
     let _ = socket.set_tcp_notsent_lowat(MOST_UNSENT);
-    if bottleneck == Bottleneck::Processor {
+    let _ = if is_remote {
+        let idle = Duration::from_secs(keepalive.as_secs().clamp(KEEPALIVE[0], KEEPALIVE[1]));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(idle).with_retries(2))
+    } else {
         // Within a host there is no network to share, and BBR's pacing costs a sixth of the speed.
-        let _ = socket.set_tcp_congestion(b"reno");
-    }
-    Ok(Box::new(TcpLink { pipe: pipe(socket), bottleneck, reader: Reader::default(), writer: Writer::default() }))
+        socket.set_tcp_congestion(b"reno")
+    };
 }
 
-/// The way of a link's bytes to and from its socket.
-trait Pipe: writer::Sink + Send + 'static {
-    const HAS_ZERO_COPY: bool = false;
+impl Connection for TcpStream {
+    fn socket(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
 
-    fn socket(&self) -> &Socket;
+    fn into_pipe(self: Box<Self>) -> io::Result<Box<dyn Pipe>> {
+        Ok(Box::new(Plain::new(self.into_std()?.into())))
+    }
+}
 
-    /// Passes what has arrived through `reader`. Returns the bytes that moved.
-    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize>;
+/// The way of a stream's bytes to and from one connection.
+pub trait Pipe: writer::Sink + Send {
+    fn has_zero_copy(&self) -> bool {
+        false
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Passes what has arrived through `reader`. Only that may fail with `InvalidData`.
+    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<()>;
+
+    fn await_room(&mut self, watcher: &dyn Watcher, awaits_room: bool) {
+        self.descriptor().into_iter().for_each(|descriptor| watcher.await_room(descriptor, awaits_room));
+    }
 
     /// The link is going to sleep.
     fn rest(&mut self) {}
+
+    /// Closing is to reset the connection, and to drop what is unsent.
+    fn abort(&mut self) {
+        // It fails only if that has happened already.
+        let _ = self.descriptor().map(|descriptor| SockRef::from(&descriptor).set_linger(Some(Duration::ZERO)));
+    }
 }
 
 /// Writes without raising SIGPIPE, which a program may not be ignoring.
@@ -84,64 +118,5 @@ fn send_quietly(socket: &Socket, slices: &[io::IoSlice]) -> io::Result<usize> {
     match slices {
         [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
         _ => socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
-    }
-}
-
-struct TcpLink<P> {
-    pipe: P,
-    bottleneck: Bottleneck,
-    reader: Reader,
-    writer: Writer,
-}
-
-impl<P: Pipe> Link for TcpLink<P> {
-    fn capabilities(&self) -> Capabilities {
-        let shortest = SHORTEST_ZERO_COPY[usize::from(self.bottleneck != Bottleneck::Processor)];
-        let shortest_zero_copy = P::HAS_ZERO_COPY.then_some(shortest);
-        Capabilities { bottleneck: self.bottleneck, shortest_zero_copy, ..CAPABILITIES }
-    }
-
-    fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
-        self.writer.inject(&mut self.pipe, header, payload, ticket)
-    }
-
-    fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
-        self.writer.submit(header, payload, ticket, false)
-    }
-
-    fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
-        self.writer.submit(header, payload, ticket, true)
-    }
-
-    fn retract(&mut self) {
-        // Closing then resets the connection, and drops what is unsent. It fails only if that has happened already.
-        let _ = self.pipe.socket().set_linger(Some(Duration::ZERO));
-    }
-
-    fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
-        self.writer.flush(&mut self.pipe, inbox)
-    }
-
-    fn is_flushed(&self) -> bool {
-        self.writer.is_flushed()
-    }
-
-    fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
-        self.writer.end_burst();
-        self.reader.is_paused = false;
-        self.pipe.deliver(&mut self.reader, inbox)
-    }
-
-    fn polling(&self) -> Polling {
-        Polling::Descriptor
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.pipe.socket().as_fd())
-    }
-
-    fn arm(&mut self) -> Sleep {
-        self.pipe.rest();
-        if self.writer.is_flushed() { Sleep::UntilReadable } else { Sleep::UntilReadableOrWritable }
     }
 }

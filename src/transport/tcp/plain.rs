@@ -5,7 +5,7 @@
 use std::{
     io::{self, IoSlice},
     mem::MaybeUninit,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
 };
 
@@ -65,14 +65,16 @@ impl Plain {
 }
 
 impl Pipe for Plain {
-    const HAS_ZERO_COPY: bool = true;
-
-    fn socket(&self) -> &Socket {
-        &self.socket
+    fn has_zero_copy(&self) -> bool {
+        true
     }
 
-    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize> {
-        reader.poll(&mut self.socket, inbox)
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<()> {
+        reader.poll(&mut self.socket, inbox).map(drop)
     }
 
     /// Frees the pipe, unless it holds anything.

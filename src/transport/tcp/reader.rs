@@ -30,6 +30,11 @@ pub struct Reader {
     bulk: Option<Bulk>,
     /// The inbox has asked for a pause in this poll of the link.
     pub is_paused: bool,
+    /// The bytes of the stream that have been read, over all its connections.
+    pub received: u64,
+    /// The position with which the peer begins a connection, and how many bytes of that are yet to come.
+    position: [u8; 8],
+    position_missing: usize,
 }
 
 /// A payload on its way straight into place.
@@ -42,6 +47,20 @@ struct Bulk {
 }
 
 impl Reader {
+    /// What is read next comes from a new connection. Returns where that is to go on.
+    pub fn restart(&mut self) -> u64 {
+        self.position_missing = self.position.len();
+        self.received
+    }
+
+    pub fn peer_position(&self) -> Option<u64> {
+        (self.position_missing == 0).then_some(u64::from_le_bytes(self.position))
+    }
+
+    pub fn is_within_frame(&self) -> bool {
+        self.start < self.end || self.bulk.is_some()
+    }
+
     pub fn poll(&mut self, stream: &mut impl Read, inbox: &mut dyn Inbox) -> io::Result<usize> {
         let mut moved = 0;
         while moved < BUDGET {
@@ -62,6 +81,16 @@ impl Reader {
 
     /// Reads once. Also says whether that emptied the stream.
     fn read(&mut self, stream: &mut impl Read) -> io::Result<(usize, bool)> {
+        if self.position_missing == 0 {
+            return self.read_frames(stream).inspect(|&(read, _)| self.received += read as u64);
+        }
+        let filled = self.position.len() - self.position_missing;
+        let read = stream.read(&mut self.position[filled..])?;
+        self.position_missing -= read;
+        Ok((read, self.position_missing > 0))
+    }
+
+    fn read_frames(&mut self, stream: &mut impl Read) -> io::Result<(usize, bool)> {
         if self.start > 0 {
             self.staging.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);

@@ -1,27 +1,28 @@
-//! Frames into a byte stream that may take any part of a write.
+//! Frames into a byte stream that may take any part of a write, and lose any part of what it has taken.
 
 use std::{
     collections::VecDeque,
     io::{self, IoSlice},
+    iter,
     time::{Duration, Instant},
 };
 
-use super::{CAPABILITIES, PREFIX};
+use super::{FRAGMENT_SIZE, PREFIX, replay::ReplayBuffer};
 use crate::{
     memory::Span,
-    transport::{Inbox, SHORTEST_VECTOR, Submitted, Ticket},
+    transport::{Inbox, SHORTEST_VECTOR, Submitted, Ticket, corrupt},
 };
 
 /// No fragment is taken while this much is unwritten, so that a small frame never waits behind more.
-const FRAGMENT_BACKLOG: usize = CAPABILITIES.fragment_size / 2;
+const FRAGMENT_BACKLOG: usize = FRAGMENT_SIZE / 2;
 /// Small frames still get in behind the longest backlog of fragments.
-const BACKLOG: usize = FRAGMENT_BACKLOG + 2 * CAPABILITIES.fragment_size;
+const BACKLOG: usize = FRAGMENT_BACKLOG + 2 * FRAGMENT_SIZE;
+/// No frame is taken while this much is unacknowledged: more than the kernel's buffers at both ends hold by default.
+pub const MOST_UNACKNOWLEDGED: usize = 16 << 20;
+/// Likewise for fragments, so that there is room for small frames.
+const MOST_UNACKNOWLEDGED_FRAGMENTS: usize = MOST_UNACKNOWLEDGED - 2 * FRAGMENT_SIZE;
 /// Copying up to this much costs less than a system call of its own.
 const CHEAP_COPY: usize = 4 << 10;
-/// Copied bytes gather in chunks of about this size, each freed once written.
-const CHUNK: usize = 64 << 10;
-/// Frames that follow a write this closely, with no poll between, are a burst: they go together at the next flush.
-const BURST: Duration = Duration::from_micros(20);
 /// A shorter run costs less to copy than the system calls that pass its pages on.
 const SHORTEST_ZERO_COPY_RUN: usize = 64 << 10;
 const VECTORS_PER_WRITE: usize = 64;
@@ -39,37 +40,34 @@ pub trait Sink {
     fn write_zero_copy(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write(&[IoSlice::new(bytes)])
     }
-}
 
-enum Chunk {
-    Copied(Vec<u8>),
-    Shared(Span),
-    ZeroCopy(Span),
-}
-
-impl Chunk {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Copied(bytes) => bytes,
-            Self::Shared(span) | Self::ZeroCopy(span) => span,
-        }
+    /// Frames that follow a write this closely, with no poll between, are a burst: they go together at the next flush.
+    fn longest_burst(&self) -> Duration {
+        Duration::from_micros(20)
     }
 }
 
+/// Short of buffers, the kernel leaves the connection as it was.
+pub fn is_passing(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM))
+}
+
+/// Every number here is a position: a count of bytes from the start of the stream, over all its connections.
 #[derive(Default)]
 pub struct Writer {
-    chunks: VecDeque<Chunk>,
-    /// How much of the first chunk is written: the one cursor that every partial write resumes from.
-    cursor: usize,
-    /// Bytes ever queued, and ever written from the queue.
-    queued: u64,
+    buffer: ReplayBuffer,
+    /// The one cursor that every partial write resumes from.
     written: u64,
-    /// Each ticket, with the value of `written` that completes it.
-    tickets: VecDeque<(u64, Ticket)>,
-    spare: Vec<u8>,
+    /// What the peer has. It is past `written` while a sink has begun on more than it has reported.
+    acknowledged: u64,
+    /// Where the last frame ends. Only notes follow it.
+    frames_end: u64,
+    /// The tickets that are complete once `written` gets there, and those that wait for `acknowledged` too.
+    injected: VecDeque<(u64, Ticket)>,
+    submitted: VecDeque<(u64, Ticket)>,
     burst_began: Option<Instant>,
-    /// The stream is dead. The reader finds that out for itself, after the last byte that the peer sent.
-    failed: bool,
+    /// The connection is dead. The reader finds that out for itself, after the last byte that the peer sent.
+    pub has_failed: bool,
 }
 
 fn prefix(header: &[u8], payload: usize) -> [u8; PREFIX] {
@@ -78,139 +76,168 @@ fn prefix(header: &[u8], payload: usize) -> [u8; PREFIX] {
 }
 
 impl Writer {
-    pub fn inject(&mut self, sink: &mut impl Sink, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
-        if self.backlog() > BACKLOG {
-            return Submitted::Busy;
-        }
-        let parts = [&prefix(header, payload.len()), header, payload];
-        let mut skip = 0;
-        if self.chunks.is_empty() && (payload.len() > CHEAP_COPY || !self.in_burst()) {
-            skip = self.write(|| sink.write(&parts.map(IoSlice::new)));
+    pub fn takes_frames(&self) -> bool {
+        self.backlog() <= BACKLOG && self.buffer.len() <= MOST_UNACKNOWLEDGED
+    }
+
+    pub fn takes_fragments(&self) -> bool {
+        self.backlog() <= FRAGMENT_BACKLOG && self.buffer.len() <= MOST_UNACKNOWLEDGED_FRAGMENTS
+    }
+
+    /// Queues a frame without a header, which is for the link at the other end.
+    pub fn note(&mut self, payload: &[u8]) {
+        self.buffer.copy(&prefix(&[], payload.len()));
+        self.buffer.copy(payload);
+    }
+
+    /// Without a `sink` the frame is only queued.
+    pub fn inject(
+        &mut self,
+        sink: Option<&mut dyn Sink>,
+        header: &[u8],
+        payload: &[u8],
+        ticket: Option<Ticket>,
+    ) -> Submitted {
+        let is_long = payload.len() > CHEAP_COPY;
+        let sink = sink.filter(|sink| self.written >= self.frames_end && (is_long || !self.in_burst(&**sink)));
+        self.buffer.copy(&prefix(header, payload.len()));
+        self.buffer.copy(header);
+        // A long payload is copied for replay only after the write, while the peer is at work on it.
+        let (before, after) = if is_long { (&[][..], payload) } else { (payload, &[][..]) };
+        self.buffer.copy(before);
+        if let Some(sink) = sink {
+            self.write_front(sink, after);
             self.burst_began = Some(Instant::now());
-            if skip == PREFIX + header.len() + payload.len() {
-                return Submitted::Done;
-            }
         }
-        for part in parts {
-            let (written, rest) = part.split_at(skip.min(part.len()));
-            skip -= written.len();
-            self.copy(rest);
+        self.buffer.copy(after);
+        self.frames_end = self.buffer.end();
+        if self.is_flushed() {
+            return Submitted::Done;
         }
-        self.tickets.extend(ticket.map(|ticket| (self.queued, ticket)));
+        self.injected.extend(ticket.map(|ticket| (self.frames_end, ticket)));
         Submitted::Later
     }
 
-    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket, zero_copy: bool) -> Submitted {
-        if self.backlog() > FRAGMENT_BACKLOG {
-            return Submitted::Busy;
-        }
-        self.copy(&prefix(header, payload.len()));
-        self.copy(header);
+    /// The payload is not copied, and so is held until the peer has it.
+    pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket, zero_copy: bool) {
+        self.buffer.copy(&prefix(header, payload.len()));
+        self.buffer.copy(header);
         if payload.run_len() < SHORTEST_VECTOR {
-            self.share(payload.packed(), false);
+            self.hold(payload.packed(), false);
         } else {
             let mut at = 0;
             for run in payload.view().runs(0, usize::MAX) {
-                self.share(payload.slice(at..at + run.len()), zero_copy);
+                self.hold(payload.slice(at..at + run.len()), zero_copy);
                 at += run.len();
             }
         }
-        self.tickets.push_back((self.queued, ticket));
-        Submitted::Later
+        self.frames_end = self.buffer.end();
+        self.submitted.push_back((self.frames_end, ticket));
     }
 
-    pub fn flush(&mut self, sink: &mut impl Sink, inbox: &mut dyn Inbox) -> usize {
-        if self.chunks.is_empty() {
+    pub fn flush(&mut self, sink: &mut dyn Sink, inbox: &mut dyn Inbox) -> usize {
+        if self.is_flushed() {
             return 0;
         }
-        let mut written = self.write_front(sink);
+        let mut written = self.write_front(sink, &[]);
         // The header of a frame goes before its payload, in a call of its own.
-        if self.cursor == 0 && matches!(self.chunks.front(), Some(Chunk::ZeroCopy(_))) {
-            written += self.write_front(sink);
+        if self.buffer.begins_zero_copy(self.written) {
+            written += self.write_front(sink, &[]);
         }
-        while let Some((_, ticket)) = self.tickets.pop_front_if(|(end, _)| *end <= self.written) {
-            inbox.completed(ticket);
-        }
+        self.complete(inbox);
         self.end_burst();
         written
     }
 
+    /// The peer has all bytes before `position`. An older word than the last changes nothing.
+    pub fn acknowledge(&mut self, position: u64, inbox: &mut dyn Inbox) -> io::Result<()> {
+        if position > self.buffer.end() {
+            return Err(corrupt("it acknowledged bytes that were not sent"));
+        }
+        self.acknowledged = self.acknowledged.max(position);
+        self.complete(inbox);
+        Ok(())
+    }
+
+    /// A new connection is to carry the stream on from `position`.
+    pub fn resume(&mut self, position: u64, inbox: &mut dyn Inbox) -> io::Result<()> {
+        if !(self.acknowledged..=self.buffer.end()).contains(&position) {
+            return Err(corrupt("it asked to resume from bytes that it has had, or that were not sent"));
+        }
+        self.written = position;
+        self.acknowledge(position, inbox)
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    /// Whether the peer has yet to say that it has some frame.
+    pub fn awaits_acknowledgement(&self) -> bool {
+        self.acknowledged.min(self.written) < self.frames_end
+    }
+
     pub fn is_flushed(&self) -> bool {
-        self.chunks.is_empty()
+        self.written == self.buffer.end()
     }
 
     pub fn end_burst(&mut self) {
         self.burst_began = None;
     }
 
-    fn in_burst(&self) -> bool {
-        self.burst_began.is_some_and(|began| began.elapsed() < BURST)
+    /// Frees the memory that a past burst took.
+    pub fn shrink(&mut self) {
+        self.buffer.shrink();
     }
 
-    fn backlog(&self) -> usize {
-        (self.queued - self.written) as usize
+    fn in_burst(&self, sink: &dyn Sink) -> bool {
+        self.burst_began.is_some_and(|began| began.elapsed() < sink.longest_burst())
     }
 
-    /// Writes the first chunk if it is zero-copy, or else the chunks before the next such.
-    fn write_front(&mut self, sink: &mut impl Sink) -> usize {
-        let chunks = std::mem::take(&mut self.chunks);
-        let first_zero_copy =
-            chunks.iter().take(VECTORS_PER_WRITE).position(|chunk| matches!(chunk, Chunk::ZeroCopy(_)));
-        let mut slices = [IoSlice::new(&[]); VECTORS_PER_WRITE];
-        for (index, (slice, chunk)) in slices.iter_mut().zip(&chunks).enumerate() {
-            *slice = IoSlice::new(&chunk.bytes()[if index == 0 { self.cursor } else { 0 }..]);
+    pub fn backlog(&self) -> usize {
+        (self.buffer.end() - self.written) as usize
+    }
+
+    fn hold(&mut self, run: Span, zero_copy: bool) {
+        if run.len() < SHORTEST_VECTOR {
+            return self.buffer.copy(&run);
         }
-        let written = self.write(|| match first_zero_copy {
-            Some(0) => sink.write_zero_copy(&slices[0]),
-            Some(count) => sink.write_before_more(&slices[..count]),
-            None => sink.write(&slices[..chunks.len().min(VECTORS_PER_WRITE)]),
-        });
-        self.chunks = chunks;
-        self.advance(written);
+        let is_zero_copy = zero_copy && run.len() >= SHORTEST_ZERO_COPY_RUN;
+        self.buffer.hold(run, is_zero_copy);
+    }
+
+    /// Writes the next piece if it is zero-copy, or else those before the next such. `more` is about to be queued.
+    fn write_front(&mut self, sink: &mut dyn Sink, more: &[u8]) -> usize {
+        if self.has_failed {
+            return 0;
+        }
+        let more = iter::once((more, false)).filter(|(bytes, _)| !bytes.is_empty());
+        let mut pieces = self.buffer.pieces(self.written).chain(more).peekable();
+        let (mut slices, mut count) = ([IoSlice::new(&[]); VECTORS_PER_WRITE], 0);
+        while count < VECTORS_PER_WRITE
+            && let Some((bytes, _)) = pieces.next_if(|&(_, is_zero_copy)| !is_zero_copy)
+        {
+            slices[count] = IoSlice::new(bytes);
+            count += 1;
+        }
+        let outcome = match pieces.peek() {
+            Some(&(bytes, true)) if count == 0 => sink.write_zero_copy(bytes),
+            Some((_, true)) => sink.write_before_more(&slices[..count]),
+            _ => sink.write(&slices[..count]),
+        };
+        self.has_failed = outcome.as_ref().is_err_and(|error| !is_passing(error));
+        let written = outcome.unwrap_or(0);
+        self.written += written as u64;
         written
     }
 
-    fn write(&mut self, write: impl FnOnce() -> io::Result<usize>) -> usize {
-        if self.failed {
-            return 0;
-        }
-        write().unwrap_or_else(|error| {
-            // Short of buffers, the kernel leaves the connection as it was.
-            self.failed =
-                !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM));
-            0
-        })
-    }
-
-    fn share(&mut self, run: Span, zero_copy: bool) {
-        if run.len() < SHORTEST_VECTOR {
-            return self.copy(&run);
-        }
-        self.queued += run.len() as u64;
-        let is_zero_copy = zero_copy && run.len() >= SHORTEST_ZERO_COPY_RUN;
-        self.chunks.push_back(if is_zero_copy { Chunk::ZeroCopy(run) } else { Chunk::Shared(run) });
-    }
-
-    fn copy(&mut self, bytes: &[u8]) {
-        self.queued += bytes.len() as u64;
-        match self.chunks.back_mut() {
-            _ if bytes.is_empty() => {}
-            Some(Chunk::Copied(last)) if last.len() < CHUNK => last.extend_from_slice(bytes),
-            _ => {
-                self.spare.extend_from_slice(bytes);
-                self.chunks.push_back(Chunk::Copied(std::mem::take(&mut self.spare)));
-            }
-        }
-    }
-
-    fn advance(&mut self, written: usize) {
-        self.written += written as u64;
-        self.cursor += written;
-        while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.bytes().len() <= self.cursor) {
-            self.cursor -= chunk.bytes().len();
-            if let Chunk::Copied(mut bytes) = chunk {
-                bytes.clear();
-                self.spare = bytes;
+    fn complete(&mut self, inbox: &mut dyn Inbox) {
+        let released = self.acknowledged.min(self.written);
+        // First, since a ticket says that nothing holds its payload any more.
+        self.buffer.release(released);
+        for (tickets, reached) in [(&mut self.injected, self.written), (&mut self.submitted, released)] {
+            while let Some((_, ticket)) = tickets.pop_front_if(|(end, _)| *end <= reached) {
+                inbox.completed(ticket);
             }
         }
     }

@@ -18,13 +18,10 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use self::pipe::Encrypted;
-use super::link_over;
-use crate::{
-    Rank,
-    transport::{
-        Connection, Link,
-        handshake::{HandshakeError, Role, SessionKey},
-    },
+use super::Pipe;
+use crate::transport::{
+    Connection,
+    handshake::{HandshakeError, Role, SessionKey},
 };
 
 /// Ranks dial addresses that the kernel or a scheduler picked, so their certificates bear one name for the whole job.
@@ -130,23 +127,23 @@ impl Connection for TlsConnection {
         })
     }
 
-    /// A link is polled when its socket is readable, so rustls must not have read any frame ahead. The dialler spoke
-    /// last, and holds its frames until the acceptor has sent one byte past rustls.
-    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
+    fn socket(&self) -> Option<&TcpStream> {
+        if let Stage::Encrypted(stream) = &self.stage { Some(stream.get_ref().0) } else { None }
+    }
+
+    fn into_pipe(self: Box<Self>) -> io::Result<Box<dyn Pipe>> {
         let Stage::Encrypted(stream) = self.stage else { return Err(io::ErrorKind::NotConnected.into()) };
         let (stream, session): (_, rustls::Connection) = match *stream {
             TlsStream::Client(stream) => {
-                let (mut stream, session) = stream.into_inner();
-                stream.read_u8().await?;
+                let (stream, session) = stream.into_inner();
                 (stream, session.into())
             }
             TlsStream::Server(stream) => {
-                let (mut stream, session) = stream.into_inner();
-                stream.write_u8(0).await?;
+                let (stream, session) = stream.into_inner();
                 (stream, session.into())
             }
         };
-        link_over(stream, |socket| Encrypted::new(socket, session))
+        Ok(Box::new(Encrypted::new(stream.into_std()?.into(), session)))
     }
 }
 

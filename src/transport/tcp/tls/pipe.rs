@@ -6,6 +6,7 @@
 use std::{
     io::{self, IoSlice, Read, Write},
     mem,
+    os::fd::{AsFd, BorrowedFd},
 };
 
 use rustls::Connection;
@@ -18,13 +19,17 @@ use crate::transport::{
 
 /// Four records, which stay in the cache while they are decrypted.
 const READ_AT_ONCE: usize = 64 << 10;
+/// Many connections never carry more than heartbeats.
+const READ_AT_FIRST: usize = 1 << 10;
 /// The longest eager frame goes in one write, and encrypting this much takes about as long as a plain write may.
 const ENCRYPTED_AT_ONCE: usize = INLINE_SIZE + (16 << 10);
 
 pub struct Encrypted {
     socket: Socket,
     session: Connection,
-    records: Box<[u8]>,
+    records: Vec<u8>,
+    /// rustls may hold bytes that it read during the handshake.
+    is_new: bool,
     /// Bytes that rustls has taken, and that the writer will offer again because it has not been told so.
     taken: usize,
 }
@@ -32,7 +37,7 @@ pub struct Encrypted {
 impl Encrypted {
     pub fn new(socket: Socket, mut session: Connection) -> Self {
         session.set_buffer_limit(Some(ENCRYPTED_AT_ONCE));
-        Self { socket, session, records: vec![0; READ_AT_ONCE].into(), taken: 0 }
+        Self { socket, session, records: vec![0; READ_AT_FIRST], is_new: true, taken: 0 }
     }
 }
 
@@ -51,11 +56,14 @@ impl Sink for Encrypted {
 }
 
 impl Pipe for Encrypted {
-    fn socket(&self) -> &Socket {
-        &self.socket
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
     }
 
-    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<usize> {
+    fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<()> {
+        if mem::take(&mut self.is_new) {
+            while reader.poll(&mut Decrypting { session: &mut self.session, records: &[] }, inbox)? > 0 {}
+        }
         let mut moved = 0;
         while moved < FRAGMENT_SIZE {
             let read = match (&self.socket).read(&mut self.records) {
@@ -67,11 +75,15 @@ impl Pipe for Encrypted {
             let mut plain = Decrypting { session: &mut self.session, records: &self.records[..read] };
             while reader.poll(&mut plain, inbox)? > 0 {}
             moved += read;
-            if read < READ_AT_ONCE || reader.is_paused {
+            if read < self.records.len() {
+                break;
+            }
+            self.records.resize(READ_AT_ONCE, 0);
+            if reader.is_paused {
                 break;
             }
         }
-        Ok(moved)
+        Ok(())
     }
 }
 
@@ -88,8 +100,9 @@ impl Read for Decrypting<'_> {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && !self.records.is_empty() => {}
                 outcome => return outcome,
             }
-            self.session.read_tls(&mut self.records)?;
-            self.session.process_new_packets().map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+            // A record that was changed on its way is no fault of the peer's. It costs the connection, and not the link.
+            self.session.read_tls(&mut self.records).map_err(io::Error::other)?;
+            self.session.process_new_packets().map_err(io::Error::other)?;
         }
     }
 }

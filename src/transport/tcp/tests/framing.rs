@@ -1,29 +1,28 @@
+//! The reader and the writer, over streams that are cut anywhere.
+
 use std::{
     collections::VecDeque,
-    io::{ErrorKind, IoSlice, IoSliceMut, Read},
+    io::{self, ErrorKind, IoSlice, IoSliceMut, Read},
+    net::Ipv4Addr,
+    os::fd::BorrowedFd,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::{writer::Sink, *};
-use crate::{memory::Region, transport::Flow, wire::MAX_HEADER};
-
-/// A header and a payload.
-type Frame = (Vec<u8>, Vec<u8>);
-
-/// The first byte of a header whose payload has a destination.
-const PLACED: u8 = 1;
-const UNPLACED: u8 = 0;
-/// No test on a mock stream needs more polls or flushes.
-const STEPS: usize = 100_000;
-
-fn frame(kind: u8, header: usize, payload: usize) -> Frame {
-    let mut random = fastrand::Rng::with_seed((header + payload) as u64);
-    let mut frame = (vec![0; header], vec![0; payload]);
-    random.fill(&mut frame.0);
-    random.fill(&mut frame.1);
-    frame.0[0] = kind;
-    frame
-}
+use super::*;
+use crate::{
+    memory::Span,
+    sync::lock,
+    transport::{
+        Capabilities, Connection, Link, Submitted, Watcher,
+        tcp::{
+            reader::Reader,
+            writer::{Sink, Writer},
+            *,
+        },
+    },
+    wire::MAX_HEADER,
+};
 
 /// The framing, written out apart from the code under test.
 fn encode(frames: &[Frame]) -> Vec<u8> {
@@ -31,34 +30,6 @@ fn encode(frames: &[Frame]) -> Vec<u8> {
         [&(payload.len() as u32).to_le_bytes()[..], &[header.len() as u8], header, payload].concat()
     };
     frames.iter().flat_map(one).collect()
-}
-
-#[derive(Default)]
-struct Log {
-    frames: Vec<Frame>,
-    landed: usize,
-    tickets: Vec<u64>,
-}
-
-impl Inbox for Log {
-    fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow {
-        self.frames.push((header.into(), payload.into()));
-        // The reader must deliver what it has staged regardless.
-        Flow::Pause
-    }
-
-    fn destination(&mut self, header: &[u8], len: usize) -> Option<Region> {
-        (header[0] == PLACED).then(|| Region::from_vec(vec![0u8; len]))
-    }
-
-    fn landed(&mut self, header: &[u8], payload: Region) {
-        self.frames.push((header.into(), payload.to_vec()));
-        self.landed += 1;
-    }
-
-    fn completed(&mut self, ticket: Ticket) {
-        self.tickets.push(ticket.0);
-    }
 }
 
 /// A nonblocking stream that holds what has arrived so far.
@@ -191,16 +162,20 @@ impl Sink for Outgoing {
 }
 
 /// Writes `frames` to a stream that blocks after every `step` bytes, and checks the bytes and each ticket's timing.
+/// That of a fragment waits for the peer's acknowledgement too.
 fn write_in_steps(frames: &[Frame], step: usize) {
     let (mut writer, mut stream, mut log) = (Writer::default(), Outgoing::with_room(step), Log::default());
     let mut ends = Vec::new();
     for (number, (header, payload)) in (0..).zip(frames) {
         ends.push(ends.last().unwrap_or(&0) + PREFIX + header.len() + payload.len());
         let outcome = match header[0] {
-            PLACED => writer.submit(header, Span::copy_of(payload), Ticket(number), true),
-            _ => writer.inject(&mut stream, header, payload, Some(Ticket(number))),
+            PLACED => {
+                writer.submit(header, Span::copy_of(payload), Ticket(number), true);
+                Submitted::Later
+            }
+            _ => writer.inject(Some(&mut stream), header, payload, Some(Ticket(number))),
         };
-        assert_ne!(outcome, Submitted::Busy);
+        assert!(writer.takes_frames());
         if outcome == Submitted::Done {
             log.tickets.push(number);
         }
@@ -209,6 +184,12 @@ fn write_in_steps(frames: &[Frame], step: usize) {
         let before = stream.taken.len();
         assert_eq!(writer.flush(&mut stream, &mut log), stream.taken.len() - before);
         let written = (0..).zip(&ends).filter(|&(_, &end)| end <= stream.taken.len()).map(|(number, _)| number);
+        let is_due =
+            |&it: &u64| frames[it as usize].0[0] != PLACED || ends[it as usize] as u64 <= writer.acknowledged();
+        log.tickets.sort_unstable();
+        assert_eq!(log.tickets, Vec::from_iter(written.clone().filter(is_due)), "steps of {step}");
+        writer.acknowledge(stream.taken.len() as u64, &mut log).unwrap();
+        log.tickets.sort_unstable();
         assert_eq!(log.tickets, Vec::from_iter(written), "steps of {step}");
         if writer.is_flushed() {
             break;
@@ -246,7 +227,7 @@ fn a_frame_injected_during_a_partial_write_follows_it() {
     let frames = [frame(UNPLACED, 9, 20), frame(UNPLACED, 9, 21)];
     let (mut writer, mut stream, mut log) = (Writer::default(), Outgoing::with_room(3), Log::default());
     for (header, payload) in &frames {
-        assert_eq!(writer.inject(&mut stream, header, payload, None), Submitted::Later);
+        assert_eq!(writer.inject(Some(&mut stream), header, payload, None), Submitted::Later);
         stream.room = 7;
         assert_eq!(writer.flush(&mut stream, &mut log), 7);
         stream.room = usize::MAX;
@@ -259,9 +240,13 @@ fn a_frame_injected_during_a_partial_write_follows_it() {
 fn a_blocked_stream_refuses_fragments_before_it_refuses_small_frames() {
     let (mut writer, mut stream) = (Writer::default(), Outgoing::with_room(0));
     let fragment = Span::copy_of(&vec![0; CAPABILITIES.fragment_size]);
-    assert_eq!(writer.submit(&[PLACED], fragment.clone(), Ticket(0), false), Submitted::Later);
-    assert_eq!(writer.submit(&[PLACED], fragment, Ticket(1), false), Submitted::Busy);
-    let refused = (0..STEPS).position(|_| writer.inject(&mut stream, &[UNPLACED], &[0; 1000], None) == Submitted::Busy);
+    assert!(writer.takes_fragments());
+    writer.submit(&[PLACED], fragment, Ticket(0), false);
+    assert!(!writer.takes_fragments());
+    let refused = (0..STEPS).position(|_| {
+        writer.inject(Some(&mut stream), &[UNPLACED], &[0; 1000], None);
+        !writer.takes_frames()
+    });
     assert!(refused.is_some_and(|accepted| accepted > 0));
 }
 
@@ -270,7 +255,7 @@ fn writing_resumes_after_a_passing_error_and_never_after_a_fatal_one() {
     for (error, resumes) in [(libc::EINTR, true), (libc::ENOBUFS, true), (libc::EPIPE, false)] {
         let (mut writer, mut log) = (Writer::default(), Log::default());
         let mut stream = Outgoing { error, ..Outgoing::with_room(0) };
-        assert_eq!(writer.inject(&mut stream, &[UNPLACED], &[], Some(Ticket(0))), Submitted::Later);
+        assert_eq!(writer.inject(Some(&mut stream), &[UNPLACED], &[], Some(Ticket(0))), Submitted::Later);
         stream.room = usize::MAX;
         writer.flush(&mut stream, &mut log);
         assert_eq!((writer.is_flushed(), log.tickets == [0]), (resumes, resumes), "error {error}");
@@ -285,21 +270,48 @@ async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
     let listener = listen((Ipv4Addr::LOCALHOST, 0).into(), buffer).unwrap();
     let both = async { tokio::try_join!(connect(listener.local_addr()?, buffer), listener.accept()) };
     let (near, (far, _)) = tokio::time::timeout(DEADLINE, both).await.unwrap().unwrap();
-    let mut sender = Box::new(near).into_link(1).await.unwrap();
-    let mut receiver = Box::new(far).into_link(0).await.unwrap();
+    let awaits_room = AwaitsRoom::default();
+    let [mut sender, mut receiver] =
+        [(near, awaits_room.clone()), (far, AwaitsRoom::default())].map(|(end, watcher)| {
+            let session = Session::new(Arc::new(tokio::sync::Semaphore::new(0)), |_| panic!("nothing breaks"));
+            let connection = NewConnection { pipe: Box::new(end).into_pipe().unwrap(), is_direct: true };
+            session.offer(ORDERED, Attempt { number: 1, is_by_lower_rank: true }, connection);
+            let route = Route { is_remote: false, keeps_idle_connection: false, has_zero_copy: true, patience: 5 };
+            let mut link = TcpLink::new(session, route);
+            link.attach(Box::new(watcher));
+            link
+        });
 
     let frames = [frame(PLACED, 17, 200 << 10), frame(UNPLACED, 9, 3)];
     assert_eq!(sender.submit(&frames[0].0, Span::copy_of(&frames[0].1), Ticket(0)), Submitted::Later);
     assert_eq!(sender.inject(&frames[1].0, &frames[1].1, Some(Ticket(1))), Submitted::Later);
-    let (mut log, began) = (Log::default(), Instant::now());
-    sender.flush(&mut log);
-    assert_eq!(sender.arm(), Sleep::UntilReadableOrWritable);
-    while log.frames.len() < frames.len() {
+    let (mut log, began, mut has_awaited_room) = (Log::default(), Instant::now(), false);
+    while log.tickets.len() < frames.len() {
         assert!(began.elapsed() < DEADLINE, "the transfer stalled");
-        if sender.flush(&mut log) + receiver.poll(&mut log).unwrap() == 0 {
+        let moved = [&mut sender, &mut receiver].map(|link| link.flush(&mut log) + link.poll(&mut log).unwrap());
+        sender.arm();
+        has_awaited_room |= *lock(&awaits_room.0);
+        if log.frames == frames {
+            receiver.inject(&[UNPLACED], &[], None);
+        } else if moved == [0; 2] {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
-    assert!(log.frames == frames);
-    assert_eq!((log.landed, log.tickets, sender.arm()), (1, vec![0, 1], Sleep::UntilReadable));
+    assert!(log.frames[..2] == frames && has_awaited_room);
+    assert_eq!((log.landed, log.tickets, *lock(&awaits_room.0)), (1, vec![1, 0], false));
+}
+
+#[derive(Clone, Default)]
+struct AwaitsRoom(Arc<std::sync::Mutex<bool>>);
+
+impl Watcher for AwaitsRoom {
+    fn add(&self, _: BorrowedFd) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn await_room(&self, _: BorrowedFd, awaits_room: bool) {
+        *lock(&self.0) = awaits_room;
+    }
+
+    fn remove(&self, _: BorrowedFd) {}
 }

@@ -1,0 +1,336 @@
+//! A TCP link: which stream a frame takes, what is acknowledged when, and which streams want a connection.
+
+use std::{array, io, mem, os::fd::BorrowedFd, sync::Arc};
+
+use super::{
+    BULK, CAPABILITIES, FRAGMENT_SIZE, IDLE, ORDERED, STREAMS,
+    notes::{CLOSE, Notes},
+    session::{Demand, News, Session},
+    stream::{Ending, Stream},
+    writer::MOST_UNACKNOWLEDGED,
+};
+use crate::{
+    memory::{Region, Span},
+    transport::{Bottleneck, Capabilities, Flow, Inbox, Link, Polling, Sleep, Submitted, Ticket, Watcher},
+};
+
+/// Between hosts. A message of 512 KiB uses every bulk connection, and a slow one holds up little at the end.
+const REMOTE_FRAGMENT_SIZE: usize = 128 << 10;
+/// A shorter fragment is a small message that had no credit, or the end of a long one.
+const SHORTEST_BULK: usize = 16 << 10;
+/// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
+const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
+/// An acknowledgement goes with the next frame or tick, but by itself after this much.
+const ACKNOWLEDGED_AFTER: u64 = MOST_UNACKNOWLEDGED as u64 / 4;
+/// Bulk connections are asked for until this many ticks after a fragment, and closed after this many without any.
+const BULK_WANTED_TICKS: u32 = 2;
+const BULK_IDLE_TICKS: u32 = 40;
+
+/// What is known of a link when it opens.
+#[derive(Clone, Copy)]
+pub struct Route {
+    /// The peer is on another host.
+    pub is_remote: bool,
+    /// This rank is among those that are to notice the peer's crash, and cannot ask its own kernel.
+    pub keeps_idle_connection: bool,
+    pub has_zero_copy: bool,
+    /// A connection that brings no acknowledgement for this many ticks is replaced.
+    pub patience: u32,
+}
+
+pub struct TcpLink {
+    route: Route,
+    session: Arc<Session>,
+    /// `None` until the executor has taken the link. Only then does it take up a connection.
+    watcher: Option<Box<dyn Watcher>>,
+    /// Up to the last that has ever had a connection.
+    streams: Vec<Stream>,
+    /// The bytes that have come since the last acknowledgement, and whether any of those were not notes.
+    unacknowledged: u64,
+    owes_acknowledgement: bool,
+    /// The stream that took the last fragment, and the bulk stream that was read last.
+    last_written: usize,
+    last_read: usize,
+    bulk_wanted_ticks: u32,
+    is_signalled: bool,
+    is_retracted: bool,
+}
+
+impl TcpLink {
+    /// Its first connection comes through `session`, like any other.
+    pub fn new(session: Arc<Session>, route: Route) -> Self {
+        Self {
+            route,
+            session,
+            watcher: None,
+            streams: vec![Stream::default()],
+            unacknowledged: 0,
+            owes_acknowledgement: false,
+            last_written: ORDERED,
+            last_read: BULK.start,
+            bulk_wanted_ticks: 0,
+            is_signalled: false,
+            is_retracted: false,
+        }
+    }
+
+    // Sending.
+
+    fn acknowledge(&mut self) {
+        if mem::take(&mut self.unacknowledged) > 0 {
+            let mut positions = [[0; 8]; STREAMS];
+            positions.iter_mut().zip(&self.streams).for_each(|(word, it)| *word = it.received().to_le_bytes());
+            let count = self.streams.len();
+            self.streams[ORDERED].writer.note(positions[..count].as_flattened());
+            self.owes_acknowledgement = false;
+        }
+    }
+
+    fn send_fragment(&mut self, header: &[u8], payload: Span, ticket: Ticket, zero_copy: bool) -> Submitted {
+        let is_bulk = self.route.is_remote && payload.len() >= SHORTEST_BULK;
+        if is_bulk && mem::replace(&mut self.bulk_wanted_ticks, BULK_WANTED_TICKS) == 0 {
+            self.publish();
+        }
+        let is_open = |&id: &usize| is_bulk && self.streams.get(id).is_some_and(Stream::is_ready);
+        let mut open = bulk_after(self.last_written).filter(is_open).peekable();
+        let chosen = match open.peek() {
+            // One that is still writing would make the end of the message wait for it, while others have run dry.
+            Some(_) => {
+                open.find(|&id| self.streams[id].writer.is_flushed() && self.streams[id].writer.takes_fragments())
+            }
+            None => Some(ORDERED).filter(|&id| self.streams[id].writer.takes_fragments()),
+        };
+        let Some(id) = chosen else { return Submitted::Busy };
+        if id == ORDERED {
+            self.acknowledge();
+        }
+        self.streams[id].writer.submit(header, payload, ticket, zero_copy);
+        self.last_written = id;
+        Submitted::Later
+    }
+
+    // Receiving.
+
+    /// Returns the bytes that came. Setting up a connection is no sign of life, as data may yet fail to get through.
+    fn receive(&mut self, id: usize, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        let Some(stream) = self.streams.get_mut(id) else { return Ok(0) };
+        let (before, had_resumed) = (stream.received(), stream.has_resumed());
+        let mut notes = Notes::new(inbox);
+        let ending = if id == ORDERED { stream.poll(&mut notes) } else { stream.poll(notes.inbox) }?;
+        let (moved, has_just_resumed) = (stream.received() - before, stream.has_resumed() && !had_resumed);
+        self.unacknowledged += moved;
+        self.owes_acknowledgement |= moved > 0 && (id != ORDERED || notes.has_frames || stream.is_within_frame());
+        for (stream, position) in self.streams.iter_mut().zip(notes.positions.into_iter().flatten()) {
+            stream.writer.acknowledge(position, notes.inbox)?;
+        }
+        if notes.is_closed {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the link without a goodbye"));
+        }
+        if ending == Some(Ending::HungUp) {
+            self.session.hung_up();
+        }
+        if ending.is_some() {
+            self.disconnect(id);
+        }
+        if ending.is_some() || has_just_resumed {
+            self.publish();
+        }
+        Ok(moved as usize)
+    }
+
+    // Connections.
+
+    /// With a reset, since an orderly end is the sign of a crash.
+    fn disconnect(&mut self, id: usize) {
+        let (stream, Some(watcher)) = (&mut self.streams[id], &self.watcher) else { return };
+        stream.was_interrupted |= stream.has_resumed() && (id == ORDERED || stream.is_in_use());
+        stream.disconnect(&**watcher).into_iter().for_each(|mut pipe| pipe.abort());
+    }
+
+    #[cold]
+    fn take_news(&mut self, inbox: &mut dyn Inbox) {
+        let News { connections, has_ticked } = self.session.take_news();
+        if has_ticked {
+            self.tick();
+        }
+        for (id, connection) in connections.into_iter().enumerate().filter_map(|(id, it)| Some((id, it?))) {
+            self.streams.resize_with(self.streams.len().max(id + 1), Stream::default);
+            self.disconnect(id);
+            let Some(watcher) = &self.watcher else { continue };
+            self.streams[id].connect(connection, &**watcher);
+            // TLS may have read the peer's position already, and then no descriptor tells of it. Nothing else can have
+            // come, as the peer has yet to hear this end's.
+            if self.receive(id, inbox).is_err() {
+                self.disconnect(id);
+            }
+        }
+        self.publish();
+    }
+
+    fn tick(&mut self) {
+        // Not for notes alone, or two idle links would keep each other busy.
+        if self.owes_acknowledgement {
+            self.acknowledge();
+        }
+        self.bulk_wanted_ticks = self.bulk_wanted_ticks.saturating_sub(1);
+        self.streams.iter_mut().enumerate().for_each(|(id, stream)| stream.tick(id == ORDERED));
+        if self.streams.iter().skip(BULK.start).all(|stream| stream.idle_ticks >= BULK_IDLE_TICKS) {
+            (BULK.start..self.streams.len()).for_each(|id| self.disconnect(id));
+        }
+    }
+
+    fn publish(&self) {
+        let is_connected = |id| self.streams.get(id).is_some_and(Stream::is_connected);
+        self.session.publish(array::from_fn(|id| (self.demand(id), is_connected(id))));
+    }
+
+    /// A connection that has gone quiet stays until the next is there, since its peer may only be slow.
+    fn demand(&self, id: usize) -> Demand {
+        let stream = self.streams.get(id);
+        if stream.is_some_and(|stream| stream.is_connected() && stream.stalled_ticks < self.route.patience) {
+            return Demand::None;
+        }
+        let is_useful = match id {
+            ORDERED => true,
+            IDLE => self.route.keeps_idle_connection && self.streams[ORDERED].has_resumed(),
+            _ => self.bulk_wanted_ticks > 0,
+        };
+        match stream.is_some_and(|stream| stream.writer.awaits_acknowledgement()) {
+            true => Demand::Needed,
+            false if is_useful => Demand::Optional,
+            false => Demand::None,
+        }
+    }
+}
+
+/// Each bulk stream once, beginning with the one after `last`.
+fn bulk_after(last: usize) -> impl Iterator<Item = usize> {
+    let first = (last + 1).max(BULK.start);
+    (first..BULK.end).chain(BULK.start..first)
+}
+
+impl Link for TcpLink {
+    fn capabilities(&self) -> Capabilities {
+        let Route { is_remote, has_zero_copy, .. } = self.route;
+        Capabilities {
+            fragment_size: if is_remote { REMOTE_FRAGMENT_SIZE } else { FRAGMENT_SIZE },
+            bottleneck: if is_remote { Bottleneck::Unknown } else { Bottleneck::Processor },
+            shortest_zero_copy: has_zero_copy.then_some(SHORTEST_ZERO_COPY[usize::from(is_remote)]),
+            ..CAPABILITIES
+        }
+    }
+
+    fn attach(&mut self, watcher: Box<dyn Watcher>) {
+        self.watcher = Some(watcher);
+    }
+
+    fn inject(&mut self, header: &[u8], payload: &[u8], ticket: Option<Ticket>) -> Submitted {
+        if !self.streams[ORDERED].writer.takes_frames() {
+            return Submitted::Busy;
+        }
+        // Before the frame, which may be the `Done` that ends a transfer: its sender needs its fragments back by then.
+        self.acknowledge();
+        self.streams[ORDERED].inject(header, payload, ticket)
+    }
+
+    fn follow_fragment(&mut self, header: &[u8]) -> Submitted {
+        match self.last_written {
+            ORDERED => self.inject(header, &[], None),
+            id => self.streams[id].inject(header, &[], None),
+        }
+    }
+
+    fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        self.send_fragment(header, payload, ticket, false)
+    }
+
+    fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+        self.send_fragment(header, payload, ticket, true)
+    }
+
+    fn retract(&mut self) {
+        self.is_retracted = true;
+        self.streams.iter_mut().for_each(Stream::abort_on_close);
+    }
+
+    fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
+        if self.session.has_news() && self.watcher.is_some() {
+            self.take_news(inbox);
+        }
+        self.streams.iter_mut().map(|stream| stream.flush(inbox)).sum()
+    }
+
+    fn is_flushed(&self) -> bool {
+        !self.session.has_news() && self.streams.iter().all(Stream::is_flushed)
+    }
+
+    fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
+        let mut moved = self.receive(ORDERED, inbox)?;
+        if mem::take(&mut self.is_signalled) && moved == 0 {
+            self.receive(IDLE, inbox)?;
+        }
+        if self.streams.len() > BULK.start {
+            let enough = moved + FRAGMENT_SIZE;
+            for id in bulk_after(self.last_read) {
+                (moved, self.last_read) = (moved + self.receive(id, inbox)?, id);
+                if moved >= enough {
+                    break;
+                }
+            }
+        }
+        if self.unacknowledged >= ACKNOWLEDGED_AFTER {
+            self.acknowledge();
+        }
+        Ok(moved)
+    }
+
+    fn polling(&self) -> Polling {
+        Polling::Descriptor
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn signalled(&mut self) {
+        self.is_signalled = true;
+    }
+
+    fn arm(&mut self) -> Sleep {
+        if let Some(watcher) = &self.watcher {
+            self.streams.iter_mut().for_each(|stream| stream.arm(&**watcher));
+        }
+        Sleep::UntilReadable
+    }
+}
+
+/// If the note does not get through, the peer dials again and is told.
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        self.session.close();
+        if !self.is_retracted {
+            self.streams[ORDERED].writer.note(CLOSE);
+            while self.streams[ORDERED].flush(&mut Nobody) > 0 {}
+        }
+        if let Some(watcher) = &self.watcher {
+            self.streams.iter_mut().for_each(|stream| drop(stream.disconnect(&**watcher)));
+        }
+    }
+}
+
+/// The inbox of a link that is being dropped.
+struct Nobody;
+
+impl Inbox for Nobody {
+    fn frame(&mut self, _: &[u8], _: &[u8]) -> Flow {
+        Flow::Pause
+    }
+
+    fn destination(&mut self, _: &[u8], _: usize) -> Option<Region> {
+        None
+    }
+
+    fn landed(&mut self, _: &[u8], _: Region) {}
+
+    fn completed(&mut self, _: Ticket) {}
+}
