@@ -146,6 +146,7 @@ impl Links<'_> {
         let (stopwatch, mut backoff, mut timeouts) = (Stopwatch::start(), Backoff::default(), 0);
         let (mut deadline, mut is_first) = (stopwatch.after(longest_break), true);
         while session.keep_dialling(stream) {
+            // Until the ordered stream has ended, it may hold the rank's last messages.
             if session.is_down() && self.exits.has_exited(rank) {
                 return self.events.lost(rank, Unreachable::Gone("its process has ended without a goodbye".into()));
             }
@@ -165,11 +166,7 @@ impl Links<'_> {
                     continue;
                 }
                 Some(Err(DialError::Final(Unreachable::Local(error)))) => error.to_string(),
-                // Until the ordered stream has ended, it may hold the rank's last messages.
-                Some(Err(DialError::Final(why))) if session.is_down() || matches!(why, Unreachable::Dismissed) => {
-                    return self.events.lost(rank, why);
-                }
-                Some(Err(DialError::Final(_))) => "it has closed the link".into(),
+                Some(Err(DialError::Final(why))) => return self.events.lost(rank, why),
                 Some(Err(DialError::NotThere(why))) if self.looks_crashed(session, rank) => {
                     return self.events.lost(rank, Unreachable::Lost(format!("its connections have closed ({why})")));
                 }

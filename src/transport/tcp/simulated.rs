@@ -200,6 +200,16 @@ impl Connections {
         self.all.iter().any(|connection| lock(connection).is_ready(end))
     }
 
+    /// Whether some connection has gone quiet, which only time can show.
+    pub fn has_silence(&self) -> bool {
+        let is_silent = |it: &Connection, end: usize| it.is_deaf[end] && !it.is_reset[end] && !it.is_closed[end];
+        self.all.iter().any(|connection| (0..2).any(|end| is_silent(&lock(connection), end)))
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        !lock(&self.wanted).is_empty()
+    }
+
     /// An end and a stream that wants a connection. It is not given again before [`Self::dialled`].
     pub fn next_wanted(&mut self) -> Option<(usize, usize)> {
         let mut wanted = lock(&self.wanted);
