@@ -13,13 +13,12 @@ use futures::future::FusedFuture;
 
 use super::{
     Communicator, Member,
-    job::JobId,
     timeout::{Purpose, Timeout},
 };
 use crate::{
     Error, Progress, Result,
     memory::SendCell,
-    progress::Wait,
+    progress::{Engine, Wait},
     protocol::{Completion, Content, OpId},
     wire::{ScopeEnd, ScopeId},
 };
@@ -63,7 +62,7 @@ enum State<T> {
 #[derive(Default)]
 struct Untaken {
     /// `None` for any other operation, and once the result is taken.
-    job: Option<JobId>,
+    member: Option<Arc<Member>>,
     scope: ScopeId,
 }
 
@@ -71,12 +70,11 @@ impl Drop for Untaken {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
-        fn end_scope(job: JobId, scope: ScopeId) {
-            let Some(engine) = job.engine() else { return };
+        fn end_scope(engine: &Engine, scope: ScopeId) {
             let why = ScopeEnd::Dropped { rank: engine.rank };
             engine.intervene(|protocol| protocol.with_calls(|it, cx| it.end_scope(cx, scope, why)));
         }
-        self.job.into_iter().for_each(|job| end_scope(job, self.scope));
+        self.member.iter().for_each(|member| end_scope(&member.job.engine, self.scope));
     }
 }
 
@@ -135,7 +133,7 @@ impl Communicator {
     fn ready_as<T: Send>(&self, is_collective: bool, value: T, moved: usize) -> Operation<T> {
         let yields = self.engine().effort.add(moved).then(|| self.member.clone());
         let untaken =
-            Untaken { job: (is_collective && self.size() > 1).then_some(self.member.job.id), scope: self.scope };
+            Untaken { member: (is_collective && self.size() > 1).then(|| self.member.clone()), scope: self.scope };
         Operation {
             state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), yields, untaken },
         }
@@ -217,7 +215,7 @@ impl<T> Operation<T> {
     fn finishing(mut self, on_drop: OnDrop) -> Self {
         match &mut self.state {
             State::UnderWay(under_way, _) => under_way.on_drop = on_drop,
-            State::Ended { untaken, .. } => untaken.job = None,
+            State::Ended { untaken, .. } => untaken.member = None,
         }
         self
     }
@@ -307,7 +305,7 @@ impl<T> Future for Operation<T> {
                 if let Some(member) = yields.take().filter(|member| member.engine().effort.add(0)) {
                     return member.engine().effort.step_aside(cx);
                 }
-                untaken.job = None;
+                untaken.member = None;
                 result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))
             }
         }
