@@ -398,4 +398,21 @@ mod tests {
         let lens = parts.iter().map(|part| (part.len, part.segment.as_ref().map(WindowSegment::len)));
         assert_eq!(Vec::from_iter(lens), [(100, Some(100)), (0, Some(0))]);
     }
+
+    #[cfg(target_arch = "x86_64")]
+    #[tokio::test]
+    #[ignore = "needs restartable sequences: glibc 2.35 and Linux 4.18"]
+    async fn a_put_of_eight_bytes_to_a_neighbour_takes_its_fast_path() {
+        cov_mark::check!(word_put);
+        let run = async {
+            let job = Builder::new().transports(["shm"]).local(2).await?;
+            let (near, far) = futures::try_join!(job[0].window::<u8>(9), job[1].window::<u8>(9))?;
+            near.put(1, 1, [7u8; 8]).await?;
+            far.get(1, 0, 9).await
+        };
+        assert_eq!(
+            tokio::time::timeout(Duration::from_secs(60), run).await.unwrap().unwrap(),
+            [0, 7, 7, 7, 7, 7, 7, 7, 7]
+        );
+    }
 }

@@ -156,6 +156,8 @@ pub unsafe fn write(start: NonNull<u8>, bytes: &[u8], touch: &Touch, combiner: O
     if let (None, Ok(word), Some(gate @ Gate { restarts: Some(restarts), .. })) =
         (combiner, bytes.try_into(), &touch.gate)
     {
+        #[cfg(test)]
+        cov_mark::hit!(word_put);
         // SAFETY: as the caller says.
         return touch
             .end_write(unsafe { restarts.store(gate.word(), start.as_ptr().cast(), u64::from_ne_bytes(word)) });
