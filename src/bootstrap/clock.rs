@@ -31,11 +31,6 @@ impl Stopwatch {
         self.elapsed.get()
     }
 
-    /// Reads it often while `work` goes on.
-    pub async fn during<T>(&self, work: impl Future<Output = T>) -> T {
-        before(self.at(Duration::MAX).passed(), work).await.expect("no process runs for so long")
-    }
-
     /// When it will show `time`.
     pub fn at(&self, time: Duration) -> Deadline<'_> {
         Deadline { stopwatch: self, time }

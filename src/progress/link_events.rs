@@ -79,7 +79,7 @@ pub trait LinkEvents: Send + Sync + 'static {
     /// The link to `rank`, if it is open, has been offered a connection.
     fn flush(&self, rank: Rank);
 
-    /// The open link to `rank` could not be resumed, and all that it had brought has been delivered.
+    /// The open link to `rank` could not be resumed. If that rank seems to have exited, all that it sent has been delivered.
     fn lost(&self, rank: Rank, why: Unreachable);
 
     /// Whether `rank` has departed or is said to have, so that a dial need not be tried again.

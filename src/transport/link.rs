@@ -185,10 +185,10 @@ pub trait Link: Send {
         unreachable!("only a link with posted buffers is asked")
     }
 
-    /// Pushes on what was taken for later. Returns the bytes that moved.
+    /// Pushes on what was taken for later, and takes up what its connector has left for it. Returns the bytes that moved.
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize;
 
-    /// Whether nothing is left to flush.
+    /// Whether a flush would have nothing to do.
     fn is_flushed(&self) -> bool;
 
     /// Delivers what has arrived. Returns the bytes that moved.

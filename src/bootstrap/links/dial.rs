@@ -2,14 +2,14 @@
 
 use std::{io, time::Duration};
 
-use futures::{FutureExt, StreamExt, TryStreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::select_all, stream::FuturesUnordered};
 use tokio::{io::AsyncReadExt, select, sync::mpsc::UnboundedReceiver, time::sleep};
 
 use super::{Links, Peer, Verdict, overlay};
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
-        clock::{Backoff, Deadline, before},
+        clock::{Backoff, Deadline, NEVER, before},
         listener::Contact,
         on_drop::OnDrop,
     },
@@ -27,6 +27,9 @@ use crate::{
 /// How long a notice that a rank has left is given to cross the overlay: a dozen hops, each waking a thread.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
 
+/// The first call, and the latest few.
+const CALLS_AT_ONCE: usize = 4;
+
 pub(super) type Dialled<T> = Result<T, DialError>;
 
 pub(super) enum DialError {
@@ -36,18 +39,7 @@ pub(super) enum DialError {
     NoAnswer(String),
     /// The connection broke, or went quiet. The next may do better.
     Interrupted(String),
-    TimedOut,
     Final(Unreachable),
-}
-
-impl DialError {
-    /// For a TCP connection to a rank that was there a moment ago.
-    pub(super) fn interrupted(self) -> Self {
-        match self {
-            Self::NotThere(why) | Self::NoAnswer(why) => Self::Interrupted(why),
-            error => error,
-        }
-    }
 }
 
 impl From<io::Error> for DialError {
@@ -62,12 +54,6 @@ impl From<io::Error> for DialError {
             _ => Self::NoAnswer(error.to_string()),
         }
     }
-}
-
-fn has_no_route(error: &io::Error) -> bool {
-    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, PermissionDenied, TimedOut};
-    // The last is this host's own firewall.
-    matches!(error.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut | PermissionDenied)
 }
 
 impl Links<'_> {
@@ -184,12 +170,11 @@ impl Links<'_> {
 
     /// A refusal may be a firewall's, and over in a moment. While the job forms, it is likelier to be for good.
     async fn keep_trying(&self, rank: Rank, peer: &Peer, why: &mut String) -> Result<(), Unreachable> {
-        let (mut backoff, mut timeouts) = (Backoff::default(), 0);
+        let mut backoff = Backoff::default();
         loop {
             let mut is_refused = false;
-            match self.try_backends(rank, peer, timeouts).await {
+            match self.try_backends(rank, peer).await {
                 Ok(()) => return Ok(()),
-                Err(DialError::TimedOut) => timeouts += 1,
                 Err(DialError::Final(failure)) => return Err(failure),
                 Err(DialError::NoAnswer(why)) => return Err(Unreachable::Silent(why)),
                 Err(DialError::NotThere(fault)) => (*why, is_refused) = (fault, true),
@@ -200,16 +185,15 @@ impl Links<'_> {
             } else if is_refused && self.join_deadline.get().is_some() || self.events.is_reported(rank) {
                 return Err(Unreachable::Lost(why.clone()));
             }
-            backoff.pause_at_most(self.connect_time()).await;
+            backoff.pause_at_most(self.between_dials()).await;
         }
     }
 
-    async fn try_backends(&self, rank: Rank, peer: &Peer, timeouts: u32) -> Dialled<()> {
+    async fn try_backends(&self, rank: Rank, peer: &Peer) -> Dialled<()> {
         let is_lower = self.settings.rank < rank;
         let _whole_dial = if is_lower { Some(peer.setup.lock().await) } else { None };
         let attempt = async |Contact { hello, backend, mut connection }| {
             let failed = |error: DialError| match error {
-                _ if backend == tcp::NAME => error.interrupted(),
                 // It was there a moment ago, and may have hung up for a shortage of its own.
                 DialError::NotThere(why) if !self.exits.has_exited(rank) => DialError::NoAnswer(why),
                 error => error,
@@ -222,7 +206,7 @@ impl Links<'_> {
             }
             Ok(())
         };
-        self.by_any_backend(&self.identity, rank, timeouts, attempt).await
+        self.by_any_backend(&self.identity, rank, attempt).await
     }
 
     async fn confirm(
@@ -245,16 +229,15 @@ impl Links<'_> {
         &self,
         ours: &Identity,
         rank: Rank,
-        timeouts: u32,
         attempt: impl AsyncFn(Contact) -> Dialled<T>,
     ) -> Dialled<T> {
         let (mut faults, mut may_be_there) = (Vec::new(), false);
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
-            let trying = async { attempt(self.shake_hands(ours, &**backend, address, rank).await?).await };
-            let outcome = match backend.name() {
-                tcp::NAME => before(self.attempt_expiry(timeouts), trying).await.ok_or(DialError::TimedOut)?,
-                _ => trying.await,
+            let outcome = match self.reach(ours, &**backend, address, rank).await {
+                Ok(contact) if backend.name() == tcp::NAME => self.while_not_quiet(attempt(contact)).await,
+                Ok(contact) => attempt(contact).await,
+                Err(error) => Err(error),
             };
             let why = match outcome {
                 Err(DialError::NotThere(why)) => why,
@@ -273,26 +256,40 @@ impl Links<'_> {
         Err(if may_be_there { DialError::NoAnswer } else { DialError::NotThere }(faults.join(", ")))
     }
 
-    pub(super) async fn shake_hands(
+    /// A call that hangs may have been swallowed by a break that is over by now, or may only be slow. So it goes on, and
+    /// others begin beside it.
+    pub(super) async fn reach(
         &self,
         ours: &Identity,
         backend: &dyn Transport,
         at: &[u8],
         rank: Rank,
     ) -> Dialled<Contact> {
-        let has_joined = self.join_deadline.get().is_none();
-        let connecting = match has_joined {
-            true => before(sleep(self.connect_time()), backend.dial(at)).await,
-            false => Some(backend.dial(at).await),
-        };
-        let mut connection = match connecting.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())) {
-            Ok(connection) => connection,
-            // A Unix socket's backlog is full. Or a route is down for a moment, which must not cost the job a rank.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock || has_joined && has_no_route(&error) => {
-                return Err(DialError::Interrupted(error.to_string()));
+        // Within a host, what is slow is the host.
+        let interval = if self.is_remote(rank) { self.between_dials() } else { self.quiet_time() };
+        let mut calls = Vec::new();
+        loop {
+            if calls.len() == CALLS_AT_ONCE {
+                drop(calls.remove(1));
             }
-            Err(error) => return Err(error.into()),
-        };
+            calls.push(Box::pin(self.shake_hands(ours, backend, at, rank)));
+            let interval = if self.join_deadline.get().is_some() { NEVER } else { interval.min(NEVER) };
+            if let Some((outcome, ..)) = before(sleep(interval), select_all(&mut calls)).await {
+                return outcome;
+            }
+        }
+    }
+
+    async fn shake_hands(&self, ours: &Identity, backend: &dyn Transport, at: &[u8], rank: Rank) -> Dialled<Contact> {
+        let mut connection = backend.dial(at).await.map_err(|error| match (error.kind(), DialError::from(error)) {
+            // A Unix socket's backlog is full. Or a route is down for a moment, which must not cost the job a rank.
+            (kind, DialError::NoAnswer(why))
+                if kind == io::ErrorKind::WouldBlock || self.join_deadline.get().is_none() =>
+            {
+                DialError::Interrupted(why)
+            }
+            (_, error) => error,
+        })?;
         let why = match ours.dial(&mut *connection).await {
             Ok(hello) => match self.recognise(&hello) {
                 Ok(_) if hello.rank == rank => return Ok(Contact { hello, backend: backend.name(), connection }),

@@ -120,7 +120,7 @@ impl Links<'_> {
         let mut connection = self.connect_for_query(rank).await.map_err(|error| match error {
             DialError::NotThere(why) | DialError::NoAnswer(why) | DialError::Interrupted(why) => why,
             DialError::Final(Unreachable::Local(error)) => error.to_string(),
-            DialError::TimedOut | DialError::Final(_) => unreachable!("it is tried again, and given no verdict"),
+            DialError::Final(_) => unreachable!("only a link is given a verdict"),
         })?;
         Query::Report.ask(&mut connection, LONGEST_REPORT).await.map_err(|error| error.to_string())
     }
@@ -129,8 +129,8 @@ impl Links<'_> {
         let identity = Identity { hello: Hello { rank: QUERY_RANK, ..self.identity.hello }, ..self.identity.clone() };
         let mut backoff = Backoff::default();
         loop {
-            match self.by_any_backend(&identity, rank, 2, async |contact| Ok(contact.connection)).await {
-                Err(DialError::Interrupted(_) | DialError::TimedOut) => backoff.pause().await,
+            match self.by_any_backend(&identity, rank, async |contact| Ok(contact.connection)).await {
+                Err(DialError::Interrupted(_)) => backoff.pause().await,
                 outcome => return outcome,
             }
         }

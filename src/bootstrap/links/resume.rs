@@ -3,7 +3,7 @@
 //! After the verdict the dialler says which stream a connection is for. The acceptor hands it to its link before it
 //! answers, so the end that is told of a new connection by the end of the old one is always the one that dialled.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, mem, sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 
@@ -13,10 +13,7 @@ use super::{
 };
 use crate::{
     Rank,
-    bootstrap::{
-        clock::{Backoff, Stopwatch, before, sleep_awake},
-        listener::Contact,
-    },
+    bootstrap::clock::{Backoff, before, sleep_awake},
     protocol::{Unreachable, are_neighbours},
     transport::{
         Connection, Link,
@@ -51,6 +48,12 @@ wire_enum! {
     }
 }
 
+enum Outcome {
+    /// The stream has a connection, or has no use for one any more.
+    Settled,
+    Declined,
+}
+
 fn socket(connection: &dyn Connection) -> io::Result<&tokio::net::TcpStream> {
     connection.socket().ok_or_else(|| io::ErrorKind::NotConnected.into())
 }
@@ -68,12 +71,13 @@ impl Links<'_> {
     pub(super) fn tcp_link(&self, peer: &Peer, rank: Rank, has_zero_copy: bool) -> Box<dyn Link> {
         let (is_remote, timing) = (self.is_remote(rank), self.settings.timing());
         let keeps_idle_connection = is_remote && are_neighbours(self.settings.rank, rank, self.settings.size);
-        let patience = self.quiet_time().div_duration_f64(timing.tick()).ceil() as u32;
-        let route = Route { is_remote, keeps_idle_connection, has_zero_copy, patience };
+        let [quiet_ticks, longest_break_ticks] =
+            [self.quiet_time(), timing.longest_break()].map(|time| time.div_duration_f64(timing.tick()).ceil() as u32);
+        let route = Route { is_remote, keeps_idle_connection, has_zero_copy, quiet_ticks, longest_break_ticks };
         Box::new(TcpLink::new(self.session(peer, rank).clone(), route))
     }
 
-    fn is_remote(&self, rank: Rank) -> bool {
+    pub(super) fn is_remote(&self, rank: Rank) -> bool {
         !self.job.table[rank].shares_host_with(&self.job.table[self.settings.rank])
     }
 
@@ -111,7 +115,7 @@ impl Links<'_> {
         let request = receive(&mut connection, Request::default().to_bytes().len());
         // A dial that was cut off halfway may hold the pair's lock, which the next one needs.
         let Request { stream, number, is_needed, port } =
-            before(self.attempt_expiry(0), request).await.ok_or(io::ErrorKind::TimedOut)??;
+            before(self.quiet_expiry(), request).await.ok_or(io::ErrorKind::TimedOut)??;
         let stream = Some(usize::from(stream)).filter(|&stream| stream < STREAMS).ok_or(io::ErrorKind::InvalidData)?;
         let reply = match socket(&*connection)?.peer_addr()?.port() == port {
             _ if !session.has_room_for(stream) && !is_needed => Reply::Declined,
@@ -142,47 +146,52 @@ impl Links<'_> {
 
     /// Dials for as long as a stream of the link to `rank` wants a connection, or until the link is lost.
     pub(super) async fn reconnect(&self, rank: Rank, stream: usize) {
-        let (session, longest_break) = (self.session(&self.peers[rank], rank), self.settings.timing().longest_break());
-        let (stopwatch, mut backoff, mut timeouts) = (Stopwatch::start(), Backoff::default(), 0);
-        let (mut deadline, mut is_first) = (stopwatch.after(longest_break), true);
+        let session = self.session(&self.peers[rank], rank);
+        let (mut backoff, mut why, mut has_waited) = (Backoff::default(), None, false);
         while session.keep_dialling(stream) {
-            // Until the ordered stream has ended, it may hold the rank's last messages.
-            if session.is_down() && self.exits.has_exited(rank) {
-                return self.events.lost(rank, Unreachable::Gone("its process has ended without a goodbye".into()));
+            if let Some(loss) = self.loss(session, rank, stream, why.as_deref()) {
+                return self.events.lost(rank, loss);
             }
-            if std::mem::take(&mut is_first) && rank < self.settings.rank {
-                sleep(HIGHER_RANK_WAITS).await;
+            let pause = self.pause_before_dialling(session, rank, stream);
+            if !mem::replace(&mut has_waited, true) && !pause.is_zero() {
+                sleep(pause).await;
                 continue;
             }
-            let outcome =
-                stopwatch.during(before(self.attempt_expiry(timeouts), self.dial_again(session, rank, stream)));
-            let why = match outcome.await {
-                Some(Ok(true)) => {
-                    (deadline, backoff, is_first) = (stopwatch.after(longest_break), Backoff::default(), true);
-                    continue;
-                }
-                Some(Ok(false)) => {
-                    sleep(self.quiet_time()).await;
-                    continue;
-                }
-                Some(Err(DialError::Final(Unreachable::Local(error)))) => error.to_string(),
-                Some(Err(DialError::Final(why))) => return self.events.lost(rank, why),
-                Some(Err(DialError::NotThere(why))) if self.looks_crashed(session, rank) => {
+            match self.dial_again(session, rank, stream).await {
+                Ok(Outcome::Settled) => (backoff, why, has_waited) = Default::default(),
+                Ok(Outcome::Declined) => sleep(self.quiet_time()).await,
+                Err(DialError::Final(Unreachable::Local(error))) => why = Some(error.to_string()),
+                Err(DialError::Final(loss)) => return self.events.lost(rank, loss),
+                Err(DialError::NotThere(why)) if self.looks_crashed(session, rank) => {
                     return self.events.lost(rank, Unreachable::Lost(format!("its connections have closed ({why})")));
                 }
-                Some(Err(DialError::NotThere(why) | DialError::NoAnswer(why) | DialError::Interrupted(why))) => why,
-                None | Some(Err(DialError::TimedOut)) => {
-                    timeouts += 1;
-                    "it did not answer in time".into()
+                Err(DialError::NotThere(fault) | DialError::NoAnswer(fault) | DialError::Interrupted(fault)) => {
+                    why = Some(fault);
                 }
-            };
-            if deadline.has_passed() && session.demand(stream) == Demand::Needed {
-                let timeout = humantime::format_duration(self.settings.peer_timeout);
-                let why = format!("its connection broke, and could not be replaced within {timeout} ({why})");
-                return self.events.lost(rank, Unreachable::Silent(why));
             }
-            stopwatch.during(backoff.pause_at_most(self.connect_time())).await;
+            if why.is_some() {
+                backoff.pause_at_most(self.between_dials()).await;
+            }
         }
+    }
+
+    /// Why there is no point in dialling, if so. `why` is how the last dial failed.
+    fn loss(&self, session: &Session, rank: Rank, stream: usize, why: Option<&str>) -> Option<Unreachable> {
+        // Until the ordered stream has ended, it may hold the rank's last messages.
+        if session.is_down() && self.exits.has_exited(rank) {
+            return Some(Unreachable::Gone("its process has ended without a goodbye".into()));
+        }
+        (session.demand(stream) == Demand::Overdue).then(|| {
+            let timeout = humantime::format_duration(self.settings.peer_timeout);
+            let why = why.map_or(String::new(), |why| format!(" ({why})"));
+            Unreachable::Silent(format!("it was silent for {timeout}, so it is stopped or cannot be reached{why}"))
+        })
+    }
+
+    /// Connections that die as soon as they are made are not to be made as fast as they can.
+    fn pause_before_dialling(&self, session: &Session, rank: Rank, stream: usize) -> Duration {
+        let pauses = session.early_losses(stream).saturating_sub(2) + u32::from(rank < self.settings.rank);
+        HIGHER_RANK_WAITS.saturating_mul(pauses).min(self.between_dials())
     }
 
     /// On this host there is no need to guess.
@@ -190,32 +199,55 @@ impl Links<'_> {
         session.is_down() && session.was_hung_up_on() && !self.exits.is_in_sight(rank)
     }
 
-    /// Returns false if the connection was declined.
-    async fn dial_again(&self, session: &Session, rank: Rank, stream: usize) -> Dialled<bool> {
+    async fn dial_again(&self, session: &Session, rank: Rank, stream: usize) -> Dialled<Outcome> {
         let backend = self.job.backends.iter().find(|backend| backend.name() == tcp::NAME);
         let (backend, address) = backend.zip(self.job.table[rank].address(tcp::NAME)).expect("the two have a TCP link");
-        let Contact { mut connection, .. } = self.shake_hands(&self.identity, &**backend, address, rank).await?;
-        let verdict = read_verdict(&mut connection, rank).await.map_err(DialError::interrupted)?;
-        // The other end's dial may have got through meanwhile. And where the link never opened, it opens in order.
-        if session.demand(stream) == Demand::None {
-            return Ok(true);
-        } else if verdict == Verdict::Welcome && stream != ORDERED {
-            return Err(DialError::Interrupted("it has yet to open the link".into()));
-        }
-        let outcome = self.request(session, rank, stream, connection).await;
-        Ok(outcome.map_err(|error| DialError::from(error).interrupted())?.is_some())
+        let is_pointless =
+            || session.demand(stream) == Demand::None || self.loss(session, rank, stream, None).is_some();
+        let becomes_pointless = async {
+            while !is_pointless() {
+                sleep(self.settings.timing().tick()).await;
+            }
+        };
+        let Some(contact) = before(becomes_pointless, self.reach(&self.identity, &**backend, address, rank)).await
+        else {
+            return Ok(Outcome::Settled);
+        };
+        let mut connection = contact?.connection;
+        self.while_not_quiet(async {
+            match read_verdict(&mut connection, rank).await? {
+                // The other end's dial may have got through meanwhile.
+                _ if is_pointless() => Ok(Outcome::Settled),
+                Verdict::Welcome if stream != ORDERED => {
+                    Err(DialError::Interrupted("it has yet to open the link".into()))
+                }
+                _ => Ok(self
+                    .request(session, rank, stream, connection)
+                    .await?
+                    .map_or(Outcome::Declined, |_| Outcome::Settled)),
+            }
+        })
+        .await
     }
 
-    /// When to give up on a connection that may have gone quiet while it was set up. An overloaded host needs longer.
-    pub(super) async fn attempt_expiry(&self, timeouts: u32) {
+    /// Does what is left of setting a TCP connection up, after its handshake. Whatever befalls it, the next may do better.
+    pub(super) async fn while_not_quiet<T>(&self, work: impl Future<Output = Dialled<T>>) -> Dialled<T> {
+        match before(self.quiet_expiry(), work).await {
+            None => Err(DialError::Interrupted("it did not answer in time".into())),
+            Some(Err(DialError::NotThere(why) | DialError::NoAnswer(why))) => Err(DialError::Interrupted(why)),
+            Some(outcome) => outcome,
+        }
+    }
+
+    async fn quiet_expiry(&self) {
         match self.join_deadline.get() {
             Some(deadline) => deadline.passed().await,
-            None => sleep_awake(self.quiet_time().saturating_mul(1 << timeouts.min(2))).await,
+            None => sleep_awake(self.quiet_time()).await,
         }
     }
 
-    /// The kernel would try again only after 1, 3 and 7 s, and so miss the end of a break by seconds.
-    pub(super) fn connect_time(&self) -> Duration {
+    /// The longest time from the end of a break to the next dial. The kernel would try again only after 1, 3 and 7 s.
+    pub(super) fn between_dials(&self) -> Duration {
         self.settings.peer_timeout / 20
     }
 }

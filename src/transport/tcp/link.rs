@@ -5,7 +5,7 @@ use std::{array, io, mem, os::fd::BorrowedFd, sync::Arc};
 use super::{
     BULK, CAPABILITIES, FRAGMENT_SIZE, IDLE, ORDERED, STREAMS,
     notes::{CLOSE, Notes},
-    session::{Demand, News, Session},
+    session::{Demand, News, Session, Status},
     stream::{Ending, Stream},
     writer::MOST_UNACKNOWLEDGED,
 };
@@ -34,8 +34,9 @@ pub struct Route {
     /// This rank is among those that are to notice the peer's crash, and cannot ask its own kernel.
     pub keeps_idle_connection: bool,
     pub has_zero_copy: bool,
-    /// A connection that brings no acknowledgement for this many ticks is replaced.
-    pub patience: u32,
+    /// A connection that brings no acknowledgement for this many ticks is replaced. After this many, the link is lost.
+    pub quiet_ticks: u32,
+    pub longest_break_ticks: u32,
 }
 
 pub struct TcpLink {
@@ -180,14 +181,19 @@ impl TcpLink {
     }
 
     fn publish(&self) {
-        let is_connected = |id| self.streams.get(id).is_some_and(Stream::is_connected);
-        self.session.publish(array::from_fn(|id| (self.demand(id), is_connected(id))));
+        self.session.publish(array::from_fn(|id| Status {
+            demand: self.demand(id),
+            is_connected: self.streams.get(id).is_some_and(Stream::is_connected),
+            early_losses: self.streams.get(id).map_or(0, |stream| stream.early_losses),
+        }));
     }
 
     /// A connection that has gone quiet stays until the next is there, since its peer may only be slow.
     fn demand(&self, id: usize) -> Demand {
         let stream = self.streams.get(id);
-        if stream.is_some_and(|stream| stream.is_connected() && stream.stalled_ticks < self.route.patience) {
+        if stream.is_some_and(|stream| stream.stalled_ticks > self.route.longest_break_ticks) {
+            return Demand::Overdue;
+        } else if stream.is_some_and(|stream| stream.is_connected() && stream.quiet_ticks < self.route.quiet_ticks) {
             return Demand::None;
         }
         let is_useful = match id {

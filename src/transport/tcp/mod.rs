@@ -103,6 +103,12 @@ pub trait Pipe: writer::Sink + Send {
         self.descriptor().into_iter().for_each(|descriptor| watcher.await_room(descriptor, awaits_room));
     }
 
+    /// After a read has found its end: whether that was a FIN. A write may have taken the news of a reset, and then a
+    /// read finds only the end too.
+    fn is_half_closed(&self) -> bool {
+        self.descriptor().is_none_or(|descriptor| SockRef::from(&descriptor).peer_addr().is_ok())
+    }
+
     /// The link is going to sleep.
     fn rest(&mut self) {}
 

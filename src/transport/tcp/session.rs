@@ -34,12 +34,22 @@ pub enum Demand {
     Optional,
     /// Frames wait for it.
     Needed,
+    /// They have waited too long, whatever connections came and went.
+    Overdue,
+}
+
+/// What the link says of one stream.
+#[derive(Clone, Copy)]
+pub(super) struct Status {
+    pub demand: Demand,
+    pub is_connected: bool,
+    pub early_losses: u32,
 }
 
 /// A connection whose far end has proved who it is, and has agreed which stream it carries.
 pub struct NewConnection {
     pub pipe: Box<dyn Pipe>,
-    /// No proxy is in between, so only the peer's kernel ends it in good order.
+    /// Both ends see the same port for the dialler, which few proxies keep. So a FIN is likely to be the peer's own.
     pub is_direct: bool,
 }
 
@@ -52,6 +62,7 @@ pub(super) struct News {
 #[derive(Default)]
 struct Slot {
     demand: Demand,
+    early_losses: u32,
     /// Somebody has been asked to dial, and has not stopped.
     is_dialled: bool,
     /// The highest attempt that has been offered, and the highest number that has been used.
@@ -90,6 +101,11 @@ impl Session {
 
     pub fn demand(&self, stream: usize) -> Demand {
         lock(&self.state).slots[stream].demand
+    }
+
+    /// How many connections in a row have been of no use.
+    pub fn early_losses(&self, stream: usize) -> u32 {
+        lock(&self.state).slots[stream].early_losses
     }
 
     pub fn keep_dialling(&self, stream: usize) -> bool {
@@ -163,16 +179,19 @@ impl Session {
         lock(&self.state).was_hung_up_on = true;
     }
 
-    /// `streams` has each one's demand, and whether it has a connection.
-    pub(super) fn publish(&self, streams: [(Demand, bool); STREAMS]) {
+    pub(super) fn publish(&self, streams: [Status; STREAMS]) {
         let mut state = lock(&self.state);
-        let is_in_use =
-            |stream: usize| streams[stream] != (Demand::None, false) || state.slots[stream].offered.is_some();
+        let is_in_use = |stream: usize| {
+            streams[stream].demand != Demand::None
+                || streams[stream].is_connected
+                || state.slots[stream].offered.is_some()
+        };
         let uses_bulk = BULK.into_iter().any(is_in_use);
         let has_permit = uses_bulk && self.reserve(&mut state);
         state.bulk_permit.take_if(|_| !uses_bulk);
-        state.is_down = !streams[ORDERED].1 && state.slots[ORDERED].offered.is_none();
-        for (stream, (slot, (demand, _))) in state.slots.iter_mut().zip(streams).enumerate() {
+        state.is_down = !streams[ORDERED].is_connected && state.slots[ORDERED].offered.is_none();
+        for (stream, (slot, Status { demand, early_losses, .. })) in state.slots.iter_mut().zip(streams).enumerate() {
+            slot.early_losses = early_losses;
             let is_barred = demand == Demand::Optional && BULK.contains(&stream) && !has_permit;
             slot.demand = if is_barred || slot.offered.is_some() { Demand::None } else { demand };
             if slot.demand != Demand::None && !mem::replace(&mut slot.is_dialled, true) {

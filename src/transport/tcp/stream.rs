@@ -34,7 +34,7 @@ impl Connection {
 /// How a connection came to its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
-    /// In good order, by the peer's own kernel.
+    /// With FIN, and with no sign of a proxy.
     HungUp,
     Broken,
 }
@@ -48,9 +48,12 @@ pub struct Stream {
     pub was_interrupted: bool,
     /// What had been acknowledged and received by the last tick.
     marks: [u64; 2],
-    /// For how many ticks it has waited for the peer in vain, and for how many it has had nothing to do.
+    /// For how many ticks it has waited for the peer in vain: on this connection, and on any.
+    pub quiet_ticks: u32,
     pub stalled_ticks: u32,
     pub idle_ticks: u32,
+    /// How many connections in a row have ended before they brought a byte or lasted to a tick.
+    pub early_losses: u32,
 }
 
 impl Stream {
@@ -83,17 +86,19 @@ impl Stream {
     /// The stream has no connection. If the executor cannot watch this one, it still has none.
     pub fn connect(&mut self, NewConnection { mut pipe, is_direct }: NewConnection, watcher: &dyn Watcher) {
         if pipe.descriptor().is_some_and(|descriptor| watcher.add(descriptor).is_err()) {
+            self.early_losses = self.early_losses.saturating_add(1);
             return pipe.abort();
         }
         let (position, position_sent) = (self.reader.restart().to_le_bytes(), 0);
         self.connection =
             Some(Connection { pipe, is_direct, position, position_sent, has_resumed: false, awaits_room: false });
-        (self.writer.has_failed, self.stalled_ticks, self.idle_ticks) = (false, 0, 0);
+        (self.writer.has_failed, self.quiet_ticks, self.idle_ticks) = (false, 0, 0);
     }
 
     /// Takes its connection away. Dropping that closes it in good order.
     pub fn disconnect(&mut self, watcher: &dyn Watcher) -> Option<Box<dyn Pipe>> {
         let pipe = self.connection.take()?.pipe;
+        self.early_losses = self.early_losses.saturating_add(1);
         // A child that is being started may hold the socket open for a while yet.
         pipe.descriptor().into_iter().for_each(|descriptor| watcher.remove(descriptor));
         Some(pipe)
@@ -126,7 +131,10 @@ impl Stream {
         let Some(connection) = &mut self.connection else { return Ok(None) };
         self.writer.end_burst();
         self.reader.is_paused = false;
-        let outcome = connection.pipe.deliver(&mut self.reader, inbox);
+        let (before, outcome) = (self.reader.received, connection.pipe.deliver(&mut self.reader, inbox));
+        if self.reader.received > before {
+            self.early_losses = 0;
+        }
         if !connection.has_resumed
             && let Some(position) = self.reader.peer_position()
         {
@@ -134,12 +142,11 @@ impl Stream {
             connection.has_resumed = true;
             std::mem::take(&mut self.was_interrupted).then(|| inbox.reconnected());
         }
-        // A write may have taken the news of a reset, and then a read finds only the end.
-        let is_orderly = connection.is_direct && connection.has_resumed && !self.writer.has_failed;
+        let is_orderly = || connection.is_direct && connection.has_resumed && connection.pipe.is_half_closed();
         match outcome {
             Ok(_) => Ok(None),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(error),
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && is_orderly => Ok(Some(Ending::HungUp)),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof && is_orderly() => Ok(Some(Ending::HungUp)),
             Err(_) => Ok(Some(Ending::Broken)),
         }
     }
@@ -149,9 +156,14 @@ impl Stream {
         let marks = [self.writer.acknowledged(), self.reader.received];
         let before = std::mem::replace(&mut self.marks, marks);
         let has_moved = marks[0] != before[0] || carries_acknowledgements && marks[1] != before[1];
-        let is_waiting = self.writer.awaits_acknowledgement() || self.is_connected() && !self.has_resumed();
-        self.stalled_ticks = if is_waiting && !has_moved { self.stalled_ticks.saturating_add(1) } else { 0 };
-        self.idle_ticks = if marks == before && !self.is_in_use() { self.idle_ticks.saturating_add(1) } else { 0 };
+        let count = |ticks: u32, goes_on| if goes_on { ticks.saturating_add(1) } else { 0 };
+        let is_stalled = self.writer.awaits_acknowledgement() && !has_moved;
+        self.stalled_ticks = count(self.stalled_ticks, is_stalled);
+        self.quiet_ticks = count(self.quiet_ticks, is_stalled || self.is_connected() && !self.has_resumed());
+        self.idle_ticks = count(self.idle_ticks, marks == before && !self.is_in_use());
+        if self.has_resumed() {
+            self.early_losses = 0;
+        }
         if self.idle_ticks == 1 {
             self.writer.shrink();
         }

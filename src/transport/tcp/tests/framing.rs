@@ -276,7 +276,13 @@ async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
             let session = Session::new(Arc::new(tokio::sync::Semaphore::new(0)), |_| panic!("nothing breaks"));
             let connection = NewConnection { pipe: Box::new(end).into_pipe().unwrap(), is_direct: true };
             session.offer(ORDERED, Attempt { number: 1, is_by_lower_rank: true }, connection);
-            let route = Route { is_remote: false, keeps_idle_connection: false, has_zero_copy: true, patience: 5 };
+            let route = Route {
+                is_remote: false,
+                keeps_idle_connection: false,
+                has_zero_copy: true,
+                quiet_ticks: 5,
+                longest_break_ticks: 24,
+            };
             let mut link = TcpLink::new(session, route);
             link.attach(Box::new(watcher));
             link
@@ -299,6 +305,23 @@ async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
     }
     assert!(log.frames[..2] == frames && has_awaited_room);
     assert_eq!((log.landed, log.tickets, *lock(&awaits_room.0)), (1, vec![1, 0], false));
+}
+
+#[tokio::test]
+async fn a_reset_whose_news_a_write_has_taken_is_not_mistaken_for_a_fin() {
+    for is_reset in [false, true] {
+        let listener = listen((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
+        let both = async { tokio::try_join!(connect(listener.local_addr()?, None), listener.accept()) };
+        let (near, (far, _)) = tokio::time::timeout(Duration::from_secs(60), both).await.unwrap().unwrap();
+        let mut far = Box::new(far).into_pipe().unwrap();
+        is_reset.then(|| far.abort());
+        drop(far);
+        tokio::time::timeout(Duration::from_secs(60), near.readable()).await.unwrap().unwrap();
+        assert_eq!(near.take_error().unwrap().is_some(), is_reset);
+        let mut near = Box::new(near).into_pipe().unwrap();
+        let error = near.deliver(&mut Reader::default(), &mut Log::default()).unwrap_err();
+        assert_eq!((error.kind(), near.is_half_closed()), (ErrorKind::UnexpectedEof, !is_reset));
+    }
 }
 
 #[derive(Clone, Default)]

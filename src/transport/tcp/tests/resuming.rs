@@ -19,7 +19,13 @@ use crate::{
 };
 
 const PATIENCE: u32 = 5;
-const LOCAL: Route = Route { is_remote: false, keeps_idle_connection: false, has_zero_copy: true, patience: PATIENCE };
+const LOCAL: Route = Route {
+    is_remote: false,
+    keeps_idle_connection: false,
+    has_zero_copy: true,
+    quiet_ticks: PATIENCE,
+    longest_break_ticks: 5 * PATIENCE,
+};
 const REMOTE: Route = Route { is_remote: true, keeps_idle_connection: true, ..LOCAL };
 const DAMAGES: [Damage; 3] = [Damage::Reset, Damage::HalfReset, Damage::Silence];
 
@@ -310,6 +316,25 @@ fn a_small_frame_passes_bulk_data_that_is_stuck_and_that_then_resumes() {
         pair.finish();
         assert_eq!(pair.logs[0].reconnections, BULK.len());
     }
+}
+
+#[test]
+fn a_stream_whose_connections_all_open_and_carry_nothing_becomes_overdue() {
+    let mut pair = Pair::new(0, REMOTE);
+    pair.connect(0, ORDERED);
+    pair.exchange(&bulk(1));
+    BULK.for_each(|stream| pair.damage(stream, Damage::Silence));
+    pair.fates.extend([Break { end: 1, after: 8, damage: Damage::Silence }; 100]);
+    pair.unsent[0].extend(bulk(1));
+    pair.settle(true);
+    let is_overdue =
+        |pair: &Pair| BULK.into_iter().any(|it| pair.connections.sessions[0].demand(it) == Demand::Overdue);
+    for _ in 0..5 * PATIENCE {
+        pair.tick(true);
+        assert!(!is_overdue(&pair));
+    }
+    pair.tick(false);
+    assert!(is_overdue(&pair) && pair.logs[0].reconnections > 2);
 }
 
 #[test]
