@@ -1,17 +1,22 @@
 //! What must hold for any bytes from outside. `fuzz/` searches for bytes that break it, and the tests try seeded ones.
 
-use std::io::{self, Cursor};
+use std::{
+    io::{self, Cursor},
+    pin::Pin,
+    sync::LazyLock,
+    task::{Context, Poll},
+};
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use tokio::io::{Join, Sink};
+use tokio::io::{AsyncRead, Join, ReadBuf, Sink};
 
 pub use crate::bootstrap::fuzzing::{host_list, rendezvous};
 use crate::{
     Diagnosis, Rank,
     transport::{
-        Connection, Link,
-        handshake::{Hello, Identity, Secret},
+        Connection, Link, Throwaway,
+        handshake::{Demand, HandshakeError, Hello, Identity, Role, Secret, SessionKey},
     },
     wire::{Codec, Frame, MAX_HEADER, Wire, report::Survey},
 };
@@ -37,13 +42,37 @@ pub fn frame(bytes: &[u8]) {
 /// Whatever a stranger says, neither end of a handshake believes it, or waits once it has hung up.
 pub fn handshake(bytes: &[u8]) {
     let identity = Identity::new(Secret::new(b"unknown to the stranger"), Hello::default());
-    let stranger = || tokio::io::join(Cursor::new(bytes.to_vec()), tokio::io::sink());
-    assert!(matches!(identity.accept(&mut stranger()).now_or_never(), Some(Err(_))));
-    assert!(matches!(identity.dial(&mut stranger()).now_or_never(), Some(Err(_))));
+    for demand in [Demand::Plain, Demand::Either, Demand::Encrypted, Demand::Certificates] {
+        let stranger = || tokio::io::join(Script { bytes: Cursor::new(bytes), demand }, tokio::io::sink());
+        assert!(matches!(identity.accept(&mut stranger()).now_or_never(), Some(Err(_))));
+        assert!(matches!(identity.dial(&mut stranger()).now_or_never(), Some(Err(_))));
+    }
+}
+
+/// What a stranger says, and how the end that hears it is set up.
+struct Script<'a> {
+    bytes: Cursor<&'a [u8]>,
+    demand: Demand,
+}
+
+impl AsyncRead for Script<'_> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.bytes).poll_read(cx, into)
+    }
 }
 
 #[async_trait]
-impl Connection for Join<Cursor<Vec<u8>>, Sink> {
+impl Connection for Join<Script<'_>, Sink> {
+    fn demand(&self) -> Demand {
+        self.reader().demand
+    }
+
+    async fn start_tls(&mut self, role: Role) -> Result<SessionKey, HandshakeError> {
+        static KEYS: LazyLock<Throwaway> = LazyLock::new(Throwaway::default);
+        KEYS.encrypt(role, self).await?;
+        panic!("a stranger that heard nothing has finished a key exchange");
+    }
+
     async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
         Err(io::ErrorKind::Unsupported.into())
     }
@@ -69,7 +98,12 @@ mod tests {
         for _ in 0..20_000 {
             let bytes = Vec::from_iter((0..random.usize(..130)).map(|_| ALPHABET[random.usize(..ALPHABET.len())]));
             [frame, handshake, host_list, rendezvous, survey].iter().for_each(|target| target(&bytes));
-            handshake(&[&b"allhands"[..], &crate::wire::VERSION.to_bytes(), &bytes].concat());
+        }
+        // Past a greeting that fits. Fewer, since each may begin a key exchange.
+        for demand in (0..400).map(|round| round as u8 % 5) {
+            let bytes = Vec::from_iter((0..random.usize(..200)).map(|_| ALPHABET[random.usize(..ALPHABET.len())]));
+            let version = crate::wire::VERSION.to_bytes();
+            handshake(&[&b"allhands"[..], &version, &version, &[0; 8], &[demand], &bytes].concat());
         }
     }
 }

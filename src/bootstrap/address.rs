@@ -102,21 +102,6 @@ pub fn parse_ip(text: &str) -> Option<IpAddr> {
     text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text).parse().ok()
 }
 
-/// `interface` is a name such as `eth1`, or an address of this host. IPv4 comes first.
-pub fn address_of_interface(interface: &str) -> Result<IpAddr> {
-    let interface = interface.trim();
-    let address = parse_ip(interface);
-    if let Some(address) = address.filter(|&address| std::net::UdpSocket::bind((address, 0)).is_ok()) {
-        return Ok(address);
-    }
-    let all = if_addrs::get_if_addrs().map_err(|error| Error::io("list this host's interfaces", &error))?;
-    let named = all.iter().filter(|found| found.name.eq_ignore_ascii_case(interface));
-    named.min_by_key(|found| (found.name != interface, found.ip().is_ipv6())).map(|found| found.ip()).ok_or_else(|| {
-        let known = Vec::from_iter(all.iter().map(|found| format!("{} ({})", found.name, found.ip()))).join(", ");
-        Error::config(format!("interface (ALLHANDS_INTERFACE) is `{interface}`, but this host has only {known}"))
-    })
-}
-
 /// The address that stands for every interface: of both IP versions, where one socket can serve both.
 pub fn wildcard() -> IpAddr {
     match Socket::new(Domain::IPV6, Type::STREAM, None).and_then(|socket| socket.only_v6()) {

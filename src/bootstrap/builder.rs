@@ -2,12 +2,16 @@
 
 use std::{
     net::{IpAddr, TcpListener},
+    ops::RangeInclusive,
     path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
-use super::{address::Address, launch::Launchers, private_file::PrivateFile, rendezvous::Location, tls::TlsSettings};
+use super::{
+    address::Address, encryption::EncryptionSettings, launch::Launchers, private_file::PrivateFile,
+    rendezvous::Location,
+};
 use crate::{
     Rank, Result,
     transport::{Choice, custom::Backend, handshake::Secret},
@@ -36,10 +40,11 @@ pub struct Builder {
     /// The place in a job that the variables gave, before any setter.
     pub(super) inherited_place: Option<u64>,
     pub(super) interface: Option<String>,
+    pub(super) ports: Option<RangeInclusive<u16>>,
     pub(super) advertise: Option<IpAddr>,
     pub(super) secret: Option<Secret>,
     pub(super) secret_file: Option<PrivateFile>,
-    pub(super) tls: TlsSettings,
+    pub(super) encryption: EncryptionSettings,
     pub(super) no_secret: bool,
     pub(super) transports: Option<Vec<String>>,
     pub(super) custom_backends: Vec<Choice>,
@@ -71,6 +76,28 @@ impl Builder {
     /// A file that holds the secret. It is read on joining, and space or quotes around its contents are ignored.
     pub fn secret_file(self, path: impl Into<PathBuf>) -> Self {
         Self { secret: None, secret_file: Some(PrivateFile(path.into())), ..self }
+    }
+
+    /// The one TCP port at which this process takes links and `inspect`. By default, and with 0, the kernel picks it.
+    ///
+    /// It may be the port of the rendezvous. If it is taken, joining fails. A [`local`](Self::local) job ignores it.
+    pub fn port(self, port: u16) -> Self {
+        self.ports(port..=port)
+    }
+
+    /// Whether TCP connections between hosts are encrypted, with nothing but the secret. On by default.
+    ///
+    /// All ranks must agree. It does not cover the data of `ofi`, nor of a [`backend`](Self::backend) of your own.
+    pub fn encryption(mut self, enabled: bool) -> Self {
+        self.encryption.is_off = !enabled;
+        self
+    }
+
+    /// Encrypts loopback as it would a network.
+    #[cfg(test)]
+    pub(crate) fn encrypting_loopback(mut self) -> Self {
+        self.encryption.covers_loopback = true;
+        self
     }
 
     /// Adds a backend of your own, which other ranks must add under the same name. It has no variable.
@@ -111,10 +138,15 @@ setters! {
     /// [`rendezvous_dir`](Self::rendezvous_dir). A clone of this builder keeps the listener open.
     listener(listener: TcpListener) = Some(Arc::new(listener));
 
-    /// Where this rank takes links: an interface's name, such as `ib0`, or an IP address of this host.
+    /// Where this rank takes links: a list of interfaces' names, IP addresses and subnets, such as `ib0,10.1.0.0/16`.
     ///
-    /// The default is the address from which it reached the rendezvous.
-    interface(name_or_address: impl Into<String>) = Some(name_or_address.into());
+    /// The first that this host has is used. The default is the address from which the rank reached the rendezvous.
+    interface(list: impl Into<String>) = Some(list.into());
+
+    /// As [`port`](Self::port), where a host has several ranks: each takes the first of these that is free.
+    ///
+    /// As a variable, it is `ALLHANDS_PORT=7400-7415`.
+    ports(ports: RangeInclusive<u16>) = Some(ports);
 
     /// The address at which the others call this rank, if that is not its own, as behind a NAT that keeps ports.
     ///
@@ -177,29 +209,31 @@ setters! {
 }
 
 /// With the feature `tls`. Once any of these is set, every TCP connection of the rank is mutual TLS or is refused.
+///
+/// Files that are renewed while the job runs are used for its new connections.
 #[cfg(feature = "tls")]
 impl Builder {
     /// A PEM file of the authorities whose certificates this rank accepts.
     pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
-        (self.tls.ca, self.tls.configs) = (Some(PrivateFile(path.into())), None);
+        (self.encryption.ca, self.encryption.configs) = (Some(PrivateFile(path.into())), None);
         self
     }
 
     /// A PEM file of this rank's certificate, followed by any intermediates. It serves as client and as server.
     pub fn tls_cert(mut self, path: impl Into<PathBuf>) -> Self {
-        (self.tls.cert, self.tls.configs) = (Some(PrivateFile(path.into())), None);
+        (self.encryption.cert, self.encryption.configs) = (Some(PrivateFile(path.into())), None);
         self
     }
 
     /// A PEM file of that certificate's private key.
     pub fn tls_key(mut self, path: impl Into<PathBuf>) -> Self {
-        (self.tls.key, self.tls.configs) = (Some(PrivateFile(path.into())), None);
+        (self.encryption.key, self.encryption.configs) = (Some(PrivateFile(path.into())), None);
         self
     }
 
     /// The DNS name for which every rank's certificate is valid. It is never looked up. The default is `allhands`.
     pub fn tls_name(mut self, name: impl Into<String>) -> Self {
-        self.tls.name = Some(name.into());
+        self.encryption.name = Some(name.into());
         self
     }
 
@@ -207,7 +241,7 @@ impl Builder {
     ///
     /// `server` must ask for a certificate and `client` must offer one, or the connection is refused.
     pub fn tls_configs(mut self, client: Arc<rustls::ClientConfig>, server: Arc<rustls::ServerConfig>) -> Self {
-        self.tls.configs = Some(crate::transport::Tls::new(client, server));
+        self.encryption.configs = Some(crate::transport::TlsConfigs { client, server });
         self
     }
 }

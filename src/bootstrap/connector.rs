@@ -81,8 +81,8 @@ impl Connector {
     }
 
     pub async fn meet(&self, rendezvous: Rendezvous) -> Result<Job> {
-        let open = |Route { interface, rendezvous }| {
-            let options = self.settings.backend_options(self.arena.clone(), interface, rendezvous);
+        let open = |Route { interface, rendezvous, hosted }| {
+            let options = self.settings.backend_options(self.arena.clone(), interface, rendezvous, hosted)?;
             let backends = open_backends(&self.settings.transports, &options)?;
             Ok((AddressRecord::new(&backends, options.peer_timeout), backends))
         };

@@ -4,6 +4,7 @@ use super::{
     address::Address,
     address_record::{check_common_backends, check_common_timeout, hosts_in},
     launch::host_list,
+    ports,
     rendezvous::{
         exchange::{Claim, Reply},
         published::PublishedAddress,
@@ -24,7 +25,7 @@ pub fn rendezvous(bytes: &[u8]) {
     }
 }
 
-/// A host is no longer than its list, and an address reads back as it prints.
+/// A host is no longer than its list, and an address or a range of ports reads back as it prints.
 pub fn host_list(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     for host in host_list::unfold(&text).into_iter().flatten() {
@@ -32,6 +33,9 @@ pub fn host_list(bytes: &[u8]) {
         if let Some(address) = Address::of_host(&host, 7400) {
             assert_eq!(Address::parse(&address.to_string()), Some(address));
         }
+    }
+    if let Some(range) = ports::parse(&text) {
+        assert_eq!(ports::parse(&format!("{}-{}", range.start(), range.end())), Some(range));
     }
     if let Some(published) = PublishedAddress::parse(&text) {
         assert_eq!(PublishedAddress::parse(&published.to_string()), Some(published));

@@ -18,7 +18,7 @@ use crate::{
     Diagnosis, Error, ErrorKind, Result,
     sys::host,
     transport::{
-        Connection, LocalRank, Tls,
+        Connection, Encryption, LocalRank,
         handshake::{HandshakeError, Hello, Identity, Secret},
         tcp_connection,
     },
@@ -44,7 +44,7 @@ const SURVEY_TIMEOUT: Duration = Duration::from_secs(15);
 #[must_use = "nothing is asked until `diagnose` is called"]
 pub struct Inspector {
     secret: Option<Secret>,
-    tls: Option<Tls>,
+    encryption: Encryption,
     address: Option<String>,
     pid: Option<u32>,
 }
@@ -64,13 +64,13 @@ impl Inspector {
         Self { secret: (!secret.is_empty()).then(|| Secret::new(secret)), ..self }
     }
 
-    /// Takes the secret, if there is one, and the TLS settings of a rank's builder. TLS is needed only to reach a rank
-    /// at its TCP address.
+    /// Takes the secret, if there is one, and the encryption and certificates of a rank's builder. Those matter only
+    /// for reaching a rank at its TCP address.
     ///
     /// # Errors
     /// [`Config`](ErrorKind::Config) if a file that it names is unfit.
     pub fn credentials(self, builder: &Builder) -> Result<Self> {
-        Ok(Self { secret: builder.given_secret()?.or(self.secret), tls: builder.tls.load()?, ..self })
+        Ok(Self { secret: builder.given_secret()?.or(self.secret), encryption: builder.encryption.load()?, ..self })
     }
 
     /// `host:port`. It chooses the job on this host whose rendezvous had that port. If there is none, it is taken for
@@ -88,7 +88,7 @@ impl Inspector {
     ///
     /// # Errors
     /// - [`Config`](ErrorKind::Config) if no job is found, or several are.
-    /// - [`Refused`](ErrorKind::Refused) if the job has another secret or version.
+    /// - [`Refused`](ErrorKind::Refused) if the job has another secret, version or encryption.
     /// - [`Timeout`](ErrorKind::Timeout) if no rank answers.
     pub fn diagnose(&self) -> Result<Diagnosis> {
         let body = || {
@@ -172,7 +172,7 @@ impl Inspector {
             ))
         })?;
         let secret = self.secret.clone().unwrap_or_else(|| Secret::new(&[]));
-        authenticate(tcp_connection(stream, self.tls.as_ref()), secret).await
+        authenticate(tcp_connection(stream, &self.encryption), secret).await
     }
 }
 

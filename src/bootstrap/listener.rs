@@ -19,7 +19,7 @@ use crate::{
 
 /// A quarter of the usual descriptor limit. Further callers wait in the kernel's backlog.
 pub const MAX_HANDSHAKES: usize = 256;
-/// Two round trips, with room for lost packets and an overloaded host. A rank that takes longer calls again.
+/// Up to four round trips, with room for lost packets and an overloaded host. A rank that takes longer calls again.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A handshake younger than this is not evicted, or many real ranks at once would keep evicting each other.
 const EVICTION_AGE: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub struct Contact {
 
 pub enum Incoming {
     Authenticated(Contact),
-    /// Speaks the handshake, but with another secret, wire version or TLS. It has been told.
+    /// Speaks the handshake, but with another secret, wire version or encryption. It has been told.
     Mismatched(HandshakeError),
     /// No descriptor is left, and no handshake holds one. The listener tries again if it is asked again.
     Exhausted(io::Error),
@@ -102,7 +102,10 @@ impl<S: Arrivals> Listener<S> {
         let identity = self.identity.clone();
         let handshake = self.handshakes.spawn(async move {
             match timeout(HANDSHAKE_TIMEOUT, identity.accept(&mut *connection)).await.ok()? {
-                Ok(hello) => Some(Incoming::Authenticated(Contact { hello, backend, connection })),
+                Ok(hello) => {
+                    let backend = connection.backend().unwrap_or(backend);
+                    Some(Incoming::Authenticated(Contact { hello, backend, connection }))
+                }
                 Err(HandshakeError::Io(_) | HandshakeError::Stranger) => None,
                 Err(mismatch) => Some(Incoming::Mismatched(mismatch)),
             }

@@ -7,23 +7,27 @@ mod address;
 mod address_record;
 mod ancestry;
 mod builder;
+#[cfg(feature = "tls")]
+mod certificate_files;
 mod clock;
 mod connector;
+mod encryption;
 mod environment;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod inspector;
+mod interface;
 mod launch;
 mod links;
 mod listener;
 mod on_drop;
+mod ports;
 mod private_file;
 mod rendezvous;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod text;
-mod tls;
 mod validation;
 mod variables;
 
@@ -41,7 +45,7 @@ use crate::{
     Error, Result,
     progress::LinkEvents,
     sys::host,
-    transport::{self, handshake::Secret},
+    transport::{self, Encryption, handshake::Secret},
 };
 
 /// What a connector's runtime and one listener take, before any link.
@@ -63,7 +67,9 @@ impl Builder {
         self.take_place();
         // It may hold a listener, which is to close with the rendezvous.
         drop(self);
-        tracing::info!(source, rank, size, rendezvous = %rendezvous, tls = settings.tls.is_some(), "joining");
+        let (encryption, tls) =
+            (!matches!(settings.encryption, Encryption::Off), settings.encryption.has_certificates());
+        tracing::info!(source, rank, size, rendezvous = %rendezvous, encryption, tls, "joining");
         let executor = connector::spawn(settings, rendezvous, start)?.await?.claim();
         tracing::info!(rank, size, took = ?began.elapsed(), "joined");
         Ok(executor)

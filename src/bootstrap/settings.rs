@@ -1,13 +1,20 @@
 //! The settings of one rank, checked and with their defaults.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    ops::RangeInclusive,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use super::address::wildcard;
+use tokio::net::TcpListener;
+
+use super::{address::wildcard, ports};
 use crate::{
-    Rank,
+    Error, Rank, Result,
     memory::Arena,
     transport::{
-        Choice, Options, Tls,
+        Choice, Encryption, Options, Port,
         handshake::{Hello, Identity, JobId, Secret},
     },
     wire::Compression,
@@ -20,8 +27,10 @@ pub struct Settings {
     /// What the launcher that gave the rank calls this job, or nothing. Ranks meet only those that have the same.
     pub launch_id: String,
     pub secret: Secret,
-    pub tls: Option<Tls>,
+    pub encryption: Encryption,
     pub interface: Option<IpAddr>,
+    /// Never empty. Without it the kernel picks a port.
+    pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Option<IpAddr>,
     pub transports: Vec<Choice>,
     pub compression: Compression,
@@ -44,16 +53,44 @@ impl Settings {
         self.interface.or(self.advertise.map(|_| wildcard())).unwrap_or(by_default)
     }
 
-    /// For a rank that has reached the rendezvous at that address from `interface`.
-    pub fn backend_options(&self, arena: Arc<Arena>, interface: IpAddr, rendezvous: IpAddr) -> Options {
+    /// For a rank that has reached the rendezvous at that address from `interface`, or that has `hosted` it.
+    pub fn backend_options(
+        &self,
+        arena: Arc<Arena>,
+        interface: IpAddr,
+        rendezvous: IpAddr,
+        hosted: Option<Arc<TcpListener>>,
+    ) -> Result<Options> {
         let Self { rank, cma, socket_buffer, max_msg_size, peer_timeout, advertise, .. } = *self;
-        let (interface, tls) = (self.interface_or(interface), self.tls.clone());
-        Options { rank, arena, cma, socket_buffer, max_msg_size, peer_timeout, interface, rendezvous, advertise, tls }
+        let (interface, encryption) = (self.interface_or(interface), self.encryption.clone());
+        let mut options = Options {
+            rank,
+            arena,
+            cma,
+            socket_buffer,
+            max_msg_size,
+            peer_timeout,
+            interface,
+            rendezvous,
+            advertise,
+            encryption,
+            port: OnceLock::new(),
+        };
+        // A backend that fails to open is passed over, but a port that the user has asked for must not be.
+        if let Some(ports) = self.ports.as_ref().filter(|_| self.transports.iter().any(Choice::uses_port)) {
+            let listener = match hosted.filter(|hosted| ports::serves_links(hosted, interface, ports)) {
+                Some(hosted) => hosted,
+                None => ports::listen(rank, interface, ports, socket_buffer)?.into(),
+            };
+            options.port = Port::new(listener, &options).map_err(|error| Error::io("listen for links", &error))?.into();
+        }
+        Ok(options)
     }
 
     /// What this rank says of itself in handshakes.
     pub fn identity(&self, job: JobId) -> Identity {
         let Self { rank, size, max_msg_size, compression, .. } = *self;
-        Identity::new(self.secret.clone(), Hello { job, rank, size, max_msg_size, compression: compression.policy() })
+        let hello = Hello { job, rank, size, max_msg_size, compression: compression.policy(), ..Hello::default() };
+        Identity::new(self.secret.clone(), hello)
     }
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    Builder, address::address_of_interface, clock::NEVER, launch::Launch, private_file::PrivateFile,
-    rendezvous::Rendezvous, settings::Settings,
+    Builder, clock::NEVER, interface, launch::Launch, ports, private_file::PrivateFile, rendezvous::Rendezvous,
+    settings::Settings,
 };
 use crate::{
     Error, Rank, Result,
@@ -82,7 +82,8 @@ impl Builder {
         let settings = Settings {
             launch_id: self.launch().map(|launch| launch.id.clone()).unwrap_or_default(),
             inspected_as: Some(rendezvous.port()),
-            interface: self.interface.as_deref().map(address_of_interface).transpose()?,
+            interface: self.interface.as_deref().map(interface::first_that_fits).transpose()?,
+            ports: self.ports.clone().map(ports::checked).transpose()?.flatten(),
             advertise: self.advertise,
             ..self.for_rank(rank, size, secret)?
         };
@@ -115,11 +116,12 @@ impl Builder {
             max_msg_size >= MIN_MSG_SIZE,
             "max_msg_size (ALLHANDS_MAX_MSG_SIZE) is {max_msg_size}, but must be at least {MIN_MSG_SIZE} bytes"
         );
-        let (tls, transports) = (self.tls.load()?, self.chosen_backends()?);
-        if let Some(name) = transports.iter().find(|choice| tls.is_some() && choice.bypasses_tls()).map(Choice::name) {
+        let (encryption, transports) = (self.encryption.load()?, self.chosen_backends()?);
+        let uncovered = transports.iter().find(|choice| encryption.has_certificates() && choice.bypasses_tls());
+        if let Some(name) = uncovered.map(Choice::name) {
             return Err(Error::config(format!(
                 "TLS is set up, but does not cover the backend `{name}`; \
-                 name only `shm` and `tcp` in ALLHANDS_TRANSPORTS, or do without TLS"
+                 name only `shm` and `tcp` in ALLHANDS_TRANSPORTS, or do without certificates"
             )));
         }
         Ok(Settings {
@@ -127,8 +129,9 @@ impl Builder {
             size,
             launch_id: String::new(),
             secret,
-            tls,
+            encryption,
             interface: None,
+            ports: None,
             advertise: None,
             transports,
             compression: self.checked_compression()?,

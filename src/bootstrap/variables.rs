@@ -1,17 +1,18 @@
 //! Reads settings from `ALLHANDS_*` variables.
 
-use std::{cell::RefCell, env, ffi::OsString, net::IpAddr, time::Duration};
+use std::{cell::RefCell, env, ffi::OsString, net::IpAddr, ops::RangeInclusive, time::Duration};
 
 use bytesize::ByteSize;
 
 use super::{
     Builder,
     address::{Address, parse_ip},
+    encryption::EncryptionSettings,
     environment::{NUMBER, Syntax, Variables},
     launch::Launchers,
+    ports,
     private_file::PrivateFile,
     rendezvous::Location,
-    tls::TlsSettings,
 };
 use crate::{Result, wire::Compression};
 
@@ -46,6 +47,9 @@ const SWITCH: Syntax<bool> = Syntax {
 const ADDRESS: Syntax<Address> = Syntax { parse: Address::parse, expected: Address::EXPECTED };
 
 const IP_ADDRESS: Syntax<IpAddr> = Syntax { parse: parse_ip, expected: "an IP address, such as `10.0.0.1`" };
+
+const PORTS: Syntax<RangeInclusive<u16>> =
+    Syntax { parse: ports::parse, expected: "a port or a range of them, such as `7400` or `7400-7415`" };
 
 const TEXT: Syntax<String> = Syntax { parse: |text| Some(text.to_owned()), expected: "text" };
 
@@ -100,14 +104,16 @@ impl Builder {
             rendezvous: variables.parse("ALLHANDS_RENDEZVOUS", ADDRESS)?.map(Location::Address).or(directory).map(Ok),
             launchers: Launchers::read(&variables),
             interface: variables.parse("ALLHANDS_INTERFACE", TEXT)?,
+            ports: variables.parse("ALLHANDS_PORT", PORTS)?,
             advertise: variables.parse("ALLHANDS_ADVERTISE", IP_ADDRESS)?,
             secret_file: file("ALLHANDS_SECRET_FILE"),
-            tls: TlsSettings {
+            encryption: EncryptionSettings {
+                is_off: variables.parse("ALLHANDS_ENCRYPTION", SWITCH)? == Some(false),
                 ca: file("ALLHANDS_TLS_CA"),
                 cert: file("ALLHANDS_TLS_CERT"),
                 key: file("ALLHANDS_TLS_KEY"),
                 name: variables.parse("ALLHANDS_TLS_NAME", TEXT)?,
-                configs: None,
+                ..EncryptionSettings::default()
             },
             no_secret: variables.parse("ALLHANDS_NO_SECRET", SWITCH)?.unwrap_or(false),
             transports: variables.parse("ALLHANDS_TRANSPORTS", TRANSPORTS)?,

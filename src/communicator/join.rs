@@ -54,8 +54,8 @@ impl Builder {
     ///
     /// # Errors
     /// - [`Config`](crate::ErrorKind::Config) for a setting that is missing or malformed.
-    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size, version or TLS, has this rank,
-    ///   or is another of the launcher's jobs.
+    /// - [`Refused`](crate::ErrorKind::Refused) if the job has another secret, size, version or encryption, has
+    ///   this rank, or is another of the launcher's jobs.
     /// - [`Timeout`](crate::ErrorKind::Timeout), naming the ranks that did not come.
     pub async fn join(self) -> Result<Communicator> {
         self.form(progress::start).await.map(whole_job)

@@ -4,6 +4,7 @@
 //! open and silent, as a control connection: its end tells that the peer has closed the link, or died.
 
 use std::{
+    fmt,
     future::ready,
     io::{self, Read},
     net::IpAddr,
@@ -12,9 +13,9 @@ use std::{
 };
 
 use async_trait::async_trait;
-use tokio::{net::TcpStream, try_join};
+use tokio::try_join;
 
-use super::{Connection, Link, Options, SharedQueue, Transport, Unlinked, record, tcp::Tcp};
+use super::{Link, SharedQueue, record, tcp::TlsConnection};
 use crate::{Rank, wire::wire_enum};
 
 /// Far above any address, key or certificate chain.
@@ -43,9 +44,8 @@ wire_enum! {
 }
 
 /// Two ranks that have proved the job's secret to each other, and are about to be linked.
-#[derive(Debug)]
 pub struct Meeting {
-    pub(super) stream: TcpStream,
+    stream: TlsConnection,
     rank: Rank,
     peer: Rank,
     local_ip: IpAddr,
@@ -69,7 +69,8 @@ impl Meeting {
 
     /// Hands the other rank up to 1 MiB, such as an address and a token, and returns what it handed over.
     ///
-    /// Both ranks must call this equally often, and await it to its end. The bytes travel unencrypted.
+    /// Both ranks must call this equally often, and await it to its end. Between hosts the bytes are
+    /// encrypted, unless [`encryption`](crate::Builder::encryption) is off.
     ///
     /// # Errors
     /// If `note` is too long, or the other rank has died or failed to set up its end. The error then gives its reason.
@@ -90,7 +91,7 @@ impl Meeting {
 
     /// Returns the peer's note, or `None` if it has its link.
     async fn converse(&mut self, ours: impl Future<Output = io::Result<SetupMessage>>) -> io::Result<Option<Vec<u8>>> {
-        let (mut from, mut to) = self.stream.split();
+        let (mut from, mut to) = tokio::io::split(&mut self.stream);
         let hear = async {
             match record::receive(&mut from, 2 * LONGEST_NOTE).await? {
                 SetupMessage::Note { bytes } => Ok(Some(bytes)),
@@ -102,7 +103,20 @@ impl Meeting {
     }
 
     pub(super) fn control(&self) -> io::Result<ControlConnection> {
-        Ok(ControlConnection { stream: self.stream.as_fd().try_clone_to_owned()?.into(), is_cut: false })
+        Ok(ControlConnection { stream: self.stream.tcp_stream()?.as_fd().try_clone_to_owned()?.into(), is_cut: false })
+    }
+
+    #[cfg(feature = "ofi")]
+    pub(super) fn is_within_host(&self) -> io::Result<bool> {
+        super::tcp::is_within_host(self.stream.tcp_stream()?)
+    }
+}
+
+impl fmt::Debug for Meeting {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { rank, peer, local_ip, .. } = self;
+        let mut shown = f.debug_struct("Meeting");
+        shown.field("rank", rank).field("peer", peer).field("local_ip", local_ip).finish_non_exhaustive()
     }
 }
 
@@ -132,59 +146,15 @@ impl ControlConnection {
     }
 }
 
-pub struct Brokered {
-    tcp: Tcp,
-    linker: Arc<dyn Linker>,
-    rank: Rank,
-}
-
-impl Brokered {
-    pub fn open(linker: Arc<dyn Linker>, options: &Options) -> io::Result<Self> {
-        Ok(Self { tcp: Tcp::open(options)?, linker, rank: options.rank })
-    }
-
-    fn connection(&self, stream: TcpStream) -> Box<dyn Connection> {
-        Box::new(Unlinked { stream, backend: (self.linker.clone(), self.rank) })
-    }
-}
-
-#[async_trait]
-impl Transport for Brokered {
-    fn name(&self) -> &'static str {
-        self.linker.name()
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.tcp.address()
-    }
-
-    fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
-        self.linker.shared_queue()
-    }
-
-    async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
-        Ok(self.connection(self.tcp.dial_stream(address).await?))
-    }
-
-    async fn accept(&self) -> io::Result<Box<dyn Connection>> {
-        Ok(self.connection(self.tcp.accept_stream().await?))
-    }
-}
-
-#[async_trait]
-impl Connection for Unlinked<TcpStream, (Arc<dyn Linker>, Rank)> {
-    async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>> {
-        let Self { stream, backend: (linker, rank) } = *self;
-        let mut meeting = Meeting { local_ip: stream.local_addr()?.ip().to_canonical(), stream, rank, peer };
-        match linker.link(&mut meeting).await {
-            Ok(link) => {
-                meeting.converse(ready(Ok(SetupMessage::Linked))).await?.map_or(Ok(link), |_| Err(out_of_step()))
-            }
-            Err(error) => {
-                // Only the dialler's error reaches a user, and the cause may be at the other end.
-                let _ = record::send(&mut meeting.stream, &SetupMessage::Failed { reason: error.to_string() }).await;
-                Err(error)
-            }
+/// Has `linker` make its link over a connection that has proved the secret. If either end fails, so does the other.
+pub async fn link_by(linker: &dyn Linker, stream: TlsConnection, rank: Rank, peer: Rank) -> io::Result<Box<dyn Link>> {
+    let mut meeting = Meeting { local_ip: stream.tcp_stream()?.local_addr()?.ip().to_canonical(), stream, rank, peer };
+    match linker.link(&mut meeting).await {
+        Ok(link) => meeting.converse(ready(Ok(SetupMessage::Linked))).await?.map_or(Ok(link), |_| Err(out_of_step())),
+        Err(error) => {
+            // Only the dialler's error reaches a user, and the cause may be at the other end.
+            let _ = record::send(&mut meeting.stream, &SetupMessage::Failed { reason: error.to_string() }).await;
+            Err(error)
         }
     }
 }

@@ -6,6 +6,7 @@
 mod bell;
 mod control;
 pub mod custom;
+mod greeting;
 pub mod handshake;
 mod inherited;
 mod inspect_socket;
@@ -13,6 +14,7 @@ mod link;
 #[cfg(feature = "ofi")]
 mod ofi;
 mod peer_memory;
+mod port;
 pub mod record;
 mod shared_queue;
 mod shm;
@@ -24,7 +26,7 @@ use std::{
     fmt, io,
     net::IpAddr,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
@@ -32,18 +34,23 @@ use std::{
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+#[cfg(any(test, fuzzing))]
+pub use self::tcp::Throwaway;
+#[cfg(feature = "tls")]
+pub use self::tcp::{Certificates, Configs as TlsConfigs};
+use self::{
+    control::Linker,
+    handshake::{BackendTag, Demand, HandshakeError, Role, SessionKey},
+};
 pub use self::{
     control::Meeting,
     inherited::inherited_socket,
     inspect_socket::{InspectSocket, LocalRank},
     link::{Bottleneck, BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket},
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
+    port::{Port, tcp_connection},
     shared_queue::{Rest, SharedQueue},
-    tcp::{Tls, connect as tcp_connect, connection as tcp_connection, listen as tcp_listen},
-};
-use self::{
-    control::{Brokered, Linker},
-    handshake::{HandshakeError, Role, SessionKey},
+    tcp::{Encryption, connect as tcp_connect, listen as tcp_listen},
 };
 use crate::{Error, Rank, Result, memory::Arena};
 
@@ -91,14 +98,19 @@ impl Choice {
         !matches!(self, Self::Shm | Self::Tcp)
     }
 
+    /// Whether its links begin as connections to the rank's [`Port`].
+    pub fn uses_port(&self) -> bool {
+        !matches!(self, Self::Shm)
+    }
+
     /// Needs a tokio runtime.
     pub fn open(&self, options: &Options) -> io::Result<Arc<dyn Transport>> {
         Ok(match self {
             Self::Shm => Arc::new(shm::Shm::open(options)?),
             #[cfg(feature = "ofi")]
-            Self::Ofi => Arc::new(Brokered::open(Arc::new(ofi::Ofi::open(options)?), options)?),
-            Self::Tcp => Arc::new(tcp::Tcp::open(options)?),
-            Self::Custom(linker) => Arc::new(Brokered::open(linker.clone(), options)?),
+            Self::Ofi => Port::of(options)?.serve(Some(Arc::new(ofi::Ofi::open(options)?))),
+            Self::Tcp => Port::of(options)?.serve(None),
+            Self::Custom(linker) => Port::of(options)?.serve(Some(linker.clone())),
         })
     }
 }
@@ -117,27 +129,40 @@ pub trait Transport: Send + Sync {
     /// What another rank's backend of the same name needs to dial this one.
     fn address(&self) -> Vec<u8>;
 
+    /// For messages: where a dial of that address goes, as in `tcp at 10.0.0.2:7400`.
+    fn describe(&self, _address: &[u8]) -> String {
+        self.name().into()
+    }
+
     fn shared_queue(&self) -> Option<Arc<dyn SharedQueue>> {
         None
     }
 
     async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>>;
 
+    /// Where backends share a port, the connection may be for another of them. See [`Connection::backend`].
     async fn accept(&self) -> io::Result<Box<dyn Connection>>;
 }
 
 /// A byte stream to someone who has yet to prove the job's secret.
 #[async_trait]
 pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {
-    /// Whether nothing but greetings may pass before `start_tls`.
-    fn needs_tls(&self) -> bool {
-        false
+    fn demand(&self) -> Demand {
+        Demand::Either
     }
 
-    /// From here on, what is written has to be flushed. Does nothing, and gives `None`, unless it `needs_tls`.
-    async fn start_tls(&mut self, _role: Role) -> Result<Option<SessionKey>, HandshakeError> {
-        Ok(None)
+    /// From here on, what is written has to be flushed.
+    async fn start_tls(&mut self, _role: Role) -> Result<SessionKey, HandshakeError> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "this connection cannot be encrypted").into())
     }
+
+    /// Which of the backends that share a port it is for. Its acceptor knows once the handshake is over.
+    fn backend(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The handshake tells the acceptor what the dialler's `backend` is.
+    fn assign_backend(&mut self, _tag: BackendTag) {}
 
     /// Called on both ends after the handshake. If either end fails, so does the other.
     async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>>;
@@ -184,7 +209,9 @@ pub struct Options {
     pub rendezvous: IpAddr,
     /// The address that others are told to call, if not the interface's.
     pub advertise: Option<IpAddr>,
-    pub tls: Option<Tls>,
+    pub encryption: Encryption,
+    /// Unless it is given, the first backend that needs it opens one that the kernel picks.
+    pub port: OnceLock<Arc<Port>>,
 }
 
 /// Each built-in backend's name, with what it can do on this host or why it cannot be used here.

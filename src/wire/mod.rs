@@ -28,5 +28,9 @@ pub use self::{
     signature::{Collective, Signature},
 };
 
-/// Ranks work together only if this is equal. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 7;
+/// The newest that this build speaks. Raise it with any change to a frame, a record or the handshake.
+pub const VERSION: u16 = 8;
+/// Ranks work together only if they have a version in common.
+pub const OLDEST_VERSION: u16 = 8;
+/// A bit for each addition that two ends use only if both have it. There is none so far.
+pub const FEATURES: u64 = 0;

@@ -184,9 +184,9 @@ impl Links<'_> {
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
             match async { attempt(self.shake_hands(ours, &**backend, address, rank).await?).await }.await {
-                Err(DialError::NotThere(why)) => faults.push(format!("{}: {why}", backend.name())),
+                Err(DialError::NotThere(why)) => faults.push(format!("{}: {why}", backend.describe(address))),
                 Err(DialError::NoAnswer(why)) => {
-                    faults.push(format!("{}: {why}", backend.name()));
+                    faults.push(format!("{}: {why}", backend.describe(address)));
                     may_be_there = true;
                 }
                 outcome => return outcome,

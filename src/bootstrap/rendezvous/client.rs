@@ -149,8 +149,8 @@ impl Client<'_> {
         // Without it the job still forms, unless rank 0's host vanishes.
         let _ = end_if_silent(&stream, self.joiner.longest_silence());
         let interface = rendezvous.interface_for(stream.local_addr()?.ip().to_canonical());
-        let route = Route { interface, rendezvous: stream.peer_addr()?.ip() };
-        let mut connection = tcp_connection(stream, self.joiner.settings.tls.as_ref());
+        let route = Route { interface, rendezvous: stream.peer_addr()?.ip(), hosted: None };
+        let mut connection = tcp_connection(stream, &self.joiner.settings.encryption);
         let identity = self.joiner.settings.identity(NO_JOB);
         let handshake = identity.dial(&mut *connection);
         let outcome = match self.server {

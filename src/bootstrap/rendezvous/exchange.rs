@@ -5,6 +5,8 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use tokio::net::TcpListener;
+
 use crate::{
     Rank, Result,
     bootstrap::{
@@ -38,6 +40,8 @@ pub struct Job {
 pub struct Route {
     pub interface: IpAddr,
     pub rendezvous: IpAddr,
+    /// On rank 0, the listener of the rendezvous, which may go on to take links.
+    pub hosted: Option<Arc<TcpListener>>,
 }
 
 /// Opens a rank's backends and writes its address record, which cannot be done before its route is known.

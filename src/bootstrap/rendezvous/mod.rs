@@ -7,7 +7,7 @@ mod pmi;
 pub mod published;
 mod server;
 
-use std::{fmt, io, net::Ipv4Addr, os::fd::RawFd, path::PathBuf};
+use std::{fmt, io, net::Ipv4Addr, os::fd::RawFd, path::PathBuf, sync::Arc};
 
 use tokio::net::TcpListener;
 
@@ -19,6 +19,7 @@ use self::{client::ServerAddress, published::PublishedAddress};
 use super::{
     address::{Address, wildcard},
     address_record::{AddressRecord, check_common_backends, check_common_timeout},
+    ports,
     settings::Settings,
 };
 use crate::{Error, Result, transport::tcp_listen};
@@ -103,8 +104,11 @@ impl Rendezvous {
             (None, Some(Location::AnyOf(hosts))) => listen(&Address::Literal((wildcard(), hosts.first.port()).into()))?,
             (None, _) => {
                 let by_default = if self.is_on_one_host { Ipv4Addr::LOCALHOST.into() } else { wildcard() };
-                tcp_listen((settings.interface_or(by_default), 0).into(), settings.socket_buffer)
-                    .map_err(cannot_host)?
+                let interface = settings.interface_or(by_default);
+                match &settings.ports {
+                    Some(ports) => ports::listen(0, interface, ports, settings.socket_buffer)?,
+                    None => tcp_listen((interface, 0).into(), settings.socket_buffer).map_err(cannot_host)?,
+                }
             }
         };
         let local = listener.local_addr().map_err(cannot_host)?;
@@ -116,7 +120,9 @@ impl Rendezvous {
             Some(Location::Address(_) | Location::AnyOf(_)) | None => None,
         };
         let rendezvous = if local.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { local.ip() };
-        server::gather(joiner, listener, Route { interface: local.ip(), rendezvous }).await
+        let listener = Arc::new(listener);
+        let route = Route { interface: local.ip(), rendezvous, hosted: Some(listener.clone()) };
+        server::gather(joiner, listener, route).await
     }
 }
 

@@ -3,7 +3,7 @@
 //! An open connection does not show that its client lives, since a host that vanishes closes none. So the server calls
 //! the roll before it acts on a claim: before it refuses another for that rank, forms the job, or keeps a deadline.
 
-use std::{collections::BTreeMap, ops::RangeBounds, time::Duration};
+use std::{collections::BTreeMap, ops::RangeBounds, sync::Arc, time::Duration};
 
 use futures::{
     StreamExt,
@@ -67,13 +67,12 @@ struct Server<'a> {
 }
 
 /// Waits for every other rank, and tells all that came how it ended.
-pub async fn gather(joiner: &Joiner<'_>, listener: TcpListener, route: Route) -> Result<Job> {
+pub async fn gather(joiner: &Joiner<'_>, listener: Arc<TcpListener>, route: Route) -> Result<Job> {
     let Joiner { settings, stopwatch, open } = *joiner;
     let (ours, backends) = open(route)?;
     let id = random().map_err(|error| Error::io("name the job", &error))?;
-    let tls = settings.tls.as_ref();
     let arrivals = stream::poll_fn(move |cx| {
-        listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", tcp_connection(stream, tls))).map(Some)
+        listener.poll_accept(cx).map_ok(|(stream, _)| ("tcp", tcp_connection(stream, &settings.encryption))).map(Some)
     });
     let mut server = Server { joiner, claimants: BTreeMap::new(), last_refusal: None };
 

@@ -16,6 +16,7 @@ use crate::{
         rendezvous::{Joiner, NO_JOB},
     },
     progress::EngineConfig,
+    transport::handshake::Abilities,
     wire::{self, Compression, Wire},
 };
 
@@ -103,7 +104,7 @@ async fn another_size_secret_or_wire_version_is_refused_and_the_job_still_forms(
     let server = site.launch(0);
     assert_error(&failure(launch(site.builder(2).size(3))).await, ErrorKind::Refused, &["size 3", "size 2"]);
     assert_error(&failure(launch(site.builder(1).secret("guess"))).await, ErrorKind::Refused, &["different secrets"]);
-    let newer = Identity { version: 900, ..site.identity(1, NO_JOB) };
+    let newer = Identity { abilities: Abilities { versions: 900..=901, features: 0 }, ..site.identity(1, NO_JOB) };
     let refusal = within(newer.dial(&mut site.call().await)).await.unwrap_err();
     assert!(refusal.to_string().contains(&format!("900 and {}", wire::VERSION)));
     stop_all(joined([server, site.launch(1)]).await).await;

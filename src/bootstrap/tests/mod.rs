@@ -1,11 +1,14 @@
 //! Jobs over real loopback sockets, with an executor that only records the link events.
 
 mod descriptors;
+mod encryption;
 mod interruptions;
 mod joining;
 mod launchers;
 mod linking;
 mod locations;
+mod ports;
+mod queues;
 mod recorder;
 mod settings;
 mod strangers;

@@ -84,6 +84,10 @@ fn a_malformed_variable_is_named_with_its_value_and_an_example() {
         ("CMA", "maybe", "`off`"),
         ("COMPRESSION", "zstd", "`auto`"),
         ("ADVERTISE", "10.0.0.1:80", "`10.0.0.1`"),
+        ("PORT", "65536", "`7400-7415`"),
+        ("PORT", "7400,7401", "`7400-7415`"),
+        ("PORT", "7400-", "`7400-7415`"),
+        ("ENCRYPTION", "tls", "`off`"),
         ("TRANSPORTS", ",", "`shm,tcp`"),
         ("RENDEZVOUS", "node0", "`node0:7400`"),
         ("RENDEZVOUS", "node0:0", "`node0:7400`"),
@@ -114,6 +118,14 @@ fn wrong_or_missing_settings_are_named() {
         (complete().compression(Compression::Level(23)), &["ALLHANDS_COMPRESSION", "23", "1 to 22"]),
         (complete().peer_timeout(Duration::ZERO), &["peer_timeout"]),
         (complete().interface("nic9"), &["ALLHANDS_INTERFACE", "`nic9`", "lo (127.0.0.1)"]),
+        (complete().interface("nic9, 233.252.0.0/24"), &["`nic9, 233.252.0.0/24`", "lo (127.0.0.1)"]),
+        (complete().interface("lo,10.0.0.0/33"), &["ALLHANDS_INTERFACE", "`10.0.0.0/33`", "`10.1.0.0/16`"]),
+        (complete().ports(std::ops::RangeInclusive::new(7415, 7400)), &["ALLHANDS_PORT", "7415-7400"]),
+        (complete().ports(0..=7400), &["ALLHANDS_PORT", "0-7400"]),
+        (
+            from(&[("SIZE", "1"), ("TLS_CA", "ca.pem"), ("ENCRYPTION", "off")]).unwrap(),
+            &["ALLHANDS_ENCRYPTION", "_TLS_"],
+        ),
         (complete().advertise([0, 0, 0, 0]), &["ALLHANDS_ADVERTISE", "0.0.0.0"]),
         (complete().secret_file("/dev/null").no_secret(true), &["ALLHANDS_SECRET_FILE", "empty"]),
         (complete().secret_file("/dev/zero"), &["ALLHANDS_SECRET_FILE", "1 MiB"]),
@@ -171,7 +183,7 @@ async fn a_backend_that_cannot_open_is_skipped_unless_it_is_the_last() {
     // No host has this address, which is kept for documentation, so TCP cannot listen there.
     let nowhere = IpAddr::from([192, 0, 2, 1]);
     let (settings, _) = complete().cma(false).for_launched_rank().unwrap();
-    let options = settings.backend_options(Arc::new(Arena::new(0)), nowhere, nowhere);
+    let options = settings.backend_options(Arc::new(Arena::new(0)), nowhere, nowhere, None).unwrap();
     assert_eq!(open_backends(&[Choice::Tcp, Choice::Shm], &options).unwrap().len(), 1);
     assert_error(&open_backends(&[Choice::Tcp], &options).err().unwrap(), ErrorKind::Io, &["tcp: Cannot assign"]);
 }

@@ -107,3 +107,31 @@ fn what_a_shell_would_have_expanded_is_named_though_the_path_is_hidden() {
         assert_error(&error, ErrorKind::Config, &["ALLHANDS_SECRET_FILE", sign]);
     }
 }
+
+#[test]
+fn ports_are_one_or_a_range() {
+    let range = ["7400-7415", " 7400 - 7415\r\n", "'7400:7415'", "\"7400–7415\""].map(|text| (text, Some(7400..=7415)));
+    for (text, ports) in range.into_iter().chain([("7400", Some(7400..=7400)), ("0", None), ("", None)]) {
+        let builder = from(&[("ALLHANDS_PORT", text)]).rank(1).size(2).rendezvous("node0:1").secret(SECRET);
+        assert_eq!(builder.for_launched_rank().unwrap().0.ports, ports, "{text:?}");
+    }
+}
+
+#[test]
+fn the_first_interface_that_fits_wins_however_the_list_is_written() {
+    for (list, last_byte) in [
+        ("LO", 1),
+        ("nic9,lo,127.0.0.2", 1),
+        ("nic9, 127.0.0.2 ,lo", 2),
+        ("192.0.2.1 233.252.0.0/24 2001:db8::/32 127.0.0.0/8 127.0.0.2", 1),
+        ("127.0.0.9/24", 1),
+        ("\"nic9\", \"127.0.0.3\"\r\n", 3),
+        ("'nic9;127.0.0.3,'", 3),
+    ] {
+        for builder in [from(&[("ALLHANDS_INTERFACE", list)]), Builder::new().interface(list)] {
+            let (settings, _) =
+                builder.rank(1).size(2).rendezvous("node0:1").secret(SECRET).for_launched_rank().unwrap();
+            assert_eq!(settings.interface, Some([127, 0, 0, last_byte].into()), "{list:?}");
+        }
+    }
+}

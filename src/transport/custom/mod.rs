@@ -59,7 +59,7 @@ pub trait Backend: Send + Sync + 'static {
     /// and tasks made here. It must not block. Ranks are linked when they first need each other, several at a time.
     ///
     /// Whatever comes from the channel is believed. Keep strangers off it, for example by a random token that the
-    /// ranks [exchange](Meeting::exchange).
+    /// ranks [exchange](Meeting::exchange). allhands does not encrypt the channel.
     ///
     /// # Errors
     /// After an error or a panic on either rank, the two try their next backend.

@@ -16,7 +16,7 @@ use crate::{
     memory::{Region, Span, View},
     transport::{
         BufferTag, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket,
-        control::ControlConnection, corrupt, hung_up, tcp::is_within_host,
+        control::ControlConnection, corrupt, hung_up,
     },
     wire::{Wire, wire_struct},
 };
@@ -48,7 +48,7 @@ pub struct OfiLink {
 impl OfiLink {
     pub async fn open(fabric: Arc<Fabric>, meeting: &mut Meeting) -> io::Result<Self> {
         let (provider, max_msg_size) = (fabric.facts.name.clone(), fabric.limits.max_msg_size);
-        if !fabric.facts.reaches_other_hosts && !is_within_host(&meeting.stream)? {
+        if !fabric.facts.reaches_other_hosts && !meeting.is_within_host()? {
             return Err(io::Error::other(format!("the provider `{provider}` reaches no other host")));
         }
         let control = meeting.control()?;

@@ -1,23 +1,22 @@
 //! Listening and dialling over TCP.
 
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-};
+use std::{io, net::SocketAddr};
 
-use async_trait::async_trait;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use super::NAME;
+#[cfg(any(test, fuzzing))]
+pub use super::tls::Throwaway;
 #[cfg(feature = "tls")]
-pub use super::tls::Tls;
-use crate::transport::{Connection, Options, Transport, corrupt};
+pub use super::tls::{Certificates, Configs};
+pub use super::tls::{Encryption, TlsConnection};
 
 /// Below this the kernel's window can stick under one segment, and then data moves only every 200 ms.
 const LEAST_RECEIVE_BUFFER: usize = 4096;
 /// A sender that copies nothing outruns its receiver, and the kernel would let tens of MiB pile up there.
 const MOST_UNREAD_WITHIN_HOST: usize = 512 << 10;
+/// Of several processes that tie for a port, one has won long before this.
+const MOST_TIES: usize = 64;
 
 fn socket(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
@@ -32,35 +31,23 @@ fn socket(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpSocket> {
 
 /// Listens with sockets that send at once, and have kernel buffers of `buffer` bytes if that is given.
 pub fn listen(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpListener> {
-    let socket = socket(address, buffer)?;
-    // Lets a job restart on its port at once, and take a port that its launcher holds for it.
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    // Every rank may call at once. The kernel lowers this to its own limit.
-    socket.listen(i32::MAX as u32)
+    for _ in 0..MOST_TIES {
+        let socket = socket(address, buffer)?;
+        // Lets a job restart on its port at once, and take a port that its launcher holds for it.
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        // Every rank may call at once. The kernel lowers this to its own limit.
+        match socket.listen(i32::MAX as u32) {
+            // Two that have bound one port and listen at the same moment may both lose. Binding tells if one has won.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            outcome => return outcome,
+        }
+    }
+    Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
 }
 
 pub async fn connect(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpStream> {
     socket(address, buffer)?.connect(address).await
-}
-
-/// A build without the feature has no such thing.
-#[cfg(not(feature = "tls"))]
-#[derive(Clone, Debug)]
-pub enum Tls {}
-
-#[cfg(not(feature = "tls"))]
-impl Tls {
-    fn guard(&self, _: TcpStream) -> Box<dyn Connection> {
-        match *self {}
-    }
-}
-
-pub fn connection(stream: TcpStream, tls: Option<&Tls>) -> Box<dyn Connection> {
-    match tls {
-        Some(tls) => tls.guard(stream),
-        None => Box::new(stream),
-    }
 }
 
 /// Whether both ends of a connection are in one network namespace.
@@ -69,59 +56,10 @@ pub fn is_within_host(stream: &TcpStream) -> io::Result<bool> {
     Ok(peer.is_loopback() || peer == stream.local_addr()?.ip().to_canonical())
 }
 
-pub struct Tcp {
-    listener: TcpListener,
-    address: SocketAddr,
-    rendezvous: IpAddr,
-    buffer: Option<usize>,
-    tls: Option<Tls>,
-}
-
-impl Tcp {
-    pub fn open(options: &Options) -> io::Result<Self> {
-        let listener = listen((options.interface, 0).into(), options.socket_buffer)?;
-        let local = listener.local_addr()?;
-        let address = options.advertise.map_or(local, |ip| (ip, local.port()).into());
-        let Options { rendezvous, socket_buffer: buffer, .. } = *options;
-        Ok(Self { listener, address, rendezvous, buffer, tls: options.tls.clone() })
-    }
-
-    pub async fn dial_stream(&self, address: &[u8]) -> io::Result<TcpStream> {
-        let mut address: SocketAddr = String::from_utf8_lossy(address).parse().map_err(|_| corrupt("bad address"))?;
-        if address.ip().is_unspecified() {
-            address.set_ip(self.rendezvous);
-        }
-        connect(address, self.buffer).await
-    }
-
-    pub async fn accept_stream(&self) -> io::Result<TcpStream> {
-        Ok(self.listener.accept().await?.0)
-    }
-
-    fn connection(&self, stream: TcpStream) -> Box<dyn Connection> {
-        if self.buffer.is_none() && self.tls.is_none() && is_within_host(&stream).unwrap_or(false) {
-            // A refusal costs only time.
-            let _ = socket2::SockRef::from(&stream).set_recv_buffer_size(MOST_UNREAD_WITHIN_HOST);
-        }
-        connection(stream, self.tls.as_ref())
-    }
-}
-
-#[async_trait]
-impl Transport for Tcp {
-    fn name(&self) -> &'static str {
-        NAME
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.address.to_string().into()
-    }
-
-    async fn dial(&self, address: &[u8]) -> io::Result<Box<dyn Connection>> {
-        Ok(self.connection(self.dial_stream(address).await?))
-    }
-
-    async fn accept(&self) -> io::Result<Box<dyn Connection>> {
-        Ok(self.connection(self.accept_stream().await?))
+/// For a link whose buffers the user has left to the kernel.
+pub fn limit_unread_within_host(stream: &TcpStream) {
+    if is_within_host(stream).unwrap_or(false) {
+        // A refusal costs only time.
+        let _ = socket2::SockRef::from(stream).set_recv_buffer_size(MOST_UNREAD_WITHIN_HOST);
     }
 }

@@ -7,7 +7,6 @@ mod plain;
 mod reader;
 #[cfg(test)]
 mod tests;
-#[cfg(feature = "tls")]
 mod tls;
 mod writer;
 

@@ -1,72 +1,91 @@
-//! Mutual TLS on a TCP connection. It starts in the midst of the [handshake](crate::transport::handshake).
+//! TLS on a TCP connection. It starts in the midst of the [handshake](crate::transport::handshake).
 
+#[cfg(feature = "tls")]
+mod certificates;
 mod pipe;
+mod provider;
+mod throwaway;
 
 use std::{
-    fmt, io, mem,
+    io, mem,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
 use async_trait::async_trait;
-use rustls::{ClientConfig, ServerConfig, pki_types::ServerName};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
     net::TcpStream,
 };
-use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use tokio_rustls::TlsStream;
 
+#[cfg(feature = "tls")]
+pub use self::certificates::{Certificates, Configs};
 use self::pipe::Encrypted;
-use super::link_over;
+pub use self::throwaway::Throwaway;
+use super::{is_within_host, link_over};
 use crate::{
     Rank,
     transport::{
         Connection, Link,
-        handshake::{HandshakeError, Role, SessionKey},
+        handshake::{Demand, HandshakeError, Role, SessionKey},
     },
 };
 
-/// Ranks dial addresses that the kernel or a scheduler picked, so their certificates bear one name for the whole job.
-const NAME: &str = "allhands";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-allhands-handshake";
 
-/// What a rank proves and demands on its TCP connections.
-#[derive(Clone)]
-pub struct Tls {
-    client: Arc<ClientConfig>,
-    server: Arc<ServerConfig>,
-    name: ServerName<'static>,
+/// What a rank does about its TCP connections.
+#[derive(Clone, Debug)]
+pub enum Encryption {
+    Off,
+    /// The secret alone tells who is at the other end.
+    BySecret {
+        keys: Arc<Throwaway>,
+        spares_own_host: bool,
+    },
+    #[cfg(feature = "tls")]
+    ByCertificates(Certificates),
 }
 
-impl Tls {
-    pub fn new(client: Arc<ClientConfig>, server: Arc<ServerConfig>) -> Self {
-        Self { client, server, name: NAME.try_into().expect("it is a DNS name") }
-    }
-
-    pub fn expecting(self, name: ServerName<'static>) -> Self {
-        Self { name, ..self }
-    }
-
-    pub(super) fn guard(&self, stream: TcpStream) -> Box<dyn Connection> {
-        Box::new(TlsConnection { tls: self.clone(), stage: Stage::Greeting(stream) })
+impl Default for Encryption {
+    fn default() -> Self {
+        Self::BySecret { keys: Arc::default(), spares_own_host: true }
     }
 }
 
-impl fmt::Debug for Tls {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Tls").field("name", &self.name).finish_non_exhaustive()
+impl Encryption {
+    /// Treats loopback as it would a network.
+    #[cfg(test)]
+    pub fn everywhere() -> Self {
+        Self::BySecret { keys: Arc::default(), spares_own_host: false }
+    }
+
+    pub fn has_certificates(&self) -> bool {
+        !matches!(self, Self::Off | Self::BySecret { .. })
+    }
+
+    fn demand_on(&self, stream: &TcpStream) -> Demand {
+        match self {
+            Self::Off => Demand::Plain,
+            Self::BySecret { spares_own_host: true, .. } if is_within_host(stream).unwrap_or(false) => Demand::Either,
+            Self::BySecret { .. } => Demand::Encrypted,
+            #[cfg(feature = "tls")]
+            Self::ByCertificates(_) => Demand::Certificates,
+        }
     }
 }
 
 enum Stage {
-    Greeting(TcpStream),
+    Plain(TcpStream),
     Encrypted(Box<TlsStream<TcpStream>>),
     Failed,
 }
 
-struct TlsConnection {
-    tls: Tls,
+/// A TCP connection that is plain until its handshake starts TLS, which it may never do.
+pub struct TlsConnection {
+    encryption: Encryption,
+    demand: Demand,
     stage: Stage,
 }
 
@@ -74,60 +93,58 @@ trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
 impl TlsConnection {
-    fn stream(&mut self) -> io::Result<Pin<&mut dyn Stream>> {
-        match &mut self.stage {
-            Stage::Greeting(stream) => Ok(Pin::new(stream)),
-            Stage::Encrypted(stream) => Ok(Pin::new(stream)),
+    pub fn new(stream: TcpStream, encryption: &Encryption) -> Self {
+        Self { encryption: encryption.clone(), demand: encryption.demand_on(&stream), stage: Stage::Plain(stream) }
+    }
+
+    pub fn tcp_stream(&self) -> io::Result<&TcpStream> {
+        match &self.stage {
+            Stage::Plain(stream) => Ok(stream),
+            Stage::Encrypted(stream) => Ok(stream.get_ref().0),
             Stage::Failed => Err(io::ErrorKind::NotConnected.into()),
         }
     }
 
-    async fn encrypt(&mut self, role: Role) -> io::Result<SessionKey> {
-        let Stage::Greeting(stream) = mem::replace(&mut self.stage, Stage::Failed) else {
-            return Err(io::ErrorKind::NotConnected.into());
-        };
-        let Tls { client, server, name } = self.tls.clone();
-        let key = SessionKey::default();
-        // A client's handshake ends before its certificate is judged, so the server follows with a byte of its verdict.
-        let (key, stream) = match role {
-            Role::Dialler => {
-                let mut stream = TlsConnector::from(client).connect(name, stream).await?;
-                if stream.read_u8().await? == 0 {
-                    return Err(not_mutual());
-                }
-                (stream.get_ref().1.export_keying_material(key, EXPORTER_LABEL, None), stream.into())
-            }
-            Role::Acceptor => {
-                let mut stream = TlsAcceptor::from(server).accept(stream).await?;
-                let is_mutual = stream.get_ref().1.peer_certificates().is_some();
-                stream.write_u8(is_mutual.into()).await?;
-                stream.flush().await?;
-                if !is_mutual {
-                    return Err(not_mutual());
-                }
-                (stream.get_ref().1.export_keying_material(key, EXPORTER_LABEL, None), stream.into())
-            }
-        };
-        self.stage = Stage::Encrypted(Box::new(stream));
-        key.map_err(io::Error::other)
+    /// After the handshake: the bare stream, unless TLS has started.
+    pub fn settled(self) -> Box<dyn Connection> {
+        match self.stage {
+            Stage::Plain(stream) => Box::new(stream),
+            Stage::Encrypted(_) | Stage::Failed => Box::new(self),
+        }
     }
-}
 
-fn not_mutual() -> io::Error {
-    io::Error::other(rustls::Error::NoCertificatesPresented)
+    fn stream(&mut self) -> io::Result<Pin<&mut dyn Stream>> {
+        match &mut self.stage {
+            Stage::Plain(stream) => Ok(Pin::new(stream)),
+            Stage::Encrypted(stream) => Ok(Pin::new(stream)),
+            Stage::Failed => Err(io::ErrorKind::NotConnected.into()),
+        }
+    }
 }
 
 #[async_trait]
 impl Connection for TlsConnection {
-    fn needs_tls(&self) -> bool {
-        true
+    fn demand(&self) -> Demand {
+        self.demand
     }
 
-    async fn start_tls(&mut self, role: Role) -> Result<Option<SessionKey>, HandshakeError> {
-        self.encrypt(role).await.map(Some).map_err(|error| match error.downcast::<rustls::Error>() {
-            Ok(refusal) => HandshakeError::Tls(refusal.to_string()),
-            Err(error) => error.into(),
-        })
+    async fn start_tls(&mut self, role: Role) -> Result<SessionKey, HandshakeError> {
+        let Stage::Plain(stream) = mem::replace(&mut self.stage, Stage::Failed) else {
+            return Err(io::Error::from(io::ErrorKind::NotConnected).into());
+        };
+        let stream = match &self.encryption {
+            Encryption::Off => return Err(io::Error::from(io::ErrorKind::Unsupported).into()),
+            Encryption::BySecret { keys, .. } => keys.encrypt(role, stream).await?,
+            #[cfg(feature = "tls")]
+            Encryption::ByCertificates(certificates) => certificates.encrypt(role, stream).await?,
+        };
+        let blank = SessionKey::default();
+        let key = match &stream {
+            TlsStream::Client(stream) => stream.get_ref().1.export_keying_material(blank, EXPORTER_LABEL, None),
+            TlsStream::Server(stream) => stream.get_ref().1.export_keying_material(blank, EXPORTER_LABEL, None),
+        };
+        self.stage = Stage::Encrypted(Box::new(stream));
+        Ok(key.map_err(io::Error::other)?)
     }
 
     /// A link is polled when its socket is readable, so rustls must not have read any frame ahead. The dialler spoke
@@ -152,7 +169,11 @@ impl Connection for TlsConnection {
 
 impl AsyncRead for TlsConnection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-        self.stream()?.poll_read(cx, into)
+        match self.stream()?.poll_read(cx, into) {
+            // No end says goodbye in TLS, and every message has a known length, so a cut one is noticed anyway.
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            outcome => outcome,
+        }
     }
 }
 
