@@ -1,5 +1,7 @@
 //! Jobs as they are deployed: under other launchers, in pods, on awkward hosts and networks, with secrets in files, and over TLS.
 
+mod capture;
+mod firewalls;
 mod hosts;
 mod interruptions;
 mod kubernetes;

@@ -2,6 +2,7 @@
 //!
 //! Its command `rank VARIABLE` is a copy of this program that runs the calling test, and becomes a rank on reaching the
 //! first script. It joins, and checks that its rank is the value of `VARIABLE`. All ranks log to the file `$LOG`.
+//! `rank capture` becomes an [onlooker](crate::capture::capture) instead.
 
 use std::{
     env,
@@ -47,8 +48,10 @@ pub fn run_with_pods(script: &str) -> Log {
 }
 
 fn run_under(wrapper: &[&str], script: &str) -> Log {
-    if let Ok(variable) = env::var(RANK_VARIABLE) {
-        be_a_rank(&variable);
+    match env::var(RANK_VARIABLE).as_deref() {
+        Ok("capture") => crate::capture::capture(),
+        Ok(variable) => be_a_rank(variable),
+        Err(_) => {}
     }
     let home = TempDir::new().unwrap();
     let [log, output, rank] = ["log", "output", "rank"].map(|name| home.path().join(name));
@@ -101,6 +104,11 @@ async fn take_part(variable: &str) -> Result<()> {
     if env::var_os("LINGER").is_some() {
         tracing::info!("lingering");
         std::io::read_to_string(std::io::stdin()).unwrap();
+    }
+    if let Ok(message) = env::var("MESSAGE") {
+        assert!(
+            world.allgather(message.clone().into_bytes()).await?.iter().all(|found| **found == *message.as_bytes())
+        );
     }
     exchange(&world).await?;
     world.shutdown().await?;

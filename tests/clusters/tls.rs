@@ -8,7 +8,7 @@ use std::{
 };
 
 use allhands::{Builder, Communicator, ErrorKind, Rank};
-use futures::future::try_join;
+use futures::future::{try_join, try_join_all};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
@@ -47,6 +47,13 @@ impl Papers {
             fs::write(papers.path(file), pem).unwrap();
         }
         papers
+    }
+
+    /// Puts these files of `newer` in place of its own.
+    fn renew(&self, newer: &Self, files: &[&str]) {
+        for file in files {
+            fs::copy(newer.path(file), self.path(file)).unwrap();
+        }
     }
 
     fn path(&self, file: &str) -> PathBuf {
@@ -137,6 +144,7 @@ async fn unfit_settings_are_named_and_no_key_is_shown() {
         (papers.builder().tls_key(papers.path("cert")), &["ALLHANDS_TLS_KEY", "no unencrypted private key"]),
         (papers.builder().tls_key(other.path("key")), &["not a certificate and its key"]),
         (papers.builder().tls_key(&key), &["ALLHANDS_TLS_KEY", "cannot be read"]),
+        (papers.builder().encryption(false), &["ALLHANDS_ENCRYPTION", "certificates"]),
         (papers.builder().tls_name("a b"), &["ALLHANDS_TLS_NAME is `a b`"]),
     ] {
         let error = within(builder.clone().local(2)).await.unwrap_err();
@@ -170,7 +178,7 @@ async fn overheard(builder: Builder) -> Vec<u8> {
 }
 
 #[tokio::test]
-async fn an_onlooker_reads_the_table_of_addresses_only_without_tls() {
+async fn certificates_encrypt_on_loopback_too() {
     let papers = Papers::issue("job.example", |_| {});
     for (builder, is_legible) in [(Builder::new(), true), (papers.builder().tls_name("job.example"), false)] {
         assert_eq!(String::from_utf8_lossy(&within(overheard(builder)).await).contains("127.0.0.1:"), is_legible);
@@ -205,4 +213,60 @@ async fn pem_files_may_have_byte_order_marks_and_be_in_utf_16() {
     let guest = one_of_two(theirs.builder(), 1).rendezvous(address).join();
     let (host, guest) = within(try_join(async { host.await.unwrap() }, guest)).await.unwrap();
     assert_eq!((host.rank(), guest.rank()), (0, 1));
+}
+
+const ALL: [&str; 3] = ["ca", "cert", "key"];
+
+/// Whether rank 0 gets through TLS with a caller that has these papers. It then turns the caller away for its secret.
+async fn accepts(address: &str, papers: &Papers) -> bool {
+    let error = within(one_of_two(papers.builder(), 1).secret("guess").rendezvous(address).join()).await.unwrap_err();
+    let has_passed = error.to_string().contains("different secrets");
+    assert!(has_passed || error.to_string().contains("TLS failed"), "{error}");
+    has_passed
+}
+
+#[tokio::test]
+async fn renewed_files_are_used_once_they_are_all_whole() {
+    let (live, old, new) = (Papers::new(), Papers::new(), Papers::new());
+    live.renew(&old, &ALL);
+    let (address, _host) = host(live.builder());
+    let takes = async || [accepts(&address, &old).await, accepts(&address, &new).await];
+    assert_eq!(takes().await, [true, false]);
+
+    let cert = fs::read(new.path("cert")).unwrap();
+    let steps: [&dyn Fn(); 5] = [
+        &|| fs::remove_file(live.path("cert")).unwrap(),
+        &|| fs::write(live.path("cert"), "").unwrap(),
+        &|| fs::write(live.path("cert"), &cert[..cert.len() / 2]).unwrap(),
+        &|| live.renew(&new, &["cert"]),
+        &|| live.renew(&new, &["key"]),
+    ];
+    for (index, step) in steps.into_iter().enumerate() {
+        step();
+        assert_eq!(takes().await, [true, false], "after step {index}");
+    }
+    live.renew(&new, &["ca"]);
+    assert_eq!(takes().await, [false, true]);
+    fs::remove_file(live.path("key")).unwrap();
+    assert_eq!(takes().await, [false, true]);
+}
+
+#[tokio::test]
+async fn a_running_job_opens_links_with_renewed_files() {
+    let (live, old, new) = (Papers::new(), Papers::new(), Papers::new());
+    live.renew(&old, &ALL);
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let address = listener.local_addr().unwrap();
+    let rank = |rank| one_of_two(live.builder(), rank).size(6).rendezvous(address.to_string());
+    let first = rank(0).listener(listener).port(address.port());
+    let job = within(try_join_all([first].into_iter().chain((1..6).map(rank)).map(Builder::join))).await.unwrap();
+    assert!(job[0].links().iter().all(|link| link.peer != 3));
+
+    live.renew(&new, &ALL);
+    // Only a rank that shows the new certificate, and that takes it, gets along with rank 0 from now on.
+    let takes = async |papers| accepts(&address.to_string(), papers).await;
+    assert_eq!([takes(&old).await, takes(&new).await], [false, true]);
+    let (_, message) = within(try_join(job[3].send(0, 0, vec![7u8]), job[0].recv(3, 0))).await.unwrap();
+    assert_eq!(*message.data, [7]);
+    within(try_join_all(job.iter().map(Communicator::shutdown))).await.unwrap();
 }
