@@ -44,6 +44,9 @@ spec:
               value: "4"
             - name: ALLHANDS_RENDEZVOUS
               value: allhands-0.ranks:7400
+            # Links use the same port, so a NetworkPolicy or a service mesh needs to know of no other.
+            - name: ALLHANDS_PORT
+              value: "7400"
             - name: ALLHANDS_SECRET_FILE
               value: /run/allhands/secret
             # Pods wait for nodes and images.
