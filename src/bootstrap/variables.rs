@@ -113,7 +113,10 @@ impl Builder {
                 cert: file("ALLHANDS_TLS_CERT"),
                 key: file("ALLHANDS_TLS_KEY"),
                 name: variables.parse("ALLHANDS_TLS_NAME", TEXT)?,
-                ..EncryptionSettings::default()
+                #[cfg(feature = "tls")]
+                configs: None,
+                #[cfg(test)]
+                covers_loopback: false,
             },
             no_secret: variables.parse("ALLHANDS_NO_SECRET", SWITCH)?.unwrap_or(false),
             transports: variables.parse("ALLHANDS_TRANSPORTS", TRANSPORTS)?,

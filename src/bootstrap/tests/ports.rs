@@ -1,11 +1,11 @@
 //! Ranks that are told which ports to take.
 
-use std::{collections::BTreeSet, net::TcpListener, sync::Barrier, thread};
+use std::{collections::BTreeSet, net::TcpListener};
 
 use tempfile::TempDir;
 
 use super::{queues::Queues, recorder::stop_all, *};
-use crate::{bootstrap::ports, protocol::Unreachable};
+use crate::protocol::Unreachable;
 
 /// Below those that the kernel picks, and those that are derived from a launcher's variables.
 const FIRST: u16 = 17400;
@@ -131,23 +131,4 @@ async fn a_failed_dial_names_the_address_and_the_port() {
     };
     assert!(why.contains(&format!("tcp at {}:17403", host.0)), "{why}");
     stop_all(ranks).await;
-}
-
-#[tokio::test]
-async fn ranks_that_start_at_the_same_moment_leave_no_port_of_a_tight_range_unused() {
-    const RANKS: u16 = 4;
-    let (host, runtime, barrier) = (Host::new(), tokio::runtime::Handle::current(), Barrier::new(RANKS.into()));
-    let take_many = || {
-        let _runtime = runtime.enter();
-        let take = |_: &_| {
-            barrier.wait();
-            let listener = ports::listen(0, host.0, &(FIRST..=FIRST + RANKS - 1), None);
-            barrier.wait();
-            listener.is_err()
-        };
-        (0..2000).filter(take).count()
-    };
-    let failures =
-        thread::scope(|scope| [(); RANKS as usize].map(|()| scope.spawn(take_many)).map(|it| it.join().unwrap()));
-    assert_eq!(failures, [0; RANKS as usize]);
 }

@@ -31,14 +31,22 @@ fn socket(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpSocket> {
 
 /// Listens with sockets that send at once, and have kernel buffers of `buffer` bytes if that is given.
 pub fn listen(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpListener> {
+    // Every rank may call at once. The kernel lowers this to its own limit.
+    bind_until_settled(address, buffer, |socket| socket.listen(i32::MAX as u32))
+}
+
+/// Two that have bound one port, and listen at the same moment, may both lose. Binding again tells if one has won.
+fn bind_until_settled(
+    address: SocketAddr,
+    buffer: Option<usize>,
+    mut listen: impl FnMut(TcpSocket) -> io::Result<TcpListener>,
+) -> io::Result<TcpListener> {
     for _ in 0..MOST_TIES {
         let socket = socket(address, buffer)?;
         // Lets a job restart on its port at once, and take a port that its launcher holds for it.
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        // Every rank may call at once. The kernel lowers this to its own limit.
-        match socket.listen(i32::MAX as u32) {
-            // Two that have bound one port and listen at the same moment may both lose. Binding tells if one has won.
+        match listen(socket) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             outcome => return outcome,
         }
@@ -61,5 +69,27 @@ pub fn limit_unread_within_host(stream: &TcpStream) {
     if is_within_host(stream).unwrap_or(false) {
         // A refusal costs only time.
         let _ = socket2::SockRef::from(stream).set_recv_buffer_size(MOST_UNREAD_WITHIN_HOST);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_port_is_given_up_only_to_a_rival_that_keeps_it() {
+        for rival_keeps_it in [false, true] {
+            let (_reservation, address) = crate::launcher::reserve_port(Ipv4Addr::LOCALHOST.into()).unwrap();
+            let (mut has_tied, mut winner) = (false, None);
+            let outcome = bind_until_settled(address, None, |socket| {
+                let rival = (!std::mem::replace(&mut has_tied, true)).then(|| listen(address, None).unwrap());
+                let outcome = socket.listen(1);
+                winner = rival.filter(|_| rival_keeps_it);
+                outcome
+            });
+            assert_eq!(outcome.err().map(|error| error.kind()), rival_keeps_it.then_some(io::ErrorKind::AddrInUse));
+        }
     }
 }
