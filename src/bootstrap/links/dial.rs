@@ -16,7 +16,7 @@ use crate::{
     progress::ConnectorCommand::{self, Dial, Probe, Survey},
     protocol::Unreachable,
     transport::{
-        Connection, Link, Transport,
+        Connection, IN_MEMORY, Link, Transport,
         handshake::{HandshakeError, Hello, Identity},
         record::send_bytes,
         tcp,
@@ -149,7 +149,7 @@ impl Links<'_> {
             return Err(Unreachable::Local(Error::new(ErrorKind::InvalidArgument, message)));
         };
         let dialling = async {
-            let mut why = "it did not answer in time".into();
+            let mut why = self.no_answer_from(rank);
             let outcome = before(self.expiry(), self.keep_trying(rank, peer, &mut why)).await;
             let failure = match outcome.unwrap_or(Err(Unreachable::Silent(why))) {
                 Ok(()) => return Ok(()),
@@ -166,6 +166,13 @@ impl Links<'_> {
             _ = peer.opened.wait() => Ok(()),
             outcome = dialling => outcome,
         }
+    }
+
+    /// Names the address that a firewall would have to let through.
+    pub(super) fn no_answer_from(&self, rank: Rank) -> String {
+        let places = self.job.backends.iter().filter(|backend| backend.name() != IN_MEMORY || !self.is_remote(rank));
+        let places = places.filter_map(|backend| Some(backend.describe(self.job.table[rank].address(backend.name())?)));
+        format!("{}: it did not answer in time", Vec::from_iter(places).join(", "))
     }
 
     /// A refusal may be a firewall's, and over in a moment. While the job forms, it is likelier to be for good.
@@ -247,11 +254,11 @@ impl Links<'_> {
                 }
                 // The next backend is no better a way there, and the pair would keep it.
                 Err(DialError::Interrupted(why)) => {
-                    return Err(DialError::Interrupted(format!("{}: {why}", backend.name())));
+                    return Err(DialError::Interrupted(format!("{}: {why}", backend.describe(address))));
                 }
                 outcome => return outcome,
             };
-            faults.push(format!("{}: {why}", backend.name()));
+            faults.push(format!("{}: {why}", backend.describe(address)));
         }
         Err(if may_be_there { DialError::NoAnswer } else { DialError::NotThere }(faults.join(", ")))
     }

@@ -16,7 +16,7 @@ use crate::{
     bootstrap::clock::{Backoff, before, sleep_awake},
     protocol::{Unreachable, are_neighbours},
     transport::{
-        Connection, Link,
+        Connection, Link, Transport,
         record::{receive, send},
         tcp::{self, Attempt, Demand, NewConnection, ORDERED, Route, STREAMS, Session, TcpLink},
     },
@@ -166,7 +166,8 @@ impl Links<'_> {
                     return self.events.lost(rank, Unreachable::Lost(format!("its connections have closed ({why})")));
                 }
                 Err(DialError::NotThere(fault) | DialError::NoAnswer(fault) | DialError::Interrupted(fault)) => {
-                    why = Some(fault);
+                    let (backend, address) = self.tcp_to(rank);
+                    why = Some(format!("{}: {fault}", backend.describe(address)));
                 }
             }
             if why.is_some() {
@@ -183,8 +184,8 @@ impl Links<'_> {
         }
         (session.demand(stream) == Demand::Overdue).then(|| {
             let timeout = humantime::format_duration(self.settings.peer_timeout);
-            let why = why.map_or(String::new(), |why| format!(" ({why})"));
-            Unreachable::Silent(format!("it was silent for {timeout}, so it is stopped or cannot be reached{why}"))
+            let why = why.map_or_else(|| self.no_answer_from(rank), String::from);
+            Unreachable::Silent(format!("it was silent for {timeout}, so it is stopped or cannot be reached ({why})"))
         })
     }
 
@@ -199,9 +200,13 @@ impl Links<'_> {
         session.is_down() && session.was_hung_up_on() && !self.exits.is_in_sight(rank)
     }
 
+    fn tcp_to(&self, rank: Rank) -> (&dyn Transport, &[u8]) {
+        let backend = self.job.backends.iter().map(Arc::as_ref).find(|backend| backend.name() == tcp::NAME);
+        backend.zip(self.job.table[rank].address(tcp::NAME)).expect("the two have a TCP link")
+    }
+
     async fn dial_again(&self, session: &Session, rank: Rank, stream: usize) -> Dialled<Outcome> {
-        let backend = self.job.backends.iter().find(|backend| backend.name() == tcp::NAME);
-        let (backend, address) = backend.zip(self.job.table[rank].address(tcp::NAME)).expect("the two have a TCP link");
+        let (backend, address) = self.tcp_to(rank);
         let is_pointless =
             || session.demand(stream) == Demand::None || self.loss(session, rank, stream, None).is_some();
         let becomes_pointless = async {
@@ -209,7 +214,7 @@ impl Links<'_> {
                 sleep(self.settings.timing().tick()).await;
             }
         };
-        let Some(contact) = before(becomes_pointless, self.reach(&self.identity, &**backend, address, rank)).await
+        let Some(contact) = before(becomes_pointless, self.reach(&self.identity, backend, address, rank)).await
         else {
             return Ok(Outcome::Settled);
         };

@@ -15,7 +15,6 @@ pub mod simulated;
 mod stream;
 #[cfg(test)]
 mod tests;
-#[cfg(feature = "tls")]
 mod tls;
 mod writer;
 
