@@ -8,6 +8,10 @@ use crate::{Error, Rank, Result, transport::tcp_listen};
 
 /// `7400`, or `7400-7415`. iptables writes a range with a colon, and a word processor with a dash.
 pub fn parse(text: &str) -> Option<RangeInclusive<u16>> {
+    // Kubernetes sets the variable so in every pod beside a service named `allhands`, which is no choice of the user's.
+    if text.starts_with("tcp://") {
+        return Some(0..=0);
+    }
     let (first, last) = text.split_once(['-', ':', '–']).unwrap_or((text, text));
     Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
 }
