@@ -17,8 +17,11 @@ pub fn of(job: &JobState) -> Value {
     let ranks = job.answers.iter().enumerate().map(|(rank, answer)| match answer {
         Answer::Reported { report, .. } => of_report(job, rank, report),
         Answer::Departed { how: Departure::Left } => json!({ "rank": rank, "state": "left" }),
-        Answer::Departed { how: Departure::Failed } => json!({ "rank": rank, "state": "failed" }),
+        Answer::Departed { how: Departure::Failed | Departure::ExitedLater } => {
+            json!({ "rank": rank, "state": "failed" })
+        }
         Answer::Departed { how: Departure::CutOff } => json!({ "rank": rank, "state": "cut_off" }),
+        Answer::Departed { how: Departure::Lost } => json!({ "rank": rank, "state": "lost" }),
         Answer::Silent { why } => json!({ "rank": rank, "state": "no_answer", "why": why }),
     });
     json!({ "conclusions": Value::from_iter(conclusions), "size": job.size(), "ranks": Value::from_iter(ranks) })

@@ -131,6 +131,8 @@ fn ranks(job: &JobState) -> Vec<String> {
         Answer::Departed { how: Departure::Left } => "left".into(),
         Answer::Departed { how: Departure::Failed } => "exited without a goodbye".into(),
         Answer::Departed { how: Departure::CutOff } => "cut off".into(),
+        Answer::Departed { how: Departure::Lost } => "seems to have crashed".into(),
+        Answer::Departed { how: Departure::ExitedLater } => "cut off, and exited later".into(),
         Answer::Silent { .. } => "no answer".into(),
     };
     let mut alike = BTreeMap::<String, Vec<Rank>>::new();

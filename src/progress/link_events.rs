@@ -79,8 +79,12 @@ pub trait LinkEvents: Send + Sync + 'static {
     /// The open link to `rank` could not be resumed, and all that it had brought has been delivered.
     fn lost(&self, rank: Rank, why: Unreachable);
 
-    /// Whether `rank` has departed or is said to have, so that a dial need not be tried again.
+    /// Whether a dial need not be tried again: `rank` has departed or is said to have, or this rank is about to leave.
     fn is_reported(&self, rank: Rank) -> bool;
+
+    /// A dial to `rank`, for a new link or to resume one, has failed and will be tried again. For a while, its word that
+    /// others have failed is checked first: it may be on the other side of a partition.
+    fn disturbed(&self, rank: Rank);
 
     /// The kernel of this host says that `rank` has exited, or has ended its connector.
     fn exited(&self, rank: Rank);
@@ -126,11 +130,16 @@ impl LinkEvents for Engine {
     }
 
     fn is_reported(&self, rank: Rank) -> bool {
-        self.lock().protocol.membership.is_departing(rank)
+        self.lock().protocol.membership.is_reported(rank)
+    }
+
+    fn disturbed(&self, rank: Rank) {
+        let protocol = &mut self.lock().protocol;
+        protocol.membership.detector.suspect(rank, protocol.ops.now);
     }
 
     fn exited(&self, rank: Rank) {
-        self.intervene(|protocol| protocol.membership.handle_notice(&mut protocol.ops, rank, Departure::Failed));
+        self.intervene(|protocol| protocol.membership.peer_exited(&mut protocol.ops, rank));
     }
 
     /// It reads and writes the links itself: every thread that drives may be inside a slow operator.

@@ -81,7 +81,7 @@ impl Engine {
         let is_troubled = Arc::<AtomicBool>::default();
         let eager_limit = Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0);
         let local = Local { rank, arena: arena.clone(), clock, eager_limit, has_own_core: !pace.shares_core };
-        let protocol = Protocol::new(local, size, Membership::new(rank, size, timing, is_troubled.clone()));
+        let protocol = Protocol::new(local, size, Membership::new(rank, &hosts.of_rank, timing, is_troubled.clone()));
         Ok(Self {
             rank,
             size,

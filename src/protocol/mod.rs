@@ -263,7 +263,7 @@ impl Protocol {
 
     /// Returns false if the link is not wanted, as one of its ends has departed.
     pub fn link_opened(&mut self, rank: Rank, facts: LinkFacts) -> bool {
-        if !self.membership.link_opened(rank, self.ops.now) {
+        if !self.membership.link_opened(rank, facts.capabilities.resumes, self.ops.now) {
             self.ops.discard(Content::Value(Box::new(facts.memory)));
             return false;
         }

@@ -4,7 +4,7 @@
 //! failure replays: `ALLHANDS_TEST_SEED=<seed> cargo test --lib <test>`. Only what would really be woken is run, so a
 //! lost wake-up is a hang, and a hang is a failure.
 //!
-//! Time passes only in a job that has faults or a shutdown timeout, and only while nothing can move.
+//! Time passes only in a job that has faults, a shutdown timeout or a refused dial, and only while nothing can move.
 
 mod faults;
 mod network;
@@ -24,7 +24,10 @@ use std::{
 use fastrand::Rng;
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use self::{faults::Schedule, network::Network};
+use self::{
+    faults::{Schedule, fit_hosts},
+    network::Network,
+};
 use crate::{
     Communicator, Rank,
     collective::CutOvers,
@@ -50,6 +53,8 @@ struct Simulation {
     /// The seed chooses these unless they are given.
     cut_overs: Option<CutOvers>,
     hosts: Option<Hosts>,
+    /// Whether links outlive their connections.
+    resumes: Option<bool>,
 }
 
 /// Runs `test` with each seed, and names the one that fails.
@@ -116,8 +121,15 @@ impl Simulation {
     fn run(&self, program: &impl AsyncFn(Communicator)) -> u64 {
         let mut random = Rng::with_seed(self.seed);
         let cut_overs = self.cut_overs.unwrap_or_else(|| random_cut_overs(&mut random));
-        let hosts = self.hosts.clone().unwrap_or_else(|| random_hosts(self.ranks, &mut random));
-        let mut network = Network::new(&hosts, random.fork(), self.corruption, self.shutdown_timeout);
+        let hosts = self.hosts.clone().unwrap_or_else(|| {
+            let mut hosts = fit_hosts(random_hosts(self.ranks, &mut random), &self.faults);
+            // One of two has a majority only with proof that the other has crashed.
+            if self.ranks == 2 && self.crash.is_some() {
+                hosts.of_rank.fill(0);
+            }
+            hosts
+        });
+        let mut network = Network::new(self, &hosts, random.fork());
         let engines = network.engines.clone();
         let mut programs: Vec<Option<LocalBoxFuture<()>>> = engines
             .iter()
@@ -174,7 +186,7 @@ impl Simulation {
             }
             assert!(steps < MOST_STEPS, "the job never ends");
             if steps == steps_before && !skipped && !network.report_failed_dials() {
-                let has_time = !self.faults.is_empty() || self.shutdown_timeout.is_some();
+                let has_time = !self.faults.is_empty() || self.shutdown_timeout.is_some() || network.is_redialling();
                 if !has_time || network.has_ended() || idle_ticks == MOST_TICKS {
                     break;
                 }

@@ -13,7 +13,10 @@ use std::{
 use fastrand::Rng;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::faults::{Fault, TIMEOUT};
+use super::{
+    Simulation,
+    faults::{Fault, TIMEOUT},
+};
 use crate::{
     Rank,
     memory::Arena,
@@ -24,7 +27,7 @@ use crate::{
         Link,
         simulated::{Cable, EveryRank},
     },
-    wire::{Codec, Compression},
+    wire::{Codec, Compression, Departure},
 };
 
 /// Moves on whenever it is read, so far that links seem slow, and what is measured replays.
@@ -38,6 +41,11 @@ thread_local! {
     static TICKS: Cell<usize> = const { Cell::new(0) };
 }
 
+/// The time on this thread, in ticks.
+pub fn now() -> usize {
+    TICKS.get()
+}
+
 const TICK: Duration = Duration::from_millis(250);
 const TIMING: Timing = Timing {
     peer_timeout: TICK.saturating_mul(TIMEOUT as u32),
@@ -49,20 +57,32 @@ const TIMING: Timing = Timing {
 /// A step of a connection. Each end of a link learns in its own time that it is open.
 enum Event {
     Dial { from: Rank, to: Rank },
-    Probe { from: Rank, to: Rank },
     Open { at: Rank, to: Rank, link: Box<dyn Link> },
+    Lose { at: Rank, to: Rank, why: Unreachable },
+    Exit { at: Rank, of: Rank },
+}
+
+/// A link whose connection a firewall has ended.
+struct Break {
+    ends: [Rank; 2],
+    /// The tick at which it is dialled again with success, if ever.
+    until: usize,
 }
 
 pub struct Network {
     random: Rng,
     corruption: Option<usize>,
+    resumes: Option<bool>,
+    hosts: Vec<usize>,
     compression: Vec<Compression>,
     pub engines: Vec<Arc<Engine>>,
     dials: Vec<UnboundedReceiver<ConnectorCommand>>,
     events: Vec<Event>,
     /// Dials that have failed. The connector gives notices a moment to arrive before it reports one.
     failed_dials: Vec<(Rank, Rank, Unreachable)>,
-    /// What a stop or a partition holds up, each with the ticks for which a dial has waited.
+    /// Each rank that keeps asking its kernel about another.
+    probes: Vec<(Rank, Rank)>,
+    /// What a stop, a partition or a refusal holds up, each with the ticks for which a dial has waited.
     held: Vec<(Event, usize)>,
     /// By rank and peer. The lower rank has end 0.
     cables: Vec<BTreeMap<Rank, Arc<Mutex<Cable>>>>,
@@ -72,6 +92,8 @@ pub struct Network {
     stopped_until: Vec<usize>,
     /// The ranks on one side of each partition, and the tick at which it heals.
     partitions: Vec<(Vec<Rank>, usize)>,
+    firewalls: Vec<(Vec<Rank>, usize)>,
+    breaks: Vec<Break>,
     /// The links are in memory. Otherwise they stand for sockets, and may not be used under the executor's lock.
     is_in_memory: bool,
     backgrounds: Vec<Arc<Background>>,
@@ -103,7 +125,8 @@ impl Background {
 
 impl Network {
     /// A job that has just formed, with its overlay open.
-    pub fn new(hosts: &Hosts, mut random: Rng, corruption: Option<usize>, shutdown_timeout: Option<Duration>) -> Self {
+    pub fn new(simulation: &Simulation, hosts: &Hosts, mut random: Rng) -> Self {
+        let Simulation { corruption, shutdown_timeout, resumes, .. } = *simulation;
         let size = hosts.of_rank.len();
         let eager_limit = [None, None, Some(0), Some(100)][random.usize(..4)];
         let pace = Pace::simulated(random.usize(..3) * size);
@@ -137,6 +160,11 @@ impl Network {
             backgrounds: engines.iter().map(Arc::downgrade).map(background).collect(),
             random,
             corruption,
+            resumes,
+            hosts: hosts.of_rank.clone(),
+            probes: Vec::new(),
+            firewalls: Vec::new(),
+            breaks: Vec::new(),
             engines,
             dials,
             events: overlay.collect(),
@@ -170,9 +198,21 @@ impl Network {
         self.partitions.iter().any(|(side, _)| side.contains(&rank) != side.contains(&other))
     }
 
+    /// Whether the dial gets a reset from another host, which proves nothing, and so is tried again.
+    fn is_refused(&self, from: Rank, to: Rank) -> bool {
+        let is_walled_off = self.firewalls.iter().any(|(side, _)| side.contains(&from) != side.contains(&to));
+        !self.are_apart(from, to) && (is_walled_off || self.hosts[from] != self.hosts[to] && !self.listens(to))
+    }
+
+    pub fn is_redialling(&self) -> bool {
+        self.held.iter().any(|(event, _)| matches!(*event, Event::Dial { from, .. } if self.listens(from)))
+    }
+
     pub fn suffer(&mut self, fault: &Fault) {
         match fault {
             Fault::Crash(rank) => self.kill(*rank),
+            Fault::Outage(ranks) => ranks.iter().for_each(|&rank| self.kill(rank)),
+            Fault::Firewall(side, ticks, deceived) => self.raise_firewall(side, TICKS.get() + ticks, *deceived),
             Fault::Stop(ranks, ticks) => ranks.iter().for_each(|&rank| self.stopped_until[rank] = TICKS.get() + ticks),
             Fault::Partition(side, ticks) => {
                 self.partitions.push((side.clone(), TICKS.get() + ticks));
@@ -181,18 +221,68 @@ impl Network {
         }
     }
 
+    fn raise_firewall(&mut self, side: &[Rank], until: usize, deceived: u8) {
+        self.firewalls.push((side.into(), until));
+        for &rank in side {
+            for (&peer, cable) in self.cables[rank].iter().filter(|(peer, _)| !side.contains(peer)) {
+                let resumes = lock(cable).resumes();
+                // Dialling again takes up to a tenth of the timeout.
+                let until = if resumes { until + self.random.usize(..=TIMEOUT / 10) } else { usize::MAX };
+                self.breaks.push(Break { ends: [rank, peer], until });
+                for (at, to) in [(rank, peer), (peer, rank)] {
+                    if !resumes || self.random.u8(..4) < deceived {
+                        self.events.push(Event::Lose { at, to, why: Unreachable::Lost("its connection ended".into()) });
+                    }
+                }
+            }
+        }
+        self.sever_cables();
+        self.report_breaks();
+    }
+
+    fn report_breaks(&self) {
+        for &Break { ends: [one, other], .. } in self.breaks.iter().filter(|it| it.until < usize::MAX) {
+            for (at, to) in [(one, other), (other, one)].into_iter().filter(|&(at, _)| self.is_running(at)) {
+                self.engines[at].disturbed(to);
+            }
+        }
+    }
+
+    /// A link that one end has given up meanwhile does not resume. The other end is told why.
+    fn mend_breaks(&mut self) {
+        for Break { ends, .. } in Vec::from_iter(self.breaks.extract_if(.., |it| it.until <= TICKS.get())) {
+            for [at, to] in [ends, [ends[1], ends[0]]] {
+                if lock(&self.cables[at][&to]).is_closed(usize::from(to > at)) {
+                    let why = match self.listens(to).then(|| self.engines[to].departure(at)).flatten() {
+                        Some(how) if how != Departure::Left => Unreachable::Dismissed,
+                        _ => Unreachable::Lost("nobody answers".into()),
+                    };
+                    self.events.push(Event::Lose { at, to, why });
+                    self.breaks.push(Break { ends, until: usize::MAX });
+                }
+            }
+        }
+    }
+
     fn sever_cables(&mut self) {
         for (rank, cables) in self.cables.iter().enumerate() {
-            cables.iter().for_each(|(&peer, cable)| lock(cable).is_severed = self.are_apart(rank, peer));
+            for (&peer, cable) in cables {
+                let is_broken = self.breaks.iter().any(|it| it.ends == [rank, peer] || it.ends == [peer, rank]);
+                lock(cable).is_severed = is_broken || self.are_apart(rank, peer);
+            }
         }
     }
 
     /// Ranks that resume read their links before their next tick, or after it.
     pub fn tick(&mut self) {
         TICKS.set(TICKS.get() + 1);
-        if self.partitions.extract_if(.., |(_, heals)| *heals <= TICKS.get()).count() > 0 {
+        if !self.partitions.is_empty() || !self.breaks.is_empty() {
+            self.partitions.retain(|&(_, heals)| heals > TICKS.get());
+            self.report_breaks();
+            self.mend_breaks();
             self.sever_cables();
         }
+        self.firewalls.retain(|&(_, heals)| heals > TICKS.get());
         for rank in 0..self.engines.len() {
             if self.is_running(rank) && (self.stopped_until[rank] < TICKS.get() || self.random.bool()) {
                 self.engines[rank].tick();
@@ -200,14 +290,12 @@ impl Network {
         }
         for (event, waited) in std::mem::take(&mut self.held) {
             match event {
+                Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
                 _ if !self.holds(&event) => self.events.push(event),
                 Event::Dial { from, to } if waited == TIMEOUT => {
                     self.failed_dials.push((from, to, Unreachable::Silent("it did not answer in time".into())));
                 }
-                Event::Probe { .. } if waited == TIMEOUT / 2 => {}
-                Event::Dial { from, .. } | Event::Probe { from, .. } if self.is_running(from) => {
-                    self.held.push((event, waited + 1))
-                }
+                Event::Dial { from, .. } if self.is_running(from) => self.held.push((event, waited + 1)),
                 _ => self.held.push((event, waited)),
             }
         }
@@ -216,9 +304,10 @@ impl Network {
     fn holds(&self, event: &Event) -> bool {
         let is_stopped = |rank: Rank| self.alive[rank] && !self.is_running(rank);
         match *event {
-            Event::Open { at, .. } => is_stopped(at),
-            Event::Dial { from, to } | Event::Probe { from, to } => {
-                is_stopped(from) || is_stopped(to) || self.are_apart(from, to)
+            Event::Open { at, .. } | Event::Exit { at, .. } => is_stopped(at),
+            Event::Lose { at, to, .. } => is_stopped(at) || !self.open[at].contains(&to),
+            Event::Dial { from, to } => {
+                is_stopped(from) || is_stopped(to) || self.are_apart(from, to) || self.is_refused(from, to)
             }
         }
     }
@@ -254,24 +343,33 @@ impl Network {
 
     pub fn is_connecting(&mut self) -> bool {
         for (from, dials) in self.dials.iter_mut().enumerate() {
-            self.events.extend(std::iter::from_fn(|| dials.try_recv().ok()).map(|request| match request {
-                ConnectorCommand::Dial(to) => Event::Dial { from, to },
-                ConnectorCommand::Probe(to) => Event::Probe { from, to },
-                ConnectorCommand::Survey(_) => unreachable!("surveys are tested over real sockets"),
-            }));
+            while let Ok(request) = dials.try_recv() {
+                match request {
+                    ConnectorCommand::Dial(to) => self.events.push(Event::Dial { from, to }),
+                    ConnectorCommand::Probe(to) => {
+                        assert!(!self.probes.contains(&(from, to)), "rank {from} probes rank {to} twice");
+                        self.probes.extend((self.hosts[from] == self.hosts[to]).then_some((from, to)));
+                    }
+                    ConnectorCommand::Survey(_) => unreachable!("surveys are tested over real sockets"),
+                }
+            }
         }
+        let mut probes = std::mem::take(&mut self.probes);
+        let exits = Vec::from_iter(probes.extract_if(.., |&mut (_, of)| !self.listens(of)));
+        self.events.extend(exits.into_iter().map(|(at, of)| Event::Exit { at, of }));
+        self.probes = probes;
         !self.events.is_empty()
     }
 
     /// Takes one connection one step further.
     pub fn connect(&mut self) {
         match self.events.swap_remove(self.random.usize(..self.events.len())) {
-            Event::Open { at, .. } | Event::Dial { from: at, .. } | Event::Probe { from: at, .. }
+            Event::Open { at, .. } | Event::Dial { from: at, .. } | Event::Lose { at, .. } | Event::Exit { at, .. }
                 if !self.alive[at] => {}
             Event::Dial { from, to } if self.cables[from].contains_key(&to) => {}
             event if self.holds(&event) => self.held.push((event, 0)),
-            Event::Probe { to, .. } if self.listens(to) => {}
-            Event::Probe { from, to } => self.engines[from].exited(to),
+            Event::Exit { at, of } => self.engines[at].exited(of),
+            Event::Lose { at, to, why } => self.engines[at].lost(to, why),
             Event::Open { at, to, link } => {
                 self.open[at].push(to);
                 let (compression, peer_policy) = (self.compression[at], self.compression[to].policy());
@@ -282,13 +380,30 @@ impl Network {
                 Some(Ok(())) => self.lay_cable(from.min(to), from.max(to)),
                 Some(Err(Denial::Leaving)) => self.failed_dials.push((from, to, Unreachable::Left)),
                 Some(Err(Denial::Departed)) => self.failed_dials.push((from, to, Unreachable::Dismissed)),
-                _ => self.failed_dials.push((from, to, Unreachable::Gone("nobody answers".into()))),
+                Some(Err(Denial::Expelled)) => {
+                    self.failed_dials.push((from, to, Unreachable::Lost("it has been put out".into())));
+                }
+                None => self.failed_dials.push((from, to, Unreachable::Gone("nobody answers".into()))),
             },
         }
     }
 
     /// Lets that moment pass. Says whether anything waited for it.
     pub fn report_failed_dials(&mut self) -> bool {
+        for (event, waited) in std::mem::take(&mut self.held) {
+            if let Event::Dial { from, to } = event
+                && self.is_running(from)
+                && !self.cables[from].contains_key(&to)
+                && self.is_refused(from, to)
+            {
+                self.engines[from].disturbed(to);
+                if self.engines[from].is_reported(to) {
+                    self.failed_dials.push((from, to, Unreachable::Lost("nobody answers".into())));
+                    continue;
+                }
+            }
+            self.held.push((event, waited));
+        }
         let failed = std::mem::take(&mut self.failed_dials).into_iter();
         let (due, held): (Vec<_>, _) = failed.partition(|&(from, ..)| self.is_running(from));
         self.failed_dials = held;
@@ -296,7 +411,8 @@ impl Network {
     }
 
     fn lay_cable(&mut self, low: Rank, high: Rank) {
-        let cable = Arc::new(Mutex::new(Cable::new(self.random.fork(), self.corruption)));
+        let resumes = self.resumes.unwrap_or_else(|| Rng::with_seed(self.random.get_seed()).bool());
+        let cable = Arc::new(Mutex::new(Cable::new(self.random.fork(), self.corruption, resumes)));
         let hook = |rank: Rank| {
             let background = self.backgrounds[rank].clone();
             (!self.is_in_memory).then(|| Box::new(move |interrupts| background.beside_call(interrupts)) as _)

@@ -1,9 +1,6 @@
 //! The frames of a link. Each is a header, which a message or a fragment follows with a payload.
 
-use std::{
-    ops::{Deref, Range},
-    time::Duration,
-};
+use std::ops::{Deref, Range};
 
 use super::{
     Ballot, CallId, Envelope, GroupId, Outcome, Output, ScopeId, Signature, View, Wire, wire_enum, wire_struct,
@@ -90,10 +87,21 @@ wire_enum! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum Departure {
         0 => Left,
-        /// Its process has ended.
+        /// Its process has ended: the kernel of its host says so, or the program does.
         1 => Failed,
         /// It counts as failed, though it may still run: it fell silent, or broke the protocol.
         2 => CutOff,
+        /// It seems to have crashed, though it may still run: a link ended, or a dial was refused.
+        3 => Lost,
+        /// Its process has ended, but ran on after it had departed.
+        4 => ExitedLater,
+    }
+}
+
+impl Departure {
+    /// Whether the rank may still run.
+    pub fn is_unproven(self) -> bool {
+        matches!(self, Self::CutOff | Self::Lost)
     }
 }
 
@@ -165,7 +173,7 @@ wire_enum! {
         9 => Leaving,
         /// The last frame. The receiver acknowledges it by closing the link.
         10 => Goodbye,
-        /// If it names its receiver, it is the last frame: the sender has cut the receiver off.
+        /// If it names its receiver, the sender has cut that off, and the receiver closes the link.
         11 => Departed { rank: Rank, how: Departure },
         12 => Broken { group: GroupId, cause: Cause },
         /// Has the receiver called this collective? If it is a repeat, an earlier use of the key had such a call too.
@@ -179,9 +187,8 @@ wire_enum! {
         /// Asks for an `RttReply`, by which the sender times its link.
         18 => RttProbe,
         19 => RttReply,
-        /// A sign of life, which may ask for one in return. It bears its sender's clock, and the last such stamp that
-        /// its sender has had from the receiver.
-        20 => Heartbeat { asks: bool, stamp: Duration, echo: Duration },
+        /// A sign of life, which may ask for one in return.
+        20 => Heartbeat { asks: bool },
         /// One step of an agreement among the ranks of `view`.
         21 => AgreeStep { call: CallId, view: View, step: u8, ballot: Ballot },
         /// The sender waits for an `AgreeStep`, and is to be told if the agreement has ended instead.

@@ -135,6 +135,8 @@ impl LinkEvents for Recorder {
         false
     }
 
+    fn disturbed(&self, _: Rank) {}
+
     fn exited(&self, _: Rank) {
         unreachable!("it asks for no probe")
     }

@@ -2,9 +2,6 @@
 //!
 //! Any byte from a peer is a sign of life, so a link that is full of data needs no heartbeat to get through it. Time
 //! counts only while this rank runs: a job that is suspended as a whole resumes with nobody overdue.
-//!
-//! A link ends alike when its peer exits and when that cuts this rank off, yet only an exit may shrink the majority.
-//! So heartbeats echo each other, and show until when the peer could still hear this rank.
 
 use std::{mem, time::Duration};
 
@@ -73,29 +70,38 @@ pub fn are_neighbours(rank: Rank, other: Rank, size: usize) -> bool {
     distance > 0 && (distance.is_power_of_two() || (size - distance).is_power_of_two())
 }
 
+/// On which side a rank is of a partition that may be healing.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Near,
+    /// This rank had no link to it at the time.
+    Unknown,
+    Far,
+}
+
 #[derive(Default)]
 struct Peer {
     is_linked: bool,
     is_neighbour: bool,
     /// Only a peer that is watched is sure to send something.
     is_watched: bool,
+    resumes: bool,
     heard_at: Duration,
     suspect_until: Duration,
-    /// Its latest stamp, and the latest of this rank's that it has echoed. Each is on its maker's `Timing::clock`.
-    stamp: Duration,
-    confirmed: Duration,
+    /// Its link opened while the network was in doubt, until then.
+    is_new_until: Duration,
     /// Its payload bytes up to the last heartbeat.
     bytes_seen: u64,
 }
 
-/// All times but `last_tick` and the stamps are on the clock of [`Ops::now`].
+/// All times but `last_tick` are on the clock of [`Ops::now`].
 #[derive(Default)]
 pub struct Detector {
     pub timing: Timing,
     peers: PerRank<Peer>,
     last_tick: Duration,
     next_heartbeat: Duration,
-    /// Until when some rank may be about to spread the word that this one is cut off.
+    /// Until when a rank that this one had no link to may come from the other side of a partition.
     doubts_network_until: Duration,
     /// Until when a link that ends may have been cut while this rank was suspended.
     just_resumed_until: Duration,
@@ -109,10 +115,9 @@ impl Detector {
         Self { timing, peers: PerRank::new(size), last_tick: (timing.clock)(), ..Self::default() }
     }
 
-    pub(super) fn link_opened(&mut self, rank: Rank, is_neighbour: bool, heard_at: Duration) {
-        let (confirmed, is_watched) = ((self.timing.clock)(), is_neighbour);
-        *self.peers.at(rank) =
-            Peer { is_linked: true, is_neighbour, is_watched, heard_at, confirmed, ..Peer::default() };
+    pub(super) fn link_opened(&mut self, rank: Rank, is_neighbour: bool, resumes: bool, heard_at: Duration) {
+        let (is_watched, is_new_until, peer) = (is_neighbour, self.doubts_network_until, self.peers.at(rank));
+        *peer = Peer { is_linked: true, is_neighbour, is_watched, resumes, heard_at, is_new_until, ..*peer };
     }
 
     pub(super) fn link_closing(&mut self, rank: Rank) {
@@ -127,9 +132,6 @@ impl Detector {
         let now = ops.now;
         if gap > timing.suspect() {
             self.just_resumed_until = now + timing.doubt();
-        }
-        if self.is_unheard_by_any() {
-            self.doubt_network(now);
         }
         heard.for_each(|rank| self.peers.at(rank).heard_at = now);
         let is_due = now >= self.next_heartbeat;
@@ -148,7 +150,6 @@ impl Detector {
             if !mem::replace(&mut peer.is_watched, is_watched) {
                 // Its silence so far means nothing, since it was not asked.
                 peer.heard_at = peer.heard_at.max(ops.now.saturating_sub(self.timing.heartbeat()));
-                peer.confirmed = self.last_tick;
             }
             // A sender's own asking may be stuck behind its data.
             if mem::replace(&mut peer.bytes_seen, received) != received || is_watched {
@@ -159,12 +160,10 @@ impl Detector {
 
     fn send_heartbeat(&mut self, ops: &mut Ops, rank: Rank, asks: bool) {
         self.heartbeats_sent += 1;
-        ops.raise(Event::Send(rank, Frame::Heartbeat { asks, stamp: self.last_tick, echo: self.peers.at(rank).stamp }));
+        ops.raise(Event::Send(rank, Frame::Heartbeat { asks }));
     }
 
-    pub(super) fn handle_heartbeat(&mut self, ops: &mut Ops, rank: Rank, asks: bool, stamp: Duration, echo: Duration) {
-        let peer = self.peers.at(rank);
-        (peer.stamp, peer.confirmed) = (stamp, peer.confirmed.max(echo));
+    pub(super) fn handle_heartbeat(&mut self, ops: &mut Ops, rank: Rank, asks: bool) {
         if asks {
             self.send_heartbeat(ops, rank, false);
         }
@@ -175,38 +174,42 @@ impl Detector {
         let timing = self.timing;
         let is_suspect = |peer: &Peer| peer.is_linked && peer.is_watched && now - peer.heard_at > timing.suspect();
         let mut ranks = self.peers.ranks_where(is_suspect);
-        ranks.iter().for_each(|&rank| self.peers.at(rank).suspect_until = now + timing.doubt());
-        ranks.retain(|&rank| now - self.peers.at(rank).heard_at >= timing.peer_timeout);
+        ranks.iter().for_each(|&rank| self.suspect(rank, now));
+        ranks.retain(|&rank| {
+            let peer = self.peers.at(rank);
+            now - peer.heard_at >= if peer.resumes { timing.longest_break() } else { timing.peer_timeout }
+        });
         ranks
     }
 
-    /// Whether `rank` was nearly silent a moment ago, so that it may be on the other side of a partition.
-    pub(super) fn suspects(&self, rank: Rank, now: Duration) -> bool {
-        self.peers.get(rank).is_some_and(|peer| now < peer.suspect_until)
+    /// `rank` is out of reach for now.
+    pub fn suspect(&mut self, rank: Rank, now: Duration) {
+        self.doubt_network(now);
+        self.peers.at(rank).suspect_until = self.doubts_network_until;
     }
 
-    /// Whether `rank` may not have heard this one for long enough to cut it off.
-    pub(super) fn is_unheard_by(&self, rank: Rank) -> bool {
-        let is_old = |peer: &Peer| (self.timing.clock)().saturating_sub(peer.confirmed) > self.timing.suspect();
-        self.peers.get(rank).is_some_and(|peer| peer.is_watched && is_old(peer))
+    pub(super) fn doubt_network(&mut self, now: Duration) {
+        self.doubts_network_until = now.saturating_add(self.timing.suspect());
     }
 
-    fn is_unheard_by_any(&self) -> bool {
-        self.peers.iter().any(|(rank, peer)| peer.is_linked && self.is_unheard_by(rank))
+    pub(super) fn reach(&self, rank: Rank, now: Duration) -> Reach {
+        match self.peers.get(rank) {
+            Some(peer) if now < peer.suspect_until => Reach::Far,
+            Some(peer) if peer.is_linked && now >= peer.is_new_until => Reach::Near,
+            _ if now < self.doubts_network_until && !self.has_just_resumed(now) => Reach::Unknown,
+            _ => Reach::Near,
+        }
+    }
+
+    /// Whether `rank`, which is watched, has missed no heartbeat.
+    pub(super) fn hears(&self, rank: Rank, now: Duration) -> bool {
+        let longest_gap = self.timing.heartbeat().saturating_add(self.timing.tick());
+        self.peers.get(rank).is_some_and(|peer| peer.is_linked && now - peer.heard_at <= longest_gap)
     }
 
     /// Whether a link that ends now may have been cut while this rank was suspended.
     pub(super) fn has_just_resumed(&self, now: Duration) -> bool {
         let gap = (self.timing.clock)().saturating_sub(self.last_tick);
         gap > self.timing.suspect() || now < self.just_resumed_until
-    }
-
-    pub(super) fn doubt_network(&mut self, now: Duration) {
-        self.doubts_network_until = now + self.timing.doubt();
-    }
-
-    /// Whether any rank may have cut this one off on the word of a third.
-    pub(super) fn doubts_network(&self, now: Duration) -> bool {
-        now < self.doubts_network_until || self.is_unheard_by_any()
     }
 }

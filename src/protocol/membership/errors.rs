@@ -47,8 +47,8 @@ pub fn broke_protocol(own: Rank, rank: Rank, violation: impl fmt::Display) -> Er
 pub fn reported(own: Rank, rank: Rank, how: Departure) -> Error {
     match how {
         Departure::Left => left(own, rank),
-        Departure::Failed => failed(own, rank, "another rank lost its connection to it"),
-        Departure::CutOff => {
+        Departure::Failed | Departure::Lost => failed(own, rank, "another rank lost its connection to it"),
+        Departure::CutOff | Departure::ExitedLater => {
             failed(own, rank, "it fell silent, or could not be understood, and another rank cut it off")
         }
     }

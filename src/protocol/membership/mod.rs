@@ -1,12 +1,18 @@
 //! Who is there: the life of each link, departures and the notices of them, and this rank's own leaving.
 //!
 //! A rank that anyone counts as failed has failed for all, since survivors must come to one view. The exception is the
-//! word of a rank that was itself nearly silent: after a partition, each side would otherwise bring down the other.
+//! word of a rank that was itself out of reach: after a partition, each side would otherwise bring down the other.
+//!
+//! A rank that has failed counts towards a majority until there is proof of its exit: its goodbye, the word of its own
+//! host's kernel, or the program's. The end of a link is none, and nor is a refused dial.
 
 mod agreement;
 mod detector;
+mod dialling;
 pub mod errors;
 mod group;
+mod member;
+mod ring;
 
 use std::{
     collections::VecDeque,
@@ -21,11 +27,14 @@ use std::{
 pub use self::{
     agreement::{AgreeStep, Agreements, Survivors},
     detector::{Timing, are_neighbours},
+    dialling::{Action, Denial, Unreachable},
     group::{Group, WHOLE_JOB},
 };
 use self::{
-    detector::Detector,
+    detector::{Detector, Reach},
     errors::{broke_protocol, closed, failed, left, put_out, reported},
+    member::{Member, Stage, proven},
+    ring::Ring,
 };
 use super::{
     ops::{Event, Kind, OpId, Ops, Violation},
@@ -38,9 +47,6 @@ use crate::{
 
 /// How long news is given to cross the job, and a link to deliver what a dead rank wrote to it.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
-/// How many ranks are dialled, at once and at most, in search of where a partition ends.
-const SEARCH_STEP: usize = 64;
-const MOST_DIALS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -55,85 +61,11 @@ pub enum Phase {
     Closed,
 }
 
-/// What the executor is to do.
-#[derive(Clone, Copy)]
-pub enum Action {
-    Dial(Rank),
-    /// See whether that rank still listens, and if not, [say so](Membership::handle_notice).
-    Probe(Rank),
-    /// Close that link, and then call [`Membership::link_closed`].
-    Close(Rank),
-    /// Close the backends, and then call [`Membership::stopped`].
-    Stop,
-}
-
-/// Why a rank that dials is turned away.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Denial {
-    /// This rank has shut down.
-    Leaving,
-    /// This rank knows the dialler to have departed, and it cannot come back.
-    Departed,
-    /// This rank has been cut off itself.
-    Expelled,
-}
-
-/// Why a rank could not be dialled.
-pub enum Unreachable {
-    /// It answered that it has shut down.
-    Left,
-    /// The kernel of this host, which is its host too, says in this way that it has exited. That is proof.
-    Gone(String),
-    /// It seems to have crashed, for this reason. A firewall or a proxy could have caused that.
-    Lost(String),
-    /// It may still run, but gave no link, for this reason.
-    Silent(String),
-    /// It answered that it counts this rank as failed.
-    Dismissed,
-    /// Neither rank has failed, but one is short of something, such as descriptors.
-    Local(Error),
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
-    #[default]
-    Absent,
-    Dialling,
-    Open,
-    /// Its frames are ignored until the executor has closed it.
-    Closing,
-    Closed,
-}
-
-#[derive(Default)]
-struct Member {
-    link: Stage,
-    /// How many connections from it are being turned into a link.
-    admitted: usize,
-    /// It has announced that it starts nothing more.
-    is_leaving: bool,
-    said_goodbye: bool,
-    heard_goodbye: bool,
-    departure: Option<(Departure, Error)>,
-    /// What others say became of it, and since when. A link of this rank's own may still hold its last messages.
-    notice: Option<(Departure, Duration)>,
-}
-
-impl Member {
-    fn has_failed(&self) -> bool {
-        self.departure.as_ref().is_some_and(|(how, _)| *how != Departure::Left)
-    }
-
-    /// Whether it can send no more messages.
-    fn is_gone(&self) -> bool {
-        self.is_leaving || self.departure.is_some()
-    }
-}
-
-/// A suspect's notice that `rank` is cut off. It counts from `due` on, unless its sender has gone by then.
+/// A suspect's notice that `rank` has failed, without proof. It is looked into until `due`.
 struct DeferredNotice {
     from: Rank,
     rank: Rank,
+    how: Departure,
     due: Duration,
 }
 
@@ -145,15 +77,18 @@ pub struct Membership {
     members: PerRank<Member>,
     pub detector: Detector,
     pub actions: VecDeque<Action>,
-    /// How many other ranks can send no more messages, and the next round the ring that can.
+    /// How many other ranks can send no more messages.
     gone: usize,
-    successor: Rank,
+    ring: Ring,
+    has_seen_failure: bool,
     /// The ranks that have departed, in the order in which this one learnt of it.
     departures: Vec<Rank>,
     /// The operations that wait for the next departure, and for this rank's own.
     failure_waiters: Vec<OpId>,
     shutdowns: Vec<OpId>,
     deferred_notices: Vec<DeferredNotice>,
+    /// Its shutdown has waited for nothing but dials, which are no longer worth another try.
+    needs_no_links: bool,
     has_exited: bool,
     /// Set once another rank has said that this one is cut off, with how many had departed by then.
     put_out: Option<(usize, Error)>,
@@ -163,9 +98,11 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub fn new(rank: Rank, size: usize, timing: Timing, is_troubled: Arc<AtomicBool>) -> Self {
-        let (members, detector, successor) = (PerRank::new(size), Detector::new(size, timing), (rank + 1) % size);
-        Self { rank, size, members, detector, successor, is_troubled, ..Self::default() }
+    /// `hosts` has a number for each rank's host.
+    pub fn new(rank: Rank, hosts: &[usize], timing: Timing, is_troubled: Arc<AtomicBool>) -> Self {
+        let (size, ring) = (hosts.len(), Ring::new(rank, hosts));
+        let (members, detector) = (PerRank::new(size), Detector::new(size, timing));
+        Self { rank, size, members, detector, ring, is_troubled, ..Self::default() }
     }
 
     // Opening links.
@@ -180,13 +117,11 @@ impl Membership {
         }
     }
 
-    /// Keeps a link to the next rank that can still send, so that notices go round however many ranks depart.
+    /// Keeps a link to the next rank that can still send, and after a failure also to the next on this host.
     pub fn connect_to_successor(&mut self) {
         if self.phase == Phase::Running && !self.is_put_out() && self.gone < self.size - 1 {
-            while self.successor == self.rank || self.members.at(self.successor).is_gone() {
-                self.successor = (self.successor + 1) % self.size;
-            }
-            self.connect(self.successor);
+            let on_host = self.has_seen_failure.then(|| self.ring.next_on_host(&self.members)).flatten();
+            [self.ring.advance(&self.members)].into_iter().chain(on_host).for_each(|rank| self.connect(rank));
         }
     }
 
@@ -204,19 +139,19 @@ impl Membership {
     pub fn link_abandoned(&mut self, ops: &mut Ops, rank: Rank) {
         let member = self.members.at(rank);
         member.admitted = member.admitted.saturating_sub(1);
-        if let Some((how, _)) = member.notice {
+        if let Some(how) = member.notice {
             self.handle_notice(ops, rank, how);
         }
     }
 
     /// Returns false if the link is not wanted, as one of its ends has departed.
-    pub fn link_opened(&mut self, rank: Rank, now: Duration) -> bool {
+    pub fn link_opened(&mut self, rank: Rank, resumes: bool, now: Duration) -> bool {
         let member = self.members.at(rank);
         member.admitted = 0;
         let is_wanted = self.phase < Phase::Parting && matches!(member.link, Stage::Absent | Stage::Dialling);
         if is_wanted {
             member.link = Stage::Open;
-            self.detector.link_opened(rank, are_neighbours(self.rank, rank, self.size), now);
+            self.detector.link_opened(rank, are_neighbours(self.rank, rank, self.size), resumes, now);
         }
         is_wanted
     }
@@ -224,88 +159,90 @@ impl Membership {
     pub fn dial_failed(&mut self, ops: &mut Ops, rank: Rank, why: Unreachable) {
         // While a large job ends, a notice can lag far behind its rank.
         let is_ending = self.members.iter().any(|(_, member)| member.is_gone() && !member.has_failed());
+        let is_sure = !self.detector.was_suspended && !self.detector.has_just_resumed(ops.now);
         let (own, member) = (self.rank, self.members.at(rank));
-        match (why, member.notice.map(|(how, _)| how)) {
+        match (why, member.notice) {
             _ if member.link != Stage::Dialling => {}
             (Unreachable::Local(error), _) => {
                 // What waited for the link fails, and the next operation tries again.
                 member.link = Stage::Absent;
                 ops.raise(Event::DialFailed(rank, error));
             }
+            (Unreachable::Lost(_), None) if self.needs_no_links => {
+                self.dial_failed(ops, rank, Unreachable::Local(closed(own)));
+            }
             (Unreachable::Dismissed, _) => self.dismissed_by(ops, rank),
-            (Unreachable::Left, _) | (_, Some(Departure::Left)) => {
-                self.mark_departed(ops, rank, Departure::Left, left(own, rank))
-            }
-            (Unreachable::Gone(_), None) if is_ending => {
-                self.mark_departed(ops, rank, Departure::Left, left(own, rank))
-            }
-            (Unreachable::Gone(reason), _) | (Unreachable::Silent(reason), Some(Departure::Failed)) => {
-                self.mark_departed(ops, rank, Departure::Failed, failed(own, rank, reason));
-            }
-            (Unreachable::Silent(reason) | Unreachable::Lost(reason), _) => {
-                self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, reason));
+            (_, Some(Departure::Left)) => self.give_up_on(ops, rank, Unreachable::Left),
+            (Unreachable::Gone(_), None) if is_ending && is_sure => self.give_up_on(ops, rank, Unreachable::Left),
+            (why @ (Unreachable::Silent(_) | Unreachable::Gone(_)), None) => {
+                self.give_up_on(ops, rank, why);
                 self.search_beyond(rank);
             }
+            (why, _) => self.give_up_on(ops, rank, why),
         }
     }
 
     /// Nobody within reach was watching `rank`, so more may be lost with it. Finding one each timeout would take hours.
     fn search_beyond(&mut self, rank: Rank) {
-        let under_way = self.members.ranks_where(|member| member.link == Stage::Dialling).len();
-        let is_unknown = |&other: &Rank| {
-            other != self.rank && self.members.get(other).is_none_or(|member| member.link == Stage::Absent)
-        };
-        let room = if self.phase == Phase::Running { MOST_DIALS.saturating_sub(under_way) } else { 0 };
-        for other in Vec::from_iter((rank..self.size).chain(0..rank).filter(is_unknown).take(room.min(SEARCH_STEP))) {
-            self.connect(other);
+        if self.phase == Phase::Running {
+            self.ring.unknown_beyond(&self.members, rank).into_iter().for_each(|other| self.connect(other));
         }
     }
 
     // Departures.
 
-    /// Decides whether the end of a link proves that its peer has exited. It does not if the peer, or a third rank
-    /// whose word the peer takes, may have cut this one off instead.
+    /// A link ends alike when its peer exits, when that cuts this rank off, and when a firewall says so.
     pub fn link_failed(&mut self, ops: &mut Ops, rank: Rank, error: &io::Error) {
         use io::ErrorKind::{HostUnreachable, InvalidData, NetworkUnreachable, TimedOut};
-        let (own, member) = (self.rank, self.members.at(rank));
-        let may_run = matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable);
-        let has_resumed = self.detector.has_just_resumed(ops.now);
-        let lost = |reason| {
-            if has_resumed { errors::lost_while_suspended(own, rank, error) } else { failed(own, rank, reason) }
-        };
-        let (how, error) = match error.kind() {
-            _ if member.link != Stage::Open => return,
-            _ if member.heard_goodbye => (Departure::Left, left(own, rank)),
-            InvalidData => (Departure::CutOff, broke_protocol(own, rank, error)),
-            _ if may_run || self.detector.is_unheard_by(rank) => {
-                self.detector.was_suspended |= has_resumed;
-                (
-                    Departure::CutOff,
-                    lost(format!("{error}, after a time in which one of the two may have seemed silent")),
-                )
+        match error.kind() {
+            _ if self.members.at(rank).link != Stage::Open => {}
+            InvalidData => self.mark_departed(ops, rank, Departure::CutOff, broke_protocol(self.rank, rank, error)),
+            TimedOut | HostUnreachable | NetworkUnreachable => {
+                self.link_lost(ops, rank, Unreachable::Silent(error.to_string()));
             }
-            _ if self.detector.doubts_network(ops.now) => {
-                self.actions.push_back(Action::Probe(rank));
-                (Departure::CutOff, lost(error.to_string()))
-            }
-            _ => (Departure::Failed, lost(error.to_string())),
-        };
-        self.mark_departed(ops, rank, how, error);
+            _ => self.link_lost(ops, rank, Unreachable::Lost(error.to_string())),
+        }
     }
 
-    /// An open link could not be resumed, and has delivered all that it had brought.
+    /// An open link has ended for good, and has delivered all that it had brought.
     pub fn link_lost(&mut self, ops: &mut Ops, rank: Rank, why: Unreachable) {
-        let own = self.rank;
+        let member = self.members.at(rank);
         match why {
-            _ if self.members.at(rank).link != Stage::Open => {}
-            Unreachable::Left => self.mark_departed(ops, rank, Departure::Left, left(own, rank)),
-            Unreachable::Gone(why) => self.mark_departed(ops, rank, Departure::Failed, failed(own, rank, why)),
-            Unreachable::Lost(why) | Unreachable::Silent(why) => {
-                self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, why))
+            _ if member.link != Stage::Open => {}
+            Unreachable::Gone(why) | Unreachable::Lost(why) | Unreachable::Silent(why)
+                if !member.heard_goodbye && self.detector.has_just_resumed(ops.now) =>
+            {
+                self.detector.was_suspended = true;
+                self.mark_departed(ops, rank, Departure::CutOff, errors::lost_while_suspended(self.rank, rank, why));
             }
-            Unreachable::Dismissed => self.dismissed_by(ops, rank),
-            Unreachable::Local(error) => self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, error)),
+            why => self.give_up_on(ops, rank, why),
         }
+    }
+
+    fn give_up_on(&mut self, ops: &mut Ops, rank: Rank, why: Unreachable) {
+        let (own, has_exited) = (self.rank, matches!(why, Unreachable::Gone(_)));
+        let (how, error) = match why {
+            Unreachable::Dismissed => return self.dismissed_by(ops, rank),
+            Unreachable::Left => (Departure::Left, left(own, rank)),
+            Unreachable::Gone(why) | Unreachable::Lost(why) => (Departure::Lost, failed(own, rank, why)),
+            Unreachable::Silent(why) => (Departure::CutOff, failed(own, rank, why)),
+            Unreachable::Local(error) => (Departure::CutOff, failed(own, rank, error)),
+        };
+        let proof = has_exited.then(|| self.proof_from_kernel(rank, ops.now)).flatten();
+        self.mark_departed(ops, rank, proof.unwrap_or(how), error);
+    }
+
+    /// The kernel of this host says that `rank` has exited.
+    pub fn peer_exited(&mut self, ops: &mut Ops, rank: Rank) {
+        self.proof_from_kernel(rank, ops.now).into_iter().for_each(|how| self.handle_notice(ops, rank, how));
+    }
+
+    /// What that proves. A rank that has just resumed may have slept through the end of the job.
+    fn proof_from_kernel(&mut self, rank: Rank, now: Duration) -> Option<Departure> {
+        let member = self.members.at(rank);
+        let is_void = member.may_have_gone_on || member.departure.is_none() && self.detector.has_just_resumed(now);
+        let has_crashed = member.has_crashed(now) && !self.detector.was_suspended;
+        (!is_void).then_some(if has_crashed { Departure::Failed } else { Departure::ExitedLater })
     }
 
     pub fn reject(&mut self, ops: &mut Ops, rank: Rank, violation: Violation) {
@@ -320,8 +257,16 @@ impl Membership {
         }
         self.gone += usize::from(!member.is_gone());
         self.is_troubled.store(true, Ordering::Relaxed);
-        member.departure =
-            Some(if member.heard_goodbye { (Departure::Left, left(self.rank, rank)) } else { (how, error) });
+        let how = member.notice.and_then(|news| proven(how, news)).unwrap_or(how);
+        let (how, error) = if member.heard_goodbye { (Departure::Left, left(self.rank, rank)) } else { (how, error) };
+        member.departure = Some((how, error));
+        member.take_notice(how, ops.now);
+        self.has_seen_failure |= how != Departure::Left;
+        if how.is_unproven() && self.put_out.is_none() && self.phase < Phase::Parting {
+            member.may_have_gone_on |= self.detector.has_just_resumed(ops.now);
+            self.detector.doubt_network(ops.now);
+            self.actions.push_back(Action::Probe(rank));
+        }
         if mem::replace(&mut member.link, Stage::Closing) != Stage::Open {
             return self.link_closed(ops, rank, true);
         }
@@ -336,9 +281,6 @@ impl Membership {
         let (how, error) = member.departure.clone().expect("only a departure closes a link");
         (member.link, member.admitted) = (Stage::Closed, 0);
         ops.raise(Event::PeerDown(rank, error, has_let_go || how == Departure::Left));
-        if how == Departure::CutOff {
-            self.detector.doubt_network(ops.now);
-        }
         // Once this rank has said goodbye, its peers answer by closing their links.
         if self.phase < Phase::Parting {
             self.departures.push(rank);
@@ -353,7 +295,7 @@ impl Membership {
     /// Handles a frame about who is there.
     pub fn handle_frame(&mut self, ops: &mut Ops, from: Rank, frame: Frame) {
         match frame {
-            Frame::Heartbeat { asks, stamp, echo } => self.detector.handle_heartbeat(ops, from, asks, stamp, echo),
+            Frame::Heartbeat { asks } => self.detector.handle_heartbeat(ops, from, asks),
             Frame::Goodbye => self.members.at(from).heard_goodbye = true,
             Frame::Leaving => {
                 self.gone += usize::from(!self.members.at(from).is_gone());
@@ -362,35 +304,50 @@ impl Membership {
             }
             Frame::Departed { rank, how: Departure::Left } if rank == self.rank => {}
             Frame::Departed { rank, .. } if rank == self.rank => self.dismissed_by(ops, from),
-            Frame::Departed { rank, how: Departure::CutOff } if self.detector.suspects(from, ops.now) => {
-                let due = ops.now.saturating_add(self.detector.timing.doubt());
-                self.deferred_notices.push(DeferredNotice { from, rank, due });
-            }
+            Frame::Departed { rank, how } if how.is_unproven() => self.weigh_notice(ops, from, rank, how),
             Frame::Departed { rank, how } => self.handle_notice(ops, rank, how),
             _ => unreachable!("it is for another part"),
         }
     }
 
-    /// Another rank, or a probe, says that `rank` has departed.
+    /// The word of a rank that may have been beyond a partition is held back, unless it is about that side too.
+    fn weigh_notice(&mut self, ops: &mut Ops, from: Rank, rank: Rank, how: Departure) {
+        let reaches = [from, rank].map(|rank| self.reach(rank, ops.now));
+        if matches!(reaches, [Reach::Near, _] | [_, Reach::Far]) || self.is_departing(rank) {
+            return self.handle_notice(ops, rank, how);
+        }
+        if reaches[1] == Reach::Near {
+            self.detector.suspect(from, ops.now);
+        }
+        let due = ops.now.saturating_add(self.detector.timing.doubt());
+        self.deferred_notices.push(DeferredNotice { from, rank, how, due });
+        (self.phase == Phase::Running).then(|| self.connect(rank));
+    }
+
+    /// Another rank, the kernel or the program says that `rank` has departed.
     pub fn handle_notice(&mut self, ops: &mut Ops, rank: Rank, how: Departure) {
         let member = self.members.at(rank);
-        match &mut member.departure {
-            Some((known @ Departure::CutOff, _)) if how != Departure::CutOff => {
-                *known = Departure::Failed;
-                ops.raise(Event::Broadcast(Frame::Departed { rank, how: Departure::Failed }));
+        if let Some((known, _)) = &mut member.departure {
+            if let Some(how) = proven(*known, how) {
+                *known = how;
+                ops.raise(Event::Broadcast(Frame::Departed { rank, how }));
                 ops.raise(Event::PeerExited);
             }
-            Some(_) => {}
-            None => {
-                let (first, _) = *member.notice.get_or_insert((how, ops.now));
-                // A rank that has exited may have sent messages first. So a link that is open, or being opened, is left
-                // to end by itself, within `SETTLING_TIME`. That it has exited outranks that it is cut off.
-                if how == Departure::CutOff || member.link == Stage::Absent && member.admitted == 0 {
-                    let how = if (how, first) == (Departure::CutOff, Departure::Failed) { first } else { how };
-                    self.mark_departed(ops, rank, how, reported(self.rank, rank, how));
-                }
-            }
+            return;
         }
+        let is_news = member.take_notice(how, ops.now);
+        // A rank that has exited may have sent messages first. So a link that is open, or being opened, is left to end
+        // by itself, within `SETTLING_TIME`. The news does not wait for that, and tells a rank that still runs.
+        if how == Departure::CutOff || member.link == Stage::Absent && member.admitted == 0 {
+            self.mark_departed(ops, rank, how, reported(self.rank, rank, how));
+        } else if is_news && how != Departure::Left {
+            ops.raise(Event::Broadcast(Frame::Departed { rank, how }));
+        }
+    }
+
+    fn reach(&self, rank: Rank, now: Duration) -> Reach {
+        let is_accused = self.members.get(rank).and_then(|member| member.notice).is_some_and(Departure::is_unproven);
+        if is_accused { Reach::Far } else { self.detector.reach(rank, now) }
     }
 
     /// `by` counts this rank as failed. So does everyone who hears from it, and nothing more is said to any of them.
@@ -399,7 +356,8 @@ impl Membership {
         if self.members.at(by).departure.is_some() {
             return;
         }
-        if self.detector.suspects(by, ops.now) {
+        if self.reach(by, ops.now) > Reach::Near {
+            self.members.at(by).may_have_gone_on = true;
             let error = failed(own, by, "the two ranks could not hear each other, and it has cut this one off");
             return self.mark_departed(ops, by, Departure::CutOff, error);
         }
@@ -415,10 +373,11 @@ impl Membership {
 
     /// `activity` says whether another part waits on a link, and how many payload bytes that has brought.
     pub fn send_heartbeats(&mut self, ops: &mut Ops, activity: impl Fn(Rank) -> (bool, u64)) {
+        let mut watched = self.members.ranks_where(|member| member.notice.is_some() && member.departure.is_none());
+        watched.extend(self.deferred_notices.iter().map(|notice| notice.rank).chain([self.ring.successor]));
         self.detector.send_heartbeats(ops, |rank| {
             let (is_needed, received) = activity(rank);
-            let is_reported = self.members.get(rank).is_some_and(|member| member.notice.is_some());
-            (is_needed || is_reported || rank == self.successor || self.phase == Phase::Parting, received)
+            (is_needed || watched.contains(&rank) || self.phase == Phase::Parting, received)
         });
     }
 
@@ -431,16 +390,28 @@ impl Membership {
             ops.raise(Event::Warning(format!("rank {own} cuts rank {rank} off: {reason}")));
             self.mark_departed(ops, rank, Departure::CutOff, failed(own, rank, reason));
         }
-        for notice in Vec::from_iter(self.deferred_notices.extract_if(.., |notice| notice.due <= now)) {
-            if self.members.at(notice.from).departure.is_none() {
-                self.handle_notice(ops, notice.rank, Departure::CutOff);
+        for DeferredNotice { from, rank, how, .. } in
+            Vec::from_iter(self.deferred_notices.extract_if(.., |notice| notice.due <= now))
+        {
+            if self.is_departing(from) || self.is_departing(rank) {
+                continue;
+            }
+            // One of the two has to go. Keeping the one that was within reach keeps this side whole.
+            if self.detector.hears(rank, now) && self.reach(from, now) > self.reach(rank, now) {
+                let reason = format!("it was out of reach, and has cut off rank {rank}, which still runs");
+                self.mark_departed(ops, from, Departure::CutOff, failed(own, from, reason));
+            } else {
+                self.handle_notice(ops, rank, how);
             }
         }
-        let is_drained = |(how, since)| how == Departure::Failed && now - since >= SETTLING_TIME;
-        for rank in
-            self.members.ranks_where(|member| member.departure.is_none() && member.notice.is_some_and(is_drained))
-        {
-            self.mark_departed(ops, rank, Departure::Failed, reported(own, rank, Departure::Failed));
+        let is_drained = |member: &Member| member.departure.is_none() && now - member.missed_since >= SETTLING_TIME;
+        for rank in self.members.ranks_where(is_drained) {
+            if let Some(how) = self.members.at(rank).notice.filter(|&how| how != Departure::Left) {
+                self.mark_departed(ops, rank, how, reported(own, rank, how));
+            }
+        }
+        if self.ring.is_stuck(&self.members, now, if self.has_seen_failure { Duration::ZERO } else { SETTLING_TIME }) {
+            self.search_beyond(self.ring.successor);
         }
     }
 
@@ -467,10 +438,9 @@ impl Membership {
     pub fn advance_shutdown(&mut self, have_finished: impl FnOnce() -> bool) -> Vec<Rank> {
         let any = |members: &PerRank<Member>, test: fn(&Member) -> bool| members.iter().any(|(_, member)| test(member));
         let mut linked = Vec::new();
-        if self.phase == Phase::Leaving
-            && !any(&self.members, |member| member.admitted > 0 || member.link == Stage::Dialling)
-            && have_finished()
-        {
+        let has_finished = self.phase == Phase::Leaving && have_finished();
+        self.needs_no_links |= has_finished;
+        if has_finished && !any(&self.members, |member| member.admitted > 0 || member.link == Stage::Dialling) {
             self.phase = Phase::Parting;
             linked = self.members.ranks_where(|member| member.link == Stage::Open);
             linked.iter().for_each(|&rank| self.members.at(rank).said_goodbye = true);
@@ -562,7 +532,13 @@ impl Membership {
 
     /// Whether it has departed, or is said to have.
     pub fn is_departing(&self, rank: Rank) -> bool {
-        self.members.get(rank).is_some_and(|member| member.notice.is_some() || member.departure.is_some())
+        self.members.get(rank).is_some_and(|member| member.notice.is_some())
+    }
+
+    /// Whether a dial that `rank` refuses is not worth another try.
+    pub fn is_reported(&self, rank: Rank) -> bool {
+        let is_unwanted = self.needs_no_links && self.members.get(rank).is_some_and(|it| it.link == Stage::Dialling);
+        is_unwanted || self.is_departing(rank) || self.deferred_notices.iter().any(|notice| notice.rank == rank)
     }
 
     /// The error if every other member of `group`, or with `None` of the job, is gone.
@@ -579,8 +555,7 @@ impl Membership {
 
     /// A rank that is cut off itself knows nothing of the others, nor one of a peer that has answered its goodbye.
     pub fn departure(&self, rank: Rank) -> Option<Departure> {
-        let member = self.members.get(rank).filter(|member| !self.is_put_out() && !member.said_goodbye)?;
-        Some(member.departure.as_ref()?.0)
+        self.members.get(rank).filter(|member| !self.is_put_out() && !member.said_goodbye)?.how_departed()
     }
 
     /// The frame that tells `rank`, just before its link closes, that this is no exit. It may not get through.
@@ -590,13 +565,11 @@ impl Membership {
 
     /// What a new link is to be told.
     pub fn notices(&self) -> impl Iterator<Item = Frame> {
-        let notice =
-            |(rank, member): (Rank, &Member)| Some(Frame::Departed { rank, how: member.departure.as_ref()?.0 });
-        self.members.iter().filter_map(notice)
+        self.members.iter().filter_map(|(rank, member)| Some(Frame::Departed { rank, how: member.how_departed()? }))
     }
 
     pub fn successor(&self) -> Rank {
-        self.successor
+        self.ring.successor
     }
 
     pub fn shutdown_under_way(&self) -> Option<OpId> {

@@ -5,7 +5,10 @@ use std::{cell::RefCell, collections::BTreeSet, ops::Range};
 use futures::StreamExt;
 
 use super::*;
-use crate::simulator::faults::random_schedule;
+use crate::simulator::{
+    faults::{fit_hosts, random_schedule},
+    random_hosts,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 enum Decision {
@@ -38,7 +41,7 @@ async fn work(seed: u64, mut world: Communicator, decide: impl Fn(Decision)) -> 
 }
 
 /// Runs `work`, checks that no two ranks decide differently, and returns those that finish.
-fn finishers(simulation: &Simulation) -> Vec<Rank> {
+pub fn finishers(simulation: &Simulation) -> Vec<Rank> {
     let histories = RefCell::new(vec![Vec::new(); simulation.ranks]);
     simulation.run(&async |world| {
         let rank = world.rank();
@@ -54,7 +57,9 @@ fn finishers(simulation: &Simulation) -> Vec<Rank> {
 
 fn survive_any_faults(seeds: Range<u64>) {
     for_random_sizes(seeds, 2..=7, |seed, size, random| {
-        let simulation = Simulation { faults: random_schedule(size, random), ..Simulation::new(seed, size) };
+        let faults = random_schedule(size, random);
+        let hosts = fit_hosts(random_hosts(size, random), &faults);
+        let simulation = Simulation { faults, hosts: Some(hosts.clone()), ..Simulation::new(seed, size) };
         let mut unharmed = BTreeSet::from_iter(0..size);
         for (_, fault) in &simulation.faults {
             match *fault {
@@ -63,6 +68,12 @@ fn survive_any_faults(seeds: Range<u64>) {
                 Fault::Stop(_, ticks) | Fault::Partition(_, ticks) if ticks < TIMEOUT / 4 => {}
                 _ => unharmed.clear(),
             }
+        }
+        // Nobody can prove a crash on a host without a survivor.
+        let is_unproven = |&rank: &Rank| unharmed.iter().all(|&other| hosts.of_rank[other] != hosts.of_rank[rank]);
+        let unproven = Vec::from_iter((0..size).filter(is_unproven));
+        if unproven.len() >= unharmed.len() {
+            unharmed.clear();
         }
         let finished = BTreeSet::from_iter(finishers(&simulation));
         assert!(finished.is_superset(&unharmed), "{:?}: only {finished:?} finish", simulation.faults);
@@ -96,7 +107,8 @@ fn a_rank_that_exits_while_another_is_silent_does_not_count_against_the_majority
     for_seeds(0..100, |seed| {
         // Two of four would be a tie, and without the lowest rank.
         let faults = vec![(1, Fault::Stop(vec![3], LONG)), (1 + 2 * seed as usize, Fault::Crash(0))];
-        let finished = finishers(&Simulation { faults, ..Simulation::new(seed, 4) });
+        let hosts = Some(Hosts { of_rank: vec![0, 0, 1, 2], share_memory: false, are_oversubscribed: false });
+        let finished = finishers(&Simulation { faults, hosts, ..Simulation::new(seed, 4) });
         assert!(finished.ends_with(&[1, 2]), "{finished:?}");
     });
 }

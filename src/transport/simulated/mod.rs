@@ -83,7 +83,7 @@ struct Unwritten {
 }
 
 impl Cable {
-    pub fn new(mut random: Rng, corrupts: Option<usize>) -> Self {
+    pub fn new(mut random: Rng, corrupts: Option<usize>, resumes: bool) -> Self {
         let mut pick = |sizes: &[usize]| sizes[random.usize(..sizes.len())];
         let frames = Capabilities::new(
             pick(&[MIN_MSG_SIZE, MIN_MSG_SIZE + 1, 1000, 4096, 1 << 31]),
@@ -95,7 +95,8 @@ impl Cable {
         let shortest_zero_copy = (!copies_memory && pick(&[0, 1]) == 1).then(|| pick(&[1, 5000]));
         // Keeps ranks out of each other's memory, which a corrupted address must never reach.
         let copies_memory = copies_memory && corrupts.is_none();
-        let capabilities = Capabilities { copies_memory, framing, posted_buffers, shortest_zero_copy, ..frames };
+        let capabilities =
+            Capabilities { copies_memory, framing, posted_buffers, shortest_zero_copy, resumes, ..frames };
         let depth = pick(&[1, 4, 1000]);
         Self { random, capabilities, depth, corrupts, pipes: Default::default(), is_severed: false, trace: 0 }
     }
@@ -106,6 +107,14 @@ impl Cable {
         let can_write = (ours.was_busy || !ours.unwritten.is_empty()) && ours.written.len() < self.depth;
         let can_read = !self.is_severed && (theirs.closed || !theirs.written.is_empty());
         !ours.closed && (can_read || can_write || !ours.uncompleted.is_empty())
+    }
+
+    pub fn resumes(&self) -> bool {
+        self.capabilities.resumes
+    }
+
+    pub fn is_closed(&self, end: usize) -> bool {
+        self.pipes[end].closed
     }
 
     /// What `end` has not wholly written is lost.
@@ -316,7 +325,7 @@ impl Drop for End {
 #[test]
 #[should_panic(expected = "over max_msg_size")]
 fn a_frame_over_the_limit_fails_the_simulation() {
-    let mut cable = Cable::new(Rng::with_seed(0), None);
+    let mut cable = Cable::new(Rng::with_seed(0), None, false);
     cable.capabilities.max_msg_size = MIN_MSG_SIZE;
     cable.take(0, &[0], Span::copy_of(&[0; MIN_MSG_SIZE]), None, false);
 }

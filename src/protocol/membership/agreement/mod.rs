@@ -13,17 +13,20 @@ use rustc_hash::FxHashMap;
 pub use self::{attempt::AgreeStep, verdict::Survivors};
 use self::{
     attempt::Attempt,
-    verdict::{has_majority, remaining, verdict},
+    verdict::{has_majority, remaining, unproven, verdict},
 };
 use super::{Group, Membership, Phase, SETTLING_TIME};
 use crate::{
     Error, ErrorKind, Rank, Result,
     protocol::ops::{Content, Event, Kind, OpId, Ops, PerOp, Waiter},
-    wire::{Ballot, CallId, Collective, Frame, GroupId, Outcome, ScopeId},
+    wire::{Ballot, CallId, Collective, Departure, Frame, GroupId, Outcome, ScopeId},
 };
 
 /// A rank that leaves is seldom there for longer. If it is, it may be waiting for those that wait for it.
 const LEAVER_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long proof of a crash may take. A survivor on its host has to notice too, and perhaps to find this rank.
+const PROOF_PATIENCE: Duration = Duration::from_secs(2);
 
 /// This rank's call.
 struct Proposal {
@@ -292,9 +295,17 @@ impl Agreement {
         }
         if own.attempt.is_none() || own.departures_seen != Some(membership.departures.len()) {
             if !is_release && !has_majority(membership, &own.group) {
+                // Another rank may have decided already, and would not make a second call.
+                if own.attempt.take().is_some() && own.standing.accepted.is_some() {
+                    for other in remaining(membership, &own.group, usize::MAX).into_iter().filter(|&it| it != rank) {
+                        ops.raise(Event::Connect(other));
+                        ops.raise(Event::Send(other, Frame::Await { call }));
+                    }
+                }
                 // News that some of the others have exited may be on its way.
-                own.attempt = None;
-                return (hindered_for() >= SETTLING_TIME).then_some(Outcome::NoMajority { rank });
+                let seem_crashed = unproven(membership, &own.group).iter().any(|&(_, how)| how == Departure::Lost);
+                let patience = if seem_crashed { PROOF_PATIENCE } else { SETTLING_TIME };
+                return (hindered_for() >= patience).then_some(Outcome::NoMajority { rank });
             }
             let members = remaining(membership, &own.group, usize::MAX);
             let attempt = Attempt::new(rank, members, own.group.members.len(), own.standing);

@@ -6,7 +6,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     error::Ranks,
     protocol::{
-        membership::{Group, Membership},
+        membership::{Group, Membership, member::Member},
         ops::Content,
     },
     wire::{Ballot, Departure, Outcome},
@@ -30,20 +30,32 @@ pub fn remaining(membership: &Membership, group: &Group, departed: usize) -> Vec
     group.members.iter().zip(remains).filter_map(|(&rank, remains)| remains.then_some(rank)).collect()
 }
 
-/// The members that are not known to have exited, each with whether it is cut off.
+/// The members that have failed without proof of their exit, in ascending order.
+pub fn unproven(membership: &Membership, group: &Group) -> Vec<(Rank, Departure)> {
+    let departures = membership.members.iter().filter_map(|(rank, member)| Some((rank, member.how_departed()?)));
+    let mut ranks =
+        Vec::from_iter(departures.filter(|&(rank, how)| how.is_unproven() && group.place_of(rank).is_some()));
+    ranks.sort_unstable_by_key(|&(rank, _)| rank);
+    ranks
+}
+
+/// The members that count, each with whether it has failed.
+///
+/// One that exited only after it was cut off may first have made a majority with others, who then went on without it.
+/// So it counts for as long as any of them may run.
 fn electorate(membership: &Membership, group: &Group) -> impl Iterator<Item = (Rank, bool)> {
-    let departure = |rank| membership.members.get(rank).and_then(|member| member.departure.as_ref());
-    group.members.iter().filter_map(move |&rank| match departure(rank) {
+    let may_any_run = !unproven(membership, group).is_empty();
+    group.members.iter().filter_map(move |&rank| match membership.members.get(rank).and_then(Member::how_departed) {
         None => Some((rank, false)),
-        Some((how, _)) => (*how == Departure::CutOff).then_some((rank, true)),
+        Some(how) => (how.is_unproven() || how == Departure::ExitedLater && may_any_run).then_some((rank, true)),
     })
 }
 
 /// No two sides of a partition both have it. A tie goes to the side of the first rank, but never to a rank that was
 /// suspended: word that it is cut off may not have fitted into a full link.
 pub fn has_majority(membership: &Membership, group: &Group) -> bool {
-    let lead: isize = electorate(membership, group).map(|(_, is_cut_off)| if is_cut_off { -1 } else { 1 }).sum();
-    let has_first = electorate(membership, group).next().is_some_and(|(_, is_cut_off)| !is_cut_off);
+    let lead: isize = electorate(membership, group).map(|(_, has_failed)| if has_failed { -1 } else { 1 }).sum();
+    let has_first = electorate(membership, group).next().is_some_and(|(_, has_failed)| !has_failed);
     lead > 0 || lead == 0 && has_first && !membership.detector.was_suspended
 }
 
@@ -65,15 +77,14 @@ pub fn verdict(membership: &Membership, group: &Group, outcome: Outcome, context
         (Outcome::Decided { ballot }, _) => return Ok(Content::Word(ballot.vote.into())),
         (Outcome::NoMajority { .. }, _) if let Some((_, error)) = &membership.put_out => return Err(error.clone()),
         (Outcome::NoMajority { rank }, _) => {
-            let cut_off = electorate(membership, group).filter_map(|(rank, is_cut_off)| is_cut_off.then_some(rank));
-            let mut cut_off = Vec::from_iter(cut_off);
-            cut_off.sort_unstable();
+            let ranks = Vec::from_iter(unproven(membership, group).into_iter().map(|(rank, _)| rank));
             let message = format!("the ranks cannot agree: rank {rank} finds no majority");
-            let message = match cut_off[..] {
+            let advice = "call `declare_exited` for each that is known to have exited, and try again";
+            let message = match ranks[..] {
                 [] => message,
-                _ => format!("{message} without {}, which may still run beyond a partition", Ranks(&cut_off)),
+                _ => format!("{message} without {}, which may still run beyond a partition; {advice}", Ranks(&ranks)),
             };
-            (ErrorKind::PeerFailed, cut_off, message)
+            (ErrorKind::PeerFailed, ranks, message)
         }
         (Outcome::Leaving { rank }, _) => {
             let message = format!("the ranks cannot agree: rank {rank} is shutting down, and has yet to finish that");

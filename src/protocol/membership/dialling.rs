@@ -1,0 +1,42 @@
+//! What membership and whoever sets up links say to each other.
+
+use crate::{Error, Rank};
+
+/// What the executor is to do.
+#[derive(Clone, Copy)]
+pub enum Action {
+    Dial(Rank),
+    /// If that rank is on this host, [say](super::Membership::peer_exited) whenever it exits.
+    Probe(Rank),
+    /// Close that link, and then call [`link_closed`](super::Membership::link_closed).
+    Close(Rank),
+    /// Close the backends, and then call [`stopped`](super::Membership::stopped).
+    Stop,
+}
+
+/// Why a rank that dials is turned away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// This rank has shut down.
+    Leaving,
+    /// This rank knows the dialler to have departed, and it cannot come back.
+    Departed,
+    /// This rank has been cut off itself.
+    Expelled,
+}
+
+/// Why a rank could not be dialled, or its link resumed.
+pub enum Unreachable {
+    /// It answered that it has shut down.
+    Left,
+    /// The kernel of this host, which is its host too, says in this way that it has exited. That is proof.
+    Gone(String),
+    /// It seems to have crashed, for this reason. A firewall or a proxy could have caused that.
+    Lost(String),
+    /// It may still run, but gave no link, for this reason.
+    Silent(String),
+    /// It answered that it counts this rank as failed.
+    Dismissed,
+    /// Neither rank has failed, but one is short of something, such as descriptors.
+    Local(Error),
+}
