@@ -20,7 +20,7 @@ use crate::{
     collective::{CutOvers, Roster},
     memory::ElementType,
     protocol::{Completion, Content, OpId, Protocol, Survivors},
-    wire::{CallId, Collective, Signature},
+    wire::{CallId, Collective, Departure, Signature},
 };
 
 /// What a shrunken communicator inherits. A call that was dropped must not keep this rank in the job.
@@ -35,6 +35,7 @@ type Inherited = (Weak<Job>, CutOvers, Option<Duration>);
 ///
 /// Both need a majority of the members that are not known to have exited; in a tie, the side with the lowest rank. So a
 /// partition never yields two jobs. Without a majority they fail with [`PeerFailed`](crate::ErrorKind::PeerFailed).
+/// A crash is known if a rank on the same host survives it, or from [`declare_exited`](Self::declare_exited).
 impl Communicator {
     /// The AND of the survivors' votes, the same on all of them, whoever fails meanwhile.
     ///
@@ -71,6 +72,46 @@ impl Communicator {
             protocol.collectives().shrink(self.scope, &self.roster().group, Content::Value(Box::new(inherited)))
         });
         self.wait_for_agreement(begun, Collective::Shrink, shrunken)
+    }
+
+    /// Tells the job that a failed member no longer runs, so that it stops counting towards the majority.
+    ///
+    /// The caller knows that from elsewhere, such as its scheduler. One survivor's call is enough. An `agree` or
+    /// `shrink` that waits for a majority then goes on, and one that has failed for lack of it may be called again, by
+    /// every survivor.
+    ///
+    /// A member that has not failed yet fails by this, and is put out of the job if it still runs within reach. This
+    /// rank's own number, or one out of range, is ignored with a warning.
+    ///
+    /// The job takes the caller's word. There can be two jobs if that rank runs beyond a partition, or if it went on
+    /// there with others that still do. So declare the ranks of a lost side only when all of them have exited.
+    ///
+    /// ```
+    /// # async fn is_dead(_: usize) -> bool { true }
+    /// # async fn example(world: allhands::Communicator) -> allhands::Result<()> {
+    /// let survivors = loop {
+    ///     match world.shrink().await {
+    ///         Err(error) if error.kind() == allhands::ErrorKind::PeerFailed => {
+    ///             for &rank in error.ranks() {
+    ///                 if rank == world.rank() || !is_dead(world.members()[rank]).await {
+    ///                     return Err(error);
+    ///                 }
+    ///             }
+    ///             error.ranks().iter().for_each(|&rank| world.declare_exited(rank));
+    ///         }
+    ///         outcome => break outcome?,
+    ///     }
+    /// };
+    /// # Ok(()) }
+    /// ```
+    pub fn declare_exited(&self, rank: Rank) {
+        let Some(&member) = self.members().get(rank).filter(|_| rank != self.rank()) else {
+            let (own, size) = (self.rank(), self.size());
+            return tracing::warn!(
+                "rank {own} of {size} ignores `declare_exited({rank})`, which names no other member"
+            );
+        };
+        self.engine().intervene(|it| it.membership.handle_notice(&mut it.ops, member, Departure::Failed));
     }
 
     fn wait_for_agreement<T: Send>(

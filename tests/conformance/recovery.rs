@@ -1,4 +1,4 @@
-//! `agree`, `shrink` and `diagnose` in a job where nobody fails.
+//! `agree`, `shrink`, `declare_exited` and `diagnose` in a job where nobody crashes.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use crate::harness::{LARGE, Setup, fails, mentions, pattern};
 over_every_setup! {
     agreements_run_in_their_own_order_even_after_collectives_have_ended,
     a_shrink_revokes_the_old_communicator_and_no_other,
+    a_rank_that_is_declared_exited_is_put_out_and_no_longer_counts,
     a_diagnosis_names_the_cycle_and_disturbs_nothing,
 }
 
@@ -40,6 +41,20 @@ async fn a_shrink_revokes_the_old_communicator_and_no_other(setup: Setup) -> Res
     let (zero, one) = try_join(shrinking, one.shrink()).await?;
     try_join(zero.barrier(), one.barrier()).await?;
     try_join(near.send(1, 0, 1u8), elsewhere).await.map(drop)
+}
+
+async fn a_rank_that_is_declared_exited_is_put_out_and_no_longer_counts(setup: Setup) -> Result<()> {
+    let [zero, one] = setup.job().await?;
+    let (near, far) = try_join(zero.split(0, 1), one.split(0, 0)).await?;
+    [far.rank(), 2, usize::MAX].into_iter().for_each(|no_other| far.declare_exited(no_other));
+    try_join(near.barrier(), far.barrier()).await?;
+
+    // That is rank 0 of the job, which would win a tie.
+    far.declare_exited(1);
+    far.declare_exited(1);
+    assert_eq!(one.shrink().await?.members(), [1]);
+    mentions(&fails(zero.agree(true).await, ErrorKind::PeerFailed), &["put out"]);
+    Ok(())
 }
 
 async fn a_diagnosis_names_the_cycle_and_disturbs_nothing(setup: Setup) -> Result<()> {
