@@ -9,6 +9,7 @@ mod hosts;
 mod layouts;
 mod messages;
 mod mismatches;
+mod proof;
 mod recovery;
 #[path = "../../../tests/reference/mod.rs"]
 mod reference;
