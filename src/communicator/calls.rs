@@ -74,7 +74,7 @@ impl Communicator {
         self.ended(Err(error), buffer.map_or(Content::Nothing, Content::Target), output)
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline)]
     pub(super) fn call_in_rounds<T: Send>(
         &self,
         signature: Signature,

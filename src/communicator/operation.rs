@@ -68,7 +68,7 @@ struct Untaken {
 }
 
 impl Drop for Untaken {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         #[cold]
         fn end_scope(job: JobId, scope: ScopeId) {
@@ -101,7 +101,7 @@ enum OnDrop {
 }
 
 impl Communicator {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn wait_for<T>(
         &self,
         op: OpId,
@@ -119,19 +119,19 @@ impl Communicator {
         self.under_way(Wait::new(op, None, None), None, output)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn under_way<T>(&self, wait: Wait, timeout: Option<Box<Timeout>>, output: Output<T>) -> Operation<T> {
         let under_way = UnderWay { member: self.member.clone(), wait, on_drop: OnDrop::Abandon, timeout };
         Operation { state: State::UnderWay(under_way, output) }
     }
 
     /// An operation that has succeeded within its call.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn ready<T: Send>(&self, value: T, moved: usize) -> Operation<T> {
         self.ready_as(false, value, moved)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn ready_as<T: Send>(&self, is_collective: bool, value: T, moved: usize) -> Operation<T> {
         let yields = self.engine().effort.add(moved).then(|| self.member.clone());
         let untaken =
@@ -141,12 +141,12 @@ impl Communicator {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn ended<T: Send>(&self, moved: Result<usize>, content: Content, output: Output<T>) -> Operation<T> {
         self.ended_as(false, moved, content, output)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn ended_as<T: Send>(
         &self,
         is_collective: bool,
@@ -165,7 +165,7 @@ impl Communicator {
 }
 
 impl<T> State<T> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn ended(result: Option<SendCell<Result<T>>>, total: Option<usize>) -> Self {
         Self::Ended { result, total, yields: None, untaken: Untaken::default() }
     }
@@ -242,7 +242,7 @@ impl<T> Operation<T> {
 }
 
 impl UnderWay {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(&mut self, done: &mut Completion, cx: &mut Context) -> Poll<()> {
         let is_done = ready!(self.wait.poll(self.member.engine(), done, cx));
         if self.timeout.is_some() {
@@ -279,7 +279,7 @@ impl UnderWay {
 }
 
 impl Drop for UnderWay {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         if self.on_drop != OnDrop::Nothing {
             self.let_go();
@@ -290,7 +290,7 @@ impl Drop for UnderWay {
 impl<T> Future for Operation<T> {
     type Output = Result<T>;
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T>> {
         let state = &mut self.get_mut().state;
         match state {
@@ -338,7 +338,7 @@ pub(super) fn value<V: Any>(done: Completion) -> Result<V> {
 }
 
 /// The caller's buffer, or the error with that buffer in it where it is free.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) fn target<B: crate::Target>(error: Option<Error>, content: Content) -> Result<B> {
     match (error, content) {
         (None, Content::Target(region)) => Ok(B::from_region(region)),

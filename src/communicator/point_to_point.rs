@@ -77,7 +77,7 @@ impl Communicator {
     /// Once it resolves, the data arrives unless a rank fails or the receiver leaves. It may not resolve until it is
     /// received, so ranks that exchange messages start both operations before they await either, or use
     /// [`sendrecv`](Self::sendrecv).
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline)]
     pub fn send(&self, to: Rank, tag: Tag, data: impl Payload) -> Operation<()> {
         self.send_with(to, tag, data, operation::unit)
     }
@@ -102,7 +102,7 @@ impl Communicator {
     /// # Errors
     /// [`Mismatch`](crate::ErrorKind::Mismatch) for another element type, and [`TooLarge`](crate::ErrorKind::TooLarge)
     /// for a longer message. The message stays receivable, and the error [holds the buffer](crate::Error::take_buffer).
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline)]
     pub fn recv_into<B: Target>(
         &self,
         from: impl Select<Rank>,
@@ -159,7 +159,7 @@ impl Communicator {
         }
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline)]
     fn send_with<P: Payload, T: Send>(&self, to: Rank, tag: Tag, data: P, output: Output<T>) -> Operation<T> {
         let len = P::view(&data).map_or(0, |view| view.len());
         match self.in_job(to).and_then(|to| Ok((to, self.start_send(to, tag, data)?))) {
@@ -169,7 +169,7 @@ impl Communicator {
     }
 
     /// `to` is a rank of the job. `None` if the message is out of this rank's hands already.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn start_send<P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Option<OpId>> {
         let envelope = Envelope { scope: self.scope, tag, element: element_type::<P::Item>()?, role: Role::Message };
         let sent = P::view(&data)?.as_bytes().and_then(|bytes| self.engine().send_now(to, &envelope, bytes, None));
@@ -184,7 +184,7 @@ impl Communicator {
         })
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn receive<F: Select<Rank>, G: Select<Tag>, T: Send>(
         &self,
         from: F,
@@ -206,7 +206,7 @@ impl Communicator {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn start_receive(&self, source: Option<Rank>, tag: Option<Tag>, expects: Expects, sink: Sink) -> OpId {
         let pattern = Pattern::new(self.scope, source, tag);
         self.engine().receive(Receive { pattern, expects, sink }, None)

@@ -140,7 +140,7 @@ impl<T: Element> ReadWindow<T> {
     }
 
     /// Fills `buffer` with elements of rank `from`. After a failure, the error [holds it](Error::take_buffer).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn get_into<B: Target<Item = T>>(&self, from: Rank, offset: usize, mut buffer: B) -> Operation<B> {
         if let Some(bytes) = B::bytes(&mut buffer)
             && let Some(segment) = self.mapped_part(from, offset, bytes.len())
@@ -153,7 +153,7 @@ impl<T: Element> ReadWindow<T> {
     }
 
     /// The part of `rank`, if an access to `bytes` of it is allowed, and is just a copy within the call.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn mapped_part(&self, rank: Rank, offset: usize, bytes: usize) -> Option<&WindowSegment> {
         let part = self.parts.get(rank)?;
         let end = offset.checked_mul(size_of::<T>())?.checked_add(bytes)?;
@@ -171,7 +171,7 @@ impl<T: Element> ReadWindow<T> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn site(&self, rank: Rank, offset: usize, len: usize) -> Result<Site<'_>> {
         let (owner, engine) = (self.world.in_job(rank)?, self.world.engine());
         if offset.checked_add(len).is_none_or(|end| end > self.len_at(rank)) {
@@ -248,12 +248,12 @@ impl<T: Element> ReadWindow<T> {
 
 impl<T: Element> Window<T> {
     /// Writes `data` to the elements of rank `to` from `offset` on.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn put(&self, to: Rank, offset: usize, data: impl Payload<Item = T>) -> Operation<()> {
         self.put_payload(to, offset, data)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn put_payload<P: Payload>(&self, to: Rank, offset: usize, data: P) -> Operation<()> {
         if let Ok(view) = P::view(&data)
             && let Some(segment) = self.mapped_part(to, offset, view.len())
