@@ -89,7 +89,12 @@ fn check_levels(builtin: reduce::Erased, left: &[u8], right: &[u8], expected: &[
 
 /// Compares bits with `reference`, on random values and on `edges`.
 fn check<T: Element>(operator: impl Builtin<T> + Copy, edges: &[T], reference: impl Fn(T, T) -> T) {
-    let (builtin, erased) = (operator.as_builtin().unwrap(), Operator::new(operator));
+    check_dyn(&operator, Operator::new(operator), edges, &reference);
+}
+
+/// Compiled once for each type, and not for each operator too.
+fn check_dyn<T: Element>(operator: &dyn Reduce<T>, erased: Operator, edges: &[T], reference: &dyn Fn(T, T) -> T) {
+    let builtin = operator.as_builtin().unwrap();
     let case = format!("{} of {}", builtin.name, type_name::<T>());
     let mut rng = Rng::with_seed(1);
 
@@ -100,7 +105,7 @@ fn check<T: Element>(operator: impl Builtin<T> + Copy, edges: &[T], reference: i
     };
     let operands: Vec<_> = (0..=130).chain([2047, 2048, 5001]).flat_map(|len| [len, len]).map(mixed).collect();
     for [left, right] in operands.as_chunks().0 {
-        let expected = naive(left, right, &reference);
+        let expected = naive(left, right, reference);
         let mut result = left.clone();
         operator.combine(&mut result, right);
         assert!(cast_slice::<T, u8>(&result) == expected, "{case}, {} elements", left.len());
@@ -113,7 +118,7 @@ fn check<T: Element>(operator: impl Builtin<T> + Copy, edges: &[T], reference: i
     let pairs = edges.iter().flat_map(|a| edges.iter().map(move |b| (*a, *b)));
     let (left, right): (Vec<T>, Vec<T>) = pairs.cycle().take(edges.len().pow(2) + LEN).unzip();
     for (left, right) in left.windows(LEN).zip(right.windows(LEN)) {
-        check_levels(builtin, cast_slice(left), cast_slice(right), &naive(left, right, &reference), &case);
+        check_levels(builtin, cast_slice(left), cast_slice(right), &naive(left, right, reference), &case);
     }
 }
 

@@ -15,6 +15,8 @@ use futures::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 
+use crate::reference::mask;
+
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 /// Eager wherever anything is.
@@ -106,7 +108,7 @@ pub fn block_until(condition: impl Fn() -> bool) {
 pub fn pattern(rank: Rank, message: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed((rank as u64) << 32 | message as u64).fill(&mut bytes);
-    bytes.chunks_mut(160 * KIB).step_by(2).flatten().for_each(|byte| *byte &= 0x37);
+    bytes.chunks_mut(160 * KIB).step_by(2).for_each(|stretch| mask(stretch, 0x37));
     bytes
 }
 

@@ -4,12 +4,13 @@ pub mod patience;
 pub mod strided;
 pub mod windows;
 
-use std::fmt::Debug;
+use std::{fmt::Debug, marker::PhantomData};
 
 use allhands::{
     Communicator, Data, Element, Error, ErrorKind, Rank, Result, Target,
     op::{self, Reduce},
 };
+use futures::future::LocalBoxFuture;
 
 use self::patience::Patience;
 
@@ -66,13 +67,55 @@ pub struct Case {
 /// An upper triangular matrix.
 type Matrix = [u32; 3];
 
+#[inline]
 fn multiply([a, b, c]: Matrix, [d, e, f]: Matrix) -> Matrix {
     [a.wrapping_mul(d), a.wrapping_mul(e).wrapping_add(b.wrapping_mul(f)), c.wrapping_mul(f)]
 }
 
+#[inline]
 fn mix(seed: usize) -> u32 {
     let product = (seed as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     ((product ^ product >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32
+}
+
+/// An element of the cases. Its functions are inlined: the suites make billions of these.
+trait Sample: Element + PartialEq + Debug {
+    fn of(seed: usize) -> Self;
+    fn combine(self, right: Self) -> Self;
+}
+
+impl Sample for u32 {
+    #[inline]
+    fn of(seed: usize) -> Self {
+        mix(seed)
+    }
+
+    #[inline]
+    fn combine(self, right: Self) -> Self {
+        self.wrapping_add(right)
+    }
+}
+
+impl Sample for Matrix {
+    /// Odd diagonals keep a long product from decaying to zero.
+    #[inline]
+    fn of(seed: usize) -> Self {
+        [mix(seed) | 1, mix(!seed), mix(seed) >> 3 | 1]
+    }
+
+    #[inline]
+    fn combine(self, right: Self) -> Self {
+        multiply(self, right)
+    }
+}
+
+/// Keeps only `bits` of each byte. It takes 16 at a time, since the tests' profile vectorises nothing.
+#[allow(dead_code, reason = "real processes send words")]
+pub fn mask(bytes: &mut [u8], bits: u8) {
+    let (head, middle, tail) = bytemuck::pod_align_to_mut::<u8, u128>(bytes);
+    let wide = u128::from_ne_bytes([bits; 16]);
+    middle.iter_mut().for_each(|word| *word &= wide);
+    head.iter_mut().chain(tail).for_each(|byte| *byte &= bits);
 }
 
 impl Case {
@@ -82,17 +125,16 @@ impl Case {
     }
 
     /// Likewise with the data of one `step`, which no other has. Says whether it saw the call's outcome.
-    pub async fn attempt(self, world: &Communicator, step: usize, patience: Patience) -> Result<bool> {
+    // Boxed, since every caller of an `async fn` may compile its own copy.
+    pub fn attempt(self, world: &Communicator, step: usize, patience: Patience) -> LocalBoxFuture<'_, Result<bool>> {
+        Box::pin(self.run(world, step, patience))
+    }
+
+    async fn run(self, world: &Communicator, step: usize, patience: Patience) -> Result<bool> {
         if self.ordered {
-            // Odd diagonals keep a long product from decaying to zero.
-            let element = |seed| [mix(seed) | 1, mix(!seed), mix(seed) >> 3 | 1];
-            Trial { case: self, world, step, patience, element, combine: multiply }
-                .with_memory(op::from_fn(multiply))
-                .await
+            Trial { case: self, world, step, patience, element: PhantomData }.with_memory(op::from_fn(multiply)).await
         } else {
-            Trial { case: self, world, step, patience, element: mix, combine: u32::wrapping_add }
-                .with_memory(op::Sum)
-                .await
+            Trial::<u32> { case: self, world, step, patience, element: PhantomData }.with_memory(op::Sum).await
         }
     }
 }
@@ -102,14 +144,14 @@ struct Trial<'a, T> {
     world: &'a Communicator,
     step: usize,
     patience: Patience,
-    element: fn(usize) -> T,
-    combine: fn(T, T) -> T,
+    element: PhantomData<T>,
 }
 
-impl<T: Element + PartialEq + Debug> Trial<'_, T> {
+impl<T: Sample> Trial<'_, T> {
     /// The equal part that `from` has for `to`. Each element tells both, and its position.
     fn equal(&self, from: Rank, to: Rank) -> Vec<T> {
-        (0..self.case.len).map(|position| (self.element)(from << 52 | to << 40 | self.step << 30 | position)).collect()
+        let part = from << 52 | to << 40 | self.step << 30;
+        (0..self.case.len).map(move |position| T::of(part | position)).collect()
     }
 
     fn unequal(&self, from: Rank, to: Rank) -> Vec<T> {
@@ -120,8 +162,10 @@ impl<T: Element + PartialEq + Debug> Trial<'_, T> {
 
     /// The reduction of the operands of the first `ranks`.
     fn reduced(&self, ranks: usize) -> Option<Vec<T>> {
-        let combine =
-            |left: Vec<T>, right: Vec<T>| left.into_iter().zip(right).map(|(a, b)| (self.combine)(a, b)).collect();
+        let combine = |mut left: Vec<T>, right: Vec<T>| {
+            left.iter_mut().zip(&right).for_each(|(a, &b)| *a = a.combine(b));
+            left
+        };
         (0..ranks).map(|rank| self.equal(rank, 0)).reduce(combine)
     }
 

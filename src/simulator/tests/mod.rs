@@ -24,7 +24,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use futures::FutureExt;
+use futures::{FutureExt, future::LocalBoxFuture};
 
 use self::reference::{
     Case, Verb,
@@ -42,6 +42,15 @@ const LOW: CutOvers = CutOvers { few_ranks: 4, linked_whole: 16, small_part: 16,
 
 /// Runs `program` on every rank of one job for each seed. The jobs take each of `sizes` in turn.
 fn for_jobs(seeds: Range<u64>, sizes: RangeInclusive<usize>, program: impl AsyncFn(Communicator, u64)) {
+    for_boxed_jobs(seeds, sizes, &|world, seed| Box::pin(program(world, seed)));
+}
+
+/// Not generic, so that the simulator is compiled once for all of them.
+fn for_boxed_jobs<'a>(
+    seeds: Range<u64>,
+    sizes: RangeInclusive<usize>,
+    program: &dyn Fn(Communicator, u64) -> LocalBoxFuture<'a, ()>,
+) {
     for_seeds(seeds, |seed| {
         let size = sizes.start() + seed as usize % sizes.clone().count();
         Simulation::new(seed, size).run(&async |world| program(world, seed).await);
@@ -79,7 +88,9 @@ fn random_case(random: &mut Rng, size: usize) -> Case {
 fn pattern(rank: Rank, number: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     Rng::with_seed((rank << 32 | number) as u64).fill(&mut bytes);
-    bytes.iter_mut().for_each(|byte| *byte &= [0x11, 0xff][number % 2]);
+    if number.is_multiple_of(2) {
+        reference::mask(&mut bytes, 0x11);
+    }
     bytes
 }
 
