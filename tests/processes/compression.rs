@@ -29,15 +29,17 @@ fn each_rank_compresses_by_its_own_setting_unless_the_other_is_off() {
 #[ignore = "needs 5 GiB of memory"]
 fn five_gibibytes_of_zeros_arrive_whole_in_a_thousandth_of_their_size() {
     const LEN: usize = 5 << 30;
-    Job::of(2).over("tcp").with("ALLHANDS_COMPRESSION", 1).deadline(Duration::from_secs(600)).run(async |world| {
-        if world.rank() == 0 {
-            return world.send(1, 0, vec![0u8; LEN]).await.unwrap();
-        }
-        let (bytes, _) = world.recv_into(0, 0, vec![1u8; LEN]).await.unwrap();
-        assert!(bytes.chunks(4096).all(|page| page == [0; 4096]));
-        let link = &world.links()[0];
-        assert!(link.decompressed == LEN as u64 && link.compressed < link.decompressed / 1000, "{link:?}");
-    });
+    Job::of(2).over("tcp").with("ALLHANDS_COMPRESSION", 1).on_huge_pages().deadline(Duration::from_secs(600)).run(
+        async |world| {
+            if world.rank() == 0 {
+                return world.send(1, 0, vec![0u8; LEN]).await.unwrap();
+            }
+            let (bytes, _) = world.recv_into(0, 0, vec![1u8; LEN]).await.unwrap();
+            assert!(bytes.chunks(4096).all(|page| page == [0; 4096]));
+            let link = &world.links()[0];
+            assert!(link.decompressed == LEN as u64 && link.compressed < link.decompressed / 1000, "{link:?}");
+        },
+    );
 }
 
 #[test]

@@ -14,6 +14,7 @@ use std::{
 };
 
 use allhands::{Communicator, Operation, Rank};
+use futures::future::LocalBoxFuture;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -65,6 +66,11 @@ impl Job {
         Self { victims: victims.into(), ..self }
     }
 
+    /// Gibibytes take far longer to fault in than to send, unless `malloc` asks for huge pages.
+    pub fn on_huge_pages(self) -> Self {
+        self.with("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    }
+
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }
@@ -77,20 +83,23 @@ impl Job {
     /// Each rank joins, runs `body`, shuts down and exits at once.
     pub fn run(self, body: impl AsyncFn(&Communicator)) {
         self.run_unjoined(async || {
-            let world = allhands::join().await.unwrap();
+            let world = join().await;
             body(&world).await;
-            assert!(world.links().iter().all(|link| link.backend == backend()), "{:?}", world.links());
-            world.shutdown().await.unwrap();
+            leave(&world).await;
         });
     }
 
     /// For ranks that have something to do before they join or after they leave.
     pub fn run_unjoined(self, body: impl AsyncFn()) {
+        self.run_boxed(&|| Box::pin(body()));
+    }
+
+    fn run_boxed<'a>(self, body: &dyn Fn() -> LocalBoxFuture<'a, ()>) {
         for backend in &self.backends {
             let number = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
             match env::var(JOB) {
                 Err(_) => self.launch(&number, backend),
-                Ok(own) if own == number => be_a_rank(&body),
+                Ok(own) if own == number => be_a_rank(body()),
                 Ok(_) => {}
             }
         }
@@ -122,9 +131,21 @@ impl Job {
     }
 }
 
-fn be_a_rank(body: impl AsyncFn()) -> ! {
+// These are boxed so that no test compiles a copy of its own.
+fn join() -> LocalBoxFuture<'static, Communicator> {
+    Box::pin(async { allhands::join().await.unwrap() })
+}
+
+fn leave(world: &Communicator) -> LocalBoxFuture<'_, ()> {
+    Box::pin(async {
+        assert!(world.links().iter().all(|link| link.backend == backend()), "{:?}", world.links());
+        world.shutdown().await.unwrap();
+    })
+}
+
+fn be_a_rank(body: LocalBoxFuture<()>) -> ! {
     publish("pid", process::id());
-    block_on(body());
+    block_on(body);
     mark("finished");
     process::exit(0)
 }

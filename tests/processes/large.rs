@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allhands::{Data, Layout, op};
-use bytemuck::cast_slice;
+use allhands::{Data, Layout, op::Reduce};
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::{assert_words, cma::assert_came_by_cma, fill, job::Job, received_from, word};
 
@@ -25,7 +25,7 @@ fn gather_past_4_gib(job: Job, max_msg_size: Option<usize>) {
     let _turn = take_turn();
     // An empty variable counts as unset.
     let limit = max_msg_size.map_or(String::new(), |bytes| bytes.to_string());
-    job.with("ALLHANDS_MAX_MSG_SIZE", limit).deadline(DEADLINE).run(async |world| {
+    job.with("ALLHANDS_MAX_MSG_SIZE", limit).on_huge_pages().deadline(DEADLINE).run(async |world| {
         let mut buffer = vec![0; 2 * LEN];
         fill(&mut buffer[world.rank() * LEN..][..LEN], world.rank(), 0);
         world.barrier().await.unwrap();
@@ -73,7 +73,7 @@ fn parts_past_4_gib_are_gathered_over_a_fabric_that_fails_past_2_or_4_gib() {
 /// Words as bytes, so that the count of elements is as large as the length.
 fn bytes_of_words(rank: usize, len: usize) -> Data {
     let mut bytes = vec![0u8; len];
-    fill(bytemuck::cast_slice_mut(&mut bytes), rank, 0);
+    fill(cast_slice_mut(&mut bytes), rank, 0);
     bytes.into()
 }
 
@@ -82,7 +82,7 @@ fn bytes_of_words(rank: usize, len: usize) -> Data {
 fn counts_either_side_of_2_and_4_gib_are_gathered() {
     const COUNTS: [usize; 3] = [8, (1 << 31) - 8, (1 << 32) + 8];
     let _turn = take_turn();
-    Job::of(3).deadline(DEADLINE).run(async |world| {
+    Job::of(3).on_huge_pages().deadline(DEADLINE).run(async |world| {
         let parts = world.gather(0, bytes_of_words(world.rank(), COUNTS[world.rank()])).await.unwrap();
         assert_eq!(parts.as_ref().map(Vec::len), (world.rank() == 0).then_some(3));
         for (rank, part) in parts.iter().flatten().enumerate() {
@@ -91,13 +91,26 @@ fn counts_either_side_of_2_and_4_gib_are_gathered() {
     });
 }
 
+/// The tests' profile vectorises nothing, so `BitXor` would take half a minute for 4 GiB of bytes.
+struct XorByWords;
+
+impl Reduce<u8> for XorByWords {
+    fn combine(&self, left: &mut [u8], right: &[u8]) {
+        let ((left, left_rest), (right, right_rest)) = (left.as_chunks_mut(), right.as_chunks());
+        for (left, right) in left.iter_mut().zip(right) {
+            *left = (u128::from_ne_bytes(*left) ^ u128::from_ne_bytes(*right)).to_ne_bytes();
+        }
+        left_rest.iter_mut().zip(right_rest).for_each(|(left, right)| *left ^= right);
+    }
+}
+
 #[test]
 #[ignore = "needs 12 GiB of memory"]
 fn a_reduce_scatter_has_slices_that_begin_past_2_gib_and_end_past_4_gib() {
     const COUNT: usize = (1 << 32) + 65_536;
     let _turn = take_turn();
-    Job::of(2).deadline(DEADLINE).run(async |world| {
-        let slice = world.reduce_scatter(bytes_of_words(world.rank(), COUNT), op::BitXor).await.unwrap();
+    Job::of(2).on_huge_pages().deadline(DEADLINE).run(async |world| {
+        let slice = world.reduce_scatter(bytes_of_words(world.rank(), COUNT), XorByWords).await.unwrap();
         assert_eq!(slice.len(), COUNT / 2);
         let indices = world.rank() * COUNT / 16..;
         assert!(cast_slice::<_, u64>(&slice).iter().zip(indices).all(|(&found, i)| found == word(0, i) ^ word(1, i)));
@@ -111,12 +124,12 @@ fn a_concat_past_2_gib_is_one_run_that_goes_by_cma_with_nothing_resent() {
     const LEN: usize = BYTES / size_of::<u64>();
     const TAIL: usize = BYTES % size_of::<u64>();
     let _turn = take_turn();
-    Job::of(2).over("shm").deadline(DEADLINE).run(async |world| {
+    Job::of(2).over("shm").on_huge_pages().deadline(DEADLINE).run(async |world| {
         let mut bytes = vec![0u8; BYTES];
         let halves = |at| Layout::concat([Layout::contiguous(0, at)?, Layout::contiguous(at, BYTES - at)?]);
         let tail = &word(0, LEN).to_le_bytes()[..TAIL];
         if world.rank() == 0 {
-            fill(bytemuck::cast_slice_mut(&mut bytes[..BYTES - TAIL]), 0, 0);
+            fill(cast_slice_mut(&mut bytes[..BYTES - TAIL]), 0, 0);
             bytes[BYTES - TAIL..].copy_from_slice(tail);
             return world.send(1, 0, halves(1 << 31).unwrap().over(bytes)).await.unwrap();
         }
