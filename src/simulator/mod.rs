@@ -8,6 +8,7 @@
 
 mod faults;
 mod network;
+mod tcp;
 mod tests;
 
 use std::{
@@ -115,6 +116,12 @@ enum Move {
 impl Simulation {
     fn new(seed: u64, ranks: usize) -> Self {
         Self { seed, ranks, ..Self::default() }
+    }
+
+    /// Whether its links are those of the TCP backend, over connections that keep breaking. That is one job in seven, of
+    /// those that suffer nothing else.
+    fn is_over_tcp(&self) -> bool {
+        self.seed % 7 == 6 && self.crash.is_none() && self.faults.is_empty() && self.corruption.is_none()
     }
 
     /// Runs `program` on every rank, until each has dropped its communicator and left. Returns a hash of all traffic.

@@ -16,6 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::{
     Simulation,
     faults::{Fault, TIMEOUT},
+    tcp::TcpLinks,
 };
 use crate::{
     Rank,
@@ -97,6 +98,8 @@ pub struct Network {
     /// The links are in memory. Otherwise they stand for sockets, and may not be used under the executor's lock.
     is_in_memory: bool,
     backgrounds: Vec<Arc<Background>>,
+    /// If the links are these, a cable only marks that there is one.
+    tcp: Option<TcpLinks>,
 }
 
 /// The background thread of one rank.
@@ -155,8 +158,9 @@ impl Network {
         let background =
             |engine| Arc::new(Background { engine, is_in_turn: false.into(), is_between_turns: false.into() });
         let mut network = Self {
+            tcp: simulation.is_over_tcp().then(|| TcpLinks::new(Rng::with_seed(simulation.seed))),
             compression,
-            is_in_memory: random.bool(),
+            is_in_memory: random.bool() && !simulation.is_over_tcp(),
             backgrounds: engines.iter().map(Arc::downgrade).map(background).collect(),
             random,
             corruption,
@@ -204,8 +208,10 @@ impl Network {
         !self.are_apart(from, to) && (is_walled_off || self.hosts[from] != self.hosts[to] && !self.listens(to))
     }
 
+    /// Whether a dial is to be tried again, or a connection to be found quiet.
     pub fn is_redialling(&self) -> bool {
-        self.held.iter().any(|(event, _)| matches!(*event, Event::Dial { from, .. } if self.listens(from)))
+        self.tcp.as_ref().is_some_and(TcpLinks::has_silence)
+            || self.held.iter().any(|(event, _)| matches!(*event, Event::Dial { from, .. } if self.listens(from)))
     }
 
     pub fn suffer(&mut self, fault: &Fault) {
@@ -276,6 +282,7 @@ impl Network {
     /// Ranks that resume read their links before their next tick, or after it.
     pub fn tick(&mut self) {
         TICKS.set(TICKS.get() + 1);
+        self.tcp.iter().for_each(|tcp| tcp.tick(&self.engines));
         if !self.partitions.is_empty() || !self.breaks.is_empty() {
             self.partitions.retain(|&(_, heals)| heals > TICKS.get());
             self.report_breaks();
@@ -325,7 +332,10 @@ impl Network {
 
     /// Whether the background thread of `rank` would be running.
     pub fn would_wake(&self, rank: Rank) -> bool {
-        let is_ready = |&peer: &Rank| lock(&self.cables[rank][&peer]).is_ready(usize::from(rank > peer));
+        let is_ready = |&peer: &Rank| match &self.tcp {
+            Some(tcp) => tcp.is_ready(rank, peer),
+            None => lock(&self.cables[rank][&peer]).is_ready(usize::from(rank > peer)),
+        };
         let is_working = self.backgrounds[rank].is_between_turns.load(Ordering::Relaxed);
         self.is_running(rank)
             && (is_working || simulated::has_alarm(&self.engines[rank]) || self.open[rank].iter().any(is_ready))
@@ -358,11 +368,16 @@ impl Network {
         let exits = Vec::from_iter(probes.extract_if(.., |&mut (_, of)| !self.listens(of)));
         self.events.extend(exits.into_iter().map(|(at, of)| Event::Exit { at, of }));
         self.probes = probes;
-        !self.events.is_empty()
+        !self.events.is_empty() || self.tcp.as_ref().is_some_and(TcpLinks::is_connecting)
     }
 
     /// Takes one connection one step further.
     pub fn connect(&mut self) {
+        if let Some(tcp) = self.tcp.as_mut().filter(|tcp| tcp.is_connecting())
+            && (self.events.is_empty() || self.random.bool())
+        {
+            return tcp.connect(&self.engines);
+        }
         match self.events.swap_remove(self.random.usize(..self.events.len())) {
             Event::Open { at, .. } | Event::Dial { from: at, .. } | Event::Lose { at, .. } | Event::Exit { at, .. }
                 if !self.alive[at] => {}
@@ -417,7 +432,11 @@ impl Network {
             let background = self.backgrounds[rank].clone();
             (!self.is_in_memory).then(|| Box::new(move |interrupts| background.beside_call(interrupts)) as _)
         };
-        for ((at, to), link) in [(low, high), (high, low)].into_iter().zip(Cable::ends(&cable, [low, high].map(hook))) {
+        let links = match &mut self.tcp {
+            Some(tcp) => tcp.lay([low, high], self.hosts[low] != self.hosts[high], [low, high].map(hook)),
+            None => Cable::ends(&cable, [low, high].map(hook)),
+        };
+        for ((at, to), link) in [(low, high), (high, low)].into_iter().zip(links) {
             self.cables[at].insert(to, cable.clone());
             self.events.push(Event::Open { at, to, link });
         }

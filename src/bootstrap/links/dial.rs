@@ -192,6 +192,7 @@ impl Links<'_> {
             } else if is_refused && self.join_deadline.get().is_some() || self.events.is_reported(rank) {
                 return Err(Unreachable::Lost(why.clone()));
             }
+            self.events.disturbed(rank);
             backoff.pause_at_most(self.between_dials()).await;
         }
     }

@@ -171,6 +171,8 @@ impl Links<'_> {
                 }
             }
             if why.is_some() {
+                // A bulk or idle connection that cannot be had says little about the way there.
+                session.is_down().then(|| self.events.disturbed(rank));
                 backoff.pause_at_most(self.between_dials()).await;
             }
         }
@@ -214,8 +216,7 @@ impl Links<'_> {
                 sleep(self.settings.timing().tick()).await;
             }
         };
-        let Some(contact) = before(becomes_pointless, self.reach(&self.identity, backend, address, rank)).await
-        else {
+        let Some(contact) = before(becomes_pointless, self.reach(&self.identity, backend, address, rank)).await else {
             return Ok(Outcome::Settled);
         };
         let mut connection = contact?.connection;

@@ -111,7 +111,9 @@ fn what_a_shell_would_have_expanded_is_named_though_the_path_is_hidden() {
 #[test]
 fn ports_are_one_or_a_range() {
     let range = ["7400-7415", " 7400 - 7415\r\n", "'7400:7415'", "\"7400–7415\""].map(|text| (text, Some(7400..=7415)));
-    for (text, ports) in range.into_iter().chain([("7400", Some(7400..=7400)), ("0", None), ("", None)]) {
+    for (text, ports) in
+        range.into_iter().chain([("7400", Some(7400..=7400)), ("0", None), ("", None), ("tcp://10.96.0.7:80", None)])
+    {
         let builder = from(&[("ALLHANDS_PORT", text)]).rank(1).size(2).rendezvous("node0:1").secret(SECRET);
         assert_eq!(builder.for_launched_rank().unwrap().0.ports, ports, "{text:?}");
     }

@@ -13,6 +13,7 @@ mod proof;
 mod recovery;
 #[path = "../../../tests/reference/mod.rs"]
 mod reference;
+mod resets;
 mod service;
 mod silence;
 mod subgroups;
