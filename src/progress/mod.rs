@@ -127,7 +127,7 @@ impl Engine {
     }
 
     /// Sends a small message by copying it to its link. With `None` nothing has happened: use [`Self::send`].
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn send_now(&self, to: Rank, envelope: &Envelope, bytes: &[u8], parent: Option<OpId>) -> Option<Sent> {
         let (header, mut core) = (Frame::eager_header(envelope), self.lock());
         if core.protocol.obstacle_to_sending(to, envelope, parent).is_some() {
@@ -152,7 +152,7 @@ impl Engine {
         op
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn receive(&self, receive: Receive, parent: Option<OpId>) -> OpId {
         let mut core = self.lock();
         let op = core.protocol.receive(receive, parent);

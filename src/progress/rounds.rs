@@ -54,7 +54,7 @@ struct Steps {
 }
 
 impl<R: Rounds + 'static> Schedule<R> {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn new(call: CallId, signature: Signature, group: &Arc<Group>, buffer: Region, rounds: R) -> Self {
         let group = (!group.is_whole_job()).then(|| group.clone());
         let header = Frame::eager_header(&Envelope::of_call(call, signature));

@@ -223,13 +223,13 @@ wire_enum! {
 
 impl Frame {
     /// The envelope, if this is the header of an `Eager` frame. Quicker than reading a frame of any kind.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn read_eager(header: &[u8]) -> Option<Envelope> {
         if let [0, envelope @ ..] = header { Envelope::from_bytes(envelope).ok() } else { None }
     }
 
     /// The header of an `Eager` frame, likewise.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn eager_header(envelope: &Envelope) -> Header {
         let mut header = Header { bytes: [0; MAX_HEADER], len: 1 };
         envelope.write(&mut header);
