@@ -272,6 +272,7 @@ pub fn drop_link(core: &mut Locked, rank: Rank, mut port: Port) -> bool {
     if let Some(frame) = last_frame {
         port.link.inject(&frame.header(), &[], None);
         port.link.flush(&mut Visit { core, rank });
+        port.link.dismiss();
     }
     if kernel_holds_pages {
         port.link.retract();

@@ -15,11 +15,14 @@ use std::{
 use async_trait::async_trait;
 use tokio::try_join;
 
-use super::{Link, SharedQueue, record, tcp::TlsConnection};
+use super::{Dismissed, Link, SharedQueue, hung_up, record, tcp::TlsConnection};
 use crate::{Rank, wire::wire_enum};
 
 /// Far above any address, key or certificate chain.
 const LONGEST_NOTE: usize = 1 << 20;
+
+/// The one byte that is ever sent on a control connection, outside TLS. To forge it does no more than a reset would.
+const DISMISSED: u8 = 1;
 
 /// The part of such a backend that makes a link.
 #[async_trait]
@@ -103,7 +106,11 @@ impl Meeting {
     }
 
     pub(super) fn control(&self) -> io::Result<ControlConnection> {
-        Ok(ControlConnection { stream: self.stream.tcp_stream()?.as_fd().try_clone_to_owned()?.into(), is_cut: false })
+        Ok(ControlConnection {
+            stream: self.stream.tcp_stream()?.as_fd().try_clone_to_owned()?.into(),
+            is_cut: false,
+            is_dismissed: false,
+        })
     }
 
     #[cfg(feature = "ofi")]
@@ -128,6 +135,7 @@ fn out_of_step() -> io::Error {
 pub struct ControlConnection {
     stream: std::net::TcpStream,
     is_cut: bool,
+    is_dismissed: bool,
 }
 
 impl ControlConnection {
@@ -135,10 +143,22 @@ impl ControlConnection {
         self.stream.as_fd()
     }
 
-    /// To be called when the descriptor may be ready. Nothing more is ever sent, so whatever comes is the end.
+    /// To be called when the descriptor may be ready. Whatever comes is the end.
     pub fn check(&mut self) {
         let is_passing = |kind| matches!(kind, io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted);
-        self.is_cut |= !self.stream.read(&mut [0]).is_err_and(|error| is_passing(error.kind()));
+        let mut byte = [0];
+        self.is_cut |= !self.stream.read(&mut byte).is_err_and(|error| is_passing(error.kind()));
+        self.is_dismissed |= byte == [DISMISSED];
+    }
+
+    pub fn dismiss(&self) {
+        // It fails only if the peer is gone.
+        let _ = rustix::net::send(&self.stream, &[DISMISSED], rustix::net::SendFlags::NOSIGNAL);
+    }
+
+    /// Why the link has ended, if it has.
+    pub fn end(&self) -> Option<io::Error> {
+        self.is_cut.then(|| if self.is_dismissed { io::Error::other(Dismissed) } else { hung_up() })
     }
 
     pub fn is_cut(&self) -> bool {

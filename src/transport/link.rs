@@ -116,6 +116,17 @@ pub enum Sleep {
     UntilReadableOrWritable,
 }
 
+/// Why a link has ended: its other end counts this rank as failed.
+#[derive(Debug, thiserror::Error)]
+#[error("it counts this rank as failed")]
+pub struct Dismissed;
+
+impl Dismissed {
+    pub fn is(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|cause| cause.is::<Self>())
+    }
+}
+
 /// Where a link reports what has happened.
 pub trait Inbox {
     fn frame(&mut self, header: &[u8], payload: &[u8]) -> Flow;
@@ -171,6 +182,10 @@ pub trait Link: Send {
     fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
         self.submit(header, payload, ticket)
     }
+
+    /// It is about to close, as the peer counts as failed. A frame has said so, but may be lost or not have fitted. If
+    /// the link has another way, the peer's `poll` is to end with [`Dismissed`].
+    fn dismiss(&mut self) {}
 
     /// It is about to close, and the memory of its zero-copy sends to be reused. No more of that may leave the host.
     fn retract(&mut self) {}

@@ -47,8 +47,8 @@ pub use self::{
     inherited::inherited_socket,
     inspect_socket::{InspectSocket, LocalRank},
     link::{
-        Bottleneck, BufferTag, Capabilities, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted, Ticket,
-        Watcher,
+        Bottleneck, BufferTag, Capabilities, Dismissed, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted,
+        Ticket, Watcher,
     },
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     port::{Port, tcp_connection},

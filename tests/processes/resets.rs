@@ -319,7 +319,7 @@ fn nobody_notices_a_proxy_that_is_killed_and_restarted() {
         let builder = builder_on(Network { hosts: &[0, 1], rate: None });
         let mut proxy = Some(start_proxy());
         meet("proxied");
-        let behind_proxy = builder.interface("127.0.0.1").advertise([10, 0, 0, rank() as u8 + 1].into()).port(7500);
+        let behind_proxy = builder.interface("127.0.0.1").advertise([10, 0, 0, rank() as u8 + 1]).port(7500);
         let world = behind_proxy.join().await.unwrap();
         let restarting = thread::spawn(move || {
             for round in 0..2 {

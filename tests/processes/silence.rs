@@ -116,6 +116,7 @@ fn stop_mid_transfer(sleeper: Rank) {
         };
         if is_sleeper {
             assert_put_out(&error);
+            assert_eq!(error.ranks(), [sleeper], "it is told, though its link was full: {error}");
             return assert_expelled(world).await;
         }
         assert_blames(&error, PeerFailed, other);

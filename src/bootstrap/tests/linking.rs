@@ -11,7 +11,7 @@ use crate::{
     wire::Wire,
 };
 
-fn redirect(job: &mut Job, rank: Rank, backend: &str, address: &str) {
+pub fn redirect(job: &mut Job, rank: Rank, backend: &str, address: &str) {
     let endpoint = job.table[rank].endpoints.iter_mut().find(|endpoint| endpoint.backend == backend);
     endpoint.unwrap().address = address.into();
 }

@@ -10,6 +10,7 @@ mod locations;
 mod ports;
 mod queues;
 mod recorder;
+mod resuming;
 mod settings;
 mod strangers;
 mod typed;

@@ -42,6 +42,7 @@ use super::{
 };
 use crate::{
     Error, Rank, Result,
+    transport::Dismissed,
     wire::{Departure, Frame},
 };
 
@@ -196,6 +197,7 @@ impl Membership {
         use io::ErrorKind::{HostUnreachable, InvalidData, NetworkUnreachable, TimedOut};
         match error.kind() {
             _ if self.members.at(rank).link != Stage::Open => {}
+            _ if Dismissed::is(error) => self.dismissed_by(ops, rank),
             InvalidData => self.mark_departed(ops, rank, Departure::CutOff, broke_protocol(self.rank, rank, error)),
             TimedOut | HostUnreachable | NetworkUnreachable => {
                 self.link_lost(ops, rank, Unreachable::Silent(error.to_string()));

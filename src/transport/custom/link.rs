@@ -166,6 +166,10 @@ impl Link for ChannelLink {
         Submitted::Done
     }
 
+    fn dismiss(&mut self) {
+        self.control.dismiss();
+    }
+
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
         if self.unflushed.is_none() || !self.flush_sink() {
             return 0;
@@ -188,7 +192,7 @@ impl Link for ChannelLink {
             let next =
                 self.drive(|channel, cx| channel.source.poll_next_unpin(cx).map(|next| next.ok_or_else(hung_up)?));
             let Poll::Ready(frame) = next? else {
-                let failure = self.sink_failure.take().or_else(|| self.control.is_cut().then(hung_up));
+                let failure = self.sink_failure.take().or_else(|| self.control.end());
                 return failure.map_or(Ok(moved), Err);
             };
             let (header, payload) = split_frame(&frame).ok_or_else(|| corrupt("its channel cut a frame short"))?;

@@ -15,7 +15,7 @@ use super::{Fabric, route::Token, router::Router};
 use crate::{
     memory::{Region, Span, View},
     transport::{
-        BufferTag, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket,
+        BufferTag, Capabilities, Dismissed, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket,
         control::ControlConnection, corrupt, hung_up,
     },
     wire::{Wire, wire_struct},
@@ -153,6 +153,10 @@ impl Link for OfiLink {
         if is_taken { Submitted::Later } else { Submitted::Busy }
     }
 
+    fn dismiss(&mut self) {
+        self.control.dismiss();
+    }
+
     fn flush(&mut self, _: &mut dyn Inbox) -> usize {
         0
     }
@@ -165,8 +169,11 @@ impl Link for OfiLink {
         let (mut router, token) = (self.fabric.lock(), self.token);
         let router = router.as_mut().ok_or_else(hung_up)?;
         if self.end.is_none()
-            && let Some(cause) = router.route(token).failure.take().or_else(|| self.control.is_cut().then(hung_up))
+            && let Some(cause) = router.route(token).failure.take().or_else(|| self.control.end())
         {
+            // The provider may notice first that the peer has closed its end.
+            self.control.check();
+            let cause = self.control.end().filter(Dismissed::is).unwrap_or(cause);
             self.end = Some((Instant::now(), cause));
             router.drain();
             router.cancel_buffers(token);

@@ -23,12 +23,16 @@ use super::{
 };
 use crate::{
     memory::{Span, View},
-    transport::{Capabilities, Direction, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up},
+    transport::{
+        Capabilities, Direction, Dismissed, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up,
+    },
 };
 
 const DOORBELL: u8 = 0;
 /// The link is closed, though the stream may go on for as long as its sender holds borrowed data.
 const CLOSED: u8 = 1;
+/// It comes before that, if the sender counts the receiver as failed.
+const DISMISSED: u8 = 2;
 
 pub struct ShmLink {
     producer: Producer<Segment>,
@@ -37,6 +41,7 @@ pub struct ShmLink {
     neighbour: Arc<Neighbour>,
     _guard: Option<Guard>,
     closed_by_peer: bool,
+    is_dismissed: bool,
     /// The peer sleeps, and has a frame or room to wake up for.
     must_ring: bool,
 }
@@ -50,6 +55,7 @@ impl ShmLink {
             neighbour: Arc::new(neighbour),
             _guard: guard,
             closed_by_peer: false,
+            is_dismissed: false,
             must_ring: false,
         }
     }
@@ -89,6 +95,10 @@ impl Link for ShmLink {
         self.push(header, &payload.view())
     }
 
+    fn dismiss(&mut self) {
+        self.signal(DISMISSED);
+    }
+
     fn flush(&mut self, _: &mut dyn Inbox) -> usize {
         if std::mem::take(&mut self.must_ring) {
             self.signal(DOORBELL);
@@ -103,7 +113,10 @@ impl Link for ShmLink {
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         let moved = self.consumer.drain(Segment::WINDOW, |header, payload| inbox.frame(header, payload))?;
         self.must_ring |= moved > 0 && self.consumer.must_wake();
-        if moved == 0 && self.closed_by_peer { Err(hung_up()) } else { Ok(moved) }
+        match moved {
+            0 if self.closed_by_peer => Err(if self.is_dismissed { io::Error::other(Dismissed) } else { hung_up() }),
+            _ => Ok(moved),
+        }
     }
 
     fn take_next(&mut self, header: &[u8], polls: usize, take: &mut dyn FnMut(&[u8])) {
@@ -126,7 +139,10 @@ impl Link for ShmLink {
                 self.neighbour.bond.stream_ended();
                 self.closed_by_peer = true;
             }
-            Ok(_) => self.closed_by_peer |= signals.contains(&CLOSED),
+            Ok(_) => {
+                self.closed_by_peer |= signals.contains(&CLOSED);
+                self.is_dismissed |= signals.contains(&DISMISSED);
+            }
             Err(_) => {}
         }
     }
