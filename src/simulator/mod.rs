@@ -56,6 +56,8 @@ struct Simulation {
     hosts: Option<Hosts>,
     /// Whether links outlive their connections.
     resumes: Option<bool>,
+    /// Whether TCP connections also go quiet. Only time finds those, so the programs must not wait by spinning.
+    has_silences: bool,
 }
 
 /// Runs `test` with each seed, and names the one that fails.

@@ -39,13 +39,14 @@ struct Pair {
 
 pub struct TcpLinks {
     random: Rng,
+    has_silences: bool,
     /// By lower and higher rank.
     pairs: BTreeMap<[Rank; 2], Pair>,
 }
 
 impl TcpLinks {
-    pub fn new(random: Rng) -> Self {
-        Self { random, pairs: BTreeMap::new() }
+    pub fn new(random: Rng, has_silences: bool) -> Self {
+        Self { random, has_silences, pairs: BTreeMap::new() }
     }
 
     pub fn lay(&mut self, ranks: [Rank; 2], is_remote: bool, mut calls: [Option<SystemCall>; 2]) -> [Box<dyn Link>; 2] {
@@ -67,7 +68,7 @@ impl TcpLinks {
             ..links[0].capabilities()
         };
         let connections = Arc::new(Mutex::new(connections));
-        let (arrivals, breaks_left, may_fall_silent) = (Vec::new(), random.usize(..=MOST_BREAKS), random.u8(..4) == 0);
+        let (arrivals, breaks_left, may_fall_silent) = (Vec::new(), random.usize(..=MOST_BREAKS), self.has_silences && random.bool());
         let mut pair = Pair { connections: connections.clone(), arrivals, breaks_left, may_fall_silent };
         pair.dial(random.usize(..2), ORDERED, random);
         self.pairs.insert(ranks, pair);

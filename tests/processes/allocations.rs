@@ -4,6 +4,7 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
 };
 
 use allhands::{Builder, Operation};
@@ -18,6 +19,9 @@ use crate::{
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
 static BYTES_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// A TCP link gives back what it keeps for replay within four ticks of its last traffic.
+pub const UNTIL_LINKS_REST: Duration = Duration::from_secs(1);
 
 /// In MiB. Unlike resident memory, it leaves out what the allocator keeps for later.
 pub fn heap_in_use() -> f64 {

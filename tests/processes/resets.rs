@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     DEADLINE, MIB, MIB_OF_WORDS, Process,
-    allocations::heap_in_use,
+    allocations::{UNTIL_LINKS_REST, heap_in_use},
     assert_blames, assert_contains, assert_words, command,
     hosts::{Network, bytes_into_host, enter_host, run},
     job::{Job, kill, mark, meet, rank, wait_for_end, wait_for_first_bytes, wait_for_mark},
@@ -173,6 +173,7 @@ fn eight_ranks_go_through_ten_thousand_resets_with_flat_memory_and_descriptors()
             // One to the rank of this host, and at most six to each other.
             let is_tidy = || connections().len() <= 1 + 6 * 6 && count("fd") <= unconnected + connections().len();
             assert!(within(DEADLINE, is_tidy), "{} descriptors", count("fd"));
+            thread::sleep(UNTIL_LINKS_REST);
             heaps.push(heap_in_use());
             meet(&format!("counted {resets}"));
         }

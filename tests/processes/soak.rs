@@ -1,7 +1,7 @@
 //! Eight ranks on mixed backends do random things, and check every byte. `SOAK=10m` makes it last that long.
 
 use std::{
-    env, fs,
+    env, fs, thread,
     time::{Duration, Instant},
 };
 
@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     DEADLINE,
-    allocations::heap_in_use,
+    allocations::{UNTIL_LINKS_REST, heap_in_use},
     assert_words,
     job::{Job, meet, rank},
     reference::{Case, Verb, patience::Patience},
@@ -190,6 +190,7 @@ fn holdings(world: &Communicator, when: &str, own_pipes: usize) -> Holdings {
     let is_idle = |stats: allhands::Stats| stats.operations + stats.unmatched_messages + stats.arena_used == 0;
     assert!(within(DEADLINE, || is_idle(world.stats())), "{:?}", world.stats());
     assert!(within(DEADLINE, || pipes() == own_pipes), "a TCP link has kept its pipe while it sleeps");
+    thread::sleep(UNTIL_LINKS_REST);
     let [descriptors, threads] = ["fd", "task"].map(|name| fs::read_dir(format!("/proc/self/{name}")).unwrap().count());
     let holdings = Holdings { heap_mib: heap_in_use(), descriptors, threads };
     meet(&format!("counted {when}"));

@@ -10,7 +10,7 @@ use super::*;
 fn messages_collectives_and_atomics_take_effect_once_through_breaks_at_any_byte() {
     let reconnections = Cell::new(0);
     for_seeds(0..150, |number| {
-        let simulation = Simulation::new(7 * number + 6, 2 + number as usize % 4);
+        let simulation = Simulation { has_silences: true, ..Simulation::new(7 * number + 6, 2 + number as usize % 4) };
         assert!(simulation.is_over_tcp());
         simulation.run(&async |world| {
             let (rank, size, seed) = (world.rank(), world.size(), simulation.seed);
