@@ -1,6 +1,6 @@
 //! The thread that joins one rank to its job, and then sets up its links, keeps its time and answers for it.
 
-use std::{io, pin::pin, sync::Arc, thread, time::Duration};
+use std::{pin::pin, sync::Arc, thread, time::Duration};
 
 use futures::FutureExt;
 use tokio::{
@@ -46,10 +46,7 @@ pub fn spawn<S: LinkEvents>(
     let thread = thread::Builder::new().name(format!("allhands-c{}", settings.rank));
     let body = move || match runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
-            match Connector::new(settings) {
-                Ok(connector) => runtime.block_on(connector.run(rendezvous, start, report)),
-                Err(error) => drop(report.send(Err(Error::io("start the connector", &error)))),
-            }
+            runtime.block_on(Connector::new(settings).run(rendezvous, start, report));
             // A name lookup cannot be interrupted, and is not worth waiting for.
             runtime.shutdown_background();
         }
@@ -66,14 +63,15 @@ pub struct Connector {
     /// Runs from the start of joining.
     stopwatch: Stopwatch,
     /// Outlasts every listener, so that a rank which is missed has nothing more to say.
-    presence: (Presence, presence::Name),
+    presence: Option<Presence>,
 }
 
 impl Connector {
-    pub fn new(settings: Settings) -> io::Result<Self> {
-        let name = random()?;
-        let presence = (Presence::announce(name)?, name);
-        Ok(Self { arena: Arc::new(Arena::new(settings.arena_size)), stopwatch: Stopwatch::start(), settings, presence })
+    pub fn new(settings: Settings) -> Self {
+        let presence = (random().and_then(Presence::announce))
+            .inspect_err(|error| tracing::warn!(%error, "the ranks of this host cannot prove it if this one exits"))
+            .ok();
+        Self { arena: Arc::new(Arena::new(settings.arena_size)), stopwatch: Stopwatch::start(), settings, presence }
     }
 
     async fn run<S: LinkEvents>(self, rendezvous: Rendezvous, start: Start<S>, mut report: Report<S>) {
@@ -93,7 +91,8 @@ impl Connector {
             let backends = open_backends(&self.settings.transports, &options)?;
             let is_on_loopback = options.interface.to_canonical().is_loopback() && options.advertise.is_none();
             let record = AddressRecord::new(&backends, options.peer_timeout);
-            Ok((AddressRecord { presence: self.presence.1, is_on_loopback, ..record }, backends))
+            let presence = self.presence.as_ref().map_or(presence::NOBODY, |presence| presence.name);
+            Ok((AddressRecord { presence, is_on_loopback, ..record }, backends))
         };
         rendezvous.meet(&Joiner { settings: &self.settings, stopwatch: &self.stopwatch, open: &open }).await
     }
@@ -114,7 +113,7 @@ impl Connector {
         let unclaimed = OnDrop::new(executor.clone(), |executor| executor.close());
         let join_deadline = self.stopwatch.at(self.settings.join_timeout);
         let (wanted, mut wanted_connections) = mpsc::unbounded_channel();
-        let links = Links::new(&self.settings, job, &*executor, &self.presence.0, wanted, join_deadline);
+        let links = Links::new(&self.settings, job, &*executor, self.presence.as_ref(), wanted, join_deadline);
         {
             let mut serving = pin!(async {
                 select! {

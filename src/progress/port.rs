@@ -90,11 +90,8 @@ impl Port {
             Transmit::Ordered(frame, ref bytes, ticket) => {
                 (link.inject(&frame.header(), &bytes.view().packed(), ticket), ticket)
             }
-            Transmit::Fragment(frame, ref bytes, ticket) => {
-                (link.submit(&frame.header(), bytes.clone(), ticket), Some(ticket))
-            }
-            Transmit::ZeroCopyFragment(frame, ref bytes, ticket) => {
-                (link.submit_zero_copy(&frame.header(), bytes.clone(), ticket), Some(ticket))
+            Transmit::Fragment(frame, ref bytes, ticket, transfer) => {
+                (link.submit_part(&frame.header(), bytes.clone(), ticket, transfer), Some(ticket))
             }
             Transmit::AfterFragment(frame) => (link.follow_fragment(&frame.header()), None),
             Transmit::ToBuffer(tag, ref bytes, ticket) => (link.submit_to(tag, bytes.clone(), ticket), Some(ticket)),

@@ -158,7 +158,9 @@ impl Network {
         let background =
             |engine| Arc::new(Background { engine, is_in_turn: false.into(), is_between_turns: false.into() });
         let mut network = Self {
-            tcp: simulation.is_over_tcp().then(|| TcpLinks::new(Rng::with_seed(simulation.seed), simulation.has_silences)),
+            tcp: simulation
+                .is_over_tcp()
+                .then(|| TcpLinks::new(Rng::with_seed(simulation.seed), simulation.has_silences)),
             compression,
             is_in_memory: random.bool() && !simulation.is_over_tcp(),
             backgrounds: engines.iter().map(Arc::downgrade).map(background).collect(),

@@ -17,7 +17,7 @@ use crate::{
     protocol::Unreachable,
     sync::lock,
     transport::{
-        Capabilities, Inbox, Link, Polling, Sleep, Submitted, Ticket, Watcher,
+        Capabilities, Inbox, Link, Polling, Sleep, Submitted, Ticket, Transfer, Watcher,
         simulated::SystemCall,
         tcp::{
             ORDERED, Route, TcpLink,
@@ -68,7 +68,8 @@ impl TcpLinks {
             ..links[0].capabilities()
         };
         let connections = Arc::new(Mutex::new(connections));
-        let (arrivals, breaks_left, may_fall_silent) = (Vec::new(), random.usize(..=MOST_BREAKS), self.has_silences && random.bool());
+        let (arrivals, breaks_left, may_fall_silent) =
+            (Vec::new(), random.usize(..=MOST_BREAKS), self.has_silences && random.bool());
         let mut pair = Pair { connections: connections.clone(), arrivals, breaks_left, may_fall_silent };
         pair.dial(random.usize(..2), ORDERED, random);
         self.pairs.insert(ranks, pair);
@@ -175,6 +176,12 @@ impl Link for End {
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
         self.enter().submit(header, payload, ticket)
+    }
+
+    /// Messages here are short, so every other counts as long enough to be spread.
+    fn submit_part(&mut self, header: &[u8], payload: Span, ticket: Ticket, transfer: Transfer) -> Submitted {
+        let len = if transfer.len.is_multiple_of(2) { usize::MAX } else { transfer.len };
+        self.enter().submit_part(header, payload, ticket, Transfer { len, ..transfer })
     }
 
     fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {

@@ -1,6 +1,6 @@
 //! How the processes of one host learn from their kernel that one of them has exited.
 //!
-//! Each binds an abstract Unix socket, whose name goes with its process. No firewall or proxy has a say in that.
+//! Each binds an abstract Unix socket, whose name goes with the last process that holds it. No firewall or proxy has a say in that.
 
 use std::{
     io,
@@ -13,7 +13,13 @@ use std::{
 
 pub type Name = [u8; 16];
 
-pub struct Presence(UnixDatagram);
+/// That of a process that may not open Unix sockets.
+pub const NOBODY: Name = [0; 16];
+
+pub struct Presence {
+    socket: UnixDatagram,
+    pub name: Name,
+}
 
 fn address(name: Name) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("allhands-presence-{:032x}", u128::from_le_bytes(name)))
@@ -24,12 +30,12 @@ impl Presence {
         let socket = UnixDatagram::bind_addr(&address(name)?)?;
         // So nobody can queue anything there.
         socket.shutdown(Shutdown::Read)?;
-        Ok(Self(socket))
+        Ok(Self { socket, name })
     }
 
     /// Whether the kernel knows no such name in this network namespace. Asking takes no descriptor.
     pub fn misses(&self, name: Name) -> bool {
-        let outcome = address(name).and_then(|address| self.0.connect_addr(&address));
+        let outcome = address(name).and_then(|address| self.socket.connect_addr(&address));
         outcome.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     }
 }

@@ -21,7 +21,7 @@ use crate::{Rank, wire::wire_enum};
 /// Far above any address, key or certificate chain.
 const LONGEST_NOTE: usize = 1 << 20;
 
-/// The one byte that is ever sent on a control connection, outside TLS. To forge it does no more than a reset would.
+/// The one byte that is ever sent on a control connection, outside TLS. Like a reset, a forged one costs a rank.
 const DISMISSED: u8 = 1;
 
 /// The part of such a backend that makes a link.
@@ -110,6 +110,7 @@ impl Meeting {
             stream: self.stream.tcp_stream()?.as_fd().try_clone_to_owned()?.into(),
             is_cut: false,
             is_dismissed: false,
+            is_reset: false,
         })
     }
 
@@ -136,6 +137,7 @@ pub struct ControlConnection {
     stream: std::net::TcpStream,
     is_cut: bool,
     is_dismissed: bool,
+    is_reset: bool,
 }
 
 impl ControlConnection {
@@ -147,7 +149,9 @@ impl ControlConnection {
     pub fn check(&mut self) {
         let is_passing = |kind| matches!(kind, io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted);
         let mut byte = [0];
-        self.is_cut |= !self.stream.read(&mut byte).is_err_and(|error| is_passing(error.kind()));
+        let error = self.stream.read(&mut byte).err().map(|error| error.kind());
+        self.is_reset |= !self.is_cut && error == Some(io::ErrorKind::ConnectionReset);
+        self.is_cut |= !error.is_some_and(is_passing);
         self.is_dismissed |= byte == [DISMISSED];
     }
 
@@ -158,7 +162,12 @@ impl ControlConnection {
 
     /// Why the link has ended, if it has.
     pub fn end(&self) -> Option<io::Error> {
-        self.is_cut.then(|| if self.is_dismissed { io::Error::other(Dismissed) } else { hung_up() })
+        self.is_cut.then(|| match self {
+            Self { is_dismissed: true, .. } => io::Error::other(Dismissed),
+            // A process that dies ends an idle connection with FIN. So this is the network's doing, and no crash.
+            Self { is_reset: true, .. } => io::Error::new(io::ErrorKind::HostUnreachable, "its connection was reset"),
+            _ => hung_up(),
+        })
     }
 
     pub fn is_cut(&self) -> bool {

@@ -28,7 +28,7 @@ pub struct Capabilities {
     pub(crate) framing: usize,
     /// Whether a fragment lands in place only in a posted buffer. Any other is copied, and is at most `inline_size`.
     pub(crate) posted_buffers: bool,
-    /// The shortest transfer whose fragments are better [sent without a copy](Link::submit_zero_copy), if any is.
+    /// The shortest transfer whose fragments are better [sent without a copy](Transfer::is_zero_copy), if any is.
     pub(crate) shortest_zero_copy: Option<usize>,
     /// It copies a payload quickest from an address that is a multiple of this.
     pub(crate) alignment: usize,
@@ -98,6 +98,14 @@ pub enum Submitted {
     Later,
     /// Not taken. Try again after a flush.
     Busy,
+}
+
+/// The message that a fragment is a part of.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transfer {
+    pub len: usize,
+    /// The bytes that arrive may be those that the fragment's memory holds at any later time.
+    pub is_zero_copy: bool,
 }
 
 /// Whether the inbox is in a hurry for more frames. A link may ignore it.
@@ -178,8 +186,8 @@ pub trait Link: Send {
     /// Sends a frame, holding its payload until the ticket is completed. The payload may be scattered.
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted;
 
-    /// As `submit`, but the bytes that arrive may be those that the payload's memory holds at any later time.
-    fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
+    /// As `submit`, for a link that makes use of knowing which `transfer` the frame is a part of.
+    fn submit_part(&mut self, header: &[u8], payload: Span, ticket: Ticket, _transfer: Transfer) -> Submitted {
         self.submit(header, payload, ticket)
     }
 

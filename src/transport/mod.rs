@@ -48,7 +48,7 @@ pub use self::{
     inspect_socket::{InspectSocket, LocalRank},
     link::{
         Bottleneck, BufferTag, Capabilities, Dismissed, Flow, Inbox, Link, MIN_MSG_SIZE, Polling, Sleep, Submitted,
-        Ticket, Watcher,
+        Ticket, Transfer, Watcher,
     },
     peer_memory::{CLAIM_SLOTS, Direction, PeerMemory, Reach},
     port::{Port, tcp_connection},

@@ -68,9 +68,11 @@ async fn take_step(world: &Communicator, window: &Window<u64>, step: usize) {
     let len = [1, 1000, 12_000, 40_000, 140_000][step % 5];
     let part = || words(rank, step, len);
 
-    let sends = [world.send(next, 0, part()), world.send(next, 0, words(rank, step + 1, 2))];
+    // Now and then one is long enough to be spread over several connections.
+    let other_len = if step % 7 == 3 { 4 * MIB_OF_WORDS } else { 2 };
+    let sends = [world.send(next, 0, part()), world.send(next, 0, words(rank, step + 1, other_len))];
     assert_words(&world.recv_as(previous, 0).await.unwrap().data, previous, step, len);
-    assert_words(&world.recv_as(previous, 0).await.unwrap().data, previous, step + 1, 2);
+    assert_words(&world.recv_as(previous, 0).await.unwrap().data, previous, step + 1, other_len);
     futures::future::try_join_all(sends).await.unwrap();
 
     let parts = world.allgather(words(rank, step, len / size)).await.unwrap();
@@ -404,9 +406,14 @@ fn bulk_data_opens_connections_of_its_own_and_a_small_message_passes_it() {
         let ports = |it: &Socket| [it.local_addr(), it.peer_addr()].map(|it| it.unwrap().as_socket().unwrap().port());
         let first = Vec::from_iter(connections().iter().map(ports));
         meet("small");
-        world.sendrecv(1 - rank(), 1 - rank(), 0, words(rank(), 0, MIB_OF_WORDS)).await.unwrap();
-        assert!(within(DEADLINE, || connections().len() == 6));
-        meet("bulk");
+        for (mebibytes, count) in [(1, 3), (4, 6)] {
+            // Connections are asked for only while the data flows, and a loaded machine may take longer to open them.
+            while world.allreduce([connections().len()].map(|len| len as u64), op::Min).await.unwrap()[0] < count {
+                world.sendrecv(1 - rank(), 1 - rank(), 0, words(rank(), 0, mebibytes * MIB_OF_WORDS)).await.unwrap();
+            }
+            assert!(within(DEADLINE, || connections().len() as u64 == count));
+            meet(&format!("bulk {count}"));
+        }
         if rank() == 0 {
             let bulk = world.send(1, 1, words(0, 0, 8 * MIB_OF_WORDS));
             wait_for_mark("stuck", 1);

@@ -242,7 +242,10 @@ impl Links<'_> {
         let (mut faults, mut may_be_there) = (Vec::new(), false);
         for backend in &self.job.backends {
             let Some(address) = self.job.table[rank].address(backend.name()) else { continue };
-            let outcome = match self.reach(ours, &**backend, address, rank).await {
+            // Only up to the end of the handshake: past that, the link may already hold the rank's last messages.
+            let is_pointless = self.until(|| self.exits.has_exited(rank) || self.events.is_reported(rank));
+            let contact = before(is_pointless, self.reach(ours, &**backend, address, rank)).await;
+            let outcome = match contact.unwrap_or_else(|| Err(DialError::NotThere("it did not answer".into()))) {
                 Ok(contact) if backend.name() == tcp::NAME => self.while_not_quiet(attempt(contact)).await,
                 Ok(contact) => attempt(contact).await,
                 Err(error) => Err(error),

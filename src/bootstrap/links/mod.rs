@@ -109,7 +109,7 @@ impl<'a> Links<'a> {
         settings: &'a Settings,
         job: &'a Job,
         events: &'a dyn LinkEvents,
-        presence: &'a Presence,
+        presence: Option<&'a Presence>,
         wanted: UnboundedSender<(Rank, usize)>,
         join_deadline: Deadline<'a>,
     ) -> Self {
@@ -144,6 +144,16 @@ impl<'a> Links<'a> {
         match self.join_deadline.get() {
             Some(deadline) => deadline.passed().await,
             None => sleep_awake(self.settings.timing().longest_break()).await,
+        }
+    }
+
+    /// Looks once a tick.
+    async fn until(&self, condition: impl Fn() -> bool) {
+        loop {
+            tokio::time::sleep(self.settings.timing().tick()).await;
+            if condition() {
+                return;
+            }
         }
     }
 

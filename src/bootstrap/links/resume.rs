@@ -70,7 +70,8 @@ impl Links<'_> {
     /// The link that takes what is offered to the session with `rank`.
     pub(super) fn tcp_link(&self, peer: &Peer, rank: Rank, has_zero_copy: bool) -> Box<dyn Link> {
         let (is_remote, timing) = (self.is_remote(rank), self.settings.timing());
-        let keeps_idle_connection = is_remote && are_neighbours(self.settings.rank, rank, self.settings.size);
+        let keeps_idle_connection =
+            !self.exits.is_in_sight(rank) && are_neighbours(self.settings.rank, rank, self.settings.size);
         let [quiet_ticks, longest_break_ticks] =
             [self.quiet_time(), timing.longest_break()].map(|time| time.div_duration_f64(timing.tick()).ceil() as u32);
         let route = Route { is_remote, keeps_idle_connection, has_zero_copy, quiet_ticks, longest_break_ticks };
@@ -211,12 +212,8 @@ impl Links<'_> {
         let (backend, address) = self.tcp_to(rank);
         let is_pointless =
             || session.demand(stream) == Demand::None || self.loss(session, rank, stream, None).is_some();
-        let becomes_pointless = async {
-            while !is_pointless() {
-                sleep(self.settings.timing().tick()).await;
-            }
-        };
-        let Some(contact) = before(becomes_pointless, self.reach(&self.identity, backend, address, rank)).await else {
+        let Some(contact) = before(self.until(is_pointless), self.reach(&self.identity, backend, address, rank)).await
+        else {
             return Ok(Outcome::Settled);
         };
         let mut connection = contact?.connection;

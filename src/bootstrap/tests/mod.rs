@@ -124,7 +124,7 @@ async fn failure(rank: Joining) -> Error {
 /// Takes a rank through the rendezvous on the test's own runtime, and no further.
 async fn meet(builder: Builder) -> (Connector, Job) {
     let (settings, rendezvous) = builder.for_launched_rank().unwrap();
-    let connector = Connector::new(settings).unwrap();
+    let connector = Connector::new(settings);
     let job = within(connector.meet(rendezvous)).await.unwrap();
     (connector, job)
 }

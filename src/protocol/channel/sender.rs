@@ -17,7 +17,7 @@ use crate::{
     Error, ErrorKind, Result,
     memory::{Access, Span},
     protocol::ops::{Content, OpId, Violation},
-    transport::{BufferTag, CLAIM_SLOTS, Direction, Ticket},
+    transport::{self, BufferTag, CLAIM_SLOTS, Direction, Ticket},
     wire::{Envelope, Extent, Frame, Location, Offer, Role, TransferId},
 };
 
@@ -216,8 +216,8 @@ impl Sender {
             Some(compressed) => (Frame::CompressedFragment { id, offset, len }, compressed),
             None => (Frame::Fragment { id, offset }, plain),
         };
-        let transmit = if zero_copy { Transmit::ZeroCopyFragment } else { Transmit::Fragment };
-        transmit(frame, payload, self.fragment_in_flight(id, len))
+        let of = transport::Transfer { len: whole, is_zero_copy: zero_copy };
+        Transmit::Fragment(frame, payload, self.fragment_in_flight(id, len), of)
     }
 
     fn stream(&mut self, id: TransferId, range: Range<usize>) {

@@ -2,7 +2,7 @@
 
 use crate::{
     memory::{Region, Span},
-    transport::{BufferTag, Ticket},
+    transport::{BufferTag, Ticket, Transfer},
     wire::{Frame, TransferId},
 };
 
@@ -22,8 +22,7 @@ pub enum Queue {
 pub enum Transmit {
     /// To be copied by the link, and to arrive in order.
     Ordered(Frame, Span, Option<Ticket>),
-    Fragment(Frame, Span, Ticket),
-    ZeroCopyFragment(Frame, Span, Ticket),
+    Fragment(Frame, Span, Ticket, Transfer),
     /// To arrive no sooner than the fragment before it.
     AfterFragment(Frame),
     /// A fragment for a buffer that the peer has posted.
@@ -40,7 +39,7 @@ impl Transmit {
     pub fn payload_len(&self) -> usize {
         match self {
             Self::Ordered(_, bytes, _) | Self::ToBuffer(_, bytes, _) => bytes.len(),
-            Self::Fragment(_, bytes, _) | Self::ZeroCopyFragment(_, bytes, _) => bytes.len(),
+            Self::Fragment(_, bytes, ..) => bytes.len(),
             Self::AfterFragment(_) | Self::Post(..) => 0,
         }
     }

@@ -15,7 +15,7 @@ use super::{Fabric, route::Token, router::Router};
 use crate::{
     memory::{Region, Span, View},
     transport::{
-        BufferTag, Capabilities, Dismissed, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket,
+        BufferTag, Capabilities, Inbox, Link, MIN_MSG_SIZE, Meeting, Polling, Sleep, Submitted, Ticket,
         control::ControlConnection, corrupt, hung_up,
     },
     wire::{Wire, wire_struct},
@@ -173,7 +173,7 @@ impl Link for OfiLink {
         {
             // The provider may notice first that the peer has closed its end.
             self.control.check();
-            let cause = self.control.end().filter(Dismissed::is).unwrap_or(cause);
+            let cause = self.control.end().unwrap_or(cause);
             self.end = Some((Instant::now(), cause));
             router.drain();
             router.cancel_buffers(token);

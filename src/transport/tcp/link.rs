@@ -1,6 +1,6 @@
 //! A TCP link: which stream a frame takes, what is acknowledged when, and which streams want a connection.
 
-use std::{array, io, mem, os::fd::BorrowedFd, sync::Arc};
+use std::{array, io, mem, ops::Range, os::fd::BorrowedFd, sync::Arc};
 
 use super::{
     BULK, CAPABILITIES, FRAGMENT_SIZE, IDLE, ORDERED, STREAMS,
@@ -11,13 +11,14 @@ use super::{
 };
 use crate::{
     memory::{Region, Span},
-    transport::{Bottleneck, Capabilities, Flow, Inbox, Link, Polling, Sleep, Submitted, Ticket, Watcher},
+    transport::{Bottleneck, Capabilities, Flow, Inbox, Link, Polling, Sleep, Submitted, Ticket, Transfer, Watcher},
 };
 
-/// Between hosts. A message of 512 KiB uses every bulk connection, and a slow one holds up little at the end.
-const REMOTE_FRAGMENT_SIZE: usize = 128 << 10;
 /// A shorter fragment is a small message that had no credit, or the end of a long one.
 const SHORTEST_BULK: usize = 16 << 10;
+/// A message of this length is spread over all bulk streams. So are shorter ones, after this much without a pause.
+const SHORTEST_SPREAD: usize = 4 << 20;
+const SHORTEST_SPREAD_RUN: usize = 16 << 20;
 /// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
 const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
 /// An acknowledgement goes with the next frame or tick, but by itself after this much.
@@ -52,7 +53,10 @@ pub struct TcpLink {
     /// The stream that took the last fragment, and the bulk stream that was read last.
     last_written: usize,
     last_read: usize,
-    bulk_wanted_ticks: u32,
+    /// The bytes of fragments since the bulk streams last had none on their way.
+    bulk_run: usize,
+    /// For how long each bulk stream is yet worth a connection.
+    wanted_ticks: [u32; STREAMS],
     is_signalled: bool,
     is_retracted: bool,
 }
@@ -69,7 +73,8 @@ impl TcpLink {
             owes_acknowledgement: false,
             last_written: ORDERED,
             last_read: BULK.start,
-            bulk_wanted_ticks: 0,
+            bulk_run: 0,
+            wanted_ticks: [0; STREAMS],
             is_signalled: false,
             is_retracted: false,
         }
@@ -87,27 +92,25 @@ impl TcpLink {
         }
     }
 
-    fn send_fragment(&mut self, header: &[u8], payload: Span, ticket: Ticket, zero_copy: bool) -> Submitted {
-        let is_bulk = self.route.is_remote && payload.len() >= SHORTEST_BULK;
-        if is_bulk && mem::replace(&mut self.bulk_wanted_ticks, BULK_WANTED_TICKS) == 0 {
+    /// The streams that a fragment of `len` bytes may take.
+    ///
+    /// Flows that share a link finish together, and so late. That costs a pipeline of short messages a tenth of its
+    /// speed, and a long run of bytes next to nothing.
+    fn bulk_streams(&mut self, len: usize, transfer: Transfer) -> Range<usize> {
+        if !self.route.is_remote || len < SHORTEST_BULK {
+            return BULK.start..BULK.start;
+        }
+        if !self.streams.iter().skip(BULK.start).any(|stream| stream.writer.awaits_acknowledgement()) {
+            self.bulk_run = 0;
+        }
+        let is_long = transfer.len >= SHORTEST_SPREAD || self.bulk_run >= SHORTEST_SPREAD_RUN;
+        let streams = if is_long { BULK } else { BULK.start..BULK.start + 1 };
+        let was_wanted = self.wanted_ticks[streams.end - 1] > 0;
+        self.wanted_ticks[streams.clone()].fill(BULK_WANTED_TICKS);
+        if !was_wanted {
             self.publish();
         }
-        let is_open = |&id: &usize| is_bulk && self.streams.get(id).is_some_and(Stream::is_ready);
-        let mut open = bulk_after(self.last_written).filter(is_open).peekable();
-        let chosen = match open.peek() {
-            // One that is still writing would make the end of the message wait for it, while others have run dry.
-            Some(_) => {
-                open.find(|&id| self.streams[id].writer.is_flushed() && self.streams[id].writer.takes_fragments())
-            }
-            None => Some(ORDERED).filter(|&id| self.streams[id].writer.takes_fragments()),
-        };
-        let Some(id) = chosen else { return Submitted::Busy };
-        if id == ORDERED {
-            self.acknowledge();
-        }
-        self.streams[id].writer.submit(header, payload, ticket, zero_copy);
-        self.last_written = id;
-        Submitted::Later
+        streams
     }
 
     // Receiving.
@@ -173,10 +176,12 @@ impl TcpLink {
         if self.owes_acknowledgement {
             self.acknowledge();
         }
-        self.bulk_wanted_ticks = self.bulk_wanted_ticks.saturating_sub(1);
+        self.wanted_ticks = self.wanted_ticks.map(|ticks| ticks.saturating_sub(1));
         self.streams.iter_mut().enumerate().for_each(|(id, stream)| stream.tick(id == ORDERED));
-        if self.streams.iter().skip(BULK.start).all(|stream| stream.idle_ticks >= BULK_IDLE_TICKS) {
-            (BULK.start..self.streams.len()).for_each(|id| self.disconnect(id));
+        for id in BULK.start..self.streams.len() {
+            if self.streams[id].idle_ticks >= BULK_IDLE_TICKS && self.wanted_ticks[id] == 0 {
+                self.disconnect(id);
+            }
         }
     }
 
@@ -199,7 +204,7 @@ impl TcpLink {
         let is_useful = match id {
             ORDERED => true,
             IDLE => self.route.keeps_idle_connection && self.streams[ORDERED].has_resumed(),
-            _ => self.bulk_wanted_ticks > 0,
+            _ => self.wanted_ticks[id] > 0,
         };
         match stream.is_some_and(|stream| stream.writer.awaits_acknowledgement()) {
             true => Demand::Needed,
@@ -219,7 +224,6 @@ impl Link for TcpLink {
     fn capabilities(&self) -> Capabilities {
         let Route { is_remote, has_zero_copy, .. } = self.route;
         Capabilities {
-            fragment_size: if is_remote { REMOTE_FRAGMENT_SIZE } else { FRAGMENT_SIZE },
             bottleneck: if is_remote { Bottleneck::Unknown } else { Bottleneck::Processor },
             shortest_zero_copy: has_zero_copy.then_some(SHORTEST_ZERO_COPY[usize::from(is_remote)]),
             ..CAPABILITIES
@@ -247,11 +251,23 @@ impl Link for TcpLink {
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
-        self.send_fragment(header, payload, ticket, false)
+        self.submit_part(header, payload, ticket, Transfer::default())
     }
 
-    fn submit_zero_copy(&mut self, header: &[u8], payload: Span, ticket: Ticket) -> Submitted {
-        self.send_fragment(header, payload, ticket, true)
+    fn submit_part(&mut self, header: &[u8], payload: Span, ticket: Ticket, transfer: Transfer) -> Submitted {
+        let allowed = self.bulk_streams(payload.len(), transfer);
+        let is_open = |id: &usize| allowed.contains(id) && self.streams.get(*id).is_some_and(Stream::is_ready);
+        let mut open = bulk_after(self.last_written).filter(is_open).peekable();
+        let fallback = open.peek().is_none().then_some(ORDERED);
+        let Some(id) = open.chain(fallback).find(|&id| self.streams[id].writer.takes_fragments()) else {
+            return Submitted::Busy;
+        };
+        if id == ORDERED {
+            self.acknowledge();
+        }
+        (self.last_written, self.bulk_run) = (id, self.bulk_run.saturating_add(payload.len()));
+        self.streams[id].writer.submit(header, payload, ticket, transfer.is_zero_copy);
+        Submitted::Later
     }
 
     fn retract(&mut self) {

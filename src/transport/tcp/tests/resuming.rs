@@ -9,7 +9,7 @@ use crate::{
     memory::Span,
     sync::lock,
     transport::{
-        Link, Submitted,
+        Link, Submitted, Transfer,
         tcp::{
             BULK, Demand, IDLE, ORDERED, Route, TcpLink,
             simulated::{Break, Connections, Damage, NoWatcher},
@@ -39,6 +39,8 @@ struct Pair {
     /// Those of the next connections.
     fates: VecDeque<Break>,
     ticks: u32,
+    /// What every fragment is a part of.
+    transfer: Transfer,
 }
 
 impl Pair {
@@ -50,7 +52,16 @@ impl Pair {
         let mut links = [0, 1].map(|end| connections.link(end, route));
         links.iter_mut().for_each(|link| link.attach(Box::new(NoWatcher)));
         let (logs, unsent, sent, fates) = Default::default();
-        Self { connections, links, logs, unsent, sent, fates, ticks: 0 }
+        Self {
+            connections,
+            links,
+            logs,
+            unsent,
+            sent,
+            fates,
+            ticks: 0,
+            transfer: Transfer { len: usize::MAX, is_zero_copy: false },
+        }
     }
 
     fn connect(&mut self, dialler: usize, stream: usize) {
@@ -64,7 +75,7 @@ impl Pair {
         while let Some((header, payload)) = self.unsent[end].front() {
             let ticket = Ticket(self.sent[end].len() as u64);
             match match header[0] {
-                PLACED => link.submit(header, Span::copy_of(payload), ticket),
+                PLACED => link.submit_part(header, Span::copy_of(payload), ticket, self.transfer),
                 _ => link.inject(header, payload, Some(ticket)),
             } {
                 Submitted::Busy => break,
@@ -292,6 +303,21 @@ fn bulk_connections_are_open_only_while_bulk_data_flows_between_hosts() {
     pair.exchange(&bulk(1));
     pair.exchange(&bulk(8));
     assert_eq!((pair.open().len(), pair.logs[0].reconnections), (BULK.end, 0));
+}
+
+#[test]
+fn short_messages_keep_to_one_bulk_connection_until_they_have_gone_on_for_long() {
+    let (mut pair, piece) = (Pair::new(0, REMOTE), frame(PLACED, 17, 1 << 19));
+    pair.transfer.len = 1 << 19;
+    pair.connect(0, ORDERED);
+    for _ in 0..5 {
+        pair.unsent[0].extend(vec![piece.clone(); 7]);
+        pair.finish();
+    }
+    assert_eq!(pair.open().len(), 3);
+    pair.unsent[0].extend(vec![piece; 35]);
+    pair.finish();
+    assert_eq!(pair.open().len(), BULK.end);
 }
 
 #[test]
