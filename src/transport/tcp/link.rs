@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     memory::{Region, Span},
-    transport::{Bottleneck, Capabilities, Flow, Inbox, Link, Polling, Sleep, Submitted, Ticket, Transfer, Watcher},
+    transport::{
+        Bottleneck, Capabilities, Flow, Inbox, Link, Polling, SHORTEST_VECTOR, Sleep, Submitted, Ticket, Transfer,
+        Watcher,
+    },
 };
 
 /// A shorter fragment is a small message that had no credit, or the end of a long one.
@@ -21,7 +24,7 @@ const SHORTEST_SPREAD: usize = 4 << 20;
 const SHORTEST_SPREAD_RUN: usize = 16 << 20;
 /// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
 const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
-/// An acknowledgement goes with the next frame or tick, but by itself after this much.
+/// An acknowledgement goes with a later frame or at a tick, but by itself after this much.
 const ACKNOWLEDGED_AFTER: u64 = MOST_UNACKNOWLEDGED as u64 / 4;
 /// Bulk connections are asked for until this many ticks after a fragment, and closed after this many without any.
 const BULK_WANTED_TICKS: u32 = 2;
@@ -50,6 +53,8 @@ pub struct TcpLink {
     /// The bytes that have come since the last acknowledgement, and whether any of those were not notes.
     unacknowledged: u64,
     owes_acknowledgement: bool,
+    /// That one fell within a frame, so even a few more bytes may end a fragment.
+    has_acknowledged_part: bool,
     /// The stream that took the last fragment, and the bulk stream that was read last.
     last_written: usize,
     last_read: usize,
@@ -71,6 +76,7 @@ impl TcpLink {
             streams: vec![Stream::default()],
             unacknowledged: 0,
             owes_acknowledgement: false,
+            has_acknowledged_part: false,
             last_written: ORDERED,
             last_read: BULK.start,
             bulk_run: 0,
@@ -82,6 +88,13 @@ impl TcpLink {
 
     // Sending.
 
+    /// A frame is about to go, which may be the `Done` that ends a transfer. Its sender needs its fragments back by then.
+    fn acknowledge_fragments(&mut self) {
+        if self.unacknowledged >= SHORTEST_VECTOR as u64 || self.has_acknowledged_part {
+            self.acknowledge();
+        }
+    }
+
     fn acknowledge(&mut self) {
         if mem::take(&mut self.unacknowledged) > 0 {
             let mut positions = [[0; 8]; STREAMS];
@@ -89,6 +102,7 @@ impl TcpLink {
             let count = self.streams.len();
             self.streams[ORDERED].writer.note(positions[..count].as_flattened());
             self.owes_acknowledgement = false;
+            self.has_acknowledged_part = self.streams.iter().any(Stream::is_within_frame);
         }
     }
 
@@ -124,7 +138,7 @@ impl TcpLink {
         let (moved, has_just_resumed) = (stream.received() - before, stream.has_resumed() && !had_resumed);
         self.unacknowledged += moved;
         self.owes_acknowledgement |= moved > 0 && (id != ORDERED || notes.has_frames || stream.is_within_frame());
-        for (stream, position) in self.streams.iter_mut().zip(notes.positions.into_iter().flatten()) {
+        for (stream, &position) in self.streams.iter_mut().zip(&notes.positions[..notes.streams]) {
             stream.writer.acknowledge(position, notes.inbox)?;
         }
         if notes.is_closed {
@@ -238,8 +252,7 @@ impl Link for TcpLink {
         if !self.streams[ORDERED].writer.takes_frames() {
             return Submitted::Busy;
         }
-        // Before the frame, which may be the `Done` that ends a transfer: its sender needs its fragments back by then.
-        self.acknowledge();
+        self.acknowledge_fragments();
         self.streams[ORDERED].inject(header, payload, ticket)
     }
 
@@ -263,7 +276,7 @@ impl Link for TcpLink {
             return Submitted::Busy;
         };
         if id == ORDERED {
-            self.acknowledge();
+            self.acknowledge_fragments();
         }
         (self.last_written, self.bulk_run) = (id, self.bulk_run.saturating_add(payload.len()));
         self.streams[id].writer.submit(header, payload, ticket, transfer.is_zero_copy);

@@ -18,8 +18,15 @@ mod tests;
 mod tls;
 mod writer;
 
-use std::{io, net::Ipv4Addr, ops::Range, os::fd::BorrowedFd, time::Duration};
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    net::Ipv4Addr,
+    ops::Range,
+    os::fd::BorrowedFd,
+    time::Duration,
+};
 
+use rustix::net::{RecvFlags, SendFlags};
 use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::net::TcpStream;
 
@@ -118,10 +125,39 @@ pub trait Pipe: writer::Sink + Send {
     }
 }
 
-/// Writes without raising SIGPIPE, which a program may not be ignoring.
-fn send_quietly(socket: &Socket, slices: &[io::IoSlice]) -> io::Result<usize> {
-    match slices {
-        [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
-        _ => socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+/// A socket's calls, straight to the kernel: libc makes each a cancellation point, which adds 2% to a small exchange.
+struct Direct<'a>(&'a Socket);
+
+impl Direct<'_> {
+    /// Raises no SIGPIPE, which a program may not be ignoring.
+    fn send(&self, slices: &[IoSlice], flags: SendFlags) -> io::Result<usize> {
+        Ok(match slices {
+            [only] => rustix::net::send(self.0, only, flags | SendFlags::NOSIGNAL),
+            _ => rustix::net::sendmsg(self.0, slices, &mut Default::default(), flags | SendFlags::NOSIGNAL),
+        }?)
+    }
+}
+
+impl io::Read for Direct<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::net::recv(self.0, into, RecvFlags::empty())?.0)
+    }
+
+    fn read_vectored(&mut self, slices: &mut [IoSliceMut]) -> io::Result<usize> {
+        Ok(rustix::net::recvmsg(self.0, slices, &mut Default::default(), RecvFlags::empty())?.bytes)
+    }
+}
+
+impl io::Write for Direct<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        self.send(slices, SendFlags::empty())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -14,8 +14,9 @@ pub const CLOSE: &[u8] = &[];
 /// Takes the notes out of what a stream delivers.
 pub struct Notes<'a> {
     pub inbox: &'a mut dyn Inbox,
-    /// Those of the last acknowledgement.
-    pub positions: Option<[u64; STREAMS]>,
+    /// Those of the last acknowledgement, and how many it had.
+    pub positions: [u64; STREAMS],
+    pub streams: usize,
     pub is_closed: bool,
     /// Something else than notes has come.
     pub has_frames: bool,
@@ -23,7 +24,7 @@ pub struct Notes<'a> {
 
 impl<'a> Notes<'a> {
     pub fn new(inbox: &'a mut dyn Inbox) -> Self {
-        Self { inbox, positions: None, is_closed: false, has_frames: false }
+        Self { inbox, positions: [0; STREAMS], streams: 0, is_closed: false, has_frames: false }
     }
 }
 
@@ -36,8 +37,8 @@ impl Inbox for Notes<'_> {
             return self.inbox.frame(header, payload);
         }
         self.is_closed |= payload == CLOSE;
-        let positions = self.positions.get_or_insert_default();
-        positions.iter_mut().zip(words).for_each(|(position, &word)| *position = u64::from_le_bytes(word));
+        self.streams = self.streams.max(words.len());
+        self.positions.iter_mut().zip(words).for_each(|(position, &word)| *position = u64::from_le_bytes(word));
         Flow::Continue
     }
 

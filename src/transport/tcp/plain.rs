@@ -9,11 +9,14 @@ use std::{
     ptr,
 };
 
-use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
+use rustix::{
+    net::SendFlags,
+    pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags},
+};
 use socket2::Socket;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{FRAGMENT_SIZE, Pipe, reader::Reader, send_quietly, writer::Sink};
+use super::{Direct, FRAGMENT_SIZE, Pipe, reader::Reader, writer::Sink};
 use crate::transport::Inbox;
 
 /// Pipes cost the process descriptors, and its user a quota of pages. A link that finds none free copies.
@@ -74,7 +77,7 @@ impl Pipe for Plain {
     }
 
     fn deliver(&mut self, reader: &mut Reader, inbox: &mut dyn Inbox) -> io::Result<()> {
-        reader.poll(&mut self.socket, inbox).map(drop)
+        reader.poll(&mut Direct(&self.socket), inbox).map(drop)
     }
 
     /// Frees the pipe, unless it holds anything.
@@ -87,11 +90,11 @@ impl Pipe for Plain {
 
 impl Sink for Plain {
     fn write(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        send_quietly(&self.socket, slices)
+        Direct(&self.socket).send(slices, SendFlags::empty())
     }
 
     fn write_before_more(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        self.socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL | libc::MSG_MORE)
+        Direct(&self.socket).send(slices, SendFlags::MORE)
     }
 
     fn write_zero_copy(&mut self, bytes: &[u8]) -> io::Result<usize> {

@@ -118,12 +118,14 @@ impl Writer {
         Submitted::Later
     }
 
-    /// The payload is not copied, and so is held until the peer has it.
+    /// A payload of [`SHORTEST_VECTOR`] or more is not copied, and so its ticket waits until the peer has it.
     pub fn submit(&mut self, header: &[u8], payload: Span, ticket: Ticket, zero_copy: bool) {
         self.buffer.copy(&prefix(header, payload.len()));
         self.buffer.copy(header);
-        if payload.run_len() < SHORTEST_VECTOR {
-            self.hold(payload.packed(), false);
+        if payload.len() < SHORTEST_VECTOR {
+            self.buffer.copy(&payload.view().packed());
+        } else if payload.run_len() < SHORTEST_VECTOR {
+            self.buffer.pack(&payload.view());
         } else {
             let mut at = 0;
             for run in payload.view().runs(0, usize::MAX) {
@@ -132,7 +134,8 @@ impl Writer {
             }
         }
         self.frames_end = self.buffer.end();
-        self.submitted.push_back((self.frames_end, ticket));
+        let tickets = if payload.len() < SHORTEST_VECTOR { &mut self.injected } else { &mut self.submitted };
+        tickets.push_back((self.frames_end, ticket));
     }
 
     pub fn flush(&mut self, sink: &mut dyn Sink, inbox: &mut dyn Inbox) -> usize {
@@ -211,6 +214,17 @@ impl Writer {
         if self.has_failed {
             return 0;
         }
+        let outcome = match self.buffer.last_piece(self.written) {
+            Some(piece) if more.is_empty() => sink.write(&[IoSlice::new(piece)]),
+            _ => self.write_pieces(sink, more),
+        };
+        self.has_failed = outcome.as_ref().is_err_and(|error| !is_passing(error));
+        let written = outcome.unwrap_or(0);
+        self.written += written as u64;
+        written
+    }
+
+    fn write_pieces(&self, sink: &mut dyn Sink, more: &[u8]) -> io::Result<usize> {
         let more = iter::once((more, false)).filter(|(bytes, _)| !bytes.is_empty());
         let mut pieces = self.buffer.pieces(self.written).chain(more).peekable();
         let (mut slices, mut count) = ([IoSlice::new(&[]); VECTORS_PER_WRITE], 0);
@@ -220,15 +234,11 @@ impl Writer {
             slices[count] = IoSlice::new(bytes);
             count += 1;
         }
-        let outcome = match pieces.peek() {
+        match pieces.peek() {
             Some(&(bytes, true)) if count == 0 => sink.write_zero_copy(bytes),
             Some((_, true)) => sink.write_before_more(&slices[..count]),
             _ => sink.write(&slices[..count]),
-        };
-        self.has_failed = outcome.as_ref().is_err_and(|error| !is_passing(error));
-        let written = outcome.unwrap_or(0);
-        self.written += written as u64;
-        written
+        }
     }
 
     fn complete(&mut self, inbox: &mut dyn Inbox) {

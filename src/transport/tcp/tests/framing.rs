@@ -14,7 +14,7 @@ use crate::{
     memory::Span,
     sync::lock,
     transport::{
-        Capabilities, Connection, Link, Submitted, Watcher,
+        Capabilities, Connection, Link, SHORTEST_VECTOR, Submitted, Watcher,
         tcp::{
             reader::Reader,
             writer::{Sink, Writer},
@@ -162,7 +162,7 @@ impl Sink for Outgoing {
 }
 
 /// Writes `frames` to a stream that blocks after every `step` bytes, and checks the bytes and each ticket's timing.
-/// That of a fragment waits for the peer's acknowledgement too.
+/// That of a long fragment waits for the peer's acknowledgement too.
 fn write_in_steps(frames: &[Frame], step: usize) {
     let (mut writer, mut stream, mut log) = (Writer::default(), Outgoing::with_room(step), Log::default());
     let mut ends = Vec::new();
@@ -184,8 +184,11 @@ fn write_in_steps(frames: &[Frame], step: usize) {
         let before = stream.taken.len();
         assert_eq!(writer.flush(&mut stream, &mut log), stream.taken.len() - before);
         let written = (0..).zip(&ends).filter(|&(_, &end)| end <= stream.taken.len()).map(|(number, _)| number);
-        let is_due =
-            |&it: &u64| frames[it as usize].0[0] != PLACED || ends[it as usize] as u64 <= writer.acknowledged();
+        let is_due = |&it: &u64| {
+            frames[it as usize].0[0] != PLACED
+                || frames[it as usize].1.len() < SHORTEST_VECTOR
+                || ends[it as usize] as u64 <= writer.acknowledged()
+        };
         log.tickets.sort_unstable();
         assert_eq!(log.tickets, Vec::from_iter(written.clone().filter(is_due)), "steps of {step}");
         writer.acknowledge(stream.taken.len() as u64, &mut log).unwrap();

@@ -14,7 +14,7 @@ use socket2::Socket;
 
 use crate::transport::{
     Inbox, hung_up,
-    tcp::{FRAGMENT_SIZE, INLINE_SIZE, Pipe, reader::Reader, send_quietly, writer::Sink},
+    tcp::{Direct, FRAGMENT_SIZE, INLINE_SIZE, Pipe, reader::Reader, writer::Sink},
 };
 
 /// Four records, which stay in the cache while they are decrypted.
@@ -47,7 +47,7 @@ impl Sink for Encrypted {
             self.taken = self.session.writer().write_vectored(slices)?;
         }
         while self.session.wants_write() {
-            if self.session.write_tls(&mut Quietly(&self.socket))? == 0 {
+            if self.session.write_tls(&mut Direct(&self.socket))? == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
         }
@@ -66,7 +66,7 @@ impl Pipe for Encrypted {
         }
         let mut moved = 0;
         while moved < FRAGMENT_SIZE {
-            let read = match (&self.socket).read(&mut self.records) {
+            let read = match Direct(&self.socket).read(&mut self.records) {
                 Ok(0) => return Err(hung_up()),
                 Ok(read) => read,
                 Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => break,
@@ -104,21 +104,5 @@ impl Read for Decrypting<'_> {
             self.session.read_tls(&mut self.records).map_err(io::Error::other)?;
             self.session.process_new_packets().map_err(io::Error::other)?;
         }
-    }
-}
-
-struct Quietly<'a>(&'a Socket);
-
-impl Write for Quietly<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        send_quietly(self.0, &[IoSlice::new(bytes)])
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        send_quietly(self.0, slices)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
