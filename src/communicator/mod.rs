@@ -2,6 +2,7 @@
 
 mod calls;
 mod collectives;
+mod job;
 mod join;
 mod key;
 mod operation;
@@ -21,7 +22,7 @@ use std::{
     time::Duration,
 };
 
-use self::timeout::Purpose;
+use self::{job::Job, timeout::Purpose};
 pub use self::{
     join::{join, join_or_spawn, local},
     key::Key,
@@ -36,7 +37,7 @@ use crate::{
     Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats,
     collective::{CutOvers, Roster},
     memory::ElementType,
-    progress::{Engine, LinkEvents},
+    progress::Engine,
     protocol::{Completion, Content, Group, WindowId},
     wire::ScopeId,
 };
@@ -61,17 +62,6 @@ struct Usage {
     calls: AtomicU64,
     /// The root scope has none.
     name: Option<Arc<str>>,
-}
-
-/// The program's hold on an executor. Dropping it has the rank leave.
-struct Job {
-    engine: Arc<Engine>,
-}
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.engine.close();
-    }
 }
 
 /// This rank's place in one group or window, which all its handles and operations share.
@@ -105,7 +95,7 @@ impl Communicator {
     pub(crate) fn new(engine: Arc<Engine>, cut_overs: CutOvers) -> Self {
         let whole_job = engine.lock().protocol.groups.calls.whole_job().clone();
         let roster = Roster::new(whole_job, &engine.hosts, cut_overs);
-        Self::of_group(Arc::new(Job { engine }), roster, None)
+        Self::of_group(Arc::new(Job::new(engine)), roster, None)
     }
 
     fn of_group(job: Arc<Job>, roster: Roster, timeout: Option<Duration>) -> Self {

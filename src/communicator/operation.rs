@@ -13,12 +13,13 @@ use futures::future::FusedFuture;
 
 use super::{
     Communicator, Member,
+    job::JobId,
     timeout::{Purpose, Timeout},
 };
 use crate::{
     Error, Progress, Result,
     memory::SendCell,
-    progress::{Engine, Wait},
+    progress::Wait,
     protocol::{Completion, Content, OpId},
     wire::{ScopeEnd, ScopeId},
 };
@@ -62,7 +63,7 @@ enum State<T> {
 #[derive(Default)]
 struct Untaken {
     /// `None` for any other operation, and once the result is taken.
-    member: Option<Arc<Member>>,
+    job: Option<JobId>,
     scope: ScopeId,
 }
 
@@ -70,11 +71,12 @@ impl Drop for Untaken {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         #[cold]
-        fn end_scope(engine: &Engine, scope: ScopeId) {
+        fn end_scope(job: JobId, scope: ScopeId) {
+            let Some(engine) = job.engine() else { return };
             let why = ScopeEnd::Dropped { rank: engine.rank };
             engine.intervene(|protocol| protocol.with_calls(|it, cx| it.end_scope(cx, scope, why)));
         }
-        self.member.iter().for_each(|member| end_scope(&member.job.engine, self.scope));
+        self.job.into_iter().for_each(|job| end_scope(job, self.scope));
     }
 }
 
@@ -133,7 +135,7 @@ impl Communicator {
     fn ready_as<T: Send>(&self, is_collective: bool, value: T, moved: usize) -> Operation<T> {
         let yields = self.engine().effort.add(moved).then(|| self.member.clone());
         let untaken =
-            Untaken { member: (is_collective && self.size() > 1).then(|| self.member.clone()), scope: self.scope };
+            Untaken { job: (is_collective && self.size() > 1).then_some(self.member.job.id), scope: self.scope };
         Operation {
             state: State::Ended { result: Some(SendCell::new(Ok(value))), total: Some(moved), yields, untaken },
         }
@@ -215,7 +217,7 @@ impl<T> Operation<T> {
     fn finishing(mut self, on_drop: OnDrop) -> Self {
         match &mut self.state {
             State::UnderWay(under_way, _) => under_way.on_drop = on_drop,
-            State::Ended { untaken, .. } => untaken.member = None,
+            State::Ended { untaken, .. } => untaken.job = None,
         }
         self
     }
@@ -305,7 +307,7 @@ impl<T> Future for Operation<T> {
                 if let Some(member) = yields.take().filter(|member| member.engine().effort.add(0)) {
                     return member.engine().effort.step_aside(cx);
                 }
-                untaken.member = None;
+                untaken.job = None;
                 result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))
             }
         }
