@@ -1,6 +1,6 @@
-//! Jobs that span hosts. Each host is a network namespace that its ranks make, and that ends with them.
+//! Jobs that span hosts. Each host is a network namespace that its ranks make, and that ends with the job.
 
-use std::{fs, os::fd::AsFd};
+use std::{fs, mem, os::fd::AsFd};
 
 use allhands::{Builder, Communicator, Rank};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, gettid, move_into_link_name_space, unshare_unsafe};
@@ -49,6 +49,10 @@ pub fn enter_host(Network { hosts, rate }: Network) {
             ip(&format!("link add to{other} type veth peer name eth0 netns {}", published("thread", other)));
             ip(&format!("link set to{other} master eth0 up"));
         }
+    }
+    // A host outlives its processes, as its kernel answers for them. Host 0 also has the switch.
+    for &host in hosts {
+        mem::forget(fs::File::open(format!("/proc/{}/ns/net", published("thread", host))).unwrap());
     }
     meet("cabled");
     if rank() == host {

@@ -52,7 +52,7 @@ pub struct Stream {
     pub quiet_ticks: u32,
     pub stalled_ticks: u32,
     pub idle_ticks: u32,
-    /// How many connections in a row have ended before they brought a byte or lasted to a tick.
+    /// How many connections in a row have ended before they carried a byte or lasted to a tick.
     pub early_losses: u32,
 }
 
@@ -131,16 +131,17 @@ impl Stream {
         let Some(connection) = &mut self.connection else { return Ok(None) };
         self.writer.end_burst();
         self.reader.is_paused = false;
-        let (before, outcome) = (self.reader.received, connection.pipe.deliver(&mut self.reader, inbox));
-        if self.reader.received > before {
-            self.early_losses = 0;
-        }
+        let before = [self.writer.acknowledged(), self.reader.received];
+        let outcome = connection.pipe.deliver(&mut self.reader, inbox);
         if !connection.has_resumed
             && let Some(position) = self.reader.peer_position()
         {
             self.writer.resume(position, inbox)?;
             connection.has_resumed = true;
             std::mem::take(&mut self.was_interrupted).then(|| inbox.reconnected());
+        }
+        if [self.writer.acknowledged(), self.reader.received] != before {
+            self.early_losses = 0;
         }
         let is_orderly = || connection.is_direct && connection.has_resumed && connection.pipe.is_half_closed();
         match outcome {
