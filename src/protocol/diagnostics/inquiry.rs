@@ -98,6 +98,8 @@ impl Inquiries {
             has_roll_call,
             awaits_roll_call: has_roll_call,
         });
+        // There may be nobody left to ask.
+        self.conclude_answered(ops);
         op
     }
 
@@ -112,6 +114,10 @@ impl Inquiries {
     /// A rank that has departed will not answer.
     pub fn forget(&mut self, ops: &mut Ops, rank: Rank) {
         self.open.iter_mut().for_each(|inquiry| _ = inquiry.silent.remove(&rank));
+        self.conclude_answered(ops);
+    }
+
+    fn conclude_answered(&mut self, ops: &mut Ops) {
         let answered = self.open.iter().filter(|inquiry| inquiry.silent.is_empty() && !inquiry.awaits_roll_call);
         let answered = Vec::from_iter(answered.map(|inquiry| inquiry.op));
         self.conclude(ops, |op| answered.contains(&op));

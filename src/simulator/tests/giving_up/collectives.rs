@@ -125,7 +125,7 @@ fn a_loop_that_tries_again_succeeds_when_the_late_rank_comes() {
 
 #[test]
 fn agreements_that_are_given_up_and_called_again_never_split_the_job() {
-    for_schedules(400, |schedule| {
+    for_schedules(2000, |schedule| {
         let decisions = RefCell::new(BTreeMap::new());
         schedule.simulation.run(&async |mut world| {
             let (rank, mut own) = (world.rank(), schedule.random([1 + world.rank(), 0, 0]));
