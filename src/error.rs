@@ -182,6 +182,26 @@ impl fmt::Display for Ranks<'_> {
     }
 }
 
+/// `text`, with each member of a cluster that it gives as a rank named instead.
+///
+/// A cluster's ranks are drawn at random from billions, so no other number is taken for one. Only the words before it
+/// say where a list of them begins.
+pub(crate) fn with_names<'a>(text: &str, name_of: impl Fn(Rank) -> Option<&'a str>) -> String {
+    let (mut named, mut rest) = (String::new(), text);
+    while let Some(start) = rest.find(|letter: char| letter.is_ascii_digit()) {
+        let len = rest[start..].find(|letter: char| !letter.is_ascii_digit()).unwrap_or(rest.len() - start);
+        let (before, number) = (&rest[..start], &rest[start..start + len]);
+        let words = [("rank ", "member "), ("ranks ", "members "), (", ", ", ")];
+        let word = words.into_iter().find_map(|(old, new)| Some((before.strip_suffix(old)?, new)));
+        match word.zip(number.parse().ok().and_then(&name_of)) {
+            Some(((before, word), name)) => named += &format!("{before}{word}`{name}`"),
+            None => named += &rest[..start + len],
+        }
+        rest = &rest[start + len..];
+    }
+    named + rest
+}
+
 /// Prints a time as `1.5 s`.
 pub(crate) struct Seconds(pub Duration);
 
@@ -199,6 +219,16 @@ mod tests {
     fn neighbouring_ranks_fold_into_ranges() {
         assert_eq!(Ranks(&[3]).to_string(), "rank 3");
         assert_eq!(Ranks(&[1, 4, 5, 6, 7, 9]).to_string(), "ranks 1, 4-7, 9");
+    }
+
+    #[test]
+    fn the_ranks_of_a_cluster_become_names_and_other_numbers_stay() {
+        let name_of =
+            |rank| [(7_000_001, "web-7000002"), (7_000_002, "é")].iter().find(|it| it.0 == rank).map(|it| it.1);
+        assert_eq!(
+            with_names("rank 7000001 sent 7000002 bytes to ranks 7000002, 7000001, 5; rank 3", name_of),
+            "member `web-7000002` sent 7000002 bytes to members `é`, `web-7000002`, 5; rank 3"
+        );
     }
 
     #[test]

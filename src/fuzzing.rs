@@ -73,7 +73,7 @@ impl Connection for Join<Script<'_>, Sink> {
         panic!("a stranger that heard nothing has finished a key exchange");
     }
 
-    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
+    async fn into_link(self: Box<Self>, _: Rank, _: Rank) -> io::Result<Box<dyn Link>> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -26,6 +26,7 @@
 extern crate self as allhands;
 
 mod bootstrap;
+mod cluster;
 mod collective;
 mod communicator;
 mod diagnosis;
@@ -50,8 +51,9 @@ mod wire;
 pub use self::{
     bootstrap::{Builder, Inspector},
     communicator::{
-        Any, Communicator, Failures, Key, Message, Operation, ReadWindow, Reader, Requests, Responder, Select,
-        ShuffleReceiver, ShuffleSender, Status, Window, Writer, join, join_or_spawn, local,
+        Any, Cluster, Communicator, Epoch, Failures, Key, Member, Message, Operation, ReadWindow, Reader, Requests,
+        Responder, Select, ShuffleReceiver, ShuffleSender, Status, Window, Writer, join, join_cluster, join_or_spawn,
+        local, local_cluster,
     },
     diagnosis::Diagnosis,
     error::{Error, ErrorKind, Result},

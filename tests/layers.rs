@@ -17,9 +17,10 @@ const PROTOCOL: &[(&str, &[&str])] = &[
     ("channel", &["ops"]),
     ("membership", &["ops"]),
     ("groups", &["ops", "matching", "channel", "membership"]),
+    ("epochs", &["ops", "membership"]),
     ("rma", &["ops", "matching", "channel"]),
     ("rpc", &["ops", "matching", "channel"]),
-    ("diagnostics", &["ops", "matching", "channel", "membership", "groups", "rma", "rpc"]),
+    ("diagnostics", &["ops", "matching", "channel", "membership", "groups", "epochs", "rma", "rpc"]),
 ];
 
 /// The files of `protocol` that any of its folders may import.

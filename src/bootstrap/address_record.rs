@@ -1,88 +1,33 @@
-//! What each rank tells the others of itself, and what follows from a table of that.
+//! Makes this rank's address record, and checks a table of them.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     Error, ErrorKind, Rank, Result,
     error::{explain, is_out_of_descriptors},
-    progress::Hosts,
-    sys::{host, presence},
-    transport::{self, Choice, Options, Transport},
-    wire::wire_struct,
+    sys::{
+        host,
+        presence::{self, Presence},
+    },
+    transport::{Choice, Options, Transport},
+    wire::{AddressRecord, Endpoint},
 };
 
-wire_struct! {
-    /// Where one backend of a rank takes links.
-    #[derive(Clone, Debug, PartialEq, Eq)]
-    pub struct Endpoint {
-        pub backend: String,
-        pub address: Vec<u8>,
+/// What it cannot find out stays empty.
+pub fn own_record(backends: &[Arc<dyn Transport>], options: &Options, presence: Option<&Presence>) -> AddressRecord {
+    let endpoint =
+        |backend: &Arc<dyn Transport>| Endpoint { backend: backend.name().into(), address: backend.address() };
+    AddressRecord {
+        endpoints: backends.iter().map(endpoint).collect(),
+        peer_timeout: options.peer_timeout,
+        presence: presence.map_or(presence::NOBODY, |presence| presence.name),
+        is_on_loopback: options.interface.to_canonical().is_loopback() && options.advertise.is_none(),
+        ..of_this_host()
     }
 }
 
-wire_struct! {
-    #[derive(Clone, Debug, Default, PartialEq, Eq)]
-    pub struct AddressRecord {
-        pub endpoints: Vec<Endpoint>,
-        /// The kernel's boot id, which containers on one host share, as they do its CPUs.
-        pub host: String,
-        /// The inode of its network namespace. Ranks in different ones count as on different hosts.
-        pub network: u64,
-        /// One bit for each CPU that the rank may run on.
-        pub cpus: Vec<u64>,
-        pub peer_timeout: Duration,
-        /// By which the ranks of its host tell whether it has exited.
-        pub presence: presence::Name,
-        pub is_on_loopback: bool,
-    }
-}
-
-impl AddressRecord {
-    /// This rank's address record. What it cannot find out stays empty.
-    pub fn new(backends: &[Arc<dyn Transport>], peer_timeout: Duration) -> Self {
-        let endpoint =
-            |backend: &Arc<dyn Transport>| Endpoint { backend: backend.name().into(), address: backend.address() };
-        Self {
-            endpoints: backends.iter().map(endpoint).collect(),
-            host: host::boot_id(),
-            network: host::network_namespace(),
-            cpus: cpu_mask(),
-            peer_timeout,
-            ..Self::default()
-        }
-    }
-
-    /// Where `/proc` cannot be read, a rank is taken to be alone on its host, unless its job is on loopback.
-    pub fn shares_host_with(&self, other: &Self) -> bool {
-        (&self.host, self.network) == (&other.host, other.network) && (!self.host.is_empty() || self.is_on_loopback)
-    }
-
-    pub fn address(&self, backend: &str) -> Option<&[u8]> {
-        self.endpoints.iter().find(|endpoint| endpoint.backend == backend).map(|endpoint| &*endpoint.address)
-    }
-
-    /// Whether the ranks of `table` that may run on this record's CPUs, itself included, outnumber those.
-    pub fn is_oversubscribed_in(&self, table: &[Self]) -> bool {
-        let overlaps = |other: &Self| self.cpus.iter().zip(&other.cpus).any(|(ours, theirs)| ours & theirs != 0);
-        let rivals = table.iter().filter(|other| other.host == self.host && overlaps(other)).count();
-        rivals > self.cpus.iter().map(|word| word.count_ones() as usize).sum()
-    }
-}
-
-/// Numbers each host by its first rank. A rank that does not know its host is taken to be alone there.
-pub fn hosts_in(table: &[AddressRecord]) -> Hosts {
-    let mut first_ranks = BTreeMap::new();
-    let of_rank = table.iter().zip(0..).map(|(record, rank)| match &*record.host {
-        "" => rank,
-        host => *first_ranks.entry((host, record.network)).or_insert(rank),
-    });
-    let prefers_memory =
-        |record: &AddressRecord| record.endpoints.first().is_some_and(|first| first.backend == transport::IN_MEMORY);
-    let of_rank = of_rank.collect();
-    // Ranks that run on the same CPUs are alike, and asking of each would take the square of their number.
-    let kinds = BTreeMap::from_iter(table.iter().map(|record| ((&record.host, &record.cpus), record)));
-    let are_oversubscribed = kinds.values().all(|record| record.is_oversubscribed_in(table));
-    Hosts { of_rank, share_memory: table.iter().all(prefers_memory), are_oversubscribed }
+pub fn of_this_host() -> AddressRecord {
+    AddressRecord { host: host::boot_id(), network: host::network_namespace(), cpus: cpu_mask(), ..Default::default() }
 }
 
 fn cpu_mask() -> Vec<u64> {

@@ -9,7 +9,11 @@ use std::{
 };
 
 use super::{
-    address::Address, encryption::EncryptionSettings, launch::Launchers, private_file::PrivateFile,
+    address::Address,
+    encryption::EncryptionSettings,
+    launch::Launchers,
+    member::{ClusterSettings, parse_seeds},
+    private_file::PrivateFile,
     rendezvous::Location,
 };
 use crate::{
@@ -18,7 +22,7 @@ use crate::{
     wire::Compression,
 };
 
-/// The settings with which a process joins a job. They are checked when it joins.
+/// The settings with which a process joins a job or a cluster. They are checked when it joins.
 ///
 /// Each setter has a variable of its name, such as `ALLHANDS_JOIN_TIMEOUT`, which [`Builder::from_env`] reads.
 ///
@@ -37,6 +41,7 @@ pub struct Builder {
     pub(super) rendezvous: Option<Result<Location>>,
     pub(super) listener: Option<Arc<TcpListener>>,
     pub(super) launchers: Launchers,
+    pub(super) cluster: ClusterSettings,
     /// The place in a job that the variables gave, before any setter.
     pub(super) inherited_place: Option<u64>,
     pub(super) interface: Option<String>,
@@ -71,6 +76,27 @@ impl Builder {
     /// Rank 0 takes any free port, and keeps its address in a file there until the job has formed.
     pub fn rendezvous_dir(self, directory: impl Into<PathBuf>) -> Self {
         Self { rendezvous: Some(Ok(Location::in_directory(directory.into()))), ..self }
+    }
+
+    /// Names this member of a cluster across restarts. By default the host's name, which in Kubernetes is the pod's.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.cluster.name = Some(name.into());
+        self
+    }
+
+    /// `host:port` of some members of a cluster, this one perhaps among them. Those need that [`port`](Self::port).
+    ///
+    /// A host name stands for all its addresses, and is looked up on each try.
+    pub fn seeds(mut self, seeds: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let lists: Result<Vec<_>> = seeds.into_iter().map(|list| parse_seeds(&list.into())).collect();
+        self.cluster.seeds = Some(lists.map(|lists| lists.concat()));
+        self
+    }
+
+    /// How many must meet to found a cluster. It has no default. Over half of the replicas keeps two from being founded.
+    pub fn min_size(mut self, members: usize) -> Self {
+        self.cluster.min_size = Some(members);
+        self
     }
 
     /// A file that holds the secret. It is read on joining, and space or quotes around its contents are ignored.
@@ -136,6 +162,8 @@ setters! {
     ///
     /// The others need its address as their [`rendezvous`](Self::rendezvous), unless all have a
     /// [`rendezvous_dir`](Self::rendezvous_dir). A clone of this builder keeps the listener open.
+    ///
+    /// A member of a cluster takes it for its [`port`](Self::port).
     listener(listener: TcpListener) = Some(Arc::new(listener));
 
     /// Where this rank takes links: a list of interfaces' names, IP addresses and subnets, such as `ib0,10.1.0.0/16`.

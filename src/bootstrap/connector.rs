@@ -1,6 +1,6 @@
 //! The thread that joins one rank to its job, and then sets up its links, keeps its time and answers for it.
 
-use std::{pin::pin, sync::Arc, thread, time::Duration};
+use std::{future::ready, pin::pin, sync::Arc, thread, time::Duration};
 
 use futures::FutureExt;
 use tokio::{
@@ -9,9 +9,10 @@ use tokio::{
 };
 
 use super::{
-    address_record::{AddressRecord, hosts_in, open_backends},
+    address_record::{open_backends, own_record},
     clock::{Stopwatch, every},
-    links::Links,
+    links::{Links, Party, Peers, accept::accept_all, commands, dial::dial_overlay, query::open_inspect_socket},
+    log::Log,
     on_drop::OnDrop,
     rendezvous::{Job, Joiner, Rendezvous, Route},
     settings::Settings,
@@ -19,13 +20,14 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     memory::Arena,
-    progress::{EngineConfig, LinkEvents},
-    sys::presence::{self, Presence},
+    progress::{EngineConfig, Hosts, LinkEvents},
+    protocol::are_neighbours,
+    sys::presence::Presence,
     transport::random,
 };
 
 /// What [`Arena::tidy`] asks for.
-const TIDY_INTERVAL: Duration = Duration::from_secs(1);
+pub const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// An executor that its user does not have yet. It is closed if it is dropped on the way there.
 pub type Unclaimed<S> = OnDrop<Arc<S>>;
@@ -36,17 +38,16 @@ pub type Start<S> = fn(EngineConfig) -> Result<Arc<S>>;
 /// Where the outcome of joining goes. It closes if whoever joins gives up.
 pub type Report<S> = oneshot::Sender<Result<Unclaimed<S>>>;
 
-/// Starts joining. The future needs no particular executor, and dropping it stops the thread.
+/// Starts the thread, which does `work`. The future needs no particular executor, and dropping it stops the thread.
 pub fn spawn<S: LinkEvents>(
     settings: Settings,
-    rendezvous: Rendezvous,
-    start: Start<S>,
+    work: impl AsyncFnOnce(Connector, Report<S>) + Send + 'static,
 ) -> Result<impl Future<Output = Result<Unclaimed<S>>>> {
     let (report, outcome) = oneshot::channel();
     let thread = thread::Builder::new().name(format!("allhands-c{}", settings.rank));
     let body = move || match runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
-            runtime.block_on(Connector::new(settings).run(rendezvous, start, report));
+            runtime.block_on(work(Connector::new(settings), report));
             // A name lookup cannot be interrupted, and is not worth waiting for.
             runtime.shutdown_background();
         }
@@ -58,12 +59,12 @@ pub fn spawn<S: LinkEvents>(
 }
 
 pub struct Connector {
-    settings: Settings,
-    arena: Arc<Arena>,
+    pub settings: Settings,
+    pub arena: Arc<Arena>,
     /// Runs from the start of joining.
-    stopwatch: Stopwatch,
+    pub stopwatch: Stopwatch,
     /// Outlasts every listener, so that a rank which is missed has nothing more to say.
-    presence: Option<Presence>,
+    pub presence: Option<Presence>,
 }
 
 impl Connector {
@@ -74,7 +75,8 @@ impl Connector {
         Self { arena: Arc::new(Arena::new(settings.arena_size)), stopwatch: Stopwatch::start(), settings, presence }
     }
 
-    async fn run<S: LinkEvents>(self, rendezvous: Rendezvous, start: Start<S>, mut report: Report<S>) {
+    /// Joins a job.
+    pub async fn run<S: LinkEvents>(self, rendezvous: Rendezvous, start: Start<S>, mut report: Report<S>) {
         select! {
             biased;
             () = report.closed() => {}
@@ -89,10 +91,7 @@ impl Connector {
         let open = |Route { interface, rendezvous, hosted }| {
             let options = self.settings.backend_options(self.arena.clone(), interface, rendezvous, hosted)?;
             let backends = open_backends(&self.settings.transports, &options)?;
-            let is_on_loopback = options.interface.to_canonical().is_loopback() && options.advertise.is_none();
-            let record = AddressRecord::new(&backends, options.peer_timeout);
-            let presence = self.presence.as_ref().map_or(presence::NOBODY, |presence| presence.name);
-            Ok((AddressRecord { presence, is_on_loopback, ..record }, backends))
+            Ok((own_record(&backends, &options, self.presence.as_ref()), backends))
         };
         rendezvous.meet(&Joiner { settings: &self.settings, stopwatch: &self.stopwatch, open: &open }).await
     }
@@ -102,10 +101,12 @@ impl Connector {
         let Settings { rank, size, eager_limit, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
         let oversubscribed = job.table[rank].is_oversubscribed_in(&job.table);
-        let (arena, hosts) = (self.arena.clone(), hosts_in(&job.table));
+        let (arena, hosts) = (self.arena.clone(), Hosts::of(job.table.iter()));
         let shared_queue = job.backends.iter().find_map(|backend| backend.shared_queue());
         let timing = self.settings.timing();
-        let setup = EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, timing, shared_queue, dials };
+        let member = None;
+        let setup =
+            EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, member, timing, shared_queue, dials };
         let executor = match start(setup) {
             Ok(executor) => executor,
             Err(error) => return drop(report.send(Err(error))),
@@ -113,12 +114,19 @@ impl Connector {
         let unclaimed = OnDrop::new(executor.clone(), |executor| executor.close());
         let join_deadline = self.stopwatch.at(self.settings.join_timeout);
         let (wanted, mut wanted_connections) = mpsc::unbounded_channel();
-        let links = Links::new(&self.settings, job, &*executor, self.presence.as_ref(), wanted, join_deadline);
+        let (peers, log) = (Peers::new(job.table[rank].clone(), self.presence.as_ref()), Log::new());
+        for (other, record) in job.table.iter().enumerate().filter(|&(other, _)| other != rank) {
+            peers.add(other, record.clone(), are_neighbours(rank, other, size));
+        }
+        let party =
+            Party { job: job.id, backends: &job.backends, peers, join_deadline: Some(join_deadline), agent: None };
+        let links = Links::new(&self.settings, party, &*executor, &log, wanted);
+        let inspect_socket = self.settings.inspected_as.and_then(|port| open_inspect_socket(&links, job.id, port));
         {
             let mut serving = pin!(async {
                 select! {
-                    error = links.accept_all() => error,
-                    () = links.serve_requests(&mut requests, &mut wanted_connections) => {
+                    error = accept_all(&links, &job.backends, ready(inspect_socket)) => error,
+                    () = commands::serve(&links, &mut requests, &mut wanted_connections) => {
                         Error::new(ErrorKind::Closed, format!("rank {rank} stopped while it was joining"))
                     }
                     never = every(TIDY_INTERVAL, || self.arena.tidy()) => match never {},
@@ -128,7 +136,7 @@ impl Connector {
             let joined = select! {
                 biased;
                 () = report.closed() => Err(Error::new(ErrorKind::Closed, "joining was given up")),
-                linked = links.dial_overlay() => linked,
+                linked = dial_overlay(&links) => linked,
                 error = &mut serving => Err(error),
             };
             let has_joined = joined.is_ok();
@@ -137,6 +145,6 @@ impl Connector {
             }
         }
         // Only now that `serving` is dropped: a dial that was under way has been answered, and none can start.
-        links.decline(requests);
+        commands::decline(&links, requests);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     address::Address,
-    address_record::{check_common_backends, check_common_timeout, hosts_in},
+    address_record::{check_common_backends, check_common_timeout},
     launch::host_list,
     ports,
     rendezvous::{
@@ -21,7 +21,9 @@ pub fn rendezvous(bytes: &[u8]) {
         && !table.is_empty()
     {
         let _ = (check_common_backends(&table), check_common_timeout(&table));
-        assert!(hosts_in(&table).of_rank.iter().enumerate().all(|(rank, &first)| first <= rank));
+        assert!(
+            crate::protocol::Hosts::of(table.iter()).of_rank.iter().enumerate().all(|(rank, &first)| first <= rank)
+        );
     }
 }
 

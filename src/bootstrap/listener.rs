@@ -45,17 +45,17 @@ pub enum Incoming {
     Exhausted(io::Error),
 }
 
-pub struct Listener<S> {
+pub struct Listener<'a, S> {
     arrivals: Fuse<S>,
-    identity: Identity,
+    identity: &'a dyn Fn() -> Identity,
     handshakes: JoinSet<Option<Incoming>>,
     /// When each unfinished handshake began, oldest first.
     unfinished: VecDeque<(Instant, AbortHandle)>,
     paused_until: Option<Instant>,
 }
 
-impl<S: Arrivals> Listener<S> {
-    pub fn new(arrivals: S, identity: Identity) -> Self {
+impl<'a, S: Arrivals> Listener<'a, S> {
+    pub fn new(arrivals: S, identity: &'a dyn Fn() -> Identity) -> Self {
         let arrivals = arrivals.fuse();
         Self { arrivals, identity, handshakes: JoinSet::new(), unfinished: VecDeque::new(), paused_until: None }
     }
@@ -99,7 +99,7 @@ impl<S: Arrivals> Listener<S> {
     }
 
     fn start_handshake(&mut self, backend: &'static str, mut connection: Box<dyn Connection>) {
-        let identity = self.identity.clone();
+        let identity = (self.identity)();
         let handshake = self.handshakes.spawn(async move {
             match timeout(HANDSHAKE_TIMEOUT, identity.accept(&mut *connection)).await.ok()? {
                 Ok(hello) => {

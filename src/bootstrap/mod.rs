@@ -20,6 +20,8 @@ mod interface;
 mod launch;
 mod links;
 mod listener;
+mod log;
+mod member;
 mod on_drop;
 mod ports;
 mod private_file;
@@ -43,7 +45,7 @@ use self::{
 pub use self::{builder::Builder, inspector::Inspector};
 use crate::{
     Error, Result,
-    progress::LinkEvents,
+    progress::{Engine, LinkEvents},
     sys::host,
     transport::{self, Encryption, handshake::Secret},
 };
@@ -70,9 +72,36 @@ impl Builder {
         let (encryption, tls) =
             (!matches!(settings.encryption, Encryption::Off), settings.encryption.has_certificates());
         tracing::info!(source, rank, size, rendezvous = %rendezvous, encryption, tls, "joining");
-        let executor = connector::spawn(settings, rendezvous, start)?.await?.claim();
+        let executor =
+            connector::spawn(settings, async move |it, report| it.run(rendezvous, start, report).await)?.await?.claim();
         tracing::info!(rank, size, took = ?began.elapsed(), "joined");
         Ok(executor)
+    }
+
+    /// Likewise for a member of a cluster. The builder is left without its listener.
+    pub(crate) async fn form_member(&mut self, start: Start<Engine>) -> Result<Arc<Engine>> {
+        let (settings, member) = self.for_member()?;
+        self.listener = None;
+        let (name, began) = (member.name.clone(), Instant::now());
+        tracing::info!(name, min_size = member.min_size, "joining a cluster");
+        let engine =
+            connector::spawn(settings, async move |it, report| member::run(it, member, start, report).await)?.await?;
+        tracing::info!(name, took = ?began.elapsed(), "joined");
+        Ok(engine.claim())
+    }
+
+    /// The settings of each member of a new cluster inside this process.
+    pub(crate) fn for_local_cluster(self, members: usize) -> Result<Vec<Self>> {
+        let secret: [u8; 32] = transport::random().map_err(|error| Error::io("make a secret", &error))?;
+        let cannot = |error| Error::io(format_args!("run {members} members in this process"), &error);
+        let listener = local_listener(members).map_err(cannot)?;
+        let seed = listener.local_addr().map_err(cannot)?.to_string();
+        let common = Self { listener: None, interface: None, ports: None, advertise: None, ..self };
+        let common = common.secret(secret).seeds([seed]).min_size(members);
+        common.cluster.checked(true, None)?;
+        let mut all = Vec::from_iter((0..members).map(|index| common.clone().name(format!("member-{index}"))));
+        all[0].listener = Some(Arc::new(listener));
+        Ok(all)
     }
 
     /// As `form`, for every rank of a new job inside this process.
@@ -85,7 +114,8 @@ impl Builder {
         let joining = FuturesUnordered::new();
         for (rank, rendezvous) in per_rank.into_iter().enumerate() {
             let settings = settings::Settings { rank, ..settings.clone() };
-            joining.push(connector::spawn(settings, rendezvous, start)?.map_ok(move |executor| (rank, executor)));
+            let executor = connector::spawn(settings, async move |it, report| it.run(rendezvous, start, report).await)?;
+            joining.push(executor.map_ok(move |executor| (rank, executor)));
         }
         // Unordered, so that the first rank to fail is heard before those that fail because of it.
         let mut joined: Vec<_> = joining.try_collect().await?;
@@ -94,18 +124,24 @@ impl Builder {
     }
 }
 
-/// Where each rank of a job inside this process meets the others.
-fn local_rendezvous(ranks: usize) -> io::Result<Vec<Rendezvous>> {
-    if ranks == 1 {
-        return Ok(vec![Rendezvous::default()]);
-    }
+/// Where so many ranks or members inside this process meet.
+fn local_listener(ranks: usize) -> io::Result<std::net::TcpListener> {
     // Better to say so now than after starting thousands of threads.
-    if host::descriptor_limit().is_some_and(|limit| (ranks * LEAST_DESCRIPTORS_PER_RANK) as u64 > limit) {
+    if host::descriptor_limit().is_some_and(|limit| ranks.saturating_mul(LEAST_DESCRIPTORS_PER_RANK) as u64 > limit) {
         return Err(io::Error::from_raw_os_error(libc::EMFILE));
     }
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     // The other ranks may call before rank 0 has taken it over.
     socket2::SockRef::from(&listener).listen(i32::MAX)?;
+    Ok(listener)
+}
+
+/// Where each rank of a job inside this process meets the others.
+fn local_rendezvous(ranks: usize) -> io::Result<Vec<Rendezvous>> {
+    if ranks == 1 {
+        return Ok(vec![Rendezvous::default()]);
+    }
+    let listener = local_listener(ranks)?;
     let location = Some(Location::Address(Address::Literal(listener.local_addr()?)));
     let mut listener = Some(listener);
     Ok((0..ranks)

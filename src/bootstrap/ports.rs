@@ -64,3 +64,16 @@ pub fn serves_links(hosted: &TcpListener, interface: IpAddr, ports: &RangeInclus
         .local_addr()
         .is_ok_and(|at| ports.contains(&at.port()) && (covers(at.ip(), interface) || covers(interface, at.ip())))
 }
+
+/// Gives a listener that was bound elsewhere what `tcp_listen` gives its own.
+pub fn adopt(listener: std::net::TcpListener, buffer: Option<usize>) -> io::Result<TcpListener> {
+    listener.set_nonblocking(true)?;
+    let socket = socket2::SockRef::from(&listener);
+    // Every rank may call at once. The kernel lowers this to its own limit.
+    socket.listen(i32::MAX)?;
+    socket.set_tcp_nodelay(true)?;
+    if let Some(bytes) = buffer {
+        socket.set_send_buffer_size(bytes.min(i32::MAX as usize))?;
+    }
+    TcpListener::from_std(listener)
+}

@@ -63,10 +63,41 @@ impl Settings {
         rendezvous: IpAddr,
         hosted: Option<Arc<TcpListener>>,
     ) -> Result<Options> {
-        let Self { rank, cma, socket_buffer, max_msg_size, peer_timeout, advertise, .. } = *self;
-        let (interface, encryption) = (self.interface_or(interface), self.encryption.clone());
-        let mut options = Options {
-            rank,
+        let mut options = self.options(arena, self.interface_or(interface), rendezvous);
+        let interface = options.interface;
+        // A backend that fails to open is passed over, but a port that the user has asked for must not be.
+        if let Some(ports) = self.ports.as_ref().filter(|_| self.transports.iter().any(Choice::uses_port)) {
+            let listener = match hosted.filter(|hosted| ports::serves_links(hosted, interface, ports)) {
+                Some(hosted) => hosted,
+                None => ports::listen(self.rank, interface, ports, self.socket_buffer)?.into(),
+            };
+            options.port = Port::new(listener, &options).map_err(|error| Error::io("listen for links", &error))?.into();
+        }
+        Ok(options)
+    }
+
+    /// For a member of a cluster, which takes `listener` for its port if it has been given one.
+    pub fn member_options(
+        &self,
+        arena: Arc<Arena>,
+        interface: IpAddr,
+        advertised: IpAddr,
+        listener: Option<std::net::TcpListener>,
+    ) -> Result<Options> {
+        let advertise = Some(advertised).filter(|&advertised| advertised != interface);
+        let options = Options { advertise, ..self.options(arena, interface, advertised) };
+        let cannot = |error| Error::io("listen for other members", &error);
+        let listener = match listener {
+            Some(listener) => ports::adopt(listener, self.socket_buffer).map_err(cannot)?,
+            None => ports::listen(self.rank, interface, self.ports.as_ref().unwrap_or(&(0..=0)), self.socket_buffer)?,
+        };
+        Ok(Options { port: Port::new(listener.into(), &options).map_err(cannot)?.into(), ..options })
+    }
+
+    fn options(&self, arena: Arc<Arena>, interface: IpAddr, rendezvous: IpAddr) -> Options {
+        let Self { cma, socket_buffer, max_msg_size, peer_timeout, advertise, .. } = *self;
+        let (encryption, port) = (self.encryption.clone(), OnceLock::new());
+        Options {
             arena,
             cma,
             socket_buffer,
@@ -76,17 +107,8 @@ impl Settings {
             rendezvous,
             advertise,
             encryption,
-            port: OnceLock::new(),
-        };
-        // A backend that fails to open is passed over, but a port that the user has asked for must not be.
-        if let Some(ports) = self.ports.as_ref().filter(|_| self.transports.iter().any(Choice::uses_port)) {
-            let listener = match hosted.filter(|hosted| ports::serves_links(hosted, interface, ports)) {
-                Some(hosted) => hosted,
-                None => ports::listen(rank, interface, ports, socket_buffer)?.into(),
-            };
-            options.port = Port::new(listener, &options).map_err(|error| Error::io("listen for links", &error))?.into();
+            port,
         }
-        Ok(options)
     }
 
     pub fn timing(&self) -> Timing {

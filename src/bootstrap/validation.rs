@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::{
-    Builder, clock::NEVER, interface, launch::Launch, ports, private_file::PrivateFile, rendezvous::Rendezvous,
-    settings::Settings,
+    Builder, clock::NEVER, interface, launch::Launch, member::MemberSettings, ports, private_file::PrivateFile,
+    rendezvous::Rendezvous, settings::Settings,
 };
 use crate::{
     Error, Rank, Result,
+    cluster::new_rank,
     memory::Arena,
-    transport::{Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI, handshake::Secret},
+    transport::{Choice, HOW_TO_GET_OFI, MIN_MSG_SIZE, OFI, handshake::Secret, random},
     wire::{Codec, Compression},
 };
 
@@ -23,6 +24,9 @@ const STALL_WARNING: Duration = Duration::from_secs(30);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Rank 0 sends every rank a table of all ranks: about 10 MB each at this size. Anything larger is a typing error.
 const MAX_SIZE: usize = 1 << 16;
+
+/// A cluster has no size, and each link's credit is fixed when it opens. This gives each 1 MiB.
+const CLUSTER_BUDGETS_FOR: usize = 64;
 
 /// Returns a `Config` error with the message unless the condition holds.
 macro_rules! require {
@@ -79,9 +83,28 @@ impl Builder {
         let (Some(rank), Some(size), Some(rendezvous), Some(secret)) = (rank, size, rendezvous, secret) else {
             return Err(incomplete(lacks));
         };
+        let (launch_id, inspected_as) =
+            (self.launch().map(|it| it.id.clone()).unwrap_or_default(), Some(rendezvous.port()));
+        Ok((Settings { launch_id, inspected_as, ..self.on_network(rank, size, secret)? }, rendezvous))
+    }
+
+    /// The settings of a member of a cluster.
+    pub(super) fn for_member(&self) -> Result<(Settings, MemberSettings)> {
+        let secret = self.given_secret()?.or(self.no_secret.then(|| Secret::new(&[])));
+        let member = self.cluster.checked(secret.is_some(), self.own_listener()?)?;
+        let rank = new_rank(u64::from_le_bytes(random().map_err(|error| Error::io("draw a rank", &error))?));
+        let settings = self.on_network(0, CLUSTER_BUDGETS_FOR, secret.expect("it has been checked for"))?;
+        Ok((Settings { rank, ..settings }, member))
+    }
+
+    fn own_listener(&self) -> Result<Option<std::net::TcpListener>> {
+        let listener = self.listener.as_ref().map(|listener| listener.try_clone()).transpose();
+        listener.map_err(|error| Error::io("take over the listener", &error))
+    }
+
+    /// As [`Self::for_rank`], with this builder's addresses.
+    fn on_network(&self, rank: Rank, size: usize, secret: Secret) -> Result<Settings> {
         let settings = Settings {
-            launch_id: self.launch().map(|launch| launch.id.clone()).unwrap_or_default(),
-            inspected_as: Some(rendezvous.port()),
             interface: self.interface.as_deref().map(interface::first_that_fits).transpose()?,
             ports: self.ports.clone().map(ports::checked).transpose()?.flatten(),
             advertise: self.advertise,
@@ -90,14 +113,13 @@ impl Builder {
         if let Some(address) = self.advertise.filter(|address| address.is_unspecified() || address.is_multicast()) {
             return Err(Error::config(format!("advertise (ALLHANDS_ADVERTISE) is {address}, which no rank can call")));
         }
-        Ok((settings, rendezvous))
+        Ok(settings)
     }
 
     fn rendezvous_of(&self, rank: Rank) -> Result<Option<Rendezvous>> {
         let may_host = rank == 0 || self.listener.is_none();
         require!(may_host, "rank {rank} was given a `listener`, but only rank 0 hosts the rendezvous");
-        let listener = self.listener.as_ref().map(|listener| listener.try_clone()).transpose();
-        let listener = listener.map_err(|error| Error::io("take over the listener", &error))?;
+        let listener = self.own_listener()?;
         let location = match &self.rendezvous {
             Some(given) => Some(given.clone()?),
             None if listener.is_some() => self.launch().and_then(|launch| launch.location.clone().ok()),

@@ -97,15 +97,15 @@ impl Call {
     /// Memory of unspecified contents, in the arena if there is room.
     pub(super) fn allocate(&self, len: usize, align: usize) -> Result<Region> {
         self.engine.arena.allocate(len, align).ok_or_else(|| {
-            let (rank, signature) = (self.engine.rank, self.signature);
+            let (rank, signature) = (self.roster.group.own(), self.signature);
             Error::new(ErrorKind::TooLarge, format!("rank {rank} has no memory for {len} bytes in {signature}"))
         })
     }
 
     /// Copies a chunk at a time, between the executor's other work. The two are equally long.
     pub(super) fn copy(&self, source: &Span, target: Region) -> Step<'_> {
-        let receive = self.receive(self.engine.rank, Sink::Target(target), None);
-        self.send_span(self.engine.rank, source).leave();
+        let receive = self.receive(self.roster.group.own(), Sink::Target(target), None);
+        self.send_span(self.roster.group.own(), source).leave();
         receive
     }
 

@@ -19,6 +19,7 @@ mod broadcast_in_place;
 mod call;
 mod cut_overs;
 mod gather;
+mod hand_over;
 mod patterns;
 mod reduce;
 mod ring;
@@ -45,6 +46,7 @@ pub use self::{
     call::Call,
     cut_overs::CutOvers,
     gather::gather,
+    hand_over::hand_over,
     reduce::{reduce, reduce_scatter},
     roster::Roster,
     scan::{Prefix, SmallScan, scan},

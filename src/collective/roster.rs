@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{CutOvers, Ring};
-use crate::{Rank, progress::Hosts, protocol::Group};
+use crate::{Rank, protocol::Group};
 
 /// All that the choice of an algorithm depends on, beside the call itself. Every member comes to the same choice.
 pub struct Roster {
@@ -32,8 +32,8 @@ pub(super) struct Tiers {
 }
 
 impl Roster {
-    pub fn new(group: Arc<Group>, hosts: &Hosts, cut_overs: CutOvers) -> Self {
-        let host_of = |rank: Rank| hosts.of_rank[group.members[rank]];
+    pub fn new(group: Arc<Group>, cut_overs: CutOvers) -> Self {
+        let (hosts, host_of) = (&group.world.hosts, |rank: Rank| group.world.host_of(group.members[rank]));
         let ranks: Vec<_> = (0..group.members.len()).collect();
         let (mut sets, mut set_of_host) = (Vec::<Vec<Rank>>::new(), FxHashMap::default());
         for &rank in &ranks {

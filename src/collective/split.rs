@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::{Call, Roster, allgather::allgather_records};
 use crate::{
     Result,
-    protocol::Group,
     wire::{GroupId, ScopeId, wire_struct},
 };
 
@@ -34,5 +33,5 @@ pub async fn split(call: &Call, colour: Colour, order: usize) -> Result<Roster> 
         joining.iter().position(|&(_, rank, _)| rank == team.rank()).ok_or_else(|| team.garbled(team.rank()))?;
     let members = joining.iter().map(|&(_, rank, _)| parent.group.members[rank]).collect();
     let founders = joining.iter().map(|&(.., fresh_id)| fresh_id).collect();
-    Ok(Roster::new(Arc::new(Group::founded(founders, members, place)), &call.engine.hosts, parent.cut_overs))
+    Ok(Roster::new(Arc::new(parent.group.split(founders, members, place)), parent.cut_overs))
 }

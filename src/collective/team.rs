@@ -30,12 +30,12 @@ impl Call {
     /// The ranks of this one's set. Its leader is the last.
     pub(super) fn locals<'a>(&'a self, tiers: &'a Tiers) -> Team<'a> {
         let team = self.team(&tiers.locals).expect("a rank is in its own set");
-        Team { in_memory: self.engine.hosts.share_memory, ..team }
+        Team { in_memory: self.roster.group.world.hosts.share_memory, ..team }
     }
 
     /// `None` unless this rank is among `members`, which are ranks of the job.
     pub(super) fn team<'a>(&'a self, members: &'a [Rank]) -> Option<Team<'a>> {
-        let rank = members.iter().position(|&member| member == self.engine.rank)?;
+        let rank = members.iter().position(|&member| member == self.roster.group.own())?;
         let ring = Ring { rank, size: members.len() };
         Some(Team { call: self, ring, in_memory: false, members, is_counted: false })
     }

@@ -7,7 +7,7 @@ use crate::{
     Rank, Result,
     memory::{Access, WindowSegment},
     op,
-    protocol::{Exposure, WindowId},
+    protocol::{Exposure, Group, WindowId},
     wire::{Location, TransferId, Wire, wire_struct},
 };
 
@@ -66,7 +66,7 @@ async fn open_as_placed(
     let exposure = Exposure { segment: own.clone(), element: call.signature.element, combiner: op::combiner };
     engine.intervene(|protocol| {
         protocol.rma.expose(id, exposure);
-        protocol.agreements.hold(id, None);
+        protocol.agreements.hold(&mut protocol.ops, id, None);
     });
 
     let agreed = async {
@@ -75,7 +75,7 @@ async fn open_as_placed(
     };
     let outcome = call.settle(agreed.await).await;
     engine.intervene(|protocol| {
-        protocol.agreements.hold(id, Some(call.roster.group.clone()));
+        protocol.agreements.hold(&mut protocol.ops, id, Some(call.roster.group.clone()));
         if outcome.is_err() {
             // It may have opened on other ranks, which must not wait for this one to let go.
             protocol.agreements.release(&mut protocol.ops, id);
@@ -90,10 +90,10 @@ async fn open_as_placed(
 async fn map_parts(team: Team<'_>, own: &WindowSegment, placements: &[Placement]) -> Result<Vec<WindowPart>> {
     let lease_id = LEASE_OF_WINDOW | placements[0].fresh_id;
     let mut parts = Vec::from_iter(placements.iter().map(|placement| WindowPart { len: placement.len, segment: None }));
-    let (engine, members) = (&team.call.engine, &team.call.roster.group.members);
-    let is_here = |&rank: &Rank| engine.hosts.of_rank[members[rank]] == engine.hosts.of_rank[engine.rank];
+    let (engine, Group { members, world, .. }) = (&team.call.engine, &*team.call.roster.group);
+    let is_here = |&rank: &Rank| world.host_of(members[rank]) == world.host_of(members[team.rank()]);
     let mut neighbours: Vec<_> = team.ring.onwards().filter(is_here).collect();
-    if !engine.hosts.share_memory || neighbours.len() >= MOST_NEIGHBOURS {
+    if !world.hosts.share_memory || neighbours.len() >= MOST_NEIGHBOURS {
         return Ok(parts);
     }
     neighbours.retain(|&rank| placements[rank].is_mappable || placements[team.rank()].is_mappable);

@@ -9,6 +9,7 @@ use std::{
     },
 };
 
+use super::epoch::Shared;
 use crate::{
     progress::{Engine, LinkEvents},
     sync::lock,
@@ -32,6 +33,8 @@ impl JobId {
 pub struct Job {
     pub engine: Arc<Engine>,
     pub id: JobId,
+    /// Of a cluster's latest epoch.
+    pub epoch: Mutex<Option<Shared>>,
 }
 
 impl Job {
@@ -39,7 +42,7 @@ impl Job {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let id = JobId(NonZeroU64::MIN.saturating_add(MADE.fetch_add(1, Ordering::Relaxed)));
         lock(&JOBS).insert(id, Arc::downgrade(&engine));
-        Self { engine, id }
+        Self { engine, id, epoch: Mutex::default() }
     }
 }
 

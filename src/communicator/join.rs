@@ -4,7 +4,7 @@ use std::{env, process, sync::Arc};
 
 use futures::channel::oneshot;
 
-use super::Communicator;
+use super::{Cluster, Communicator};
 use crate::{
     Builder, Error, Launcher, Result,
     collective::CutOvers,
@@ -49,7 +49,40 @@ pub async fn local(ranks: usize) -> Result<Vec<Communicator>> {
     Builder::from_env()?.local(ranks).await
 }
 
+/// Joins a cluster, with the settings in this process's environment. See [`Builder::join_cluster`].
+pub async fn join_cluster() -> Result<Cluster> {
+    Builder::from_env()?.join_cluster().await
+}
+
+/// A whole cluster inside this process, for tests. See [`Builder::local_cluster`].
+pub async fn local_cluster(members: usize) -> Result<Vec<Cluster>> {
+    Builder::from_env()?.local_cluster(members).await
+}
+
 impl Builder {
+    /// Resolves once this process is a member of a cluster: at its founding, or at the members' next
+    /// [`advance`](Cluster::advance).
+    ///
+    /// It joins through any member that one of its [`seeds`](Self::seeds) leads to. It helps found a cluster only if no
+    /// seed that answers is in one, and [`min_size`](Self::min_size) processes have met.
+    ///
+    /// # Errors
+    /// - [`Config`](crate::ErrorKind::Config) for a setting that is missing or malformed.
+    /// - [`Refused`](crate::ErrorKind::Refused) if a process that still answers has this name, or if the cluster has
+    ///   another secret, version, encryption or peer timeout.
+    /// - [`Timeout`](crate::ErrorKind::Timeout) after the [`join_timeout`](Self::join_timeout), saying what it waited for.
+    pub async fn join_cluster(mut self) -> Result<Cluster> {
+        let engine = self.form_member(progress::start).await?;
+        Ok(Cluster::new(engine, CutOvers::default(), self))
+    }
+
+    /// A cluster inside this process, over real links, with these settings and a secret of its own. Element `i` is named
+    /// `member-i`, and is rank `i` of the first epoch. [`Cluster::invite`] adds more.
+    pub async fn local_cluster(self, members: usize) -> Result<Vec<Cluster>> {
+        let joining = self.for_local_cluster(members)?.into_iter().map(Self::join_cluster);
+        futures::future::try_join_all(joining).await
+    }
+
     /// Joins the job, and resolves once all of its ranks have. They may start in any order.
     ///
     /// # Errors

@@ -1,7 +1,9 @@
 //! The public verbs. Each checks its arguments and starts an operation.
 
 mod calls;
+mod cluster;
 mod collectives;
+mod epoch;
 mod job;
 mod join;
 mod key;
@@ -22,9 +24,10 @@ use std::{
     time::Duration,
 };
 
-use self::{job::Job, timeout::Purpose};
 pub use self::{
-    join::{join, join_or_spawn, local},
+    cluster::Cluster,
+    epoch::{Epoch, Member},
+    join::{join, join_cluster, join_or_spawn, local, local_cluster},
     key::Key,
     operation::Operation,
     point_to_point::{Any, Message, Select, Status},
@@ -33,12 +36,13 @@ pub use self::{
     stream::{Reader, ShuffleReceiver, ShuffleSender, Writer},
     window::{ReadWindow, Window},
 };
+use self::{job::Job, timeout::Purpose};
 use crate::{
     Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats,
     collective::{CutOvers, Roster},
     memory::ElementType,
     progress::Engine,
-    protocol::{Completion, Content, Group, WindowId},
+    protocol::{Completion, Content, Group, WindowId, links},
     wire::ScopeId,
 };
 
@@ -49,7 +53,7 @@ use crate::{
 /// process exits.
 #[derive(Clone)]
 pub struct Communicator {
-    member: Arc<Member>,
+    member: Arc<Handle>,
     scope: ScopeId,
     usage: Arc<Usage>,
     timeout: Option<Duration>,
@@ -65,24 +69,24 @@ struct Usage {
 }
 
 /// This rank's place in one group or window, which all its handles and operations share.
-struct Member {
+struct Handle {
     job: Arc<Job>,
     roster: Arc<Roster>,
     window: Option<WindowId>,
 }
 
-impl Member {
+impl Handle {
     #[inline]
     fn engine(&self) -> &Arc<Engine> {
         &self.job.engine
     }
 }
 
-impl Drop for Member {
+impl Drop for Handle {
     fn drop(&mut self) {
         match self.window {
             Some(id) => self.engine().intervene(|protocol| protocol.agreements.release(&mut protocol.ops, id)),
-            None if self.roster.group.is_whole_job() => {}
+            None if self.roster.group.is_root() => {}
             None => self.engine().intervene(|protocol| {
                 protocol.groups.forget(self.roster.group.id);
                 protocol.groups_changed();
@@ -94,7 +98,7 @@ impl Drop for Member {
 impl Communicator {
     pub(crate) fn new(engine: Arc<Engine>, cut_overs: CutOvers) -> Self {
         let whole_job = engine.lock().protocol.groups.calls.whole_job().clone();
-        let roster = Roster::new(whole_job, &engine.hosts, cut_overs);
+        let roster = Roster::new(whole_job, cut_overs);
         Self::of_group(Arc::new(Job::new(engine)), roster, None)
     }
 
@@ -102,11 +106,11 @@ impl Communicator {
         if !roster.group.is_whole_job() {
             job.engine.intervene(|protocol| protocol.groups.remember(&mut protocol.ops, roster.group.clone()));
         }
-        Self::of_member(Member { job, roster: Arc::new(roster), window: None }, timeout)
+        Self::of_member(Handle { job, roster: Arc::new(roster), window: None }, timeout)
     }
 
     /// In the root scope of the member's window, or else of its group.
-    fn of_member(member: Member, timeout: Option<Duration>) -> Self {
+    fn of_member(member: Handle, timeout: Option<Duration>) -> Self {
         let scope = ScopeId::default().within(member.window.unwrap_or(member.roster.group.id));
         Self { member: Arc::new(member), scope, usage: Arc::default(), timeout }
     }
@@ -228,7 +232,7 @@ impl Communicator {
 
     /// The links that this rank has opened so far, and the bytes that each has brought. Peers are ranks of the job.
     pub fn links(&self) -> Vec<LinkStats> {
-        self.engine().lock().protocol.channels.stats()
+        links(self.engine().lock().protocol.diagnose().2)
     }
 
     /// This rank's links, queues and shared memory, over all its communicators.

@@ -12,7 +12,7 @@ use std::{
 use futures::future::FusedFuture;
 
 use super::{
-    Communicator, Member,
+    Communicator, Handle,
     job::JobId,
     timeout::{Purpose, Timeout},
 };
@@ -53,7 +53,7 @@ enum State<T> {
         /// The bytes that it moved, if it succeeded.
         total: Option<usize>,
         /// Its first poll is to yield, unless another has by then.
-        yields: Option<Arc<Member>>,
+        yields: Option<Arc<Handle>>,
         untaken: Untaken,
     },
     UnderWay(UnderWay, Output<T>),
@@ -73,15 +73,17 @@ impl Drop for Untaken {
         #[cold]
         fn end_scope(job: JobId, scope: ScopeId) {
             let Some(engine) = job.engine() else { return };
-            let why = ScopeEnd::Dropped { rank: engine.rank };
-            engine.intervene(|protocol| protocol.with_calls(|it, cx| it.end_scope(cx, scope, why)));
+            engine.intervene(|protocol| {
+                let why = ScopeEnd::Dropped { rank: protocol.rank };
+                protocol.with_calls(|it, cx| it.end_scope(cx, scope, why));
+            });
         }
         self.job.into_iter().for_each(|job| end_scope(job, self.scope));
     }
 }
 
 struct UnderWay {
-    member: Arc<Member>,
+    member: Arc<Handle>,
     wait: Wait,
     on_drop: OnDrop,
     timeout: Option<Box<Timeout>>,

@@ -129,7 +129,8 @@ impl Communicator {
 
     /// Each member that has failed or fails later, once. A member that shuts down has not failed.
     ///
-    /// If this rank is put out of the job, the last is itself. The stream ends when this rank shuts down. Until then it keeps the rank in the job, as any handle does.
+    /// If this rank is put out of the job, the last is itself. The stream ends when this rank shuts down, or with
+    /// its epoch. Until then it keeps the rank in the job, as any handle does.
     pub fn failures(&self) -> Failures {
         Failures { world: self.clone(), seen: 0, waiting: None }
     }
@@ -139,7 +140,7 @@ fn shrunken(done: Completion) -> Result<Communicator> {
     let Survivors { group, context } = operation::value(done)?;
     let (job, cut_overs, timeout) = *context.downcast::<Inherited>().expect("it was given that");
     let job = job.upgrade().expect("an operation keeps its job");
-    let roster = Roster::new(group, &job.engine.hosts, cut_overs);
+    let roster = Roster::new(group, cut_overs);
     Ok(Communicator::of_group(job, roster, timeout))
 }
 
@@ -164,7 +165,11 @@ impl Stream for Failures {
             }
             let next = {
                 let Protocol { ops, membership, .. } = &mut world.engine().lock().protocol;
-                membership.next_failure(seen).map(Ok).or_else(|| membership.next_departure(ops).map(Err))
+                match world.group().world.last_departures.get() {
+                    Some(departures) => departures.next_failure(seen).map(Ok),
+                    None => (membership.departures.next_failure(seen).map(Ok))
+                        .or_else(|| membership.next_departure(ops).map(Err)),
+                }
             };
             match next.map(|next| next.map(|rank| world.group().place_of(rank))) {
                 None => return Poll::Ready(None),

@@ -16,7 +16,7 @@ use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Tag,
     memory::{ElementType, Span},
     protocol::{Content, Pattern, RequestId},
-    wire::{Answer, Envelope, Role},
+    wire::{Answer, Envelope, Role, ScopeId},
 };
 
 /// Requests have tags of their own, and never match a `recv`.
@@ -30,15 +30,25 @@ impl Communicator {
     /// [`Refused`](ErrorKind::Refused) if the server drops its [`Responder`], and [`Mismatch`](ErrorKind::Mismatch) if
     /// the request or the reply has another element type than its receiver names.
     pub fn request<R: Element>(&self, to: Rank, tag: Tag, data: impl Payload) -> Operation<Data<R>> {
-        self.ask(to, tag, data).unwrap_or_else(|error| self.ended(Err(error), Content::Nothing, calls::data))
+        self.ask(self.in_job(to), self.service(tag).scope, tag, data)
     }
 
-    fn ask<R: Element, P: Payload>(&self, to: Rank, tag: Tag, data: P) -> Result<Operation<Data<R>>> {
-        let (to, element, reply) = (self.in_job(to)?, element_type::<P::Item>()?, element_type::<R>()?);
-        let (service, data) = (self.service(tag), self.keep(data)?);
-        let envelope = Envelope { scope: service.scope, element, role: Role::Message, ..Envelope::default() };
-        let [answer, send] = self.engine().begin(|protocol| protocol.ask(to, envelope, data, reply));
-        Ok(self.wait_for(answer, Some(send), Purpose::Request { to, tag }, calls::data))
+    /// `to` is a rank of the job.
+    pub(super) fn ask<R: Element, P: Payload>(
+        &self,
+        to: Result<Rank>,
+        scope: ScopeId,
+        tag: Tag,
+        data: P,
+    ) -> Operation<Data<R>> {
+        let begin = || {
+            let (to, element, reply) = (to?, element_type::<P::Item>()?, element_type::<R>()?);
+            let (envelope, data) =
+                (Envelope { scope, element, role: Role::Message, ..Envelope::default() }, self.keep(data)?);
+            let [answer, send] = self.engine().begin(|protocol| protocol.requests().ask(to, envelope, data, reply));
+            Ok(self.wait_for(answer, Some(send), Purpose::Request { to, tag }, calls::data))
+        };
+        begin().unwrap_or_else(|error| self.ended(Err(error), Content::Nothing, calls::data))
     }
 
     /// The requests that any rank makes of this one with `tag`. Several streams on one tag share them: each goes to
@@ -60,7 +70,12 @@ impl Communicator {
         Requests { service: self.service(tag), tag, callers: Callers::All, next: None }
     }
 
-    fn service(&self, tag: Tag) -> Self {
+    /// Whether it is the one through which a cluster takes requests.
+    fn is_of_process(&self) -> bool {
+        self.group().is_whole_job() && self.group().world.is_in_cluster()
+    }
+
+    pub(super) fn service(&self, tag: Tag) -> Self {
         self.scope((Reserved("requests"), tag))
     }
 }
@@ -103,25 +118,33 @@ impl<T: Element> Stream for Requests<T> {
         let (engine, scope, element) = (service.engine(), service.scope, ElementType::of::<T>());
         while !matches!(callers, Callers::Nobody(_)) {
             let receive = next.get_or_insert_with(|| {
-                let pattern = Pattern::new(scope, matches!(callers, Callers::ThisRank).then_some(engine.rank), None);
-                let op = engine.begin(|protocol| protocol.next_request(pattern, element));
+                let pattern =
+                    Pattern::new(scope, matches!(callers, Callers::ThisRank).then(|| service.group().own()), None);
+                let op = engine.begin(|protocol| protocol.requests().next_request(pattern, element));
                 service.wait_without_timeout(op, |done| Ok((done.source, done.tag, message(done))))
             });
             let (source, id, outcome) = ready!(receive.poll_unpin(cx)).expect("its error is within its output");
             *next = None;
-            let request = || RequestId { scope, caller: service.members()[source], id };
+            let caller = || if service.group().is_whole_job() { source } else { service.members()[source] };
+            let request = || RequestId { scope, caller: caller(), id };
             match outcome.map_err(|error| (error.kind(), error)) {
                 Ok(message) => {
-                    engine.lock().protocol.rpc.hand_out(request());
+                    let protocol = &mut engine.lock().protocol;
+                    protocol.rpc.hand_out(request());
+                    let epochs = protocol.epochs.as_ref().filter(|_| service.is_of_process());
+                    let source = epochs.map_or(source, |epochs| epochs.incarnation_of(source) as Rank);
                     let responder = Responder { service: service.clone(), request: Some(request()) };
-                    return Poll::Ready(Some((Message { tag: *tag, ..message }, responder)));
+                    return Poll::Ready(Some((Message { source, tag: *tag, ..message }, responder)));
                 }
                 Err((ErrorKind::Mismatch, _)) => {
-                    engine
-                        .begin(|protocol| protocol.answer(request(), Answer::WrongElements, element, Span::default()));
+                    engine.begin(|protocol| {
+                        protocol.requests().answer(request(), Answer::WrongElements, element, Span::default())
+                    });
                 }
                 // One request was too large, which its caller is told, or one link could not be opened just now.
                 Err((ErrorKind::TooLarge | ErrorKind::Io, _)) => {}
+                // A cluster outlives the caller whose request was cut short.
+                Err((ErrorKind::PeerFailed | ErrorKind::PeerLeft, _)) if service.is_of_process() => {}
                 Err((ErrorKind::PeerFailed | ErrorKind::PeerLeft, _)) if matches!(callers, Callers::All) => {
                     *callers = Callers::ThisRank
                 }
@@ -170,7 +193,7 @@ impl Responder {
 
     fn answer(&mut self, verdict: Answer, element: ElementType, data: Span) {
         if let Some(request) = self.request.take() {
-            self.service.engine().begin(|protocol| protocol.answer(request, verdict, element, data));
+            self.service.engine().begin(|protocol| protocol.requests().answer(request, verdict, element, data));
         }
     }
 

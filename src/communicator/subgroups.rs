@@ -23,8 +23,7 @@ impl Communicator {
     ///
     /// A host is one kernel and one network namespace, so each container with a network of its own is a host.
     pub fn split_by_host(&self) -> Operation<Communicator> {
-        let engine = self.engine();
-        self.split_as(Collective::SplitByHost, engine.hosts.of_rank[engine.rank], 0)
+        self.split_as(Collective::SplitByHost, self.group().world.host_of(self.group().own()), 0)
     }
 
     fn split_as(&self, collective: Collective, colour: impl Key, order: usize) -> Operation<Communicator> {

@@ -103,11 +103,11 @@ impl Timeout {
                     return None;
                 }
                 let ([is_unreceived, _], content) = (wait.unfinished(engine), wait.abandon(engine));
-                let error = is_cancelled(&sent).then(|| self.of_messages(engine.rank, [is_unreceived, true]));
+                let error = is_cancelled(&sent).then(|| self.of_messages(group.own(), [is_unreceived, true]));
                 return Some(Completion { error: error.or(sent.error), ..Completion::of(content) });
             }
             (Stage::Expired, Some(done)) if is_cancelled(&done) => {
-                return Some(Completion::failed(self.of_messages(engine.rank, [true, false]), done.content));
+                return Some(Completion::failed(self.of_messages(group.own(), [true, false]), done.content));
             }
             (&mut Stage::CallingOff(inquiry), Some(done)) if is_cancelled(&done) => {
                 if matches!(self.purpose, Purpose::Collective { call, .. } if !call.is_agreement()) {
@@ -126,7 +126,7 @@ impl Timeout {
                 let (content, answers) =
                     (mem::take(content), answers.map_or_else(|| wait.abandon(engine), |it| it.content));
                 return Some(Completion::failed(
-                    self.of_collective(engine.rank, answers.into_value().unwrap_or_default()),
+                    self.of_collective(group.own(), answers.into_value().unwrap_or_default()),
                     content,
                 ));
             }

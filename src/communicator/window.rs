@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    Communicator, Member, Operation, calls, element_type,
+    Communicator, Handle, Operation, calls, element_type,
     operation::{self, Output},
     timeout::Purpose,
 };
@@ -94,7 +94,7 @@ impl Communicator {
         self.call(signature, output, |call| async move {
             let opened = collective::open_window(&call, own.unwrap_or_default()).await;
             let handle = |(id, parts): (_, Vec<WindowPart>)| {
-                let world = Self::of_member(Member { job: job.upgrade()?, roster, window: Some(id) }, timeout);
+                let world = Self::of_member(Handle { job: job.upgrade()?, roster, window: Some(id) }, timeout);
                 Some(Content::Value(Box::new((world, parts))))
             };
             call.end(opened.map(|opened| handle(opened).unwrap_or_default())).await
@@ -159,7 +159,7 @@ impl<T: Element> ReadWindow<T> {
         let end = offset.checked_mul(size_of::<T>())?.checked_add(bytes)?;
         part.segment
             .as_ref()
-            .filter(|_| end <= part.len && bytes <= COPIED_AT_ONCE && !self.world.engine().is_troubled())
+            .filter(|_| end <= part.len && bytes <= COPIED_AT_ONCE && !self.world.group().world.is_troubled())
     }
 
     #[inline(never)]
@@ -177,8 +177,8 @@ impl<T: Element> ReadWindow<T> {
         if offset.checked_add(len).is_none_or(|end| end > self.len_at(rank)) {
             return Err(self.out_of_bounds(rank, offset, len));
         }
-        if engine.is_troubled() {
-            engine.lock().protocol.membership.check_present(owner)?;
+        if self.world.group().world.is_troubled() {
+            engine.lock().protocol.requests().check_window(self.world.group().id, owner)?;
         }
         Ok(Site {
             owner,
@@ -212,7 +212,7 @@ impl<T: Element> ReadWindow<T> {
     }
 
     fn copy<R>(&self, owner: Rank, from: Span, into: Region, output: Output<R>) -> Operation<R> {
-        let op = self.world.engine().begin(|protocol| protocol.copy_for_window(from, into));
+        let op = self.world.engine().begin(|protocol| protocol.requests().copy_for_window(from, into));
         self.world.wait_for(op, None, Purpose::Access { owner }, output)
     }
 
@@ -227,17 +227,18 @@ impl<T: Element> ReadWindow<T> {
         let envelope = Envelope { scope: *scope, tag, element: ElementType::of::<T>(), role };
         let writes = matches!(verb, Verb::Put | Verb::Accumulate { .. });
         let (owner, reply_len) = (site.owner, if writes { 0 } else { site.len });
-        let begun = self.world.engine().begin(|protocol| match protocol.membership.check_present(owner) {
-            Ok(()) => {
-                let [send, reply] = protocol.request_access(owner, envelope, operands, sink, reply_len);
-                if writes {
-                    return Ok((send, Some(reply)));
+        let begun =
+            self.world.engine().begin(|protocol| match protocol.requests().check_window(scope.group(), owner) {
+                Ok(()) => {
+                    let [send, reply] = protocol.requests().request_access(owner, envelope, operands, sink, reply_len);
+                    if writes {
+                        return Ok((send, Some(reply)));
+                    }
+                    protocol.abandon(send);
+                    Ok((reply, None))
                 }
-                protocol.abandon(send);
-                Ok((reply, None))
-            }
-            Err(error) => Err((error, operands, sink)),
-        });
+                Err(error) => Err((error, operands, sink)),
+            });
         match begun {
             Ok((op, companion)) => self.world.wait_for(op, companion, Purpose::Access { owner }, output),
             Err((error, _, Sink::Target(buffer))) => self.world.ended(Err(error), Content::Target(buffer), output),

@@ -22,8 +22,7 @@ const LONGEST_RIVAL: Duration = Duration::from_millis(20);
 /// An executor with a background thread, which ends once the rank has left its job.
 pub fn start(config: EngineConfig) -> Result<Arc<Engine>> {
     let start = || {
-        let pace = if config.oversubscribed { Pace::OVERSUBSCRIBED } else { Pace::OWN_CORE };
-        let engine = Arc::new(Engine::new(config, pace, Instant::now)?);
+        let engine = Arc::new(Engine::new(config, [Pace::OWN_CORE, Pace::OVERSUBSCRIBED], Instant::now)?);
         engine.lock().has_thread = true;
         let background = engine.clone();
         thread::Builder::new().name("allhands".into()).spawn(move || Background::new(&background).run())?;
@@ -98,7 +97,7 @@ impl<'a> Background<'a> {
             return false;
         }
         // One request is seldom the last, and waking for each takes several times as long as serving it.
-        let (now, pace) = (Instant::now(), &self.engine.pace);
+        let (now, pace) = (Instant::now(), self.engine.pace());
         if core.protocol.rma.take_served() && !pace.shares_core {
             self.serving_until = now + pace.patience;
         }

@@ -272,11 +272,15 @@ impl<'a> Locked<'a> {
         let alarm = &self.engine.alarm;
         match action {
             Action::Dial(rank) if !self.tell_connector(ConnectorCommand::Dial(rank)) => {
-                let (error, protocol) = (crate::protocol::closed(self.engine.rank), &mut self.protocol);
+                let (error, protocol) = (crate::protocol::closed(self.protocol.rank), &mut self.protocol);
                 protocol.membership.dial_failed(&mut protocol.ops, rank, Unreachable::Local(error));
             }
             Action::Dial(_) => {}
             Action::Probe(rank) => drop(self.tell_connector(ConnectorCommand::Probe(rank))),
+            Action::Tell(news) => {
+                self.engine.is_oversubscribed.store(!self.protocol.channels.local.has_own_core, Ordering::Relaxed);
+                self.tell_connector(ConnectorCommand::Tell(news));
+            }
             Action::Close(rank) => return io::close(self, rank),
             Action::Stop => {
                 let queue = self.ports.take_shared_queue(alarm);
@@ -354,7 +358,7 @@ impl<'a> Locked<'a> {
             self.is_armed = false;
             self.ports.disarm(alarm);
             alarm.watch_links(false);
-            alarm.ring_every(self.engine.pace.nap);
+            alarm.ring_every(self.engine.pace().nap);
         }
     }
 }

@@ -8,10 +8,11 @@ use super::{Core, Engine, io, port::Port};
 use crate::{
     Rank,
     memory::Arena,
-    protocol::{Denial, LinkFacts, OpId, Terms, Timing, Unreachable, report},
+    protocol::{Denial, Hosts, LinkFacts, News, OpId, Terms, Timing, Unreachable, report},
     transport::{Link, SharedQueue},
     wire::{
         Departure,
+        cluster::MemberRecord,
         report::{Report, Survey},
     },
 };
@@ -19,6 +20,7 @@ use crate::{
 /// One rank's place in a job that has formed: all that its executor starts from.
 pub struct EngineConfig {
     pub rank: Rank,
+    /// A cluster has the memory budgets of a job of this size.
     pub size: usize,
     pub arena: Arc<Arena>,
     /// The largest message to send before it is matched, if lower than a link's own. Zero sends none.
@@ -26,6 +28,8 @@ pub struct EngineConfig {
     /// Whether this rank has to share its cores with other ranks, so that spinning would hold them up.
     pub oversubscribed: bool,
     pub hosts: Hosts,
+    /// This process, if it is to be in a cluster and not in a job.
+    pub member: Option<Arc<MemberRecord>>,
     pub timing: Timing,
     /// Of the one backend that has such a thing.
     pub shared_queue: Option<Arc<dyn SharedQueue>>,
@@ -34,7 +38,7 @@ pub struct EngineConfig {
 }
 
 /// What an executor asks of whoever sets up its links.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum ConnectorCommand {
     Dial(Rank),
     /// That rank has departed without proof. If it is on this host, [`LinkEvents::exited`] follows whenever it exits.
@@ -42,17 +46,7 @@ pub enum ConnectorCommand {
     Probe(Rank),
     /// Every rank's report, for [`LinkEvents::surveyed`].
     Survey(OpId),
-}
-
-/// Where the job's ranks run. The same on every rank.
-#[derive(Clone, Debug)]
-pub struct Hosts {
-    /// A number for each rank's host.
-    pub of_rank: Vec<usize>,
-    /// Whether ranks on one host are linked by their memory.
-    pub share_memory: bool,
-    /// Whether every rank has to share its cores.
-    pub are_oversubscribed: bool,
+    Tell(News),
 }
 
 /// A link whose far end has proved who it is.
@@ -94,6 +88,8 @@ pub trait LinkEvents: Send + Sync + 'static {
     /// To be called every [`Timing::tick`], by a thread that never runs the user's operators. Returns warnings to log.
     fn tick(&self) -> Vec<String>;
     fn report(&self) -> Report;
+    /// Those whose reports make a survey, in the order of their ranks in the job or the epoch.
+    fn members(&self) -> Vec<Rank>;
     /// How `rank` has departed, if that makes it pointless to ask for its report.
     fn departure(&self, rank: Rank) -> Option<Departure>;
     fn surveyed(&self, op: OpId, survey: Survey);
@@ -154,8 +150,10 @@ impl LinkEvents for Engine {
         #[cfg(feature = "metrics")]
         {
             // The recorder is the program's code, and so runs outside the lock.
-            let stats = self.lock().protocol.stats();
-            super::meters::publish(self.rank, stats);
+            let mut core = self.lock();
+            let (rank, stats) = (core.protocol.rank, core.protocol.stats());
+            drop(core);
+            super::meters::publish(rank, stats);
         }
         let mut core = self.lock();
         if !core.protocol.is_closed() {
@@ -177,6 +175,10 @@ impl LinkEvents for Engine {
         let mut core = self.lock();
         let (diagnostics, ops, view) = core.protocol.diagnose();
         report(ops, view, &diagnostics.scope_names)
+    }
+
+    fn members(&self) -> Vec<Rank> {
+        self.lock().protocol.membership.group().members.clone()
     }
 
     fn departure(&self, rank: Rank) -> Option<Departure> {

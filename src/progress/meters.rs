@@ -5,7 +5,8 @@ use metrics::{Label, counter, gauge};
 use crate::{LinkStats, Paths, Rank, Stats};
 
 pub fn publish(rank: Rank, stats: Stats) {
-    let of_rank = Label::new("rank", rank.to_string());
+    // A cluster's ranks are never used again, so as labels they would pile up.
+    let of_rank = Label::new("rank", stats.name.unwrap_or_else(|| rank.to_string()));
     for (name, value) in [
         ("allhands_operations", stats.operations),
         ("allhands_posted_receives", stats.posted_receives),
@@ -16,10 +17,14 @@ pub fn publish(rank: Rank, stats: Stats) {
     ] {
         gauge!(name, vec![of_rank.clone()]).set(value as f64);
     }
-    for LinkStats { peer, backend, received, fragments, sent, queued_sends, decompressed, compressed, .. } in
+    for LinkStats { peer, name, backend, received, fragments, sent, queued_sends, decompressed, compressed, .. } in
         stats.links
     {
-        let of_link = vec![of_rank.clone(), Label::new("peer", peer.to_string()), Label::new("backend", backend)];
+        let of_link = vec![
+            of_rank.clone(),
+            Label::new("peer", name.unwrap_or_else(|| peer.to_string())),
+            Label::new("backend", backend),
+        ];
         gauge!("allhands_queued_sends", of_link.clone()).set(queued_sends as f64);
         for (name, value) in [
             ("allhands_sent_bytes_total", sent),

@@ -37,35 +37,35 @@ use self::{
 };
 pub use self::{
     background::start,
-    link_events::{ConnectorCommand, EngineConfig, Hosts, LinkEvents, NewLink},
+    link_events::{ConnectorCommand, EngineConfig, LinkEvents, NewLink},
     pace::Pace,
     rounds::{Begun, Schedule},
     wait::Wait,
 };
+pub use crate::protocol::Hosts;
 use crate::{
     Rank, Result,
     memory::{Arena, Span},
     protocol::{
-        Completion, Content, Expects, Group, Local, Membership, OpId, Pattern, Protocol, Receive, RingCount, Sent, Sink,
+        Completion, Content, Expects, Group, Local, OpId, Pattern, Protocol, Receive, RingCount, Sent, Sink, World,
     },
     wire::{CallId, Envelope, Frame, Signature},
 };
 
 /// Each operation that begins here is on its link, as far as that has room, before its call returns.
 pub struct Engine {
-    pub rank: Rank,
     pub size: usize,
     pub arena: Arc<Arena>,
-    pub hosts: Hosts,
     pub effort: Effort,
     /// The ranks before and after this one, round the whole job.
     neighbours: [Rank; 2],
-    pace: Pace,
-    is_troubled: Arc<AtomicBool>,
+    /// With a core of its own, and without.
+    paces: [Pace; 2],
     core: Mutex<Core>,
     alarm: Arc<Alarm>,
 
     // Hints, all relaxed: a stale one delays work by a nap at most.
+    is_oversubscribed: AtomicBool,
     /// Threads that wait for the lock, which a spinning task would otherwise take again and again.
     contenders: AtomicUsize,
     /// A task has taken a turn since the background thread's last nap. Never set while armed.
@@ -76,21 +76,21 @@ pub struct Engine {
 
 impl Engine {
     /// An executor without a background thread.
-    pub fn new(config: EngineConfig, pace: Pace, clock: fn() -> Instant) -> std::io::Result<Self> {
-        let EngineConfig { rank, size, arena, eager_limit, hosts, timing, shared_queue, dials, .. } = config;
-        let is_troubled = Arc::<AtomicBool>::default();
+    pub fn new(config: EngineConfig, paces: [Pace; 2], clock: fn() -> Instant) -> std::io::Result<Self> {
+        let EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, member, timing, shared_queue, dials } =
+            config;
         let eager_limit = Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0);
-        let local = Local { rank, arena: arena.clone(), clock, eager_limit, has_own_core: !pace.shares_core };
-        let protocol = Protocol::new(local, size, Membership::new(rank, &hosts.of_rank, timing, is_troubled.clone()));
+        let local = Local { rank, arena: arena.clone(), clock, eager_limit, has_own_core: !oversubscribed };
+        let whole_job =
+            if member.is_some() { Group::of_process(rank) } else { Group::whole_job(rank, World::of_job(hosts)) };
+        let protocol = Protocol::new(local, size, whole_job, member, timing);
         Ok(Self {
-            rank,
             size,
             arena,
-            hosts,
             effort: Effort::default(),
             neighbours: protocol.groups.calls.whole_job().neighbours(),
-            pace,
-            is_troubled,
+            paces,
+            is_oversubscribed: oversubscribed.into(),
             core: Mutex::new(Core::new(protocol, Ports::new(size, shared_queue), dials)),
             alarm: Arc::new(Alarm::new()?),
             contenders: 0.into(),
@@ -104,9 +104,9 @@ impl Engine {
         Locked::new(self)
     }
 
-    /// False as long as no rank has departed, and this one has not begun to leave.
-    pub fn is_troubled(&self) -> bool {
-        self.is_troubled.load(Ordering::Relaxed)
+    #[inline]
+    fn pace(&self) -> &Pace {
+        &self.paces[usize::from(self.is_oversubscribed.load(Ordering::Relaxed))]
     }
 
     /// Makes a change that a task is about to wait for.

@@ -5,6 +5,7 @@ use std::{io, mem, os::fd::AsFd, sync::Arc, time::Duration};
 use super::{Alarm, alarm::LinkWatcher, port::Port};
 use crate::{
     Rank,
+    protocol::RankMap,
     transport::{Link, Polling, Rest, SharedQueue, Sleep},
 };
 
@@ -23,7 +24,7 @@ struct Slot {
 
 #[derive(Default)]
 pub struct Ports {
-    slots: Vec<Slot>,
+    slots: RankMap<Slot>,
     /// The ranks of the open links, by how those are polled.
     pub in_memory: Vec<Rank>,
     pub on_sockets: Vec<Rank>,
@@ -43,8 +44,7 @@ pub struct Ports {
 
 impl Ports {
     pub fn new(size: usize, shared_queue: Option<Arc<dyn SharedQueue>>) -> Self {
-        let slots = (0..size).map(|_| Slot::default()).collect();
-        Self { slots, shared_queue, ..Self::default() }
+        Self { slots: RankMap::new(size), shared_queue, ..Self::default() }
     }
 
     /// After an error the link is open, and is to be closed.
@@ -56,13 +56,14 @@ impl Ports {
             Polling::Descriptor => self.on_sockets.push(rank),
             Polling::SharedQueue => self.on_shared_queue.push(rank),
         }
-        self.slots[rank] = Slot { port: Some(Box::new(Port::new(link))), ..Slot::default() };
+        *self.slots.at(rank) = Slot { port: Some(Box::new(Port::new(link))), ..Slot::default() };
         watched
     }
 
     /// Takes a link out for good, unless another thread has it.
     pub fn remove(&mut self, alarm: &Alarm, rank: Rank) -> Option<Box<Port>> {
         let port = self.check_out(rank)?;
+        self.slots.remove(rank);
         for ranks in [&mut self.in_memory, &mut self.on_sockets, &mut self.on_shared_queue] {
             ranks.retain(|&open| open != rank);
         }
@@ -79,7 +80,7 @@ impl Ports {
     /// Says whether the executor has been armed meanwhile, though this link has work.
     #[inline(always)]
     pub fn check_in(&mut self, alarm: &Alarm, rank: Rank, port: Box<Port>, is_heard: bool) -> bool {
-        let slot = &mut self.slots[rank];
+        let slot = self.slots.at(rank);
         slot.is_heard |= is_heard;
         self.visits += 1;
         let port = slot.port.insert(port);
@@ -115,7 +116,7 @@ impl Ports {
     /// The ranks whose links have brought anything since this was last asked.
     pub fn take_heard(&mut self) -> impl Iterator<Item = Rank> {
         let open = self.in_memory.iter().chain(&self.on_sockets).chain(&self.on_shared_queue).copied();
-        open.filter(|&rank| mem::take(&mut self.slots[rank].is_heard))
+        open.filter(|&rank| mem::take(&mut self.slots.at(rank).is_heard))
     }
 
     /// Prepares every link for sleep, given how long the shared queue can `rest`. Returns false if one has work.
@@ -127,7 +128,7 @@ impl Ports {
             Rest::UntilReadable => None,
         };
         self.in_memory.iter().chain(&self.on_sockets).chain(&self.on_shared_queue).all(|&rank| {
-            let slot = &mut self.slots[rank];
+            let slot = self.slots.at(rank);
             slot.has_missed_arming = slot.port.is_none();
             slot.port.as_mut().is_none_or(|port| arm(alarm, rank, port))
         })
@@ -136,7 +137,7 @@ impl Ports {
     pub fn disarm(&mut self, alarm: &Alarm) {
         self.watch_shared_queue(alarm, false);
         for &rank in &self.in_memory {
-            self.slots[rank].port.iter_mut().for_each(|port| port.link.disarm());
+            self.slots.at(rank).port.iter_mut().for_each(|port| port.link.disarm());
         }
     }
 }

@@ -69,7 +69,7 @@ impl<R: Rounds + 'static> Schedule<R> {
         let is_undisturbed = !groups.calls.has_calls() && !core.protocol.call_offs.concerns(self.call);
         let is_running = membership.is_whole() && groups.error(self.call.scope.group()).is_none();
         let may_watch = is_running && is_undisturbed && core.ports.are_all_in_memory();
-        let mut polls = if may_watch && core.is_quiet() { engine.pace.busy_polls(engine) } else { 0 };
+        let mut polls = if may_watch && core.is_quiet() { engine.pace().busy_polls(engine) } else { 0 };
         // No other thread may see a call that is half done and has no operation, so this keeps the lock throughout.
         let is_short = polls > 0 && self.buffer.len() <= SHORT_COPY;
         if is_short && self.run(&mut core, None, mem::take(&mut polls)) && self.steps.error.is_none() {

@@ -40,7 +40,7 @@ impl Waiters {
 
 #[inline]
 fn note_bulk(core: &mut Locked) {
-    let (moved, extension, waiters) = (core.protocol.ops.moved, core.engine.pace.extension, &mut core.waiters);
+    let (moved, extension, waiters) = (core.protocol.ops.moved, core.engine.pace().extension, &mut core.waiters);
     let bytes = moved.wrapping_sub(waiters.bytes_seen);
     if bytes >= BULK {
         let (now, reading) = (Instant::now(), Duration::from_nanos((bytes / BYTES_READ_PER_NS) as u64));
@@ -86,7 +86,7 @@ impl Wait {
     fn drive(&mut self, engine: &Engine, cx: &mut Context) -> Poll<Option<Completion>> {
         // Declared first to be dropped last: dropping a waker can drop a task, and with it an operation.
         let _old_wakers;
-        let (mut core, pace) = (engine.lock(), &engine.pace);
+        let (mut core, pace) = (engine.lock(), engine.pace());
         let was_parked = matches!(self.state, State::Parked);
         let mut since = if let State::Spinning { since, .. } = self.state { Some(since) } else { None };
         _old_wakers = self.withdraw(&mut core);
@@ -270,7 +270,7 @@ fn call_offs(core: &Core) -> usize {
 /// A program can drop collectives faster than the ranks call them off. This holds it back, so that they do not pile up.
 #[cold]
 fn catch_up(core: &mut Locked) {
-    let until = Instant::now() + core.engine.pace.extension;
+    let until = Instant::now() + core.engine.pace().extension;
     while call_offs(core) > MOST_CALL_OFFS && Instant::now() < until {
         core.disarm();
         if !core.turn(false) {
@@ -283,7 +283,7 @@ fn catch_up(core: &mut Locked) {
 /// The short way to a small message that is about to arrive: no clock, no waker and no whole turns. It gives up as soon
 /// as there is anything else to do, or another thread wants the lock.
 fn busy_poll(engine: &Engine, op: OpId, done: &mut Completion) -> bool {
-    let mut polls = engine.pace.busy_polls(engine);
+    let mut polls = engine.pace().busy_polls(engine);
     if polls == 0 {
         return false;
     }

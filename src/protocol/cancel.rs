@@ -28,7 +28,7 @@ impl Cancel<'_> {
             Kind::Collective(_) => self.0.with_calls(|call_offs, cx| call_offs.give_up(cx, op, false)),
             Kind::Stopped => {}
             Kind::Receive if !matching.can_withdraw(op) => {}
-            Kind::Receive | Kind::Agreement | Kind::Watch | Kind::Plain => {
+            Kind::Receive | Kind::Agreement | Kind::Advance | Kind::Watch | Kind::Plain => {
                 let content = self.release(op);
                 awaited = self.0.ops.begin(Kind::Plain, None, 0, 0);
                 self.0.ops.end(awaited, Some(cancelled(rank)), content);
@@ -47,16 +47,20 @@ impl Cancel<'_> {
     }
 
     fn release(&mut self, op: OpId) -> Content {
-        let Protocol { ops, agreements, membership, diagnostics, .. } = self.0;
+        let Protocol { ops, agreements, membership, epochs, diagnostics, .. } = self.0;
         match ops.kind(op) {
             Kind::Receive => return self.release_receive(op),
             Kind::Agreement if membership.is_running() => {
-                agreements.set_aside(op);
+                agreements.set_aside(ops, op);
+                return Content::Nothing;
+            }
+            Kind::Advance if let Some(epochs) = epochs.as_mut().filter(|_| membership.is_running()) => {
+                epochs.call.set_aside(ops, op);
                 return Content::Nothing;
             }
             Kind::Collective(_) => self.0.with_calls(|call_offs, cx| call_offs.give_up(cx, op, true)),
             Kind::Plain => diagnostics.inquiries.conclude(ops, |inquiry| inquiry == op),
-            Kind::Send | Kind::Stopped | Kind::Agreement | Kind::Watch => {}
+            Kind::Send | Kind::Stopped | Kind::Agreement | Kind::Advance | Kind::Watch => {}
         }
         self.0.ops.abandon(op)
     }

@@ -5,7 +5,7 @@ use super::{
     matching::{Body, Label, OnReceipt, SHORT_COPY, no_memory},
     membership::{
         AgreeStep, Phase,
-        errors::{cancelled, closed, left},
+        errors::{cancelled, closed, epoch_ended, left},
     },
     ops::{Content, OpId, Violation},
     rpc::RequestId,
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Rank,
     memory::{Region, Span},
-    wire::{Codec, Envelope, Frame, Refusal, TransferId, Wire},
+    wire::{CallId, Codec, Envelope, Frame, Refusal, TransferId, Wire},
 };
 
 const NO_CAUSE: Violation = "it refused a message for no cause";
@@ -133,7 +133,7 @@ impl Intake<'_> {
     }
 
     fn control(&mut self, frame: Frame) -> Result<(), Violation> {
-        let Protocol { rank: own, size, ops, matching, channels, membership, agreements, groups, rpc, .. } =
+        let Protocol { rank: own, size, ops, matching, channels, membership, agreements, groups, rpc, epochs, .. } =
             self.protocol;
         let rank = self.rank;
         match frame {
@@ -152,6 +152,7 @@ impl Intake<'_> {
                     Refusal::Revoked { group } => Some(groups.revocation(group).ok_or(NO_CAUSE)?),
                     Refusal::Withdrawn if membership.is_running() => Some(cancelled(*own)),
                     Refusal::Withdrawn => Some(closed(*own)),
+                    Refusal::Ended => Some(epoch_ended()),
                     Refusal::TooLarge => Some(no_memory(rank, len, *own, &[rank])),
                 };
                 channels.refused(ops, rank, id, error.map_or(Ok(()), Err));
@@ -166,11 +167,18 @@ impl Intake<'_> {
             | Frame::Missing { rank, .. }
             | Frame::Halt { by: rank, .. }
             | Frame::ScopeEnded { origin: rank, .. }
-                if rank >= *size =>
+                if rank >= *size && epochs.is_none() =>
             {
                 return Err("it named a rank that the job does not have");
             }
             Frame::Halt { call, .. } if call.is_agreement() => return Err("it halted a call that is no collective"),
+            Frame::Halt { call: CallId { scope, .. }, .. }
+            | Frame::CallOff { call: CallId { scope, .. }, .. }
+            | Frame::ScopeEnded { scope, .. }
+                if groups.has_ended(scope.group()) => {}
+            Frame::Advance { .. } | Frame::AdvanceDue { .. } | Frame::StepFailed { .. } => {
+                epochs.as_mut().ok_or("it sent a cluster's frame in a job")?.handle_frame(ops, membership, frame);
+            }
             Frame::Halt { .. }
             | Frame::Resume { .. }
             | Frame::CallOff { .. }

@@ -6,8 +6,10 @@
 
 mod cancel;
 mod channel;
+mod cluster;
 mod collectives;
 mod diagnostics;
+mod epochs;
 mod groups;
 mod intake;
 mod lists;
@@ -15,6 +17,7 @@ mod matching;
 mod membership;
 mod ops;
 mod per_rank;
+mod requests;
 mod rma;
 mod rpc;
 mod shutdown;
@@ -33,25 +36,33 @@ use self::{
     matching::{Body, Class, Label, Matching, OnReceipt},
     membership::{Agreements, Phase, WHOLE_JOB, errors},
     ops::{Event, Ops},
+    requests::Requests,
     rma::{Parts, Rma},
     rpc::Rpc,
     shutdown::Shutdown,
 };
 pub use self::{
     channel::{LinkFacts, LinkStats, Local, Paths, Queue, Terms, Transmit, cost, link_credit},
-    diagnostics::{Findings, Stats, report},
+    cluster::Cluster,
+    diagnostics::{Findings, Stats, links, report},
+    epochs::{Advanced, Change, Epochs, Standing, has_majority},
     groups::{Fault, RingCount, Round, Rounds},
     matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},
-    membership::{Action, Denial, Group, Membership, Survivors, Timing, Unreachable, are_neighbours, errors::closed},
+    membership::{
+        Action, Denial, Floor, Group, Hosts, Membership, News, Survivors, Timing, Unreachable, World, are_neighbours,
+        errors::closed, neighbours,
+    },
     ops::{Completion, Content, OpId, PerOp, Progress, Waiter},
+    per_rank::RankMap,
     rma::{Exposure, WindowId},
     rpc::RequestId,
 };
 use crate::{
     Error, ErrorKind, Rank, Tag,
-    memory::{ElementType, Region, Span},
+    error::with_names,
+    memory::Span,
     transport::{Submitted, Ticket},
-    wire::{Answer, CallId, Departure, Envelope, Frame, Refusal, Role, ScopeEnd, ScopeId, Verb},
+    wire::{CallId, Departure, Envelope, Frame, Refusal, Role, ScopeEnd, ScopeId, cluster::MemberRecord},
 };
 
 /// The send of a message that a link has taken, unless the link needed none to finish with it.
@@ -59,7 +70,7 @@ pub type Sent = Option<OpId>;
 
 /// Whoever changes a part directly has the protocol [advance](Self::advance) before the executor's lock is released.
 pub struct Protocol {
-    rank: Rank,
+    pub rank: Rank,
     size: usize,
     pub ops: Ops,
     pub matching: Matching,
@@ -70,16 +81,20 @@ pub struct Protocol {
     pub call_offs: CallOffs,
     pub rma: Rma,
     pub rpc: Rpc,
+    /// Only in a cluster.
+    pub epochs: Option<Box<Epochs>>,
     pub diagnostics: Diagnostics,
     pub shutdown: Shutdown,
 }
 
 impl Protocol {
-    pub fn new(local: Local, size: usize, membership: Membership) -> Self {
-        let (rank, arena) = (local.rank, local.arena.clone());
+    /// `member` is this process, if it is to be in a cluster. `size` is that of the job, or what a cluster budgets for.
+    pub fn new(local: Local, size: usize, whole_job: Group, member: Option<Arc<MemberRecord>>, timing: Timing) -> Self {
+        let (rank, arena, whole_job) = (local.rank, local.arena.clone(), Arc::new(whole_job));
         let (matching, channels) = (Matching::new(rank, arena), Channels::new(local, size));
-        let (groups, (ops, agreements, call_offs, rma, rpc, diagnostics, shutdown)) =
-            (Groups::new(rank, size), Default::default());
+        let (membership, groups) = (Membership::new(whole_job.clone(), timing), Groups::new(whole_job));
+        let epochs = member.map(|member| Box::new(Epochs::new(member)));
+        let (ops, agreements, call_offs, rma, rpc, diagnostics, shutdown) = Default::default();
         Self {
             rank,
             size,
@@ -92,6 +107,7 @@ impl Protocol {
             call_offs,
             rma,
             rpc,
+            epochs,
             diagnostics,
             shutdown,
         }
@@ -114,7 +130,9 @@ impl Protocol {
             Event::Send(rank, frame) => channels.tell(rank, frame),
             Event::Broadcast(frame) => channels.open_ranks().into_iter().for_each(|rank| channels.tell(rank, frame)),
             Event::Connect(rank) => membership.connect(rank),
-            Event::Warning(warning) => self.diagnostics.warnings.push(warning),
+            Event::Warning(text) => {
+                self.diagnostics.warnings.push(with_names(&text, |rank| self.epochs.as_ref()?.name_of(rank)));
+            }
 
             Event::OpFailed(group, error) => drop(groups.abort_for_error(ops, group, &error)),
             Event::AccessStepEnded(op) => rma.step_ended(&mut Parts { ops, matching, channels }, op),
@@ -145,6 +163,7 @@ impl Protocol {
             Event::Leaving => {
                 rpc.cancel_where(ops, |_, _| true);
                 agreements.drop_set_aside(ops);
+                self.epochs.iter_mut().for_each(|epochs| epochs.close(ops, &closed(*own)));
                 for (_, receive) in Vec::from_iter(matching.mailbox.posted()) {
                     rpc.give_up(ops, matching, channels, receive, || closed(*own));
                 }
@@ -176,7 +195,10 @@ impl Protocol {
                 self.diagnostics.inquiries.forget(ops, rank);
                 self.peer_gone();
             }
-            Event::PeerExited => agreements.members_changed(),
+            Event::PeerExited => {
+                agreements.members_changed();
+                self.links_changed();
+            }
             Event::DialFailed(rank, error) => {
                 // A receive from any rank relies on the link to the successor for news.
                 let watched = (rank == membership.successor()).then_some(rank);
@@ -185,6 +207,7 @@ impl Protocol {
                 agreements.give_up_with(*own, rank);
                 let why = ScopeEnd::Unlinked { rank: *own };
                 self.with_calls(|call_offs, cx| call_offs.break_rings(cx, rank, why));
+                self.links_changed();
             }
             Event::WindowReleased(window) => rma.close(ops, window),
             Event::Shrunk => {
@@ -202,7 +225,7 @@ impl Protocol {
             Event::GroupRevoked(group, error) => {
                 rpc.cancel_where(ops, |_, of| of == group);
                 // A receive from a rank that is said to be dead is about to fail with a better error.
-                let is_spared = |pattern: &Pattern| pattern.source().is_some_and(|rank| membership.is_departing(rank));
+                let is_spared = |it: &Pattern| it.source().is_some_and(|rank| membership.members.is_departing(rank));
                 matching.fail_posted(ops, &error, |it| {
                     it.class == Class::Message && it.scope.group() == group && !is_spared(it)
                 });
@@ -219,6 +242,9 @@ impl Protocol {
             }
             Event::ScopeRecorded => {}
             Event::CallDue(call) => self.with_calls(|call_offs, cx| call_offs.review(cx, call)),
+
+            Event::StepDecided(next) => self.cluster().learn(next),
+            Event::StepFailed(by) => self.cluster().fail_step(by),
         }
     }
 
@@ -255,6 +281,7 @@ impl Protocol {
         membership.enforce_timeouts(ops);
         agreements.time_passed();
         self.route();
+        self.epochs.is_some().then(|| self.cluster().tick());
         let (diagnostics, ops, view) = self.diagnose();
         diagnostics.tick(ops, view);
     }
@@ -269,7 +296,9 @@ impl Protocol {
         }
         self.channels.open(rank, facts);
         // Departures first, so that what they end fails with the better error.
-        self.membership.notices().chain(self.groups.notices()).for_each(|notice| self.channels.tell(rank, notice));
+        let notices = self.membership.notices().chain(self.epochs.as_ref().and_then(|epochs| epochs.notice()));
+        notices.chain(self.groups.notices()).for_each(|notice| self.channels.tell(rank, notice));
+        self.links_changed();
         if self.membership.phase() == Phase::Leaving {
             self.channels.announce_leaving(rank);
         }
@@ -446,6 +475,7 @@ impl Protocol {
                 }
             }
         }
+        self.links_changed();
     }
 
     // Giving up.
@@ -484,56 +514,17 @@ impl Protocol {
         self.turn_away_unwanted();
     }
 
-    // Windows and requests.
-
-    /// Returns the send of a request to a window, and the receive of its reply of `len` bytes.
-    pub fn request_access(&mut self, to: Rank, request: Envelope, operands: Span, sink: Sink, len: usize) -> [OpId; 2] {
-        let pattern = Pattern::of_reply(request.scope, to, request.tag);
-        let expects = Expects::Reply(len, matches!(request.role, Role::Access { verb: Verb::Get, .. }));
-        let reply = self.matching.begin(&mut self.ops, Receive { pattern, expects, sink }, None);
-        self.matching.post(reply);
-        let send = self.ops.begin_send(to, operands.len(), None);
-        self.channels.enqueue(&mut self.ops, send, to, request, operands);
-        [send, reply]
+    pub fn requests(&mut self) -> Requests<'_> {
+        Requests(self)
     }
 
-    /// Copies between a window segment that this rank maps and its own memory. It ends as a reply does.
-    pub fn copy_for_window(&mut self, data: Span, target: Region) -> OpId {
-        let label = self.matching.label(self.rank, Envelope { role: Role::Reply, ..Envelope::default() }, data.len());
-        let receive = self.matching.begin_matched(&mut self.ops, label, Some(target));
-        self.ops.size(receive, data.len());
-        self.matching.hand_over(&mut self.ops, receive, data);
-        receive
+    /// Only for a member of a cluster.
+    pub fn cluster(&mut self) -> Cluster<'_> {
+        Cluster(self)
     }
 
-    /// Returns the receive of a request's answer, and the send of that request.
-    pub fn ask(&mut self, to: Rank, mut envelope: Envelope, data: Span, answer: ElementType) -> [OpId; 2] {
-        envelope.tag = self.rpc.fresh_number();
-        let pattern = Pattern::new(envelope.scope.reverse(), Some(to), Some(envelope.tag));
-        let receive = self.receive(Receive { pattern, expects: Expects::Answer(answer), sink: Sink::Data }, None);
-        [receive, self.send(to, envelope, data, None)]
-    }
-
-    /// Begins the receive of a request. A rank that is shutting down takes none.
-    pub fn next_request(&mut self, pattern: Pattern, element: ElementType) -> OpId {
-        let receive = Receive { pattern, expects: Expects::Request(element), sink: Sink::Data };
-        if !self.shutdown.has_begun() {
-            return self.receive(receive, None);
-        }
-        let op = self.matching.begin(&mut self.ops, receive, None);
-        self.matching.fail(&mut self.ops, op, closed(self.rank));
-        op
-    }
-
-    /// Does nothing if the caller no longer waits.
-    pub fn answer(&mut self, request: RequestId, verdict: Answer, element: ElementType, data: Span) {
-        let is_due = match verdict {
-            Answer::WrongElements => rpc::withdraw(&mut self.ops, &mut self.matching, request),
-            Answer::Given | Answer::Withheld => self.rpc.stop_serving(&mut self.ops, request),
-        };
-        let envelope =
-            Envelope { scope: request.scope.reverse(), tag: request.id, element, role: Role::Answer { verdict } };
-        if is_due { self.send_unwatched(request.caller, envelope, data) } else { self.ops.discard(Content::Data(data)) }
+    fn links_changed(&mut self) {
+        self.epochs.is_some().then(|| self.cluster().links_changed());
     }
 
     // Leaving.
@@ -551,7 +542,7 @@ impl Protocol {
 
     /// The executor has let go of its threads and descriptors.
     pub fn exited(&mut self) {
-        self.membership.exited(&mut self.ops);
+        self.membership.exit.happen(&mut self.ops);
     }
 
     pub fn is_closed(&self) -> bool {
@@ -561,8 +552,9 @@ impl Protocol {
     // Diagnostics.
 
     pub fn diagnose(&mut self) -> (&mut Diagnostics, &mut Ops, View<'_>) {
-        let Self { rank, size, ops, matching, channels, membership, agreements, groups, diagnostics, .. } = self;
-        (diagnostics, ops, View { rank: *rank, size: *size, matching, channels, membership, agreements, groups })
+        let Self { rank, ops, matching, channels, membership, agreements, groups, epochs, diagnostics, .. } = self;
+        let (rank, epochs) = (*rank, epochs.as_deref());
+        (diagnostics, ops, View { rank, matching, channels, membership, agreements, groups, epochs })
     }
 
     /// Asks other ranks whether they have made `call`. The operation completes with the [`Findings`].

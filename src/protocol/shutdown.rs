@@ -30,7 +30,7 @@ impl Shutdown {
 /// Begins to leave, if this rank has not yet. The operation completes once it has left.
 pub fn begin(protocol: &mut Protocol) -> OpId {
     let Protocol { rank, ops, matching, membership, shutdown, .. } = protocol;
-    let op = membership.await_exit(ops);
+    let op = membership.exit.watch(ops);
     if !shutdown.has_begun() {
         shutdown.deadline = Some(ops.now.saturating_add(membership.detector.timing.shutdown_timeout));
         let servers = matching.mailbox.posted().filter(|&(_, op)| matches!(matching.expects(op), Expects::Request(_)));

@@ -143,11 +143,12 @@ impl Network {
                 eager_limit,
                 oversubscribed: false,
                 hosts: hosts.clone(),
+                member: None,
                 timing: Timing { shutdown_timeout: shutdown_timeout.unwrap_or(Duration::MAX), ..TIMING },
                 shared_queue: Some(Arc::new(EveryRank(size))),
                 dials,
             };
-            (Arc::new(Engine::new(config, pace, clock).unwrap()), requests)
+            (Arc::new(Engine::new(config, [pace; 2], clock).unwrap()), requests)
         };
         let (engines, dials): (Vec<_>, _) = (0..size).map(start).unzip();
         let distances = (0..usize::BITS).map(|power| 1 << power).take_while(|&distance| distance < size);
@@ -363,6 +364,7 @@ impl Network {
                         self.probes.extend((self.hosts[from] == self.hosts[to]).then_some((from, to)));
                     }
                     ConnectorCommand::Survey(_) => unreachable!("surveys are tested over real sockets"),
+                    ConnectorCommand::Tell(_) => unreachable!("a job has no news"),
                 }
             }
         }
@@ -397,7 +399,7 @@ impl Network {
                 Some(Ok(())) => self.lay_cable(from.min(to), from.max(to)),
                 Some(Err(Denial::Leaving)) => self.failed_dials.push((from, to, Unreachable::Left)),
                 Some(Err(Denial::Departed)) => self.failed_dials.push((from, to, Unreachable::Dismissed)),
-                Some(Err(Denial::Expelled)) => {
+                Some(Err(Denial::Expelled | Denial::Unknown)) => {
                     self.failed_dials.push((from, to, Unreachable::Lost("it has been put out".into())));
                 }
                 None => self.failed_dials.push((from, to, Unreachable::Gone("nobody answers".into()))),

@@ -168,7 +168,7 @@ pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {
     fn assign_backend(&mut self, _tag: BackendTag) {}
 
     /// Called on both ends after the handshake. If either end fails, so does the other.
-    async fn into_link(self: Box<Self>, _peer: Rank) -> io::Result<Box<dyn Link>> {
+    async fn into_link(self: Box<Self>, _own: Rank, _peer: Rank) -> io::Result<Box<dyn Link>> {
         Err(io::Error::other("this kind of connection carries no link"))
     }
 
@@ -211,7 +211,6 @@ impl<S: AsyncWrite + Unpin, B: Unpin> AsyncWrite for Unlinked<S, B> {
 /// What backends need to know of their rank.
 #[cfg_attr(not(feature = "ofi"), expect(dead_code))]
 pub struct Options {
-    pub rank: Rank,
     pub arena: Arc<Arena>,
     pub cma: bool,
     pub socket_buffer: Option<usize>,

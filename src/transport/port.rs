@@ -22,7 +22,6 @@ use crate::{Rank, sync::lock};
 #[derive(Clone)]
 struct Backend {
     linker: Option<Arc<dyn Linker>>,
-    rank: Rank,
 }
 
 impl Backend {
@@ -35,7 +34,6 @@ pub struct Port {
     /// The rendezvous may have it first.
     listener: Arc<TcpListener>,
     address: SocketAddr,
-    rank: Rank,
     rendezvous: IpAddr,
     buffer: Option<usize>,
     encryption: Encryption,
@@ -44,10 +42,14 @@ pub struct Port {
 
 impl Port {
     pub fn new(listener: Arc<TcpListener>, options: &Options) -> io::Result<Arc<Self>> {
-        let Options { rank, interface, advertise, rendezvous, socket_buffer: buffer, .. } = *options;
+        let Options { interface, advertise, rendezvous, socket_buffer: buffer, .. } = *options;
         let address = (advertise.unwrap_or(interface), listener.local_addr()?.port()).into();
         let (encryption, backends) = (options.encryption.clone(), Mutex::default());
-        Ok(Arc::new(Self { listener, address, rank, rendezvous, buffer, encryption, backends }))
+        Ok(Arc::new(Self { listener, address, rendezvous, buffer, encryption, backends }))
+    }
+
+    pub fn number(&self) -> u16 {
+        self.address.port()
     }
 
     pub(super) fn of(options: &Options) -> io::Result<Arc<Self>> {
@@ -60,7 +62,7 @@ impl Port {
 
     /// Starts the backend that has this linker, or `tcp`.
     pub(super) fn serve(self: Arc<Self>, linker: Option<Arc<dyn Linker>>) -> Arc<dyn Transport> {
-        let backend = Backend { linker, rank: self.rank };
+        let backend = Backend { linker };
         lock(&self.backends).push(backend.clone());
         Arc::new(PortTransport { port: self, backend })
     }
@@ -152,9 +154,9 @@ impl Connection for Unlinked<TlsConnection, Purpose> {
         }
     }
 
-    async fn into_link(self: Box<Self>, peer: Rank) -> io::Result<Box<dyn Link>> {
+    async fn into_link(self: Box<Self>, own: Rank, peer: Rank) -> io::Result<Box<dyn Link>> {
         match self.backend {
-            Purpose::Known(Backend { linker: Some(linker), rank }) => link_by(&*linker, self.stream, rank, peer).await,
+            Purpose::Known(Backend { linker: Some(linker) }) => link_by(&*linker, self.stream, own, peer).await,
             _ => Err(corrupt("the connection is for none of this rank's backends")),
         }
     }

@@ -1,6 +1,6 @@
 //! How values become bytes: one definition of each type gives both directions.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use crate::memory::{Access, ElementType};
 
@@ -132,6 +132,21 @@ impl<T: Wire> Wire for Vec<T> {
     #[cfg(test)]
     fn sample(random: &mut fastrand::Rng) -> Self {
         (0..random.usize(..4)).map(|_| T::sample(random)).collect()
+    }
+}
+
+impl<T: Wire> Wire for Arc<T> {
+    fn write(&self, output: &mut impl Output) {
+        T::write(self, output);
+    }
+
+    fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
+        T::read(input).map(Self::new)
+    }
+
+    #[cfg(test)]
+    fn sample(random: &mut fastrand::Rng) -> Self {
+        Self::new(T::sample(random))
     }
 }
 

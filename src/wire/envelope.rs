@@ -49,6 +49,8 @@ wire_struct! {
 impl CallId {
     /// Set in the order of an `agree` or a `shrink`, which are counted apart from collectives.
     pub const AGREEMENT: u64 = 1 << 63;
+    /// Set in the order of a cluster's `advance`, whose number is that of its step.
+    pub const ADVANCE: u64 = Self::AGREEMENT | 1 << 62;
     /// The order of the agreement that ends a window.
     pub const RELEASE: u64 = u64::MAX;
 
@@ -56,9 +58,13 @@ impl CallId {
         self.order & Self::AGREEMENT != 0
     }
 
+    pub fn is_advance(self) -> bool {
+        self.order & Self::ADVANCE == Self::ADVANCE && self.order != Self::RELEASE
+    }
+
     /// How many calls of its kind came before it in its scope.
     pub fn number(self) -> u64 {
-        self.order & !Self::AGREEMENT
+        self.order & !Self::ADVANCE
     }
 }
 

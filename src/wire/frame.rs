@@ -3,7 +3,9 @@
 use std::ops::{Deref, Range};
 
 use super::{
-    Ballot, CallId, Envelope, GroupId, Outcome, Output, ScopeId, Signature, View, Wire, wire_enum, wire_struct,
+    Ballot, CallId, Envelope, GroupId, Outcome, Output, ScopeId, Signature, View, Wire,
+    cluster::{StepId, Vote},
+    wire_enum, wire_struct,
 };
 use crate::{Rank, memory::Access};
 
@@ -79,6 +81,8 @@ wire_enum! {
         4 => Revoked { group: GroupId },
         /// Its sender has given it up, or its collective has been stopped.
         5 => Withdrawn,
+        /// Its epoch has ended, or its sender is no member any more.
+        6 => Ended,
     }
 }
 
@@ -127,6 +131,8 @@ wire_enum! {
         4 => Revoked { rank: Rank },
         /// That rank's `split` gave it nothing. The group named is the id that it had brought.
         5 => Unformed { rank: Rank },
+        /// That member of a cluster has called `advance(false)`.
+        6 => StepFailed { rank: Rank },
     }
 }
 
@@ -218,6 +224,12 @@ wire_enum! {
         35 => Flushed { call: CallId },
         /// It is passed on if its number is higher than any before from its origin.
         36 => ScopeEnded { scope: ScopeId, why: ScopeEnd, origin: Rank, number: u64 },
+        /// One round of an `advance` among all members of an epoch.
+        37 => Advance { step: StepId, round: u8, vote: Vote },
+        /// An `advance` is due. It goes round the ring, as far as the next member that knows.
+        38 => AdvanceDue { step: StepId },
+        /// Member `by` has voted against the current step of that epoch, whose operations are to end.
+        39 => StepFailed { epoch: u64, by: Rank },
     }
 }
 

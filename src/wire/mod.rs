@@ -2,7 +2,9 @@
 //!
 //! Everything is little-endian and has a fixed width, the same in every build.
 
+mod address_record;
 mod agreement;
+pub mod cluster;
 mod codec;
 mod compression;
 mod envelope;
@@ -16,6 +18,7 @@ mod tests;
 
 pub(crate) use self::codec::{wire_enum, wire_struct};
 pub use self::{
+    address_record::{AddressRecord, Endpoint},
     agreement::{Ballot, Outcome, View},
     codec::{Malformed, Output, Wire},
     compression::{Codec, Compression, CompressionPolicy},
@@ -29,8 +32,8 @@ pub use self::{
 };
 
 /// The newest that this build speaks. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 8;
+pub const VERSION: u16 = 9;
 /// Ranks work together only if they have a version in common.
-pub const OLDEST_VERSION: u16 = 8;
+pub const OLDEST_VERSION: u16 = 9;
 /// A bit for each addition that two ends use only if both have it. There is none so far.
 pub const FEATURES: u64 = 0;

@@ -33,6 +33,9 @@ wire_enum! {
         19 => Shrink,
         20 => Shuffle,
         21 => BroadcastStream { root: u32 },
+        22 => HandOver,
+        /// No message bears this either.
+        23 => Advance,
     }
 }
 
@@ -63,6 +66,8 @@ impl fmt::Display for Signature {
             Barrier => return f.write_str("barrier"),
             Agree => return f.write_str("agree"),
             Shrink => return f.write_str("shrink"),
+            Advance => return f.write_str("advance"),
+            HandOver => ("hand_over", None, None, None),
             Split => return f.write_str("split"),
             SplitByHost => return f.write_str("split_by_host"),
             Shuffle => ("shuffle", None, None, None),

@@ -47,6 +47,7 @@ macro_rules! over_every_setup {
 
 mod bad_input;
 mod cancel;
+mod cluster;
 mod collectives;
 #[cfg(feature = "zstd")]
 mod compression;

@@ -7,50 +7,42 @@
 //! pair holds it from the start of its dial, and the higher only from the welcome. So when dials cross, the lower
 //! rank's goes through, while the higher rank's waits for its verdict and finds the pair linked.
 
-mod accept;
-mod dial;
-mod exits;
+pub mod accept;
+mod call;
+pub mod commands;
+pub mod dial;
+mod peers;
 pub mod query;
 pub mod resume;
 
-use std::{
-    cell::{Cell, LazyCell, OnceCell},
-    sync::{
-        Arc,
-        mpsc::{SyncSender, sync_channel},
-    },
-    thread,
-};
+use std::{cell::Cell, sync::Arc, time::Duration};
 
-use tokio::sync::{Mutex, Semaphore, SetOnce, mpsc::UnboundedSender};
+use tokio::sync::{Semaphore, mpsc::UnboundedSender};
 
-use self::exits::Exits;
+use self::peers::Peer;
+pub use self::peers::Peers;
 use super::{
     clock::{Deadline, sleep_awake},
-    rendezvous::Job,
+    log::Log,
     settings::Settings,
 };
 use crate::{
     Rank,
+    cluster::Agent,
     progress::{LinkEvents, NewLink},
-    protocol::{Terms, are_neighbours},
-    sys::{host, presence::Presence},
+    protocol::Terms,
+    sys::host,
     transport::{
-        Link, MIN_MSG_SIZE,
+        Link, MIN_MSG_SIZE, Transport,
         handshake::{Hello, Identity, JobId},
-        tcp::{self, Session},
+        tcp,
     },
     wire::wire_enum,
 };
 
-/// Behind a blocked subscriber, any more are dropped.
-const MOST_LOG_EVENTS: usize = 1024;
-
 /// The most descriptors that a rank spends on bulk connections, and the part of its limit that it does not exceed.
 const MOST_BULK_CONNECTIONS: u64 = 256;
 const BULK_SHARE_OF_DESCRIPTORS: u64 = 8;
-
-type LogEvent = Box<dyn FnOnce() + Send>;
 
 wire_enum! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,83 +60,91 @@ wire_enum! {
         5 => Exhausted,
         /// The acceptor has a TCP link to the dialler, for which it takes this connection.
         6 => Resuming,
+        /// The acceptor is in a cluster, and has not heard of the dialler.
+        7 => Unknown,
     }
 }
 
-#[derive(Default)]
-struct Peer {
-    setup: Mutex<()>,
-    /// With the name of the link's backend.
-    opened: SetOnce<&'static str>,
-    session: OnceCell<Arc<Session>>,
+/// Whom a rank's links are for.
+pub struct Party<'a> {
+    pub job: JobId,
+    /// This rank's, in its order of preference.
+    pub backends: &'a [Arc<dyn Transport>],
+    pub peers: Peers<'a>,
+    /// Until a job has formed.
+    pub join_deadline: Option<Deadline<'a>>,
+    /// Only in a cluster.
+    pub agent: Option<&'a Agent<'a>>,
 }
 
-impl Peer {
-    /// That of its TCP link, unless the executor has closed that.
-    fn open_session(&self) -> Option<&Session> {
-        let is_open = |session: &&Session| self.opened.get() == Some(&tcp::NAME) && !session.is_closed();
-        self.session.get().map(Arc::as_ref).filter(is_open)
-    }
-}
-
-/// One rank's dials and accepts. They all run on its connector thread.
+/// What one rank's dials and accepts share. They all run on its connector thread.
 pub struct Links<'a> {
     settings: &'a Settings,
-    job: &'a Job,
+    backends: &'a [Arc<dyn Transport>],
     events: &'a dyn LinkEvents,
-    identity: Identity,
-    peers: Vec<Peer>,
-    exits: Exits<'a>,
+    agent: Option<&'a Agent<'a>>,
+    log: &'a Log,
+    job: JobId,
+    /// A member of a cluster takes another when its links have been cut.
+    rank: Cell<Rank>,
+    peers: Peers<'a>,
     /// Where links name the peers and streams that want a connection.
     wanted: UnboundedSender<(Rank, usize)>,
     bulk_links: Arc<Semaphore>,
-    /// It starts with the first event, and ends after the last.
-    log_thread: LazyCell<SyncSender<LogEvent>>,
-    /// `None` once this rank has joined.
     join_deadline: Cell<Option<Deadline<'a>>>,
 }
 
 impl<'a> Links<'a> {
     pub fn new(
         settings: &'a Settings,
-        job: &'a Job,
+        Party { job, backends, peers, join_deadline, agent }: Party<'a>,
         events: &'a dyn LinkEvents,
-        presence: Option<&'a Presence>,
+        log: &'a Log,
         wanted: UnboundedSender<(Rank, usize)>,
-        join_deadline: Deadline<'a>,
     ) -> Self {
         let spare = host::descriptor_limit().map_or(u64::MAX, |limit| limit / BULK_SHARE_OF_DESCRIPTORS);
-        Self {
-            settings,
-            job,
-            events,
-            identity: settings.identity(job.id),
-            peers: job.table.iter().map(|_| Peer::default()).collect(),
-            exits: Exits::new(presence, &job.table, settings.rank),
-            wanted,
-            bulk_links: Arc::new(Semaphore::new(spare.min(MOST_BULK_CONNECTIONS) as usize / tcp::BULK_CONNECTIONS)),
-            log_thread: LazyCell::new(start_log_thread),
-            join_deadline: Cell::new(Some(join_deadline)),
-        }
+        let bulk_links = Arc::new(Semaphore::new(spare.min(MOST_BULK_CONNECTIONS) as usize / tcp::BULK_CONNECTIONS));
+        let (rank, join_deadline) = (Cell::new(settings.rank), Cell::new(join_deadline));
+        Self { settings, backends, events, agent, log, job, rank, peers, wanted, bulk_links, join_deadline }
     }
 
     pub fn tick(&self) {
-        let rank = self.settings.rank;
-        self.peers.iter().filter_map(|peer| peer.session.get()).for_each(|session| session.tick());
-        self.events.tick().into_iter().for_each(|warning| self.log(move || tracing::warn!(rank, "{warning}")));
+        // A cluster's warnings name the member.
+        let rank = self.agent.is_none().then(|| self.rank());
+        self.peers.tick();
+        self.events.tick().into_iter().for_each(|warning| self.log.add(move || tracing::warn!(rank, "{warning}")));
     }
 
-    /// Logs on another thread. A subscriber may block, as on a full pipe, which would stop the rank's heartbeats.
-    fn log(&self, event: impl FnOnce() + Send + 'static) {
-        let _ = self.log_thread.try_send(Box::new(event));
+    fn rank(&self) -> Rank {
+        self.rank.get()
     }
 
-    /// Resolves when a link that is begun now has to be ready.
-    async fn expiry(&self) {
+    fn rename(&self, rank: Rank) {
+        self.rank.set(rank);
+    }
+
+    fn identity(&self) -> Identity {
+        let mut identity = self.settings.identity(self.job);
+        identity.hello.rank = self.rank();
+        identity
+    }
+
+    /// Resolves after `time`, or while the job forms, at its deadline.
+    async fn expiry(&self, time: Duration) {
         match self.join_deadline.get() {
             Some(deadline) => deadline.passed().await,
-            None => sleep_awake(self.settings.timing().longest_break()).await,
+            None => sleep_awake(time).await,
         }
+    }
+
+    /// A connection that is quiet for this long is replaced, which leaves time for a few tries.
+    fn quiet_time(&self) -> Duration {
+        self.settings.peer_timeout / 4
+    }
+
+    /// The longest time from the end of a break to the next dial. The kernel would try again only after 1, 3 and 7 s.
+    fn between_dials(&self) -> Duration {
+        self.settings.peer_timeout / 20
     }
 
     /// Looks once a tick.
@@ -157,45 +157,30 @@ impl<'a> Links<'a> {
         }
     }
 
-    fn peer(&self, rank: Rank) -> Option<&Peer> {
-        self.peers.get(rank).filter(|_| rank != self.settings.rank)
-    }
-
-    /// The peer that `theirs` is from, or why it is no peer.
-    fn recognise(&self, theirs: &Hello) -> Result<&Peer, String> {
-        let (ours, Hello { job, rank, size, max_msg_size, .. }) = (&self.identity.hello, *theirs);
-        if job != ours.job {
-            let [theirs, ours] = [job, ours.job].map(|id: JobId| u128::from_be_bytes(id));
+    /// Why `theirs` is from no peer, if so.
+    fn check(&self, theirs: &Hello) -> Result<(), String> {
+        let Hello { job, size, max_msg_size, .. } = *theirs;
+        if job != self.job {
+            let [theirs, ours] = [job, self.job].map(|id: JobId| u128::from_be_bytes(id));
             Err(format!("it belongs to job {theirs:032x}, not to job {ours:032x}"))
-        } else if size != ours.size {
-            Err(format!("it has size {size}, not {}", ours.size))
+        } else if size != self.settings.size {
+            Err(format!("it has size {size}, not {}", self.settings.size))
         } else if max_msg_size < MIN_MSG_SIZE {
             Err(format!("its max_msg_size is {max_msg_size}, below {MIN_MSG_SIZE}"))
         } else {
-            self.peer(rank).ok_or_else(|| format!("it claims to be rank {rank}"))
+            Ok(())
         }
     }
 
     /// Hands a link to the executor. The caller holds the peer's `setup` lock.
     fn open(&self, peer: &Peer, theirs: &Hello, backend: &'static str, link: Box<dyn Link>) {
-        let max_msg_size = theirs.max_msg_size.min(self.identity.hello.max_msg_size);
+        let max_msg_size = theirs.max_msg_size.min(self.settings.max_msg_size);
         let terms = Terms { max_msg_size, compression: self.settings.compression, peer_policy: theirs.compression };
         if tracing::enabled!(tracing::Level::DEBUG) {
-            let (rank, peer) = (self.settings.rank, theirs.rank);
-            self.log(move || tracing::debug!(rank, peer, backend, "linked"));
+            let (rank, peer) = (self.rank(), theirs.rank);
+            self.log.add(move || tracing::debug!(rank, peer, backend, "linked"));
         }
         let _ = peer.opened.set(backend);
         self.events.opened(theirs.rank, NewLink { link, backend, terms });
     }
-}
-
-fn start_log_thread() -> SyncSender<LogEvent> {
-    let (sender, events) = sync_channel::<LogEvent>(MOST_LOG_EVENTS);
-    let _ = thread::Builder::new().name("allhands-log".into()).spawn(|| events.into_iter().for_each(|log| log()));
-    sender
-}
-
-/// The ranks that `rank` is linked to from the start, in ascending order.
-pub fn overlay(rank: Rank, size: usize) -> Vec<Rank> {
-    (0..size).filter(|&other| are_neighbours(rank, other, size)).collect()
 }

@@ -8,7 +8,10 @@ use std::{io, process, time::Duration};
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
-use super::{Links, dial::DialError};
+use super::{
+    Links, Peer,
+    call::{DialError, by_any_backend},
+};
 use crate::{
     Rank,
     bootstrap::clock::{Backoff, before, sleep_awake},
@@ -16,7 +19,7 @@ use crate::{
     sys::host,
     transport::{
         Connection, InspectSocket,
-        handshake::{Hello, Identity},
+        handshake::JobId,
         record::{receive, send},
     },
     wire::{
@@ -29,7 +32,7 @@ use crate::{
 /// The rank in the hello of a caller that wants no link.
 pub const QUERY_RANK: Rank = Rank::MAX;
 /// A report lists every link, and the members of each group that it mentions.
-const LONGEST_REPORT: usize = 256 << 20;
+pub const LONGEST_REPORT: usize = 256 << 20;
 const QUERIES_AT_ONCE: usize = 64;
 /// Enough for a thread to get its turn on a host with hundreds of ranks.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -44,6 +47,8 @@ wire_enum! {
         0 => Report,
         /// Answered by a `Survey` of the job.
         1 => Survey,
+        /// Any number of requests to a cluster's agent follow, each after the reply to the one before.
+        2 => Agent,
     }
 }
 
@@ -54,85 +59,94 @@ impl Query {
     }
 }
 
-impl Links<'_> {
-    /// Where queries from this host come in. A job runs as well without.
-    pub(super) fn open_inspect_socket(&self) -> Option<InspectSocket> {
-        let socket = InspectSocket::open(self.job.id, self.settings.inspected_as?, self.settings.rank);
-        socket.inspect_err(|error| tracing::warn!(%error, "`allhands inspect` will not find this rank")).ok()
-    }
+/// Where queries from this host come in. A job runs as well without.
+pub fn open_inspect_socket(links: &Links, job: JobId, port: u16) -> Option<InspectSocket> {
+    let socket = InspectSocket::open(job, port, links.rank());
+    socket.inspect_err(|error| tracing::warn!(%error, "`allhands inspect` will not find this rank")).ok()
+}
 
-    pub(super) async fn answer_query(&self, mut connection: Box<dyn Connection>) -> io::Result<()> {
-        match timeout(CALLER_TIMEOUT, receive(&mut connection, 1)).await?? {
-            Query::Report => timeout(CALLER_TIMEOUT, send(&mut connection, &self.own_report())).await?,
-            Query::Survey => {
-                let survey = self.survey().await;
-                timeout(CALLER_TIMEOUT, send(&mut connection, &survey)).await?
-            }
+pub async fn answer(links: &Links<'_>, mut connection: Box<dyn Connection>) -> io::Result<()> {
+    match timeout(CALLER_TIMEOUT, receive(&mut connection, 1)).await?? {
+        Query::Report => timeout(CALLER_TIMEOUT, send(&mut connection, &own_report(links))).await?,
+        Query::Survey => {
+            let survey = survey(links).await;
+            timeout(CALLER_TIMEOUT, send(&mut connection, &survey)).await?
         }
+        Query::Agent => loop {
+            let agent = links.agent.ok_or_else(|| io::Error::other("it takes this job for a cluster"))?;
+            // Its caller hangs up when it has had no more to ask for a while.
+            let Ok(request) = timeout(CALLER_TIMEOUT, receive(&mut connection, LONGEST_REPORT)).await? else {
+                return Ok(());
+            };
+            timeout(CALLER_TIMEOUT, send(&mut connection, &agent.answer(request).await)).await??;
+        },
     }
+}
 
-    fn own_report(&self) -> Report {
-        Report { pid: process::id(), host: host::name(), ..self.events.report() }
-    }
+fn own_report(links: &Links<'_>) -> Report {
+    Report { pid: process::id(), host: host::name(), ..links.events.report() }
+}
 
-    /// Asks every rank twice, to tell what is stuck from what was merely under way.
-    pub(super) async fn survey(&self) -> Survey {
-        let first = self.ask_all((0..self.peers.len()).map(|rank| self.ask(rank))).await;
-        sleep(BETWEEN_ROUNDS).await;
-        let ask_again = async |(rank, answer)| {
-            let Answer::Reported { report: earlier, .. } = answer else { return answer };
-            let mut answer = self.ask(rank).await;
-            if let Answer::Reported { report, stuck } = &mut answer {
-                let state = |pending: &Pending| (pending.serial, pending.done, pending.work);
-                let unmoved =
-                    report.pending.iter().filter(|now| earlier.pending.iter().any(|then| state(then) == state(now)));
-                stuck.extend(unmoved.map(|pending| pending.serial));
-            }
-            answer
-        };
-        self.ask_all(first.into_iter().enumerate().map(ask_again)).await
-    }
-
-    /// Unordered, so that a rank which does not answer holds up no other.
-    async fn ask_all(&self, queries: impl Iterator<Item = impl Future<Output = Answer>>) -> Survey {
-        let numbered = queries.enumerate().map(|(rank, query)| query.map(move |answer| (rank, answer)));
-        let mut answers: Vec<_> = stream::iter(numbered).buffer_unordered(QUERIES_AT_ONCE).collect().await;
-        answers.sort_unstable_by_key(|&(rank, _)| rank);
-        answers.into_iter().map(|(_, answer)| answer).collect()
-    }
-
-    async fn ask(&self, rank: Rank) -> Answer {
-        let departed = || self.events.departure(rank).map(|how| Answer::Departed { how });
-        if let Some(departed) = departed() {
-            return departed;
+/// Asks every rank twice, to tell what is stuck from what was merely under way.
+pub async fn survey(links: &Links<'_>) -> Survey {
+    let members = links.events.members();
+    let first = ask_all(members.iter().map(|&rank| ask(links, rank))).await;
+    sleep(BETWEEN_ROUNDS).await;
+    let ask_again = async |(rank, answer)| {
+        let Answer::Reported { report: earlier, .. } = answer else { return answer };
+        let mut answer = ask(links, rank).await;
+        if let Answer::Reported { report, stuck } = &mut answer {
+            let state = |pending: &Pending| (pending.serial, pending.done, pending.work);
+            let unmoved =
+                report.pending.iter().filter(|now| earlier.pending.iter().any(|then| state(then) == state(now)));
+            stuck.extend(unmoved.map(|pending| pending.serial));
         }
-        let report = match rank == self.settings.rank {
-            true => Some(Ok(self.own_report())),
-            false => before(sleep_awake(QUERY_TIMEOUT), self.fetch_report(rank)).await,
-        };
-        match report.unwrap_or_else(|| Err(format!("nothing came in {QUERY_TIMEOUT:?}"))) {
-            Ok(report) => Answer::Reported { report, stuck: Vec::new() },
-            Err(why) => departed().unwrap_or(Answer::Silent { why }),
-        }
-    }
+        answer
+    };
+    ask_all(members.into_iter().zip(first).map(ask_again)).await
+}
 
-    async fn fetch_report(&self, rank: Rank) -> Result<Report, String> {
-        let mut connection = self.connect_for_query(rank).await.map_err(|error| match error {
-            DialError::NotThere(why) | DialError::NoAnswer(why) | DialError::Interrupted(why) => why,
-            DialError::Final(Unreachable::Local(error)) => error.to_string(),
-            DialError::Final(_) => unreachable!("only a link is given a verdict"),
-        })?;
-        Query::Report.ask(&mut connection, LONGEST_REPORT).await.map_err(|error| error.to_string())
-    }
+/// Unordered, so that a rank which does not answer holds up no other.
+async fn ask_all(queries: impl Iterator<Item = impl Future<Output = Answer>>) -> Survey {
+    let numbered = queries.enumerate().map(|(rank, query)| query.map(move |answer| (rank, answer)));
+    let mut answers: Vec<_> = stream::iter(numbered).buffer_unordered(QUERIES_AT_ONCE).collect().await;
+    answers.sort_unstable_by_key(|&(rank, _)| rank);
+    answers.into_iter().map(|(_, answer)| answer).collect()
+}
 
-    async fn connect_for_query(&self, rank: Rank) -> Result<Box<dyn Connection>, DialError> {
-        let identity = Identity { hello: Hello { rank: QUERY_RANK, ..self.identity.hello }, ..self.identity.clone() };
-        let mut backoff = Backoff::default();
-        loop {
-            match self.by_any_backend(&identity, rank, async |contact| Ok(contact.connection)).await {
-                Err(DialError::Interrupted(_)) => backoff.pause().await,
-                outcome => return outcome,
-            }
+async fn ask(links: &Links<'_>, rank: Rank) -> Answer {
+    let departed = || links.events.departure(rank).map(|how| Answer::Departed { how });
+    if let Some(departed) = departed() {
+        return departed;
+    }
+    let report = match rank == links.rank() {
+        true => Some(Ok(own_report(links))),
+        false => before(sleep_awake(QUERY_TIMEOUT), fetch_report(links, rank)).await,
+    };
+    match report.unwrap_or_else(|| Err(format!("nothing came in {QUERY_TIMEOUT:?}"))) {
+        Ok(report) => Answer::Reported { report, stuck: Vec::new() },
+        Err(why) => departed().unwrap_or(Answer::Silent { why }),
+    }
+}
+
+async fn fetch_report(links: &Links<'_>, rank: Rank) -> Result<Report, String> {
+    let peer = links.peers.get(rank).ok_or("it is no member any more")?;
+    let mut connection = connect_for_query(links, &peer).await.map_err(|error| match error {
+        DialError::NotThere(why) | DialError::NoAnswer(why) | DialError::Interrupted(why) => why,
+        DialError::Final(Unreachable::Local(error)) => error.to_string(),
+        DialError::Final(_) => unreachable!("only a link is given a verdict"),
+    })?;
+    Query::Report.ask(&mut connection, LONGEST_REPORT).await.map_err(|error| error.to_string())
+}
+
+async fn connect_for_query(links: &Links<'_>, peer: &Peer<'_>) -> Result<Box<dyn Connection>, DialError> {
+    let mut identity = links.identity();
+    identity.hello.rank = QUERY_RANK;
+    let mut backoff = Backoff::default();
+    loop {
+        match by_any_backend(links, &identity, peer, async |contact| Ok(contact.connection)).await {
+            Err(DialError::Interrupted(_)) => backoff.pause().await,
+            outcome => return outcome,
         }
     }
 }

@@ -10,13 +10,12 @@ use tokio::net::TcpListener;
 use crate::{
     Rank, Result,
     bootstrap::{
-        address_record::AddressRecord,
         clock::{Deadline, Stopwatch},
         settings::Settings,
     },
     memory::Region,
     transport::{Transport, handshake::JobId},
-    wire::{Codec, Compression, Malformed, Wire, wire_enum, wire_struct},
+    wire::{AddressRecord, Codec, Compression, Malformed, Wire, wire_enum, wire_struct},
 };
 
 /// The job in handshakes at the rendezvous, where there is none yet.
@@ -115,7 +114,8 @@ mod tests {
 
     #[test]
     fn a_long_reply_is_compressed_and_expands_only_within_its_limit() {
-        let table = |ranks| Reply::Formed { id: NO_JOB, table: vec![AddressRecord::new(&[], REPLY_GRACE); ranks] };
+        let record = crate::bootstrap::address_record::of_this_host();
+        let table = |ranks| Reply::Formed { id: NO_JOB, table: vec![record.clone(); ranks] };
         assert!(table(4).compressed().is_none());
         let (plain, compressed) = (table(400).to_bytes(), || table(400).compressed().unwrap());
         assert!(compressed().to_bytes().len() < plain.len() / 5);

@@ -9,8 +9,6 @@ mod server;
 
 use std::{fmt, io, net::Ipv4Addr, os::fd::RawFd, path::PathBuf, sync::Arc};
 
-use tokio::net::TcpListener;
-
 pub use self::{
     candidates::Candidates,
     exchange::{Job, Joiner, NO_JOB, Route},
@@ -18,11 +16,10 @@ pub use self::{
 use self::{client::ServerAddress, published::PublishedAddress};
 use super::{
     address::{Address, wildcard},
-    address_record::{AddressRecord, check_common_backends, check_common_timeout},
+    address_record::{check_common_backends, check_common_timeout},
     ports,
-    settings::Settings,
 };
-use crate::{Error, Result, transport::tcp_listen};
+use crate::{Error, Result, transport::tcp_listen, wire::AddressRecord};
 
 /// Where the other ranks look for rank 0.
 #[derive(Clone, Debug)]
@@ -99,7 +96,7 @@ impl Rendezvous {
         let listen = |at: &Address| at.listen(settings.socket_buffer).map_err(|error| cannot_listen(at, &error));
         let cannot_host = |error| Error::io("host the rendezvous", &error);
         let listener = match (self.listener, &self.location) {
-            (Some(listener), _) => adopt(listener, settings).map_err(cannot_host)?,
+            (Some(listener), _) => ports::adopt(listener, settings.socket_buffer).map_err(cannot_host)?,
             (None, Some(Location::Address(address))) => listen(address)?,
             (None, Some(Location::AnyOf(hosts))) => listen(&Address::Literal((wildcard(), hosts.first.port()).into()))?,
             (None, _) => {
@@ -136,19 +133,6 @@ impl fmt::Display for Rendezvous {
             (None, None) => f.write_str("none"),
         }
     }
-}
-
-/// Gives a listener that was bound elsewhere what `tcp_listen` gives its own.
-fn adopt(listener: std::net::TcpListener, settings: &Settings) -> io::Result<TcpListener> {
-    listener.set_nonblocking(true)?;
-    let socket = socket2::SockRef::from(&listener);
-    // Every rank may call at once. The kernel lowers this to its own limit.
-    socket.listen(i32::MAX)?;
-    socket.set_tcp_nodelay(true)?;
-    if let Some(bytes) = settings.socket_buffer {
-        socket.set_send_buffer_size(bytes.min(i32::MAX as usize))?;
-    }
-    TcpListener::from_std(listener)
 }
 
 fn cannot_listen(address: &Address, error: &io::Error) -> Error {

@@ -15,7 +15,6 @@ use super::exchange::{Claim, Job, Joiner, MAX_CLAIM, NO_JOB, REPLY_GRACE, Reply,
 use crate::{
     Error, ErrorKind, Rank, Result,
     bootstrap::{
-        address_record::AddressRecord,
         clock::{Deadline, NEVER, Stopwatch, before},
         listener::{Arrivals, Contact, Incoming, Listener},
     },
@@ -27,6 +26,7 @@ use crate::{
         record::{framed, receive, send, send_bytes},
         tcp_connection,
     },
+    wire::AddressRecord,
     wire::CompressionPolicy,
 };
 
@@ -76,7 +76,7 @@ pub async fn gather(joiner: &Joiner<'_>, listener: Arc<TcpListener>, route: Rout
     });
     let mut server = Server { joiner, claimants: BTreeMap::new(), last_refusal: None };
 
-    if let Err(error) = server.collect_claims(Listener::new(arrivals, settings.identity(NO_JOB))).await {
+    if let Err(error) = server.collect_claims(Listener::new(arrivals, &|| settings.identity(NO_JOB))).await {
         let reply = match error.kind() {
             ErrorKind::Timeout => Reply::TimedOut { missing: error.ranks().into(), message: error.to_string() },
             _ => Reply::Failed { reason: error.to_string() },
@@ -91,7 +91,7 @@ pub async fn gather(joiner: &Joiner<'_>, listener: Arc<TcpListener>, route: Rout
 }
 
 impl<'a> Server<'a> {
-    async fn collect_claims(&mut self, mut listener: Listener<impl Arrivals>) -> Result<()> {
+    async fn collect_claims(&mut self, mut listener: Listener<'_, impl Arrivals>) -> Result<()> {
         let (size, stopwatch) = (self.joiner.settings.size, self.joiner.stopwatch);
         let (mut claims, mut refusals) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {

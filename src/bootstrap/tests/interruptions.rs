@@ -5,7 +5,10 @@ use std::thread;
 use tokio::{select, sync::Notify, time::Instant};
 
 use super::{recorder::stop_all, *};
-use crate::bootstrap::{address_record::AddressRecord, clock::Stopwatch, rendezvous::Joiner};
+use crate::{
+    bootstrap::{clock::Stopwatch, rendezvous::Joiner},
+    wire::AddressRecord,
+};
 
 fn impatient(site: &Site, rank: Rank) -> Builder {
     site.builder(rank).peer_timeout(Duration::from_millis(500)).join_timeout(BRIEF * 5)
@@ -17,7 +20,7 @@ async fn with_a_vanished<T>(builder: Builder, meanwhile: impl Future<Output = T>
     let open = |_| {
         // The claim goes out in the same poll.
         claimed.notify_one();
-        Ok((AddressRecord::new(&[], settings.peer_timeout), Vec::new()))
+        Ok((AddressRecord { peer_timeout: settings.peer_timeout, ..AddressRecord::default() }, Vec::new()))
     };
     let joiner = Joiner { settings: &settings, stopwatch: &Stopwatch::start(), open: &open };
     let mut meeting = Box::pin(rendezvous.meet(&joiner));

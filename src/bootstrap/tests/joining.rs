@@ -10,14 +10,14 @@ use tokio::{io::AsyncReadExt, join, time::Instant};
 use super::{recorder::stop_all, *};
 use crate::{
     bootstrap::{
-        address_record::{AddressRecord, Endpoint},
         clock::Stopwatch,
-        links::overlay,
         rendezvous::{Joiner, NO_JOB},
     },
     progress::EngineConfig,
+    protocol::neighbours,
     transport::handshake::Abilities,
     wire::{self, Compression, Wire},
+    wire::{AddressRecord, Endpoint},
 };
 
 #[test]
@@ -29,10 +29,10 @@ fn a_local_job_forms_without_tokio_and_has_only_its_overlay() {
     assert_eq!(ranks[0].linked(), [1, 2, 4, 5]);
     for (rank, recorder) in ranks.iter().enumerate() {
         assert_eq!((recorder.rank, recorder.size, recorder.eager_limit, recorder.has_arena), (rank, 6, Some(7), false));
-        assert_eq!((recorder.linked(), recorder.record().closes), (overlay(rank, 6), 0));
+        assert_eq!((recorder.linked(), recorder.record().closes), (neighbours(rank, 6).collect(), 0));
         recorder.record().dials = None;
     }
-    assert_eq!(overlay(1, 12), [0, 2, 3, 5, 9, 11]);
+    assert_eq!(Vec::from_iter(neighbours(1, 12)), [0, 2, 3, 5, 9, 11]);
 }
 
 #[tokio::test]

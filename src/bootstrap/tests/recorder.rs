@@ -156,6 +156,10 @@ impl LinkEvents for Recorder {
         Report::default()
     }
 
+    fn members(&self) -> Vec<Rank> {
+        (0..self.size).collect()
+    }
+
     fn departure(&self, _: Rank) -> Option<Departure> {
         None
     }

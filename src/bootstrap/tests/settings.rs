@@ -4,10 +4,11 @@ use super::*;
 use crate::{
     bootstrap::{
         address::Address,
-        address_record::{AddressRecord, open_backends},
+        address_record::{of_this_host, open_backends},
     },
     memory::Arena,
     transport::Choice,
+    wire::AddressRecord,
     wire::Compression,
 };
 
@@ -174,7 +175,7 @@ fn a_rank_is_oversubscribed_when_those_on_its_cpus_outnumber_them() {
     assert!(!is_oversubscribed(&[("a", 0b01), ("a", 0b10), ("a", 0b10)]));
     assert!(is_oversubscribed(&[("a", 0b11), ("a", 0b01), ("a", 0b10)]));
     assert!(is_oversubscribed(&[("a", 0b01), ("a", 0b11)]));
-    let ours = AddressRecord::new(&[], BRIEF);
+    let ours = of_this_host();
     assert!(!ours.host.is_empty() && !ours.cpus.is_empty());
 }
 

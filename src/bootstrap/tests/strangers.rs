@@ -69,7 +69,7 @@ async fn a_rendezvous_that_is_another_service_is_an_error() {
 /// A connection in memory, so that hundreds take no descriptors.
 #[async_trait::async_trait]
 impl Connection for tokio::io::DuplexStream {
-    async fn into_link(self: Box<Self>, _: Rank) -> std::io::Result<Box<dyn crate::transport::Link>> {
+    async fn into_link(self: Box<Self>, _: Rank, _: Rank) -> std::io::Result<Box<dyn crate::transport::Link>> {
         Err(std::io::ErrorKind::Unsupported.into())
     }
 }
@@ -79,7 +79,8 @@ async fn a_full_listener_evicts_the_oldest_stranger_to_let_a_rank_in() {
     let identity = Site::new(2).identity(1, NO_JOB);
     let (mut callers, ends): (Vec<_>, Vec<_>) = (0..MAX_HANDSHAKES + 50).map(|_| tokio::io::duplex(256)).unzip();
     let arrivals = stream::iter(ends).map(|end| Ok(("memory", Box::new(end) as Box<dyn Connection>)));
-    let mut listener = Listener::new(arrivals, identity.clone());
+    let own = || identity.clone();
+    let mut listener = Listener::new(arrivals, &own);
     let mut rank = callers.pop().unwrap();
     let (incoming, dialled) = within(async { tokio::join!(listener.next(), identity.dial(&mut rank)) }).await;
     assert!(matches!(incoming, Incoming::Authenticated(_)) && dialled.is_ok());

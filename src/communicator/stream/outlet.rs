@@ -43,7 +43,7 @@ impl Outlet {
     pub fn open(parent: &Communicator, to: Rank, tag: Tag) -> Result<Self> {
         let (engine, peer) = (parent.engine(), parent.in_job(to)?);
         let number = engine.lock().protocol.rpc.fresh_number();
-        let scope = Route::scope_of(parent.scope, engine.rank, number);
+        let scope = Route::scope_of(parent.scope, parent.group().own(), number);
         let name = parent.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
         let opening = Communicator { timeout: None, ..parent.clone() }.send(to, tag, number.to_bytes());
         let route = Route { engine: engine.clone(), scope, peer };

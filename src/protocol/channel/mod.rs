@@ -152,6 +152,20 @@ impl Channels {
         });
     }
 
+    /// Drops a channel that is closed and idle. One to the same peer then starts afresh.
+    pub fn forget(&mut self, ops: &mut Ops, peer: Rank) {
+        self.due.retain(|&due| due != peer);
+        ops.discard(Content::Value(Box::new(self.table.remove(peer).and_then(|mut it| it.common.memory.take()))));
+    }
+
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.table.ranks_where(|_| true)
+    }
+
+    pub fn is_idle(&self, peer: Rank) -> bool {
+        self.table.get(peer).is_none_or(Channel::is_idle)
+    }
+
     pub fn is_open(&self, peer: Rank) -> bool {
         self.table.get(peer).is_some_and(|channel| channel.common.state == State::Open)
     }

@@ -8,6 +8,8 @@ use crate::Rank;
 pub struct LinkStats {
     /// The rank at the other end.
     pub peer: Rank,
+    /// In a cluster, the name of that member.
+    pub name: Option<String>,
     /// The name of its backend, such as `shm`.
     pub backend: &'static str,
     /// The largest frame that it carries.

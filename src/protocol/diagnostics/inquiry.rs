@@ -12,6 +12,7 @@ use crate::{
     Rank,
     error::Ranks,
     protocol::{
+        epochs::Epochs,
         membership::{Group, Phase, WHOLE_JOB},
         ops::{Content, Event, Kind, OpId, Ops},
     },
@@ -183,7 +184,13 @@ impl Inquiries {
 
 /// If the call is a repeat, one that has ended may belong to the earlier use of its key.
 fn has_made(view: View, call: CallId, is_repeat: bool) -> bool {
-    if call.is_agreement() {
+    if call.is_advance() {
+        let own = view.epochs.and_then(Epochs::voted_call);
+        return view.groups.has_ended(call.scope.group())
+            || own.is_some_and(|(own, has_voted)| {
+                own.scope == call.scope && (own.order > call.order || own == call && has_voted)
+            });
+    } else if call.is_agreement() {
         return view.agreements.was_called(call);
     }
     view.groups.calls.is_live(call) || !is_repeat && view.groups.calls.ended().contains(&call)

@@ -6,10 +6,15 @@ mod scopes;
 mod stalls;
 mod stats;
 
-pub use self::{inquiry::Findings, report::report, stats::Stats};
+pub use self::{
+    inquiry::Findings,
+    report::report,
+    stats::{Stats, links},
+};
 use self::{inquiry::Inquiries, scopes::ScopeNames, stalls::Stalls};
 use super::{
     channel::Channels,
+    epochs::Epochs,
     groups::Groups,
     matching::Matching,
     membership::{Agreements, Membership, errors::closed},
@@ -20,12 +25,12 @@ use crate::{Rank, wire::report::Survey};
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub rank: Rank,
-    pub size: usize,
     pub matching: &'a Matching,
     pub channels: &'a Channels,
     pub membership: &'a Membership,
     pub agreements: &'a Agreements,
     pub groups: &'a Groups,
+    pub epochs: Option<&'a Epochs>,
 }
 
 #[derive(Default)]

@@ -11,7 +11,7 @@ use crate::{
         ops::{OpId, Ops},
     },
     wire::{
-        CallId, Envelope, Role, ScopeId, Signature,
+        CallId, Collective, Envelope, Role, ScopeId, Signature,
         report::{Members, Pending, Report, ScopeName, Unmatched, Work},
     },
 };
@@ -50,10 +50,13 @@ pub fn pending(ops: &Ops, view: View) -> impl Iterator<Item = Pending> {
     let agreements = (view.agreements.live())
         .map(|(call, op, collective, _)| (call, op, Signature { collective, element: ElementType::default() }));
     let calls = view.groups.calls.live().map(|(op, call)| (call.id, op, call.signature));
-    let calls = calls.chain(agreements).map(|(CallId { scope, order }, op, signature)| {
+    let advance = view.epochs.and_then(|epochs| Some((epochs.voted_call()?.0, epochs.call.pending()?)));
+    let advance = advance
+        .map(|(call, op)| (call, op, Signature { collective: Collective::Advance, element: ElementType::default() }));
+    let calls = calls.chain(agreements).chain(advance).map(|(CallId { scope, order }, op, signature)| {
         (op, scope, if order == CallId::RELEASE { Work::Release } else { Work::Collective { order, signature } })
     });
-    let shutdown = view.membership.shutdown_under_way().map(|op| (op, ScopeId::default(), Work::Shutdown));
+    let shutdown = view.membership.exit.first_waiter().map(|op| (op, ScopeId::default(), Work::Shutdown));
     calls.chain(sends).chain(arrivals).chain(receives).chain(shutdown).map(|(op, scope, work)| {
         let (age, (done, total)) = ops.figures(op);
         Pending { work, scope, serial: ops.serial(op), done, total, age }

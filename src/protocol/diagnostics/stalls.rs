@@ -1,6 +1,6 @@
 //! One warning for each collective or send that has stopped moving.
 
-use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, mem, time::Duration};
 
 use rustc_hash::FxHashMap;
 
@@ -9,7 +9,7 @@ use crate::{
     Rank,
     error::{Ranks, Seconds},
     protocol::{
-        membership::{Group, Phase},
+        membership::Phase,
         ops::{Event, OpId, Ops},
     },
     wire::{ScopeId, report::Work},
@@ -83,7 +83,7 @@ impl Stalls {
                         format!("rank {rank} has waited {age} for {signature}, call {} in {scope}", call.number());
                     // For a communicator that has been dropped, all that is known is the whole job.
                     let group = view.groups.known().get(&call.scope.group()).cloned();
-                    let group = group.unwrap_or_else(|| Arc::new(Group::whole_job(rank, view.size)));
+                    let group = group.unwrap_or_else(|| view.membership.group().clone());
                     self.inquiring.push((
                         inquiries.begin(ops, view, call, &group),
                         pending.serial,

@@ -7,6 +7,8 @@ use crate::{LinkStats, protocol::matching::Body};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Stats {
+    /// In a cluster, this member's name.
+    pub name: Option<String>,
     /// Every link that has been opened, by peer.
     pub links: Vec<LinkStats>,
     /// Operations that are under way or not yet awaited, the steps of collectives and streams included.
@@ -23,12 +25,18 @@ pub struct Stats {
     pub arena_size: usize,
 }
 
+pub fn links(view: View) -> Vec<LinkStats> {
+    let name_of = |peer| view.epochs?.name_of(peer).map(String::from);
+    view.channels.stats().into_iter().map(|link| LinkStats { name: name_of(link.peer), ..link }).collect()
+}
+
 impl Stats {
     pub(in crate::protocol) fn of(view: View, operations: usize) -> Self {
         let (arena_used, arena_size) = view.channels.local.arena.usage();
         let held = |body: &Body| if let Body::Here(data, _) = body { data.len() } else { 0 };
         Self {
-            links: view.channels.stats(),
+            name: view.epochs.map(|epochs| epochs.own.name.clone()),
+            links: links(view),
             operations,
             posted_receives: view.matching.mailbox.posted().count(),
             unmatched_messages: view.matching.mailbox.messages().count(),

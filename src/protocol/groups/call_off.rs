@@ -21,7 +21,7 @@ use crate::{
     protocol::{
         channel::Channels,
         matching::{Matching, Pattern},
-        membership::{Agreements, Group, Membership, errors::cancelled},
+        membership::{Agreements, Floor, Group, Membership, errors::cancelled},
         ops::{Event, OpId, Ops},
     },
     wire::{CallId, Collective, Departure, Frame, GroupId, Refusal, ScopeEnd, ScopeId},
@@ -457,6 +457,19 @@ impl CallOffs {
             |id| !self.is_busy_with(id) && matches!(cx.groups.calls.turn(id), Some(Turn::Of(op)) if is_undisturbed(op));
         let spared = FxHashSet::from_iter(cx.groups.calls.live_ids().filter(|&id| goes_on(id)));
         self.stop_all(cx, error, |id| id.scope.group() == group && !spared.contains(&id));
+    }
+
+    /// The groups below `floor` have ended, and no more frames about them are read.
+    pub fn end_epoch(&mut self, cx: &mut Context, floor: Floor, error: &Error) {
+        let groups = cx.groups.calls.live_ids().chain(self.ids()).map(|id| id.scope.group());
+        for group in FxHashSet::from_iter(groups.filter(|&group| floor.has_ended(group))) {
+            self.abort(cx, group, error);
+        }
+        self.records.forget_groups(|group| floor.has_ended(group));
+    }
+
+    pub fn forget(&mut self, rank: Rank) {
+        self.notices.remove(&rank);
     }
 
     /// No token can pass `rank` any more, so the scopes whose ring it is on end.

@@ -206,6 +206,10 @@ impl Calls {
         self.entries[op].as_mut().expect("it is a collective")
     }
 
+    pub fn set_whole_job(&mut self, group: Arc<Group>) {
+        self.whole_job = group;
+    }
+
     pub fn whole_job(&self) -> &Arc<Group> {
         &self.whole_job
     }

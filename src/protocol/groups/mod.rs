@@ -20,7 +20,7 @@ pub use self::{
 };
 use super::{
     matching::Label,
-    membership::{Group, Membership, Phase, WHOLE_JOB, errors},
+    membership::{Floor, Group, Membership, Phase, WHOLE_JOB, errors},
     ops::{Event, OpId, Ops},
 };
 use crate::{
@@ -43,33 +43,77 @@ pub struct Groups {
     known: FxHashMap<GroupId, Arc<Group>>,
     /// The latest that are not any more. They are told from those that a `split` under way is about to make.
     forgotten: VecDeque<GroupId>,
-    ids_used: u32,
+    /// By this rank in a job. In a cluster, the most by any member of the epoch that this rank knows of.
+    ids_used: u64,
+    /// In a cluster: its epoch's id, this member's place there, and the error for all groups before.
+    floor: Floor,
+    place: usize,
+    ended: Error,
     pub calls: Calls,
     /// Groups that this rank is not in are here too, so that it passes each notice on once.
     broken: BTreeMap<GroupId, (Cause, Error)>,
     revoked: BTreeMap<GroupId, Revocation>,
-    dissolved: BTreeMap<GroupId, Error>,
+    dissolved: BTreeMap<GroupId, (Cause, Error)>,
 }
 
 impl Groups {
-    pub fn new(rank: Rank, size: usize) -> Self {
-        let (known, forgotten, ids_used, broken, revoked, dissolved) = Default::default();
-        let calls = Calls::new(Arc::new(Group::whole_job(rank, size)));
-        Self { rank, known, forgotten, ids_used, calls, broken, revoked, dissolved }
+    pub fn new(whole_job: Arc<Group>) -> Self {
+        let (known, forgotten, ids_used, floor, place, broken, revoked, dissolved) = Default::default();
+        let (rank, calls, ended) = (whole_job.own(), Calls::new(whole_job), errors::epoch_ended());
+        Self { rank, known, forgotten, ids_used, floor, place, ended, calls, broken, revoked, dissolved }
+    }
+
+    pub fn rename(&mut self, rank: Rank) {
+        self.rank = rank;
+        self.calls.set_whole_job(Arc::new(Group::of_process(rank)));
+    }
+
+    /// The groups below `floor` end with `error`, and take no more room. Returns those of the old epoch that are not.
+    pub fn begin_epoch(&mut self, ops: &mut Ops, floor: Floor, root: &Arc<Group>, error: Error) -> Vec<GroupId> {
+        (self.floor, self.place, self.ids_used, self.ended) = (floor, root.rank, 0, error);
+        self.broken.retain(|&group, _| !floor.has_ended(group));
+        self.revoked.retain(|&group, _| !floor.has_ended(group));
+        self.dissolved.retain(|&group, _| !floor.has_ended(group));
+        self.forgotten.clear();
+        let above = self.known.drain().map(|(id, _)| id).filter(|&id| !floor.has_ended(id)).collect();
+        if !root.is_whole_job() {
+            self.remember(ops, root.clone());
+        }
+        above
+    }
+
+    #[inline]
+    pub fn has_ended(&self, group: GroupId) -> bool {
+        self.floor.has_ended(group)
+    }
+
+    pub fn ids_used(&self) -> u64 {
+        self.ids_used
     }
 
     /// An id that no other group or window of the job has had.
     pub fn fresh_id(&mut self) -> Result<GroupId> {
         let rank = self.rank;
         let message = || format!("rank {rank} has made as many communicators and windows as a job can");
-        self.ids_used = self.ids_used.checked_add(1).ok_or_else(|| Error::new(ErrorKind::TooLarge, message()))?;
-        Ok((rank as u64) << u32::BITS | u64::from(self.ids_used))
+        if self.ids_used >= u32::MAX.into() {
+            return Err(Error::new(ErrorKind::TooLarge, message()));
+        }
+        self.ids_used += 1;
+        let of_job = || (rank as u64) << u32::BITS | self.ids_used;
+        Ok(self.floor.0.map_or_else(of_job, |floor| Floor::id(floor, self.ids_used, self.place)))
     }
 
     /// This rank is a member of `group` from now on, until it [forgets](Self::forget) it.
     pub fn remember(&mut self, ops: &mut Ops, group: Arc<Group>) {
         let is_unformed = |id| matches!(self.broken.get(id), Some((Cause::Unformed { .. }, _)));
         let (id, disowned) = (group.id, group.founders.iter().find(|id| is_unformed(id)).map(|id| self.broken[id].0));
+        if self.has_ended(id) {
+            return;
+        }
+        // A group that forms after its step has failed is no more use than the others.
+        let failure = group.world.epoch.as_ref().and_then(|epoch| self.dissolved.get(&epoch.group));
+        let disowned = disowned.or(failure.map(|&(cause, _)| cause));
+        self.ids_used = self.ids_used.max(self.floor.count(id));
         self.known.insert(id, group);
         disowned.into_iter().for_each(|cause| self.dissolve(ops, id, cause));
     }
@@ -112,9 +156,10 @@ impl Groups {
         }
     }
 
-    fn dissolve(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) {
-        if let (Cause::Unformed { rank }, None) = (cause, self.dissolution(group)) {
-            self.dissolved.insert(group, self.error_of(cause));
+    /// Ends a group's collectives, messages and agreements.
+    pub fn dissolve(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) {
+        if let (Cause::Unformed { rank } | Cause::StepFailed { rank }, None) = (cause, self.dissolution(group)) {
+            self.dissolved.insert(group, (cause, self.error_of(cause)));
             self.abort_for_cause(ops, group, cause);
             self.revoke(ops, group, rank);
             ops.raise(Event::GroupDissolved(group, self.error_of(cause)));
@@ -157,7 +202,7 @@ impl Groups {
 
     /// Ends a group's messages too, since rank `by` has called `shrink`.
     pub fn revoke(&mut self, ops: &mut Ops, group: GroupId, by: Rank) {
-        if !self.revoked.contains_key(&group) {
+        if !self.revoked.contains_key(&group) && !self.has_ended(group) {
             self.abort_for_cause(ops, group, Cause::Revoked { rank: by });
             self.revoked.insert(group, Revocation { by, is_final: false });
             ops.raise(Event::Broadcast(Frame::Revoke { group, by }));
@@ -165,14 +210,18 @@ impl Groups {
         }
     }
 
-    /// For this rank's own `shrink`.
-    pub fn revoke_for_good(&mut self, ops: &mut Ops, membership: &Membership, group: &Group) {
+    /// Before a group is revoked: a member's failure says more than that does.
+    pub fn blame_failure(&mut self, ops: &mut Ops, membership: &Membership, group: &Group) {
         let mut seen = 0;
-        // A member's failure says more than the revoking does.
-        let mut failures = std::iter::from_fn(|| membership.next_failure(&mut seen));
+        let mut failures = std::iter::from_fn(|| membership.departures.next_failure(&mut seen));
         if let Some(rank) = failures.find(|&rank| group.place_of(rank).is_some()) {
             self.abort_for_cause(ops, group.id, Cause::Departed { rank, how: Departure::Failed });
         }
+    }
+
+    /// For this rank's own `shrink`.
+    pub fn revoke_for_good(&mut self, ops: &mut Ops, membership: &Membership, group: &Group) {
+        self.blame_failure(ops, membership, group);
         self.revoke(ops, group.id, self.rank);
         self.revoked.entry(group.id).and_modify(|revocation| revocation.is_final = true);
     }
@@ -180,17 +229,26 @@ impl Groups {
     /// Why the group's collectives have ended, if they have.
     #[inline]
     pub fn error(&self, group: GroupId) -> Option<Error> {
-        if self.broken.is_empty() { None } else { self.broken.get(&group).map(|(_, error)| error.clone()) }
+        if self.is_sound(group) { None } else { self.first_error(group) }
+    }
+
+    #[inline]
+    fn is_sound(&self, group: GroupId) -> bool {
+        self.broken.is_empty() && !self.has_ended(group)
+    }
+
+    #[cold]
+    fn first_error(&self, group: GroupId) -> Option<Error> {
+        self.broken.get(&group).map(|(_, error)| error.clone()).or_else(|| self.dissolution(group))
     }
 
     pub fn revocation(&self, group: GroupId) -> Option<Error> {
-        let by = self.revoked.get(&group)?.by;
-        Some(self.dissolution(group).unwrap_or_else(|| self.error_of(Cause::Revoked { rank: by })))
+        self.dissolution(group).or_else(|| Some(self.error_of(Cause::Revoked { rank: self.revoked.get(&group)?.by })))
     }
 
-    /// The error if a member never got this subgroup, so that not even an agreement can end in it.
+    /// The error if not even an agreement can end in this group: a member never got it, or its step or epoch is over.
     pub fn dissolution(&self, group: GroupId) -> Option<Error> {
-        self.dissolved.get(&group).cloned()
+        self.has_ended(group).then_some(&self.ended).or(self.dissolved.get(&group).map(|(_, error)| error)).cloned()
     }
 
     /// What a new link is to be told.
@@ -199,22 +257,22 @@ impl Groups {
         broken.chain(self.revoked.iter().map(|(&group, &Revocation { by, .. })| Frame::Revoke { group, by }))
     }
 
-    /// Whether no rank has begun to leave or failed, and no collective has.
-    fn is_all_running(&self, membership: &Membership) -> bool {
-        membership.is_whole() && self.broken.is_empty()
-    }
-
     /// Why no new message can pass between this rank and `other`, if so. Collectives go on while a rank is leaving.
     #[inline]
     pub fn obstacle(&self, membership: &Membership, other: Rank, group: GroupId, is_collective: bool) -> Option<Error> {
-        if self.is_all_running(membership) { None } else { self.trouble(membership, other, group, is_collective) }
+        if membership.is_whole() && self.is_sound(group) {
+            None
+        } else {
+            self.trouble(membership, other, group, is_collective)
+        }
     }
 
     #[inline(never)]
     fn trouble(&self, membership: &Membership, other: Rank, group: GroupId, is_collective: bool) -> Option<Error> {
         let here = if is_collective { self.error(group) } else { membership.check_running().err() };
-        here.or_else(|| membership.departure_error(other))
-            .or_else(|| (!is_collective && membership.is_gone(other)).then(|| errors::left(self.rank, other)))
+        here.or_else(|| self.has_ended(group).then(|| self.ended.clone()))
+            .or_else(|| membership.departure_error(other))
+            .or_else(|| (!is_collective && membership.members.is_gone(other)).then(|| errors::left(self.rank, other)))
             .or_else(|| self.revocation(group))
     }
 
@@ -227,7 +285,9 @@ impl Groups {
     /// Why no receive will ever take this message, if that is so. A step may yet be [refused](CallOffs::refusal).
     pub fn refusal(&self, phase: Phase, label: &Label, is_delivered: bool) -> Option<Refusal> {
         let group = label.envelope.scope.group();
-        if label.envelope.call().is_some() {
+        if self.has_ended(group) {
+            return Some(Refusal::Ended);
+        } else if label.envelope.call().is_some() {
             return self.broken.contains_key(&group).then_some(Refusal::Broken { group });
         }
         // One whose send has resolved stays until this rank shrinks.
@@ -279,6 +339,10 @@ impl Groups {
             Cause::Unformed { rank } => {
                 let why = format!("the `split` that made it failed on rank {rank}");
                 (ErrorKind::Revoked, vec![rank], format!("this communicator never formed: {why}"))
+            }
+            Cause::StepFailed { rank } => {
+                let what = format!("rank {rank} has voted against this step");
+                (ErrorKind::Revoked, vec![rank], what + "; call `advance`, and go on in the epoch that it gives")
             }
             Cause::Local { rank } => {
                 let why = format!("because one failed on rank {rank}; its error there says why");

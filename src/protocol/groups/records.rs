@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Rank,
-    wire::{CallId, ScopeEnd, ScopeId},
+    wire::{CallId, GroupId, ScopeEnd, ScopeId},
 };
 
 /// Of the scopes to which this rank holds no handle, the records of at least so many are kept, and at most twice that:
@@ -88,6 +88,15 @@ impl Records {
 
     pub fn end_of(&self, scope: ScopeId) -> Option<ScopeEnd> {
         self.scopes.get(&scope)?.end
+    }
+
+    /// Whether the collectives of the group's own scope have ended.
+    pub fn has_ended_root_of(&self, group: GroupId) -> bool {
+        !self.is_empty() && self.end_of(ScopeId::default().within(group)).is_some()
+    }
+
+    pub fn forget_groups(&mut self, chosen: impl Fn(GroupId) -> bool) {
+        self.scopes.retain(|scope, _| !chosen(scope.group()));
     }
 
     pub fn contains(&self, scope: ScopeId) -> bool {

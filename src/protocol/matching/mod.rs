@@ -78,7 +78,7 @@ struct Entry {
 }
 
 pub struct Matching {
-    rank: Rank,
+    pub rank: Rank,
     arena: Arc<Arena>,
     pub mailbox: Mailbox,
     receives: PerOp<Entry>,

@@ -70,6 +70,11 @@ pub fn are_neighbours(rank: Rank, other: Rank, size: usize) -> bool {
     distance > 0 && (distance.is_power_of_two() || (size - distance).is_power_of_two())
 }
 
+/// The places of the neighbours of `rank`, in ascending order.
+pub fn neighbours(rank: Rank, size: usize) -> impl Iterator<Item = Rank> {
+    (0..size).filter(move |&other| are_neighbours(rank, other, size))
+}
+
 /// On which side a rank is of a partition that may be healing.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
@@ -122,6 +127,10 @@ impl Detector {
 
     pub(super) fn link_closing(&mut self, rank: Rank) {
         self.peers.at(rank).is_linked = false;
+    }
+
+    pub(super) fn forget(&mut self, rank: Rank) {
+        self.peers.remove(rank);
     }
 
     /// Lets time pass, in which the ranks `heard` have sent something. Says whether heartbeats are due.

@@ -1,9 +1,10 @@
 //! What membership and whoever sets up links say to each other.
 
-use crate::{Error, Rank};
+use std::sync::Arc;
+
+use crate::{Error, Rank, wire::cluster::MemberRecord};
 
 /// What the executor is to do.
-#[derive(Clone, Copy)]
 pub enum Action {
     Dial(Rank),
     /// If that rank is on this host, [say](super::Membership::peer_exited) whenever it exits.
@@ -12,6 +13,20 @@ pub enum Action {
     Close(Rank),
     /// Close the backends, and then call [`stopped`](super::Membership::stopped).
     Stop,
+    Tell(News),
+}
+
+/// What whoever sets up a cluster's links has to know, in this order.
+#[derive(Clone, Debug)]
+pub enum News {
+    /// Links to this process may be opened.
+    Introduced(Arc<MemberRecord>),
+    /// Nothing more is to be said of that rank, or done about it.
+    Forgotten(Rank),
+    /// This process has that rank from now on.
+    Renamed(Rank),
+    /// Something else has changed that the cluster's agent may wait for.
+    Changed,
 }
 
 /// Why a rank that dials is turned away.
@@ -23,6 +38,8 @@ pub enum Denial {
     Departed,
     /// This rank has been cut off itself.
     Expelled,
+    /// This member of a cluster has yet to hear of the dialler, or has forgotten it.
+    Unknown,
 }
 
 /// Why a rank could not be dialled, or its link resumed.

@@ -19,6 +19,11 @@ pub fn cancelled(by: Rank) -> Error {
     Error::blaming(ErrorKind::Cancelled, [by], format!("rank {by} gave the operation up"))
 }
 
+#[cold]
+pub fn epoch_ended() -> Error {
+    Error::new(ErrorKind::Revoked, "the epoch of this communicator has ended; go on in the one that `advance` gives")
+}
+
 pub fn failed(own: Rank, rank: Rank, reason: impl fmt::Display) -> Error {
     Error::blaming(ErrorKind::PeerFailed, [rank], format!("rank {own} needs rank {rank}, which has failed: {reason}"))
 }

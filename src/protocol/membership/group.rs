@@ -2,9 +2,16 @@
 //!
 //! The protocol and the wire number ranks as the job does. A communicator translates what goes in and what comes out.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
-use crate::{Error, Rank, wire::GroupId};
+use super::World;
+use crate::{
+    Error, Rank,
+    error::with_names,
+    wire::{GroupId, cluster::EpochRecord},
+};
 
 pub const WHOLE_JOB: GroupId = 0;
 
@@ -17,22 +24,54 @@ pub struct Group {
     pub rank: Rank,
     /// The id that each member brought to the `split` that made it.
     pub founders: Vec<GroupId>,
+    pub world: Arc<World>,
     /// The inverse of `members`. The whole job needs none.
     places: FxHashMap<Rank, Rank>,
 }
 
 impl Group {
-    pub fn whole_job(rank: Rank, size: usize) -> Self {
-        Self { id: WHOLE_JOB, members: (0..size).collect(), rank, founders: Vec::new(), places: FxHashMap::default() }
+    pub fn whole_job(rank: Rank, world: World) -> Self {
+        Self::whole(Vec::from_iter(0..world.hosts.of_rank.len()), rank, world)
     }
 
-    pub fn new(id: GroupId, members: Vec<Rank>, rank: Rank) -> Self {
-        Self { id, places: members.iter().copied().zip(0..).collect(), members, rank, founders: Vec::new() }
+    /// Stands for the whole job in a cluster, where only requests use that.
+    pub fn of_process(rank: Rank) -> Self {
+        Self::whole(vec![rank], 0, World::of_process(rank))
     }
 
-    /// A subgroup, whose id is the one that its first member brought.
-    pub fn founded(founders: Vec<GroupId>, members: Vec<Rank>, rank: Rank) -> Self {
-        Self { founders: founders.clone(), ..Self::new(founders[0], members, rank) }
+    fn whole(members: Vec<Rank>, rank: Rank, world: World) -> Self {
+        let (founders, places) = Default::default();
+        Self { id: WHOLE_JOB, members, rank, founders, world: Arc::new(world), places }
+    }
+
+    pub fn of_epoch(epoch: Arc<EpochRecord>, place: Rank) -> Self {
+        let (id, members) = (epoch.group, epoch.members.iter().map(|member| member.rank).collect());
+        Self::within(Arc::new(World::of_epoch(epoch)), id, members, place)
+    }
+
+    fn within(world: Arc<World>, id: GroupId, members: Vec<Rank>, rank: Rank) -> Self {
+        Self { id, places: members.iter().copied().zip(0..).collect(), members, rank, founders: Vec::new(), world }
+    }
+
+    /// A group of some of this one's members.
+    pub fn part(&self, id: GroupId, members: Vec<Rank>, rank: Rank) -> Self {
+        Self::within(self.world.clone(), id, members, rank)
+    }
+
+    /// Likewise, with the id that its first member brought to a `split`.
+    pub fn split(&self, founders: Vec<GroupId>, members: Vec<Rank>, rank: Rank) -> Self {
+        Self { founders: founders.clone(), ..self.part(founders[0], members, rank) }
+    }
+
+    /// This rank, as the job knows it.
+    #[inline]
+    pub fn own(&self) -> Rank {
+        self.members[self.rank]
+    }
+
+    /// Whether it is a job's, or an epoch's, group of all.
+    pub fn is_root(&self) -> bool {
+        self.is_whole_job() || self.world.epoch.as_ref().is_some_and(|epoch| epoch.group == self.id)
     }
 
     pub fn is_whole_job(&self) -> bool {
@@ -53,7 +92,7 @@ impl Group {
 
     /// The other members, as ranks of the job.
     pub fn others(&self) -> impl Iterator<Item = Rank> + Clone {
-        self.members.iter().copied().filter(|&member| member != self.members[self.rank])
+        self.members.iter().copied().filter(|&member| member != self.own())
     }
 
     /// The error with the ranks at fault numbered as in this group.
@@ -63,6 +102,7 @@ impl Group {
         pairs.sort_unstable();
         let (places, _): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
         let message = match pairs[..] {
+            _ if self.world.epoch.is_some() => with_names(&error.to_string(), |rank| self.world.name_of(rank)),
             [] => error.to_string(),
             [(place, rank)] => format!("{error} (rank {rank} of the job is rank {place} of this communicator)"),
             _ => {

@@ -1,8 +1,8 @@
-//! What this rank knows of one other, and what that proves.
+//! What this rank knows of each other one, and what that proves.
 
 use std::time::Duration;
 
-use crate::{Error, wire::Departure};
+use crate::{Error, Rank, protocol::per_rank::PerRank, wire::Departure};
 
 /// The kernel's word that comes later than this after a crash was noticed is about a rank that had not crashed.
 const PROMPT_PROOF: Duration = Duration::from_secs(1);
@@ -34,6 +34,8 @@ pub struct Member {
     pub missed_since: Duration,
     /// It has probably put this rank out. So its exit proves nothing: the job may have gone on, and ended.
     pub may_have_gone_on: bool,
+    /// In a cluster, it may have a link: it is a member, is about to be one, or has just left.
+    pub is_invited: bool,
 }
 
 /// How much a departure says. One that says more replaces one that says less.
@@ -81,5 +83,90 @@ impl Member {
     /// Whether it was running until it was missed, and no longer, given that it has exited by `now`.
     pub fn has_crashed(&self, now: Duration) -> bool {
         self.how_departed().is_none_or(|how| how == Departure::Lost && now - self.missed_since <= PROMPT_PROOF)
+    }
+}
+
+pub struct Members {
+    table: PerRank<Member>,
+    /// How many of them can send no more messages.
+    gone: usize,
+}
+
+impl Members {
+    pub(super) fn new(size: usize) -> Self {
+        Self { table: PerRank::new(size), gone: 0 }
+    }
+
+    pub(super) fn get(&self, rank: Rank) -> Option<&Member> {
+        self.table.get(rank)
+    }
+
+    #[inline]
+    pub(super) fn at(&mut self, rank: Rank) -> &mut Member {
+        self.table.at(rank)
+    }
+
+    /// For a member that is about to be marked as leaving, or as departed.
+    pub(super) fn going(&mut self, rank: Rank) -> &mut Member {
+        let member = self.table.at(rank);
+        self.gone += usize::from(!member.is_gone());
+        member
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Rank, &Member)> {
+        self.table.iter()
+    }
+
+    pub(super) fn ranks_where(&self, chosen: impl Fn(&Member) -> bool) -> Vec<Rank> {
+        self.table.ranks_where(chosen)
+    }
+
+    pub(super) fn any(&self, test: impl Fn(&Member) -> bool) -> bool {
+        self.iter().any(|(_, member)| test(member))
+    }
+
+    pub(super) fn link(&self, rank: Rank) -> Stage {
+        self.get(rank).map_or(Stage::Absent, |member| member.link)
+    }
+
+    pub(super) fn remove(&mut self, rank: Rank) {
+        self.gone -= usize::from(self.table.remove(rank).is_some_and(|member| member.is_gone()));
+    }
+
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.ranks_where(|_| true)
+    }
+
+    pub fn gone(&self) -> usize {
+        self.gone
+    }
+
+    pub fn is_gone(&self, rank: Rank) -> bool {
+        self.get(rank).is_some_and(Member::is_gone)
+    }
+
+    pub fn has_failed(&self, rank: Rank) -> bool {
+        self.get(rank).is_some_and(Member::has_failed)
+    }
+
+    pub fn how_departed(&self, rank: Rank) -> Option<Departure> {
+        self.get(rank)?.how_departed()
+    }
+
+    /// Whether it has departed, or is said to have.
+    pub fn is_departing(&self, rank: Rank) -> bool {
+        self.get(rank).is_some_and(|member| member.notice.is_some())
+    }
+
+    pub fn is_linked(&self, rank: Rank) -> bool {
+        self.link(rank) == Stage::Open
+    }
+
+    pub fn is_dialled(&self, rank: Rank) -> bool {
+        self.link(rank) == Stage::Dialling
+    }
+
+    pub fn is_closed(&self, rank: Rank) -> bool {
+        self.link(rank) == Stage::Closed
     }
 }

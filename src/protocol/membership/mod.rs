@@ -7,39 +7,37 @@
 //! host's kernel, or the program's. The end of a link is none, and nor is a refused dial.
 
 mod agreement;
+mod departures;
 mod detector;
 mod dialling;
+mod epoch;
 pub mod errors;
+mod exit;
 mod group;
 mod member;
 mod ring;
+mod world;
 
-use std::{
-    collections::VecDeque,
-    io, mem,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{collections::VecDeque, io, mem, sync::Arc, time::Duration};
 
 pub use self::{
     agreement::{AgreeStep, Agreements, Survivors},
-    detector::{Timing, are_neighbours},
-    dialling::{Action, Denial, Unreachable},
+    departures::Departures,
+    detector::{Timing, are_neighbours, neighbours},
+    dialling::{Action, Denial, News, Unreachable},
+    exit::Phase,
     group::{Group, WHOLE_JOB},
+    world::{Floor, Hosts, World},
 };
 use self::{
     detector::{Detector, Reach},
+    epoch::Changes,
     errors::{broke_protocol, closed, failed, left, put_out, reported},
-    member::{Member, Stage, proven},
+    exit::Exit,
+    member::{Member, Members, Stage, proven},
     ring::Ring,
 };
-use super::{
-    ops::{Event, Kind, OpId, Ops, Violation},
-    per_rank::PerRank,
-};
+use super::ops::{Event, OpId, Ops, Violation};
 use crate::{
     Error, Rank, Result,
     transport::Dismissed,
@@ -49,19 +47,6 @@ use crate::{
 /// How long news is given to cross the job, and a link to deliver what a dead rank wrote to it.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    #[default]
-    Running,
-    /// Starts nothing more, and finishes what it began.
-    Leaving,
-    /// Has said goodbye, and waits for each peer to close its link. Closing first could reset unread data.
-    Parting,
-    /// Has no link left, and waits for the executor to close the backends.
-    Stopping,
-    Closed,
-}
-
 /// A suspect's notice that `rank` has failed, without proof. It is looked into until `due`.
 struct DeferredNotice {
     from: Rank,
@@ -70,40 +55,49 @@ struct DeferredNotice {
     due: Duration,
 }
 
-#[derive(Default)]
 pub struct Membership {
     rank: Rank,
-    size: usize,
+    /// The whole job, or a cluster's epoch. A process that is in no epoch has only itself.
+    group: Arc<Group>,
+    is_cluster: bool,
     phase: Phase,
-    members: PerRank<Member>,
+    pub members: Members,
     pub detector: Detector,
     pub actions: VecDeque<Action>,
-    /// How many other ranks can send no more messages.
-    gone: usize,
     ring: Ring,
     has_seen_failure: bool,
-    /// The ranks that have departed, in the order in which this one learnt of it.
-    departures: Vec<Rank>,
-    /// The operations that wait for the next departure, and for this rank's own.
+    pub departures: Departures,
+    /// The operations that wait for the next departure.
     failure_waiters: Vec<OpId>,
-    shutdowns: Vec<OpId>,
+    pub exit: Exit,
     deferred_notices: Vec<DeferredNotice>,
     /// Its shutdown has waited for nothing but dials, which are no longer worth another try.
     needs_no_links: bool,
-    has_exited: bool,
-    /// Set once another rank has said that this one is cut off, with how many had departed by then.
-    put_out: Option<(usize, Error)>,
-    /// Set, for good, once this rank has begun to leave or another has departed. Relaxed: whoever must see that has
-    /// heard of the cause through the executor's lock.
-    is_troubled: Arc<AtomicBool>,
 }
 
 impl Membership {
-    /// `hosts` has a number for each rank's host.
-    pub fn new(rank: Rank, hosts: &[usize], timing: Timing, is_troubled: Arc<AtomicBool>) -> Self {
-        let (size, ring) = (hosts.len(), Ring::new(rank, hosts));
-        let (members, detector) = (PerRank::new(size), Detector::new(size, timing));
-        Self { rank, size, members, detector, ring, is_troubled, ..Self::default() }
+    pub fn new(group: Arc<Group>, timing: Timing) -> Self {
+        let is_cluster = group.world.is_in_cluster();
+        let (rank, size, ring) = (group.own(), group.members.len(), Ring::new(&group));
+        let (members, detector) = (Members::new(size), Detector::new(size, timing));
+        let (phase, actions, has_seen_failure, departures, failure_waiters, exit, deferred_notices, needs_no_links) =
+            Default::default();
+        Self {
+            rank,
+            group,
+            is_cluster,
+            phase,
+            members,
+            detector,
+            actions,
+            ring,
+            has_seen_failure,
+            departures,
+            failure_waiters,
+            exit,
+            deferred_notices,
+            needs_no_links,
+        }
     }
 
     // Opening links.
@@ -120,17 +114,19 @@ impl Membership {
 
     /// Keeps a link to the next rank that can still send, and after a failure also to the next on this host.
     pub fn connect_to_successor(&mut self) {
-        if self.phase == Phase::Running && !self.is_put_out() && self.gone < self.size - 1 {
+        if self.phase == Phase::Running && !self.is_put_out() {
             let on_host = self.has_seen_failure.then(|| self.ring.next_on_host(&self.members)).flatten();
-            [self.ring.advance(&self.members)].into_iter().chain(on_host).for_each(|rank| self.connect(rank));
+            self.ring.advance(&self.members).into_iter().chain(on_host).for_each(|rank| self.connect(rank));
         }
     }
 
     /// Lets `rank` set up a link.
     pub fn admit(&mut self, rank: Rank) -> Result<(), Denial> {
+        let (is_put_out, is_stranger) = (self.is_put_out(), self.is_stranger(rank));
         match self.members.at(rank) {
-            _ if self.put_out.is_some() => return Err(Denial::Expelled),
+            _ if is_put_out => return Err(Denial::Expelled),
             member if member.has_failed() => return Err(Denial::Departed),
+            _ if is_stranger => return Err(Denial::Unknown),
             member if self.phase >= Phase::Parting || member.departure.is_some() => return Err(Denial::Leaving),
             member => member.admitted += 1,
         }
@@ -147,19 +143,20 @@ impl Membership {
 
     /// Returns false if the link is not wanted, as one of its ends has departed.
     pub fn link_opened(&mut self, rank: Rank, resumes: bool, now: Duration) -> bool {
-        let member = self.members.at(rank);
+        let (may_link, member) = (self.phase < Phase::Parting && !self.is_stranger(rank), self.members.at(rank));
         member.admitted = 0;
-        let is_wanted = self.phase < Phase::Parting && matches!(member.link, Stage::Absent | Stage::Dialling);
+        let is_wanted = may_link && matches!(member.link, Stage::Absent | Stage::Dialling);
         if is_wanted {
             member.link = Stage::Open;
-            self.detector.link_opened(rank, are_neighbours(self.rank, rank, self.size), resumes, now);
+            let is_neighbour = !self.is_cluster && are_neighbours(self.rank, rank, self.group.members.len());
+            self.detector.link_opened(rank, is_neighbour, resumes, now);
         }
         is_wanted
     }
 
     pub fn dial_failed(&mut self, ops: &mut Ops, rank: Rank, why: Unreachable) {
         // While a large job ends, a notice can lag far behind its rank.
-        let is_ending = self.members.iter().any(|(_, member)| member.is_gone() && !member.has_failed());
+        let is_ending = !self.is_cluster && self.members.any(|member| member.is_gone() && !member.has_failed());
         let is_sure = !self.detector.was_suspended && !self.detector.has_just_resumed(ops.now);
         let (own, member) = (self.rank, self.members.at(rank));
         match (why, member.notice) {
@@ -253,18 +250,19 @@ impl Membership {
 
     /// Has `rank` depart, once any link to it is closed. The first reason given stands, and a goodbye before all.
     pub fn mark_departed(&mut self, ops: &mut Ops, rank: Rank, how: Departure, error: Error) {
-        let member = self.members.at(rank);
-        if member.departure.is_some() {
+        if self.members.how_departed(rank).is_some() {
             return;
         }
-        self.gone += usize::from(!member.is_gone());
-        self.is_troubled.store(true, Ordering::Relaxed);
+        let (is_member, is_put_out, member) = (self.is_member(rank), self.is_put_out(), self.members.going(rank));
         let how = member.notice.and_then(|news| proven(how, news)).unwrap_or(how);
         let (how, error) = if member.heard_goodbye { (Departure::Left, left(self.rank, rank)) } else { (how, error) };
         member.departure = Some((how, error));
         member.take_notice(how, ops.now);
-        self.has_seen_failure |= how != Departure::Left;
-        if how.is_unproven() && self.put_out.is_none() && self.phase < Phase::Parting {
+        if is_member {
+            self.group.world.trouble();
+            self.has_seen_failure |= how != Departure::Left;
+        }
+        if is_member && how.is_unproven() && !is_put_out && self.phase < Phase::Parting {
             member.may_have_gone_on |= self.detector.has_just_resumed(ops.now);
             self.detector.doubt_network(ops.now);
             self.actions.push_back(Action::Probe(rank));
@@ -283,13 +281,21 @@ impl Membership {
         let (how, error) = member.departure.clone().expect("only a departure closes a link");
         (member.link, member.admitted) = (Stage::Closed, 0);
         ops.raise(Event::PeerDown(rank, error, has_let_go || how == Departure::Left));
+        self.record_departure(ops, rank, how);
+    }
+
+    fn record_departure(&mut self, ops: &mut Ops, rank: Rank, how: Departure) {
         // Once this rank has said goodbye, its peers answer by closing their links.
-        if self.phase < Phase::Parting {
-            self.departures.push(rank);
+        if self.phase < Phase::Parting && self.is_member(rank) {
+            self.departures.push(rank, how != Departure::Left);
         }
         ops.end_watches(mem::take(&mut self.failure_waiters));
-        // Every rank tells its neighbours once, so the news reaches those that had no link.
-        if !self.is_put_out() {
+        self.pass_on(ops, rank, how);
+    }
+
+    /// Every rank tells its neighbours once, so the news reaches those that had no link.
+    fn pass_on(&self, ops: &mut Ops, rank: Rank, how: Departure) {
+        if !self.is_put_out() && self.is_member(rank) {
             ops.raise(Event::Broadcast(Frame::Departed { rank, how }));
         }
     }
@@ -300,12 +306,12 @@ impl Membership {
             Frame::Heartbeat { asks } => self.detector.handle_heartbeat(ops, from, asks),
             Frame::Goodbye => self.members.at(from).heard_goodbye = true,
             Frame::Leaving => {
-                self.gone += usize::from(!self.members.at(from).is_gone());
-                self.members.at(from).is_leaving = true;
+                self.members.going(from).is_leaving = true;
                 ops.raise(Event::PeerLeaving(from));
             }
             Frame::Departed { rank, how: Departure::Left } if rank == self.rank => {}
             Frame::Departed { rank, .. } if rank == self.rank => self.dismissed_by(ops, from),
+            Frame::Departed { rank, .. } if self.is_stranger(rank) => {}
             Frame::Departed { rank, how } if how.is_unproven() => self.weigh_notice(ops, from, rank, how),
             Frame::Departed { rank, how } => self.handle_notice(ops, rank, how),
             _ => unreachable!("it is for another part"),
@@ -315,7 +321,7 @@ impl Membership {
     /// The word of a rank that may have been beyond a partition is held back, unless it is about that side too.
     fn weigh_notice(&mut self, ops: &mut Ops, from: Rank, rank: Rank, how: Departure) {
         let reaches = [from, rank].map(|rank| self.reach(rank, ops.now));
-        if matches!(reaches, [Reach::Near, _] | [_, Reach::Far]) || self.is_departing(rank) {
+        if matches!(reaches, [Reach::Near, _] | [_, Reach::Far]) || self.members.is_departing(rank) {
             return self.handle_notice(ops, rank, how);
         }
         if reaches[1] == Reach::Near {
@@ -332,7 +338,7 @@ impl Membership {
         if let Some((known, _)) = &mut member.departure {
             if let Some(how) = proven(*known, how) {
                 *known = how;
-                ops.raise(Event::Broadcast(Frame::Departed { rank, how }));
+                self.pass_on(ops, rank, how);
                 ops.raise(Event::PeerExited);
             }
             return;
@@ -343,7 +349,7 @@ impl Membership {
         if how == Departure::CutOff || member.link == Stage::Absent && member.admitted == 0 {
             self.mark_departed(ops, rank, how, reported(self.rank, rank, how));
         } else if is_news && how != Departure::Left {
-            ops.raise(Event::Broadcast(Frame::Departed { rank, how }));
+            self.pass_on(ops, rank, how);
         }
     }
 
@@ -358,15 +364,20 @@ impl Membership {
         if self.members.at(by).departure.is_some() {
             return;
         }
-        if self.reach(by, ops.now) > Reach::Near {
+        if self.reach(by, ops.now) > Reach::Near || !self.is_member(by) {
             self.members.at(by).may_have_gone_on = true;
             let error = failed(own, by, "the two ranks could not hear each other, and it has cut this one off");
             return self.mark_departed(ops, by, Departure::CutOff, error);
         }
         let error = put_out(own, Some(by));
-        self.put_out = Some((self.departures.len(), error.clone()));
         ops.raise(Event::Warning(error.to_string()));
-        for rank in (0..self.size).filter(|&rank| rank != own) {
+        self.put_out(ops, &error);
+    }
+
+    /// Cuts every link, and says nothing more on any.
+    pub fn put_out(&mut self, ops: &mut Ops, error: &Error) {
+        self.departures.put_out(self.rank, error.clone());
+        for rank in Vec::from_iter(self.group.others().chain(self.members.ranks()).filter(|&rank| rank != self.rank)) {
             self.mark_departed(ops, rank, Departure::CutOff, error.clone());
         }
     }
@@ -379,7 +390,8 @@ impl Membership {
         watched.extend(self.deferred_notices.iter().map(|notice| notice.rank).chain([self.ring.successor]));
         self.detector.send_heartbeats(ops, |rank| {
             let (is_needed, received) = activity(rank);
-            (is_needed || watched.contains(&rank) || self.phase == Phase::Parting, received)
+            // A cluster's neighbours change, and not at one moment on all members.
+            (is_needed || self.is_cluster || watched.contains(&rank) || self.phase == Phase::Parting, received)
         });
     }
 
@@ -395,7 +407,7 @@ impl Membership {
         for DeferredNotice { from, rank, how, .. } in
             Vec::from_iter(self.deferred_notices.extract_if(.., |notice| notice.due <= now))
         {
-            if self.is_departing(from) || self.is_departing(rank) {
+            if self.members.is_departing(from) || self.members.is_departing(rank) {
                 continue;
             }
             // One of the two has to go. Keeping the one that was within reach keeps this side whole.
@@ -419,36 +431,25 @@ impl Membership {
 
     // This rank's own leaving.
 
-    /// An operation that completes once this rank has [exited](Self::exited).
-    pub fn await_exit(&mut self, ops: &mut Ops) -> OpId {
-        let op = ops.begin(Kind::Plain, None, 0, 0);
-        self.shutdowns.push(op);
-        if self.has_exited {
-            self.exited(ops);
-        }
-        op
-    }
-
     pub fn begin_leaving(&mut self, ops: &mut Ops) {
         self.phase = Phase::Leaving;
-        self.is_troubled.store(true, Ordering::Relaxed);
+        self.group.world.trouble();
         ops.end_watches(mem::take(&mut self.failure_waiters));
         ops.raise(Event::Leaving);
     }
 
     /// Goes on leaving. Once the other parts `have_finished`, returns the ranks that are to be told goodbye.
     pub fn advance_shutdown(&mut self, have_finished: impl FnOnce() -> bool) -> Vec<Rank> {
-        let any = |members: &PerRank<Member>, test: fn(&Member) -> bool| members.iter().any(|(_, member)| test(member));
         let mut linked = Vec::new();
         let has_finished = self.phase == Phase::Leaving && have_finished();
         self.needs_no_links |= has_finished;
-        if has_finished && !any(&self.members, |member| member.admitted > 0 || member.link == Stage::Dialling) {
+        if has_finished && !self.members.any(|member| member.admitted > 0 || member.link == Stage::Dialling) {
             self.phase = Phase::Parting;
             linked = self.members.ranks_where(|member| member.link == Stage::Open);
             linked.iter().for_each(|&rank| self.members.at(rank).said_goodbye = true);
         }
         if self.phase == Phase::Parting
-            && !any(&self.members, |member| matches!(member.link, Stage::Open | Stage::Closing))
+            && !self.members.any(|member| matches!(member.link, Stage::Open | Stage::Closing))
         {
             self.phase = Phase::Stopping;
             self.actions.push_back(Action::Stop);
@@ -460,23 +461,13 @@ impl Membership {
         self.phase = Phase::Closed;
     }
 
-    /// The executor has let go of its threads and descriptors.
-    pub fn exited(&mut self, ops: &mut Ops) {
-        self.has_exited = true;
-        self.shutdowns.drain(..).for_each(|op| ops.complete(op, None));
-    }
-
-    /// The first rank that has failed among the departures from number `*seen` on, which it advances. If this rank is put
-    /// out, the last is itself.
-    pub fn next_failure(&self, seen: &mut usize) -> Option<Rank> {
-        let end = self.put_out.as_ref().map_or(self.departures.len(), |&(before, _)| before);
-        let unseen = self.departures[..end].iter().copied().chain(self.is_put_out().then_some(self.rank)).skip(*seen);
-        unseen.inspect(|_| *seen += 1).find(|&rank| rank == self.rank || self.has_failed(rank))
-    }
-
     /// An operation that completes when any rank departs or this one begins to leave, unless it has.
     pub fn next_departure(&mut self, ops: &mut Ops) -> Option<OpId> {
         (self.phase == Phase::Running).then(|| ops.watch(&mut self.failure_waiters))
+    }
+
+    pub fn changes(&mut self) -> Changes<'_> {
+        Changes(self)
     }
 
     // Views.
@@ -491,7 +482,7 @@ impl Membership {
 
     /// Whether no rank has begun to leave, or failed.
     pub fn is_whole(&self) -> bool {
-        self.phase == Phase::Running && self.gone == 0
+        self.phase == Phase::Running && self.members.gone() == 0
     }
 
     pub fn check_running(&self) -> Result<()> {
@@ -500,13 +491,13 @@ impl Membership {
 
     /// Why this rank can begin no collective, if so.
     pub fn check_member(&self) -> Result<()> {
-        self.check_running().and_then(|()| self.put_out.as_ref().map_or(Ok(()), |(_, error)| Err(error.clone())))
+        self.check_running().and_then(|()| self.departures.put_out_error().cloned().map_or(Ok(()), Err))
     }
 
     /// The error for needing `rank`, if that has departed.
     pub fn departure_error(&self, rank: Rank) -> Option<Error> {
         let (_, error) = self.members.get(rank)?.departure.as_ref()?;
-        Some(self.put_out.as_ref().map_or(error, |(_, error)| error).clone())
+        Some(self.departures.put_out_error().unwrap_or(error).clone())
     }
 
     /// Why this rank cannot reach the windows of `rank`, if so. One that is leaving still serves them.
@@ -515,44 +506,30 @@ impl Membership {
     }
 
     pub fn is_put_out(&self) -> bool {
-        self.put_out.is_some()
+        self.departures.put_out_error().is_some()
     }
 
     /// A member of `group` that has departed, and how. If this rank is put out, that is itself.
     pub fn first_departed(&self, group: &Group) -> Option<(Rank, Departure)> {
-        let &rank = self.departures.iter().find(|&&rank| group.place_of(rank).is_some())?;
+        let rank = self.departures.ranks().find(|&rank| group.place_of(rank).is_some())?;
         Some(self.departure(rank).map_or((self.rank, Departure::CutOff), |how| (rank, how)))
-    }
-
-    pub fn is_gone(&self, rank: Rank) -> bool {
-        self.members.get(rank).is_some_and(Member::is_gone)
-    }
-
-    fn has_failed(&self, rank: Rank) -> bool {
-        self.members.get(rank).is_some_and(Member::has_failed)
-    }
-
-    /// Whether it has departed, or is said to have.
-    pub fn is_departing(&self, rank: Rank) -> bool {
-        self.members.get(rank).is_some_and(|member| member.notice.is_some())
     }
 
     /// Whether a dial that `rank` refuses is not worth another try.
     pub fn is_reported(&self, rank: Rank) -> bool {
-        let is_unwanted = self.needs_no_links && self.members.get(rank).is_some_and(|it| it.link == Stage::Dialling);
-        is_unwanted || self.is_departing(rank) || self.deferred_notices.iter().any(|notice| notice.rank == rank)
+        let is_unwanted = self.needs_no_links && self.members.is_dialled(rank);
+        is_unwanted || self.members.is_departing(rank) || self.deferred_notices.iter().any(|notice| notice.rank == rank)
     }
 
     /// The error if every other member of `group`, or with `None` of the job, is gone.
     pub fn everyone_gone(&self, group: Option<&Group>) -> Option<Error> {
-        let others: Vec<_> = match group {
-            Some(group) => group.others().all(|rank| self.is_gone(rank)).then(|| group.others().collect())?,
-            None => (self.gone == self.size - 1).then(|| (0..self.size).filter(|&rank| rank != self.rank).collect())?,
-        };
+        let is_whole_job_gone = !self.is_cluster && self.members.gone() == self.group.members.len() - 1;
+        let group = group.or(is_whole_job_gone.then_some(&self.group))?;
+        let others = group.others().all(|rank| self.members.is_gone(rank)).then(|| Vec::from_iter(group.others()))?;
         // A rank with no others can only be waiting for itself.
         others.first()?;
-        let failed = Vec::from_iter(others.iter().copied().filter(|&rank| self.has_failed(rank)));
-        Some(self.put_out.as_ref().map_or_else(|| errors::nobody_left(self.rank, others, failed), |(_, it)| it.clone()))
+        let failed = Vec::from_iter(others.iter().copied().filter(|&rank| self.members.has_failed(rank)));
+        Some(self.departures.put_out_error().cloned().unwrap_or_else(|| errors::nobody_left(self.rank, others, failed)))
     }
 
     /// A rank that is cut off itself knows nothing of the others, nor one of a peer that has answered its goodbye.
@@ -567,14 +544,23 @@ impl Membership {
 
     /// What a new link is to be told.
     pub fn notices(&self) -> impl Iterator<Item = Frame> {
-        self.members.iter().filter_map(|(rank, member)| Some(Frame::Departed { rank, how: member.how_departed()? }))
+        let members = self.members.iter().filter(|&(rank, _)| self.is_member(rank));
+        members.filter_map(|(rank, member)| Some(Frame::Departed { rank, how: member.how_departed()? }))
     }
 
     pub fn successor(&self) -> Rank {
         self.ring.successor
     }
 
-    pub fn shutdown_under_way(&self) -> Option<OpId> {
-        self.shutdowns.first().copied()
+    pub fn group(&self) -> &Arc<Group> {
+        &self.group
+    }
+
+    fn is_member(&self, rank: Rank) -> bool {
+        !self.is_cluster || !self.group.is_whole_job() && self.group.place_of(rank).is_some()
+    }
+
+    fn is_stranger(&self, rank: Rank) -> bool {
+        self.is_cluster && !self.members.get(rank).is_some_and(|member| member.is_invited)
     }
 }

@@ -4,7 +4,7 @@ use super::{Content, OpId};
 use crate::{
     Error, Rank, Tag,
     memory::Region,
-    wire::{CallId, Cause, Frame, GroupId, Offer},
+    wire::{CallId, Cause, Frame, GroupId, Offer, cluster::Position},
 };
 
 /// What a peer did that the wire format does not allow.
@@ -80,6 +80,12 @@ pub enum Event {
     ScopeRecorded,
     /// A queued use of this call may be able to start.
     CallDue(CallId),
+
+    // From `epochs`.
+    /// All members hold the outcome of a step, and this is the next.
+    StepDecided(Position),
+    /// That member has voted against the step.
+    StepFailed(Rank),
 }
 
 /// What became of a receive's target when its message was lost.

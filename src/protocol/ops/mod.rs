@@ -92,6 +92,8 @@ pub enum Kind {
     /// A collective that has been called off. Its steps fail, and that ends nothing else.
     Stopped,
     Agreement,
+    /// A cluster's `advance`.
+    Advance,
     /// It only waits for something to happen, so giving it up ends it.
     Watch,
 }
@@ -260,9 +262,13 @@ impl Ops {
 
     /// Completes those of `watches` that have not been given up.
     pub fn end_watches(&mut self, watches: Vec<OpId>) {
+        self.end_watches_with(watches, None);
+    }
+
+    pub fn end_watches_with(&mut self, watches: Vec<OpId>, error: Option<Error>) {
         for op in watches {
             if self.is_live(op) {
-                self.complete(op, None);
+                self.complete(op, error.clone());
             }
         }
     }
@@ -283,6 +289,12 @@ impl Ops {
         }
         (entry.parent, entry.waiter) = (None, Waiter::Nobody);
         Content::Nothing
+    }
+
+    /// Likewise, if its memory is not wanted.
+    pub fn give_up(&mut self, op: OpId) {
+        let content = self.abandon(op);
+        self.discard(content);
     }
 
     /// Lets it finish, with a `waiter` that is nobody.

@@ -74,6 +74,10 @@ impl Rma {
         ops.discard(Content::Value(Box::new(waiting)));
     }
 
+    pub fn forget(&mut self, rank: Rank) {
+        self.requests.remove(&rank);
+    }
+
     pub fn handle_request(&mut self, parts: &mut Parts, label: Label, body: Body) {
         self.requests.entry(label.source).or_default().waiting.push_back((label, body));
         self.serve(parts, label.source);
@@ -126,7 +130,7 @@ impl Rma {
     /// Goes on with a request whose operands have come, or whose reply has gone.
     pub fn step_ended(&mut self, parts: &mut Parts, op: OpId) {
         let (label, Completion { error, content, .. }) = (self.steps[op], parts.ops.remove(op));
-        self.requests.entry(label.source).or_default().serving -= 1;
+        self.requests.entry(label.source).and_modify(|requests| requests.serving = requests.serving.saturating_sub(1));
         self.has_served = true;
         if let (Role::Access { .. }, None) = (label.envelope.role, error) {
             let operands = if let Content::Data(operands) = &content { &**operands } else { &[] };

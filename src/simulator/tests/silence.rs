@@ -71,7 +71,9 @@ fn upkeep(size: usize) -> (usize, usize) {
             }
         }
     }
-    assert!(!network.is_connecting() && !network.engines.iter().any(|engine| engine.is_troubled()));
+    assert!(
+        !network.is_connecting() && !network.engines.iter().any(|engine| !engine.lock().protocol.membership.is_whole())
+    );
     let of_each = network.engines.iter().map(|engine| {
         let protocol = &engine.lock().protocol;
         (protocol.channels.stats().len(), protocol.membership.detector.heartbeats_sent)

@@ -38,7 +38,7 @@ const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(2));
 
 #[async_trait]
 impl Connection for Unlinked<UnixStream, Resources> {
-    async fn into_link(self: Box<Self>, _: Rank) -> io::Result<Box<dyn Link>> {
+    async fn into_link(self: Box<Self>, _: Rank, _: Rank) -> io::Result<Box<dyn Link>> {
         let Self { mut stream, backend: resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);

@@ -31,7 +31,7 @@ async fn linked() -> (End, End) {
         let arena = Arc::new(Arena::new(LEN));
         let (cma_failure_reported, long_laps_left) = Default::default();
         let backend = Resources { arena: arena.clone(), cma: false, cma_failure_reported, long_laps_left };
-        End { arena, link: Box::new(Unlinked { stream, backend }).into_link(0).await.unwrap() }
+        End { arena, link: Box::new(Unlinked { stream, backend }).into_link(0, 1).await.unwrap() }
     };
     let (near, far) = UnixStream::pair().unwrap();
     tokio::time::timeout(Duration::from_secs(60), futures::future::join(end(near), end(far))).await.unwrap()

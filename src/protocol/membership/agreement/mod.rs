@@ -15,7 +15,7 @@ use self::{
     attempt::Attempt,
     verdict::{has_majority, remaining, unproven, verdict},
 };
-use super::{Group, Membership, Phase, SETTLING_TIME};
+use super::{Floor, Group, Membership, Phase, SETTLING_TIME};
 use crate::{
     Error, ErrorKind, Rank, Result,
     protocol::ops::{Content, Event, Kind, OpId, Ops, PerOp, Waiter},
@@ -75,6 +75,7 @@ pub struct Agreements {
     calls: PerOp<Option<(CallId, Ballot)>>,
     /// What `shrink` has made since this was last taken.
     formed: Vec<Arc<Group>>,
+    floor: Floor,
 }
 
 impl Agreements {
@@ -86,8 +87,7 @@ impl Agreements {
             if first.shrinks == ballot.shrinks {
                 return (op, call);
             }
-            let content = ops.abandon(op);
-            ops.discard(content);
+            ops.give_up(op);
         }
         let call = CallId { scope, order: CallId::AGREEMENT | history.called };
         history.called += 1;
@@ -106,8 +106,11 @@ impl Agreements {
     }
 
     /// Keeps a call that was given up, and in time its outcome, for this rank's next call in that scope.
-    pub fn set_aside(&mut self, op: OpId) {
+    pub fn set_aside(&mut self, ops: &mut Ops, op: OpId) {
         let (call, ballot) = self.calls[op].expect("it is an agreement");
+        if self.floor.has_ended(call.scope.group()) {
+            return ops.give_up(op);
+        }
         let set_aside = &mut self.histories.entry(call.scope).or_default().set_aside;
         // The earliest is last.
         set_aside.insert(set_aside.partition_point(|&(other, ..)| other > call), (call, op, ballot));
@@ -115,10 +118,8 @@ impl Agreements {
 
     /// This rank will make no more calls.
     pub fn drop_set_aside(&mut self, ops: &mut Ops) {
-        for (_, op, _) in self.histories.values_mut().flat_map(|history| mem::take(&mut history.set_aside)) {
-            let content = ops.abandon(op);
-            ops.discard(content);
-        }
+        let set_aside = self.histories.values_mut().flat_map(|history| mem::take(&mut history.set_aside));
+        set_aside.for_each(|(_, op, _)| ops.give_up(op));
     }
 
     /// Ends this rank's calls in the `chosen` groups, with no word to the others.
@@ -127,12 +128,24 @@ impl Agreements {
         ended.filter_map(|(_, it)| it.proposal).for_each(|own| ops.end(own.op, Some(error.clone()), Content::Nothing));
     }
 
+    /// Ends all that concerns the groups below `floor`, and says no more of them.
+    pub fn end_epoch(&mut self, ops: &mut Ops, floor: Floor, error: &Error) {
+        self.floor = floor;
+        self.fail(ops, error, |group| floor.has_ended(group));
+        self.windows.retain(|&window, _| !floor.has_ended(window));
+        let ended = self.histories.extract_if(|scope, _| floor.has_ended(scope.group()));
+        ended.flat_map(|(_, history)| history.set_aside).for_each(|(_, op, _)| ops.give_up(op));
+    }
+
     pub fn take_formed(&mut self) -> Vec<Arc<Group>> {
         mem::take(&mut self.formed)
     }
 
     /// A window is being opened, or with its `holders`, that has ended. Only then can it be released.
-    pub fn hold(&mut self, window: GroupId, holders: Option<Arc<Group>>) {
+    pub fn hold(&mut self, ops: &mut Ops, window: GroupId, holders: Option<Arc<Group>>) {
+        if self.floor.has_ended(window) {
+            return ops.raise(Event::WindowReleased(window));
+        }
         self.windows.insert(window, holders);
     }
 
@@ -162,7 +175,9 @@ impl Agreements {
 
     /// The agreement that a frame is about. If it has ended here, how it did, as far as anyone can still need that.
     fn agreement(&mut self, call: CallId) -> Result<&mut Agreement, Option<Outcome>> {
-        if call.order == CallId::RELEASE {
+        if self.floor.has_ended(call.scope.group()) {
+            return Err(None);
+        } else if call.order == CallId::RELEASE {
             if !self.windows.contains_key(&call.scope.group()) {
                 return Err(Some(Outcome::Decided { ballot: Ballot::default() }));
             }
@@ -293,7 +308,7 @@ impl Agreement {
         if !is_release && membership.is_put_out() {
             return Some(Outcome::NoMajority { rank });
         }
-        if own.attempt.is_none() || own.departures_seen != Some(membership.departures.len()) {
+        if own.attempt.is_none() || own.departures_seen != Some(membership.departures.ranks().len()) {
             if !is_release && !has_majority(membership, &own.group) {
                 // Another rank may have decided already, and would not make a second call.
                 if own.attempt.take().is_some() && own.standing.accepted.is_some() {
@@ -312,7 +327,7 @@ impl Agreement {
             self.heard.retain(|step| step.view.departed >= attempt.view.departed);
             // The rank that has gone may not be a member.
             own.attempt = own.attempt.take().filter(|old| old.view == attempt.view).or(Some(attempt));
-            (own.departures_seen, self.hindered_since) = (Some(membership.departures.len()), None);
+            (own.departures_seen, self.hindered_since) = (Some(membership.departures.ranks().len()), None);
         }
         let attempt = own.attempt.as_mut()?;
         while let Some([to, from]) = attempt.partners() {

@@ -6,7 +6,7 @@ use crate::{
     Error, ErrorKind, Rank, Result,
     error::Ranks,
     protocol::{
-        membership::{Group, Membership, member::Member},
+        membership::{Group, Membership},
         ops::Content,
     },
     wire::{Ballot, Departure, Outcome},
@@ -24,7 +24,7 @@ pub struct Survivors {
 /// Every rank that took part in a view has had exactly its departures at one time, so all find the same ranks.
 pub fn remaining(membership: &Membership, group: &Group, departed: usize) -> Vec<Rank> {
     let mut remains = vec![true; group.members.len()];
-    for place in membership.departures.iter().filter_map(|&rank| group.place_of(rank)).take(departed) {
+    for place in membership.departures.ranks().filter_map(|rank| group.place_of(rank)).take(departed) {
         remains[place] = false;
     }
     group.members.iter().zip(remains).filter_map(|(&rank, remains)| remains.then_some(rank)).collect()
@@ -45,7 +45,7 @@ pub fn unproven(membership: &Membership, group: &Group) -> Vec<(Rank, Departure)
 /// So it counts for as long as any of them may run.
 fn electorate(membership: &Membership, group: &Group) -> impl Iterator<Item = (Rank, bool)> {
     let may_any_run = !unproven(membership, group).is_empty();
-    group.members.iter().filter_map(move |&rank| match membership.members.get(rank).and_then(Member::how_departed) {
+    group.members.iter().filter_map(move |&rank| match membership.members.how_departed(rank) {
         None => Some((rank, false)),
         Some(how) => (how.is_unproven() || how == Departure::ExitedLater && may_any_run).then_some((rank, true)),
     })
@@ -71,11 +71,13 @@ pub fn verdict(membership: &Membership, group: &Group, outcome: Outcome, context
         (Outcome::Decided { ballot }, Content::Value(context)) => {
             let members = remaining(membership, group, ballot.accepted.unwrap_or(0) as usize);
             let place = members.iter().position(|&rank| rank == own).expect("a rank never departs from itself");
-            let group = Arc::new(Group::new(ballot.fresh_id, members, place));
+            let group = Arc::new(group.part(ballot.fresh_id, members, place));
             return Ok(Content::Value(Box::new(Survivors { group, context })));
         }
         (Outcome::Decided { ballot }, _) => return Ok(Content::Word(ballot.vote.into())),
-        (Outcome::NoMajority { .. }, _) if let Some((_, error)) = &membership.put_out => return Err(error.clone()),
+        (Outcome::NoMajority { .. }, _) if let Some(error) = membership.departures.put_out_error() => {
+            return Err(error.clone());
+        }
         (Outcome::NoMajority { rank }, _) => {
             let ranks = Vec::from_iter(unproven(membership, group).into_iter().map(|(rank, _)| rank));
             let message = format!("the ranks cannot agree: rank {rank} finds no majority");
