@@ -115,7 +115,8 @@ impl Cluster<'_> {
         // Each link keeps what was known of that when it opened.
         let is_oversubscribed = self.epochs().own.links.is_oversubscribed_in(proposal.everyone().map(|it| &it.links));
         self.0.channels.local.has_own_core = !is_oversubscribed;
-        self.epochs().guests.hold(proposal);
+        let until = self.0.ops.now.saturating_add(self.0.membership.detector.timing.longest_break());
+        self.epochs().guests.hold(proposal, until);
         self.update_directory();
     }
 
@@ -276,7 +277,7 @@ impl Cluster<'_> {
         old.into_iter().for_each(|id| groups.dissolve(ops, id, Cause::StepFailed { rank: *rank }));
         membership.changes().enter(ops, group);
         self.0.with_calls(|call_offs, cx| call_offs.end_epoch(cx, floor, &error));
-        self.0.turn_away_unwanted();
+        self.0.groups_changed();
         self.update_directory();
         self.announce();
     }

@@ -6,6 +6,7 @@
 //!
 //! Time passes only in a job that has faults, a shutdown timeout or a refused dial, and only while nothing can move.
 
+mod cluster;
 mod faults;
 mod network;
 mod tcp;

@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// Moves on whenever it is read, so far that links seem slow, and what is measured replays.
-fn clock() -> Instant {
+pub fn clock() -> Instant {
     thread_local!(static NOW: Cell<Instant> = Cell::new(Instant::now()));
     NOW.replace(NOW.get() + Duration::from_millis(15))
 }

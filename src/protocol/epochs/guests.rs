@@ -10,8 +10,9 @@ use crate::{
 
 struct Held {
     proposal: Arc<Proposal>,
-    /// Those in it that are still of interest.
+    /// Those in it that are still of interest. Each stays until it departs, or if it has no link, until that time.
     guests: Vec<Arc<MemberRecord>>,
+    until: Duration,
     /// No arrival has departed, as far as this process knows.
     is_sound: bool,
     /// Its proposer has heard that all links are open. Only the proposer knows.
@@ -21,14 +22,14 @@ struct Held {
 #[derive(Default)]
 pub struct Guests {
     held: Option<Held>,
-    /// Each stays until it departs, or if it has no link, until that time.
+    /// Likewise.
     parting: Vec<(Arc<MemberRecord>, Duration)>,
 }
 
 impl Guests {
-    pub fn hold(&mut self, proposal: Arc<Proposal>) {
+    pub fn hold(&mut self, proposal: Arc<Proposal>, until: Duration) {
         let guests = proposal.everyone().cloned().collect();
-        self.held = Some(Held { proposal, guests, is_sound: true, is_ready: false });
+        self.held = Some(Held { proposal, guests, until, is_sound: true, is_ready: false });
     }
 
     pub fn proposal(&self) -> Option<&Arc<Proposal>> {
@@ -59,18 +60,19 @@ impl Guests {
         let is_outside = |it: &Arc<MemberRecord>| epoch.member(it.process).is_none();
         if let Some(held) = self.held.as_mut().filter(|held| held.proposal.epoch <= epoch.number) {
             held.guests.retain(|guest| is_outside(guest) && held.proposal.arrivals.contains(guest));
+            self.held.take_if(|held| !held.proposal.arrivals.iter().any(is_outside));
         }
-        self.held.take_if(|held| held.guests.is_empty());
     }
 
     /// Drops those that have departed, or whose time is up.
     pub fn prune(&mut self, membership: &Membership, now: Duration) {
         let is_there = |record: &MemberRecord| membership.members.how_departed(record.rank).is_none();
         self.parting.retain(|(it, until)| is_there(it) && (now < *until || membership.members.is_linked(it.rank)));
-        if let Some(Held { proposal, guests, is_sound, .. }) = &mut self.held {
+        if let Some(Held { proposal, guests, until, is_sound, .. }) = &mut self.held {
             for gone in guests.extract_if(.., |guest| !is_there(guest)) {
                 *is_sound &= !proposal.arrivals.contains(&gone);
             }
+            guests.retain(|guest| now < *until || membership.members.is_linked(guest.rank));
         }
     }
 

@@ -512,10 +512,11 @@ impl Context<'_> {
         self.groups.calls.get(op).is_some_and(|call| call.stage != Stage::Queued).then_some(op)
     }
 
-    /// Whether a `split` or a `shrink` that has ended elsewhere may be about to give this rank a group that it lacks.
+    /// Whether a `split`, a `shrink` or a step that has ended elsewhere may be about to give this rank a group that it lacks.
     fn may_get(&self, group: GroupId) -> bool {
         let calls = self.groups.calls.live().map(|(_, call)| call.signature.collective);
         let mut verbs = calls.chain(self.agreements.live().map(|(_, _, verb, _)| verb));
-        verbs.any(Collective::makes_group) && !self.groups.forgotten.contains(&group)
+        let may_form = self.membership.group().world.is_in_cluster() || verbs.any(Collective::makes_group);
+        may_form && !self.groups.forgotten.contains(&group)
     }
 }
