@@ -94,7 +94,8 @@ impl Builder {
         let member = self.cluster.checked(secret.is_some(), self.own_listener()?)?;
         let rank = new_rank(u64::from_le_bytes(random().map_err(|error| Error::io("draw a rank", &error))?));
         let settings = self.on_network(0, CLUSTER_BUDGETS_FOR, secret.expect("it has been checked for"))?;
-        Ok((Settings { rank, ..settings }, member))
+        let own_port = self.cluster.port.filter(|_| self.ports.is_none()).map(|port| port..=port);
+        Ok((Settings { rank, ports: own_port.or(settings.ports.clone()), ..settings }, member))
     }
 
     fn own_listener(&self) -> Result<Option<std::net::TcpListener>> {

@@ -19,6 +19,8 @@ pub struct ClusterSettings {
     /// A malformed one is reported on joining.
     pub seeds: Option<Result<Vec<Address>>>,
     pub min_size: Option<usize>,
+    /// For a member that is given no `ports`. `allhands run` sets it, since those would bind a job's ranks too.
+    pub port: Option<u16>,
 }
 
 /// Checked, and with their defaults.
