@@ -1,7 +1,8 @@
 //! MPI-style messages and collectives for async Rust, over shared memory, TCP and libfabric.
 //!
 //! The processes of a *job* are its *ranks*. Each gets a [`Communicator`] from [`join`], and every verb of that returns
-//! an [`Operation`]: a future that has begun already, and works on any executor.
+//! an [`Operation`]: a future that has begun already, and works on any executor. For processes that come and go, there is
+//! a [`Cluster`].
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")]
@@ -73,4 +74,5 @@ pub type Tag = u64;
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"), include_str!("../docs/failures.md"))]
 #[doc = concat!(include_str!("../docs/giving-up.md"), include_str!("../docs/monitoring.md"))]
+#[doc = include_str!("../docs/clusters.md")]
 struct Manual;

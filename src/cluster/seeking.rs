@@ -162,6 +162,9 @@ impl<'a> Seeker<'a> {
                     self.founding.stop(node);
                     self.apply(sighting).await
                 }
+                None if node.position().is_some_and(|at| at.epoch.members.is_empty()) => {
+                    Err("all its members have left".into())
+                }
                 None if node.position().is_some() => {
                     self.waiting.replace((format!("no member of its cluster answers{faults}"), false));
                     Ok(())

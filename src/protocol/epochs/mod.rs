@@ -189,10 +189,11 @@ impl Epochs {
 
     /// Moves on to `position`, and forgets all about the steps before.
     pub fn move_to(&mut self, position: Position, standing: Standing) {
-        let evicted = mem::take(&mut self.step.evicted);
-        let evicted = evicted.into_iter().filter(|&rank| position.epoch.members.iter().any(|it| it.rank == rank));
-        self.step = Step::default();
-        self.step.evicted.extend(evicted);
+        // An eviction that came too late for one step holds for the next, unless this member's own word no longer counts.
+        let stays = [self.standing, standing] == [Standing::Member; 2];
+        let mut evicted = mem::take(&mut self.step).evicted;
+        evicted.retain(|&rank| stays && position.epoch.members.iter().any(|member| member.rank == rank));
+        self.step.evicted = evicted;
         self.heard.retain(|round| round.step >= position.id());
         (self.position, self.standing) = (Some(position), standing);
     }

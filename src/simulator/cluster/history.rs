@@ -57,6 +57,10 @@ impl History {
             self.forget(&format!("{} is in another epoch {}", by.name, epoch.number));
             self.epochs.split_off(&epoch.number);
         }
+        if epoch.newcomers.len() == epoch.members.len() && epoch.number > self.holders.0 && self.steps() > 0 {
+            self.forget(&format!("all in epoch {} are newcomers", epoch.number));
+            (self.holders, self.states) = ((epoch.number, Vec::new()), Vec::new());
+        }
         self.epochs.insert(epoch.number, epoch.members.to_vec());
         assert_eq!(&*epoch.members[epoch.world.rank()].name, by.name);
         let holders = &epoch.world.members()[..epoch.members.len() - epoch.newcomers.len()];
