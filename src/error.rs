@@ -187,19 +187,24 @@ impl fmt::Display for Ranks<'_> {
 /// A cluster's ranks are drawn at random from billions, so no other number is taken for one. Only the words before it
 /// say where a list of them begins.
 pub(crate) fn with_names<'a>(text: &str, name_of: impl Fn(Rank) -> Option<&'a str>) -> String {
-    let (mut named, mut rest) = (String::new(), text);
+    let (mut named, mut rest, mut has_names) = (String::new(), text, false);
     while let Some(start) = rest.find(|letter: char| letter.is_ascii_digit()) {
         let len = rest[start..].find(|letter: char| !letter.is_ascii_digit()).unwrap_or(rest.len() - start);
         let (before, number) = (&rest[..start], &rest[start..start + len]);
         let words = [("rank ", "member "), ("ranks ", "members "), (", ", ", ")];
         let word = words.into_iter().find_map(|(old, new)| Some((before.strip_suffix(old)?, new)));
         match word.zip(number.parse().ok().and_then(&name_of)) {
-            Some(((before, word), name)) => named += &format!("{before}{word}`{name}`"),
+            Some(((before, word), name)) => (named, has_names) = (format!("{named}{before}{word}`{name}`"), true),
             None => named += &rest[..start + len],
         }
         rest = &rest[start + len..];
     }
-    named + rest
+    if !has_names {
+        return text.into();
+    }
+    let phrases =
+        [("another rank", "another member"), ("job, cut off for good,", "cluster,"), ("the job", "the cluster")];
+    phrases.into_iter().fold(named + rest, |text, (old, new)| text.replace(old, new))
 }
 
 /// Prints a time as `1.5 s`.

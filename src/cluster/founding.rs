@@ -48,6 +48,10 @@ impl Founding {
         known.chain([node.own()]).min_by_key(|seeker| seeker.process).expect("it knows itself")
     }
 
+    pub fn is_pledged(&self) -> bool {
+        self.0.borrow().pledge.is_some()
+    }
+
     /// A seed is in a cluster.
     pub fn stop(&self, node: &Node) {
         self.gather_at(node, None);
@@ -103,7 +107,7 @@ impl Founding {
         // At first the seeds are likely to be starting too, and are asked again soon.
         let patience = node.hold().min(Duration::from_millis(10 << tries.min(16)));
         node.within(patience, node.until(|| is_enough() || !is_first())).await;
-        if is_enough() && is_first() && self.0.borrow().pledge.is_none() {
+        if is_enough() && is_first() && !self.is_pledged() {
             self.found(node, applicants).await;
         }
         Ok(())

@@ -71,13 +71,22 @@ pub struct Node<'a> {
     pub engine: &'a Engine,
     pub network: &'a dyn Network,
     pub config: Config,
+    /// The address of a member that has called while this process was in no cluster.
+    pub calling_member: RefCell<Option<String>>,
     news: Notify,
     other_clusters: RefCell<VecDeque<ClusterId>>,
 }
 
 impl<'a> Node<'a> {
     pub fn new(engine: &'a Engine, network: &'a dyn Network, config: Config) -> Self {
-        Self { engine, network, config, news: Notify::new(), other_clusters: RefCell::default() }
+        Self {
+            engine,
+            network,
+            config,
+            calling_member: RefCell::default(),
+            news: Notify::new(),
+            other_clusters: RefCell::default(),
+        }
     }
 
     // The executor.

@@ -33,6 +33,8 @@ pub struct Survey {
     pub cluster: Option<Sighting>,
     /// The earliest seeker that each knows.
     seekers: Vec<Arc<MemberRecord>>,
+    /// A seed is pledged to a cluster that may have been founded by now.
+    is_founding: bool,
     faults: Vec<String>,
     /// How many other seeds there are, and how many have turned this process away.
     seeds: usize,
@@ -54,6 +56,7 @@ pub async fn survey(node: &Node<'_>, is_hasty: bool) -> Survey {
     if let Some(position) = position.filter(|_| node.standing() == Standing::Outside) {
         addresses.extend(position.epoch.members.iter().map(|member| (None, member.address.clone())));
     }
+    addresses.extend(node.calling_member.borrow().clone().map(|address| (None, address)));
     // A seed that is only busy must not be taken for absent, or a second cluster would be founded.
     let patience = if cluster.is_some() { 3 } else { 5 } * node.hold();
     let request = &Request { to: None, question: Question::Find { from: own.clone(), cluster } };
@@ -82,6 +85,10 @@ pub async fn survey(node: &Node<'_>, is_hasty: bool) -> Survey {
                 survey.seekers.push(first);
                 1
             }
+            Ok(Reply::Wait) => {
+                survey.is_founding = true;
+                1
+            }
             Ok(Reply::Yes) => 0,
             Ok(_) => 1,
             Err(fault) => {
@@ -108,7 +115,10 @@ pub fn answer_find(node: &Node, founding: &Founding, from: Arc<MemberRecord>, th
         return Reply::Yes;
     }
     let Some(position) = node.position() else {
-        return Reply::Seeking { first: founding.meet(node, theirs.is_none().then_some(from)) };
+        // Every seed may have restarted, while other members run on.
+        theirs.is_some().then(|| node.calling_member.replace(Some(from.address.clone())));
+        let first = founding.meet(node, theirs.is_none().then_some(from));
+        return if founding.is_pledged() { Reply::Wait } else { Reply::Seeking { first } };
     };
     let (cluster, epoch) = (position.epoch.cluster, position.epoch.number);
     if let Some(theirs) = theirs.filter(|&theirs| theirs != cluster) {
@@ -153,7 +163,7 @@ impl<'a> Seeker<'a> {
             |why| Error::new(ErrorKind::Refused, format!("`{}` cannot join the cluster: {why}", node.own().name));
         loop {
             self.founding.await_outcome(node).await;
-            let Survey { cluster, seekers, mut faults, seeds, foreign } = survey(node, tries < 2).await;
+            let Survey { cluster, seekers, is_founding, mut faults, seeds, foreign } = survey(node, tries < 2).await;
             faults.sort_unstable();
             faults.truncate(MOST_LISTED);
             let faults = String::from_iter(faults.iter().map(|fault| format!("; {fault}")));
@@ -169,6 +179,7 @@ impl<'a> Seeker<'a> {
                     self.waiting.replace((format!("no member of its cluster answers{faults}"), false));
                     Ok(())
                 }
+                None if is_founding => Ok(()),
                 None if 2 * foreign > seeds => Err(format!("its seeds turn it away{faults}")),
                 None => {
                     let min_size = node.config.min_size;

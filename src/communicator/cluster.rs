@@ -27,20 +27,23 @@ use crate::{
 /// # async fn example() -> allhands::Result<()> {
 /// let cluster = allhands::join_cluster().await?;
 /// let (mut epoch, mut total) = (cluster.epoch(), Data::from(vec![0u64]));
-/// while total[0] < 1000 {
+/// loop {
 ///     let step = async {
 ///         let total = epoch.hand_over(&total).await?;
 ///         let [members] = epoch.world.allreduce([1u64], op::Sum).await?;
 ///         Ok::<_, Error>(Data::from(vec![total[0] + members]))
 ///     };
 ///     let outcome = step.await;
+///     if outcome.as_ref().is_ok_and(|total| total[0] >= 1000) {
+///         return cluster.leave().await;
+///     }
 ///     let (committed, next) = cluster.advance(outcome.is_ok()).await?;
 ///     if committed {
 ///         total = outcome?;
 ///     }
 ///     epoch = next;
 /// }
-/// # Ok(()) }
+/// # }
 /// ```
 #[derive(Clone)]
 pub struct Cluster {

@@ -211,7 +211,8 @@ wire_enum! {
     /// Each may be made twice. Some wait for what they ask, up to a tenth of the peer timeout.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub enum Question {
-        /// To a seed: are you in a cluster? Answered by `Member`, `Seeking` or `Outside`.
+        /// To a seed: are you in a cluster? Answered by `Member`, `Seeking` or `Outside`, by `Wait` if it is pledged to
+        /// one, and by `Yes` if it is the sender.
         0 => Find { from: Arc<MemberRecord>, cluster: Option<ClusterId> },
         /// To a leader, or with no `cluster` to a founder. Answered by `At`, `Wait`, `Seeking`, `Renew` or `Refused`.
         1 => Join { from: Arc<MemberRecord>, cluster: Option<ClusterId>, is_returning: bool },

@@ -49,7 +49,8 @@ impl Changes<'_> {
         let departed = group.others().filter_map(|rank| Some((rank, membership.members.how_departed(rank)?)));
         let departed = Vec::from_iter(departed);
         // The members were doing well enough without this newcomer, so its word is not to cost them one.
-        if old.is_whole_job() && departed.iter().any(|(_, how)| how.is_unproven()) || membership.is_put_out() {
+        let is_newcomer = old.is_whole_job() && group.world.epoch.as_ref().is_some_and(|epoch| epoch.number > 1);
+        if is_newcomer && departed.iter().any(|(_, how)| how.is_unproven()) || membership.is_put_out() {
             membership.put_out(ops, &errors::put_out(membership.rank, None));
         }
         for (rank, how) in departed {

@@ -172,6 +172,19 @@ fn a_majority_that_restarts_under_its_names_is_let_in_even_before_its_death_is_n
 }
 
 #[test]
+fn seeds_that_have_all_restarted_are_found_by_the_members_that_run_on() {
+    for_schedules(5, |mut it| {
+        let founders = it.found(&[0, 1, 2]);
+        it.world.net.fixed_seeds.replace(vec![founders[0].address.clone()]);
+        it.world.kill(&founders[0], Life::Exited);
+        it.start("m0", 0, Some(1), 2);
+        it.settle();
+        it.assert_nothing_is_lost();
+        it.end();
+    });
+}
+
+#[test]
 fn a_second_process_is_refused_a_name_while_the_first_answers() {
     for_schedules(20, |mut it| {
         let founders = it.found_anywhere(1);
@@ -268,8 +281,13 @@ fn any_mix_of_crashes_pauses_partitions_evictions_and_arrivals_leaves_one_histor
                     Repair::Heal => it.heal(),
                 }
             }
-            // The first process stays, so that there is always a cluster to come back to.
-            let others = Vec::from_iter(it.world.net.alive().into_iter().skip(1).filter(|it| !it.is_to_leave.get()));
+            // One member is spared, so that there is a cluster to come back to.
+            let staying = Vec::from_iter(it.world.net.alive().into_iter().filter(|it| !it.is_to_leave.get()));
+            let epoch_of = |it: &Process| it.engine.lock().protocol.cluster().epochs().current().map(|at| at.id());
+            let spared = staying.iter().rev().max_by_key(|it| epoch_of(it)).cloned();
+            let others = Vec::from_iter(
+                staying.into_iter().filter(|it| spared.as_ref().is_some_and(|spared| !Rc::ptr_eq(it, spared))),
+            );
             if faults == 0 || others.is_empty() {
                 faults = faults.saturating_sub(1);
                 continue;
