@@ -5,7 +5,7 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Applicants, NoAnswer, Node,
@@ -76,10 +76,8 @@ impl<'a> Admission<'a> {
                 continue;
             }
             node.change(|cluster| cluster.set_ready(false));
-            let Some(((at, members), arrivals)) = self.led().zip(Some(self.wanted()).filter(|it| !it.is_empty()))
-            else {
-                continue;
-            };
+            let arrivals = self.wanted();
+            let Some((at, members)) = self.led().filter(|_| !arrivals.is_empty()) else { continue };
             let (id, by, epoch) = (node.network.random().max(1), node.own().rank, at.epoch.number);
             let proposal = Arc::new(Proposal { id, by, epoch, members, arrivals });
             let is_outdated = || self.led().is_none_or(|(_, members)| members != proposal.members);
@@ -113,20 +111,18 @@ impl<'a> Admission<'a> {
                         _ => node.ask(to, &question).await,
                     };
                     match answer {
-                        Ok(Reply::Yes) => return Vec::new(),
-                        Ok(Reply::Linked { failed }) if failed.is_empty() => return failed,
-                        Ok(Reply::Linked { failed }) if proposal.members.contains(to) => return failed,
+                        Ok(Reply::Yes) => return Ok(()),
+                        Ok(Reply::Linked { failed }) if failed.is_empty() => return Ok(()),
+                        Ok(Reply::Linked { failed }) if proposal.members.contains(to) => return Err(failed),
                         Ok(Reply::Wait) if node.network.now() - began < node.config.timing.longest_break() => {}
-                        _ => return vec![to.rank],
+                        _ => return Err(vec![to.rank]),
                     }
                 }
             };
-            let mut answers = stream::iter(proposal.everyone()).map(ask).buffer_unordered(ASKED_AT_ONCE);
-            while let Some(failed) = answers.next().await {
-                if !failed.is_empty() {
-                    self.applicants.remove(node, |rank| failed.contains(&rank));
-                    return false;
-                }
+            let answers = stream::iter(proposal.everyone()).map(ask).buffer_unordered(ASKED_AT_ONCE);
+            if let Err(at_fault) = answers.try_collect::<()>().await {
+                self.applicants.remove(node, |rank| at_fault.contains(&rank));
+                return false;
             }
         }
         node.read(|epochs, _| epochs.guests.is_sound())
@@ -182,6 +178,8 @@ impl<'a> Admission<'a> {
             Ok(()) => return Err(name_taken(holder)),
             // Of two that are not new, the one that has been put out is the earlier.
             Err(_) if is_returning => {}
+            // A firewall refuses calls too.
+            Err(NoAnswer::Gone(_)) if from.address != holder.address && node.change(|it| it.hears(holder.rank)) => {}
             Err(NoAnswer::Gone(_)) => node.change(|cluster| cluster.replaced(holder.rank)),
             Err(_) if has_departed() => node.change(|cluster| cluster.replaced(holder.rank)),
             Err(_) => {}
@@ -207,7 +205,7 @@ pub fn answer_propose(node: &Node, cluster: ClusterId, proposal: Arc<Proposal>) 
 }
 
 pub async fn answer_link(node: &Node<'_>, id: u64) -> Reply {
-    let held = node.read(|epochs, _| epochs.guests.proposal().filter(|it| it.id == id && id != 0).cloned());
+    let held = node.read(|epochs, _| epochs.guests.proposal().filter(|it| it.id == id).cloned());
     let (own, Some(proposal)) = (node.own(), held) else { return Reply::No };
     let ranks = Vec::from_iter(proposal.everyone().map(|member| member.rank));
     let Some(place) = ranks.iter().position(|&rank| rank == own.rank) else { return Reply::No };

@@ -158,6 +158,10 @@ impl Founding {
                 |it: &&Arc<MemberRecord>| it.process != own.process && (it.process == founder) != is_orphaned;
             let answers =
                 join_all(epoch.members.iter().filter(is_asked).map(|member| node.ask(member, question))).await;
+            // The founder may have given that one up, and come with another.
+            if self.0.borrow().pledge.as_ref().is_none_or(|pledge| pledge.epoch.cluster != epoch.cluster) {
+                continue;
+            }
             let is_open = answers.iter().any(|answer| matches!(answer, Ok(Reply::Wait) | Err(NoAnswer::Silent(_))));
             let has_lost_founder = !is_orphaned && answers.iter().any(Result::is_err);
             if let Some(position) = answers.into_iter().find_map(|answer| match answer {

@@ -169,6 +169,7 @@ impl<'a> Agent<'a> {
             Question::Poll { .. } | Question::Prepare { .. } | Question::Accept { .. } => {
                 recovery::answer(node, question).await
             }
+            Question::Ping => Reply::Yes,
             Question::Learn { position } => {
                 node.learn(position);
                 Reply::Yes

@@ -124,9 +124,10 @@ impl<'a> Node<'a> {
 
     /// Cuts every link, and goes on under `record` once all have closed.
     pub async fn rename(&self, record: Arc<MemberRecord>) {
-        self.change(|cluster| cluster.cut_links());
-        // A copy that another thread has under way can hold a channel up, and its end is no news.
-        while !self.engine.intervene(|protocol| protocol.cluster().rename(record.clone())) {
+        // Links close just after the call that cuts them. One that another thread has in hand takes longer, and that
+        // is no news.
+        let rename = || self.engine.intervene(|protocol| protocol.cluster().rename(record.clone()));
+        while !rename() && !rename() {
             self.network.sleep(Duration::from_millis(1)).await;
         }
         self.wake();

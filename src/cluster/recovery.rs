@@ -99,7 +99,7 @@ impl Recovery<'_> {
             if present[0] == *own {
                 self.lead(&present, false).await
             } else {
-                self.follow(&present[0]).await
+                self.follow(&present, round).await
             }
             return true;
         }
@@ -133,8 +133,23 @@ impl Recovery<'_> {
         Question::Poll { cluster: self.at.epoch.cluster, step: self.at.id(), awaits_decision }
     }
 
-    async fn follow(&self, leader: &MemberRecord) {
-        while self.ask(leader, &self.poll(true)).await.is_some() {}
+    /// Waits for the first of `present` to decide. Others may know that one to be gone and decide without it, so this also
+    /// asks whoever it has made a promise to, and each of the rest in turn.
+    async fn follow(&self, present: &[Arc<MemberRecord>], round: usize) {
+        let others = Vec::from_iter(present.iter().filter(|member| **member != self.own));
+        let (waiting, asking) = (self.poll(true), self.poll(false));
+        for turn in round.. {
+            let promised = self.status().promised.by;
+            let leader = others.iter().find(|member| member.rank == promised).unwrap_or(&others[0]);
+            let other = async {
+                if turn > 0 {
+                    self.ask(others[self.own.rank.wrapping_add(turn) % others.len()], &asking).await;
+                }
+            };
+            if join!(self.ask(leader, &waiting), other).0.is_none() {
+                return;
+            }
+        }
     }
 
     /// `None` if that member does not answer, or the step has been decided.
@@ -175,14 +190,9 @@ impl Recovery<'_> {
         let Self { node, at, own } = self;
         let (cluster, step) = (at.epoch.cluster, at.id());
         let attempt = Attempt { number: self.status().promised.number + 1, by: own.rank };
-        let is_outbid = |status: &Status| {
-            (status.promised > attempt)
-                .then(|| node.change(|cluster| cluster.epochs().step.promise(status.promised)))
-                .is_some()
-        };
         let prepare = async |member: &Arc<MemberRecord>, awaits_vote| loop {
             let status = self.ask(member, &Question::Prepare { cluster, step, attempt, awaits_vote }).await;
-            let status = status.filter(|status| !is_outbid(status)).ok_or(())?;
+            let status = self.unless_outbid(attempt, status)?;
             if status.vote.is_some() || !awaits_vote {
                 return Ok::<_, ()>((member.clone(), status));
             }
@@ -202,11 +212,20 @@ impl Recovery<'_> {
         let next = earlier.map(|earlier| earlier.next.clone()).or_else(|| self.compose(&voters, may_be_unlinked));
         let Some(next) = next else { return };
         let question = &Question::Accept { cluster, step, accepted: Accepted { attempt, next: next.clone() } };
-        let accept =
-            async |member: &Arc<MemberRecord>| self.ask(member, question).await.filter(|it| !is_outbid(it)).ok_or(());
+        let accept = async |member: &Arc<MemberRecord>| self.unless_outbid(attempt, self.ask(member, question).await);
         if try_join_all(members.iter().map(accept)).await.is_ok() {
             node.learn(next);
         }
+    }
+
+    /// Fails without an answer, or if that has promised a later attempt. This member's next is then later still.
+    fn unless_outbid(&self, attempt: Attempt, status: Option<Status>) -> Result<Status, ()> {
+        let status = status.ok_or(())?;
+        if status.promised <= attempt {
+            return Ok(status);
+        }
+        self.node.change(|cluster| cluster.epochs().step.promise(status.promised));
+        Err(())
     }
 
     fn compose(&self, voters: &[Voter], may_be_unlinked: bool) -> Option<Position> {

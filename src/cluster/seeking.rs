@@ -41,13 +41,22 @@ pub struct Survey {
     foreign: usize,
 }
 
+/// What has come of asking one seed. Of its addresses, the one that says most counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    Absent,
+    Itself,
+    Foreign,
+    Answered,
+}
+
 /// Asks the seeds, and the last members that this process knows of. With `is_hasty` it stops at a cluster that works.
 pub async fn survey(node: &Node<'_>, is_hasty: bool) -> Survey {
     let (own, position, mut survey) = (node.own(), node.position(), Survey::default());
     let cluster = position.as_ref().map(|position| position.epoch.cluster);
-    let mut seeds = node.network.seeds().await;
+    let seeds = node.network.seeds().await;
     let mut addresses = Vec::new();
-    for (index, seed) in seeds.iter_mut().enumerate() {
+    for (index, seed) in seeds.iter().enumerate() {
         match &seed.addresses {
             Ok(found) => addresses.extend(found.iter().map(|address| (Some(index), address.clone()))),
             Err(why) => survey.faults.push(format!("{}: {why}", seed.given)),
@@ -64,13 +73,12 @@ pub async fn survey(node: &Node<'_>, is_hasty: bool) -> Survey {
         (seed, node.ask_at(&address, request, patience).await, address)
     };
     let mut answers = std::pin::pin!(stream::iter(addresses).map(ask).buffer_unordered(ASKED_AT_ONCE));
-    // For each seed: whether it is this process, has answered, and has turned it away.
-    let mut outcomes = vec![[false; 3]; seeds.len()];
+    let mut outcomes = vec![Outcome::Absent; seeds.len()];
     while let Some((seed, answer, address)) = answers.next().await {
         let outcome = match answer {
             Ok(Reply::Member { cluster: theirs, .. }) if let Some(ours) = cluster.filter(|&ours| ours != theirs) => {
                 node.note_other_cluster(ours, theirs, &format!("the process at {address}"));
-                1
+                Outcome::Answered
             }
             Ok(Reply::Member { cluster, epoch, leader, trouble }) => {
                 let rank = |it: &Sighting| (it.epoch, it.trouble.is_none());
@@ -79,34 +87,34 @@ pub async fn survey(node: &Node<'_>, is_hasty: bool) -> Survey {
                 if is_hasty && is_working {
                     break;
                 }
-                1
+                Outcome::Answered
             }
             Ok(Reply::Seeking { first }) => {
                 survey.seekers.push(first);
-                1
+                Outcome::Answered
             }
             Ok(Reply::Wait) => {
                 survey.is_founding = true;
-                1
+                Outcome::Answered
             }
-            Ok(Reply::Yes) => 0,
-            Ok(_) => 1,
+            Ok(Reply::Yes) => Outcome::Itself,
+            Ok(_) => Outcome::Answered,
             Err(fault) => {
                 survey.faults.push(format!("{address}: {fault}"));
                 let NoAnswer::Foreign(_) = fault else { continue };
-                2
+                Outcome::Foreign
             }
         };
-        seed.into_iter().for_each(|seed| outcomes[seed][outcome] = true);
+        seed.into_iter().for_each(|seed| outcomes[seed] = outcome.max(outcomes[seed]));
     }
-    survey.seeds = outcomes.iter().filter(|&&outcome| outcome != [true, false, false]).count();
-    survey.foreign = outcomes.iter().filter(|&&[_, has_answered, is_foreign]| is_foreign && !has_answered).count();
+    survey.seeds = outcomes.iter().filter(|&&outcome| outcome != Outcome::Itself).count();
+    survey.foreign = outcomes.iter().filter(|&&outcome| outcome == Outcome::Foreign).count();
     survey
 }
 
 /// Succeeds if that very process still runs within reach.
 pub async fn answers(node: &Node<'_>, member: &MemberRecord) -> Result<(), NoAnswer> {
-    node.ask(member, &Question::Link { proposal: 0 }).await.map(drop)
+    node.ask(member, &Question::Ping).await.map(drop)
 }
 
 pub fn answer_find(node: &Node, founding: &Founding, from: Arc<MemberRecord>, theirs: Option<ClusterId>) -> Reply {
@@ -168,6 +176,8 @@ impl<'a> Seeker<'a> {
             faults.truncate(MOST_LISTED);
             let faults = String::from_iter(faults.iter().map(|fault| format!("; {fault}")));
             let outcome = match cluster {
+                // A founder has come to it meanwhile.
+                _ if self.founding.is_pledged() && node.position().is_none() => continue,
                 Some(sighting) => {
                     self.founding.stop(node);
                     self.apply(sighting).await

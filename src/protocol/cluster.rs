@@ -111,6 +111,11 @@ impl Cluster<'_> {
         }
     }
 
+    /// Whether the link to `rank` has missed no heartbeat.
+    pub fn hears(&self, rank: Rank) -> bool {
+        self.0.membership.detector.hears(rank, self.0.ops.now)
+    }
+
     pub fn hold(&mut self, proposal: Arc<Proposal>) {
         // Each link keeps what was known of that when it opened.
         let is_oversubscribed = self.epochs().own.links.is_oversubscribed_in(proposal.everyone().map(|it| &it.links));
@@ -150,15 +155,15 @@ impl Cluster<'_> {
         self.0.matching.mailbox.posted().any(|(pattern, _)| pattern.source() == Some(rank))
     }
 
-    /// Cuts every link, so that this process can take another rank.
-    pub fn cut_links(&mut self) {
+    fn cut_links(&mut self) {
         let Protocol { rank, ops, membership, epochs, .. } = self.0;
         of(epochs).guests = Default::default();
         membership.put_out(ops, &errors::put_out(*rank, None));
     }
 
-    /// Goes on under `record`, and says so, if all old links have closed.
+    /// Cuts every link. If all have closed, it goes on under `record`, and says so.
     pub fn rename(&mut self, record: Arc<MemberRecord>) -> bool {
+        self.cut_links();
         self.update_directory();
         if !self.epochs().directory.is_empty() {
             return false;

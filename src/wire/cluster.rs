@@ -230,6 +230,7 @@ wire_enum! {
         9 => Learn { position: Position },
         /// From a member that has left. Answered by `Yes` once no request of the receiver's waits for it.
         10 => Drain { position: Position, rank: Rank },
+        11 => Ping,
     }
 }
 

@@ -8,7 +8,7 @@ use futures::{
     future::{join, try_join, try_join_all},
 };
 
-use crate::harness::{LARGE, SMALL, Setup, check, fails, mentions, pattern};
+use crate::harness::{LARGE, SMALL, Setup, block_until, check, fails, mentions, pattern};
 
 over_every_setup! {
     a_step_commits_only_if_all_vote_for_it,
@@ -18,6 +18,7 @@ over_every_setup! {
     a_request_by_name_outlasts_epochs_and_its_server_leaving,
     an_evicted_member_comes_back_as_a_newcomer,
     an_advance_that_is_given_up_is_taken_up_again,
+    a_step_ends_on_a_member_that_has_not_heard_that_the_first_is_shutting_down,
 }
 
 impl Setup {
@@ -224,6 +225,27 @@ async fn an_advance_that_is_given_up_is_taken_up_again(setup: Setup) -> Result<(
     assert!(!members[1].advance(false).await?.0);
     members[0].changed().await?;
     assert_eq!(members[0].advance(true).await.map(|(committed, epoch)| (committed, epoch.number))?, (false, 2));
+
+    // One that the program has gone on past is not.
+    let unread = members[0].advance(true);
+    assert!(!members[1].advance(false).await?.0);
+    block_until(|| members[0].epoch().number == 3);
+    advance(&members, &[]).await?;
+    drop(unread);
+    assert!(advance(&members, &[]).await?.0);
     count(&members).await?;
+    leave(members).await
+}
+
+async fn a_step_ends_on_a_member_that_has_not_heard_that_the_first_is_shutting_down(setup: Setup) -> Result<()> {
+    let mut members = setup.cluster(6).await?;
+    let first = members.remove(0).epoch().world;
+    // This keeps it from saying goodbye, and rank 3 has no link on which to hear that it is leaving.
+    first.scope(1).barrier().detach();
+    let shutdown = first.shutdown();
+    members[0].changed().await?;
+    assert_eq!(advance(&members, &[]).await?.1[0].members.len(), 5);
+    count(&members).await?;
+    shutdown.await?;
     leave(members).await
 }

@@ -25,8 +25,7 @@ pub struct Call {
     pending: Option<OpId>,
     /// One that was given up, with its vote. A vote cannot be taken back, so it goes on, and the next call takes it up.
     set_aside: Option<(OpId, bool)>,
-    /// The vote of the latest.
-    last_vote: bool,
+    latest: Option<(OpId, bool)>,
 }
 
 impl Call {
@@ -46,7 +45,7 @@ impl Call {
             (None, None) => {
                 let op = ops.begin(Kind::Advance, None, 0, 0);
                 *ops.content(op) = context;
-                (self.pending, self.last_vote) = (Some(op), ok);
+                (self.pending, self.latest) = (Some(op), Some((op, ok)));
                 Ok((op, true))
             }
         }
@@ -61,9 +60,11 @@ impl Call {
         self.pending.is_some() || self.set_aside.is_some()
     }
 
+    /// The program has gone on past any but the latest.
     pub fn set_aside(&mut self, ops: &mut Ops, op: OpId) {
-        if let Some((older, _)) = self.set_aside.replace((op, self.last_vote)) {
-            ops.give_up(older);
+        match self.latest.filter(|&(latest, _)| latest == op) {
+            None => ops.give_up(op),
+            latest => self.set_aside = latest,
         }
     }
 

@@ -1,6 +1,6 @@
 //! What follows a step, and who may decide that. All of it is pure.
 
-use std::sync::Arc;
+use std::{cmp::Ordering, sync::Arc};
 
 use crate::{
     Rank,
@@ -60,35 +60,43 @@ impl Change<'_> {
     }
 }
 
-/// By how many the members that are present outnumber the others that count, and whether they would win a tie.
-/// `absence` says how a member has departed, if it has.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Share {
+    Minority,
+    /// Half, with the first member.
+    WinningTie,
+    Majority,
+}
+
+/// What the members that are present have of those that count. `absence` says how a member has departed, if it has.
 ///
 /// A member that exited only after it was cut off may first have gone on with others. So it counts for as long as any of
-/// them may run. Newcomers alone have no lead while a member that holds the state may run, since they would lose that.
-fn lead(at: &Position, absence: impl Fn(Rank) -> Option<Departure>) -> (isize, bool) {
+/// them may run. Newcomers alone have nothing while a member that holds the state may run, since they would lose that.
+fn share(at: &Position, absence: impl Fn(Rank) -> Option<Departure>) -> Share {
     let absences = Vec::from_iter(at.epoch.members.iter().map(|member| absence(member.rank)));
     let may_any_run = absences.iter().flatten().any(|how| how.is_unproven());
     let counts = |how: Departure| how.is_unproven() || how == Departure::ExitedLater && may_any_run;
-    let votes = |of: &[Option<Departure>]| {
-        Vec::from_iter(of.iter().filter_map(|how| how.map_or(Some(1), |how| counts(how).then_some(-1))))
-    };
-    let (holders, all) = (votes(&absences[..at.holders()]), votes(&absences));
-    if !holders.is_empty() && !holders.contains(&1) {
-        return (-1, false);
+    // Whether each that counts is present.
+    let electorate =
+        |of: &[Option<Departure>]| Vec::from_iter(of.iter().filter(|it| it.is_none_or(counts)).map(Option::is_none));
+    let (holders, all) = (electorate(&absences[..at.holders()]), electorate(&absences));
+    match (2 * all.iter().filter(|&&is_present| is_present).count()).cmp(&all.len()) {
+        _ if !holders.is_empty() && !holders.contains(&true) => Share::Minority,
+        Ordering::Greater => Share::Majority,
+        Ordering::Equal if all.first() == Some(&true) => Share::WinningTie,
+        _ => Share::Minority,
     }
-    (all.iter().sum(), all.first() == Some(&1))
 }
 
 /// No two sides of a partition both have it.
 pub fn has_majority(at: &Position, absence: impl Fn(Rank) -> Option<Departure>) -> bool {
-    let (lead, wins_tie) = lead(at, absence);
-    lead > 0 || lead == 0 && wins_tie
+    share(at, absence) >= Share::WinningTie
 }
 
 /// Whether it is no tie, and rests on no exit after which others may have gone on. Then nobody else need be asked.
 pub fn has_clear_majority(at: &Position, absence: impl Fn(Rank) -> Option<Departure>) -> bool {
     let doubting = |how| if how == Departure::ExitedLater { Departure::CutOff } else { how };
-    lead(at, |rank| absence(rank).map(doubting)).0 > 0
+    share(at, |rank| absence(rank).map(doubting)) == Share::Majority
 }
 
 #[cfg(test)]

@@ -211,7 +211,7 @@ impl Detector {
     }
 
     /// Whether `rank`, which is watched, has missed no heartbeat.
-    pub(super) fn hears(&self, rank: Rank, now: Duration) -> bool {
+    pub fn hears(&self, rank: Rank, now: Duration) -> bool {
         let longest_gap = self.timing.heartbeat().saturating_add(self.timing.tick());
         self.peers.get(rank).is_some_and(|peer| peer.is_linked && now - peer.heard_at <= longest_gap)
     }
