@@ -58,7 +58,7 @@ pub use self::{
     },
     diagnosis::Diagnosis,
     error::{Error, ErrorKind, Result},
-    launcher::{Launcher, new_secret},
+    launcher::{Launcher, Restart, new_secret},
     memory::{Buffer, Data, Element, Layout, Payload, Strided, Target},
     protocol::{LinkStats, Paths, Progress, Stats},
     transport::{Capabilities, backends, custom as backend},

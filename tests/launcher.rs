@@ -6,6 +6,7 @@ mod launcher {
     mod orphans;
     mod other_commands;
     mod output;
+    mod restarting;
     mod signals;
     mod starting;
 }

@@ -6,11 +6,14 @@ use crate::{Rank, sys::host};
 
 type Cpu = usize;
 
-/// Moves this thread from share to share, for each rank to inherit its own. Dropping it moves the thread back.
+/// Moves this thread from share to share, for each rank to inherit its own.
 pub struct Binding {
     allowed: Vec<Cpu>,
     shares: Vec<Vec<Cpu>>,
 }
+
+/// Dropping it moves the thread back.
+pub struct Bound<'a>(&'a Binding);
 
 impl Binding {
     /// `None` if the ranks do not fit, or the CPUs are unknown.
@@ -20,17 +23,18 @@ impl Binding {
         Some(Self { allowed, shares: share_out(&Vec::from_iter(cores.into_values()), ranks)? })
     }
 
-    pub fn enter(&self, rank: Rank) {
+    pub fn enter(&self, rank: Rank) -> Bound<'_> {
         // Binding only buys speed, so a sandbox that forbids it should not fail the job.
         if let Err(error) = host::set_allowed_cpus(&self.shares[rank]) {
             tracing::warn!("cannot bind rank {rank} to CPUs {:?}: {error}", self.shares[rank]);
         }
+        Bound(self)
     }
 }
 
-impl Drop for Binding {
+impl Drop for Bound<'_> {
     fn drop(&mut self) {
-        _ = host::set_allowed_cpus(&self.allowed);
+        _ = host::set_allowed_cpus(&self.0.allowed);
     }
 }
 

@@ -6,6 +6,8 @@ mod grace;
 mod keyboard;
 mod output;
 mod processes;
+mod restart;
+mod seeds;
 mod signals;
 mod supervisor;
 mod verdict;
@@ -20,8 +22,10 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
+pub use self::restart::Restart;
 use self::{
     binding::Binding,
+    seeds::Seeds,
     supervisor::{Supervisor, TimeLimit},
 };
 use crate::{Error, ErrorKind, Inspector, Rank, Result, transport};
@@ -32,11 +36,11 @@ pub fn new_secret() -> Result<String> {
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
-/// Runs copies of a program on this host as the ranks of one job, as `allhands run` does.
+/// Runs copies of a program on this host as the ranks of one job or the members of one cluster, as `allhands run` does.
 ///
-/// Each rank gets `ALLHANDS_RANK`, `ALLHANDS_SIZE`, `ALLHANDS_RENDEZVOUS` and a new `ALLHANDS_SECRET`. Rank 0 gets
-/// standard input, and the ranks' output is passed on in whole lines. The ranks and their children end with the
-/// launcher, even if it is killed.
+/// Each gets the variables that [`join`](crate::join) and [`join_cluster`](crate::join_cluster) need, with a new secret.
+/// As a member, rank 3 is named `member-3`. Rank 0 gets standard input, and the ranks' output is passed on in whole
+/// lines. The ranks and their children end with the launcher, even if it is killed.
 ///
 /// This is the one part of the library that prints and installs signal handlers. The signals that it passes on
 /// (`INT`, `TERM`, `HUP`, `QUIT`, `USR1`, `USR2`, `TSTP`, `CONT`) do not get their default actions back,
@@ -56,6 +60,7 @@ pub struct Launcher {
     ranks: usize,
     label: bool,
     keep_going: bool,
+    restart: Restart,
     bind: bool,
     timeout: Option<Duration>,
     grace: Duration,
@@ -71,6 +76,7 @@ impl Launcher {
             ranks: 1,
             label: false,
             keep_going: false,
+            restart: Restart::Never,
             bind: true,
             timeout: None,
             grace: grace::DEFAULT,
@@ -90,6 +96,15 @@ impl Launcher {
     /// Whether the other ranks run on after one fails. Off by default.
     pub fn keep_going(self, keep_going: bool) -> Self {
         Self { keep_going, ..self }
+    }
+
+    /// Which processes are started again when they exit, for the members of a [`Cluster`](crate::Cluster). None by default.
+    ///
+    /// Each comes back under its name, after a pause that grows from 100 ms to 5 s while its runs are short. The others
+    /// run on, and its exit does not count towards the status. Nothing is started once the launcher has had `INT`, `TERM`,
+    /// `HUP` or `QUIT`.
+    pub fn restart(self, restart: Restart) -> Self {
+        Self { restart, ..self }
     }
 
     /// Whether each rank gets its own equal share of this thread's CPUs, if there are enough. On by default.
@@ -124,24 +139,27 @@ impl Launcher {
         let (_reservation, rendezvous) = reserve_port(Ipv4Addr::LOCALHOST.into())
             .or_else(|error| reserve_port(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
             .map_err(|error| Error::io("reserve a loopback port for the rendezvous", &error))?;
-        let (mut supervisor, mut input) = Supervisor::new(self.label, self.keep_going, self.grace)?;
+        let seeds = Seeds::new(rendezvous.ip(), self.ranks)
+            .map_err(|error| Error::io("reserve loopback ports for the seeds", &error))?;
+        let (mut supervisor, mut input) = Supervisor::new(self.label, self.keep_going, self.restart, self.grace)?;
 
         let binding = self.bind.then(|| Binding::plan(self.ranks)).flatten();
-        for rank in 0..self.ranks {
+        let mut start = |supervisor: &mut Supervisor, rank| {
             let mut command = self.command(rank, rendezvous, &secret);
+            seeds.give(rank, &mut command);
             command.stdin(std::mem::replace(&mut input, Stdio::null()));
-            if let Some(binding) = &binding {
-                binding.enter(rank);
-            }
-            supervisor.start(rank, command).map_err(|error| self.cannot_start(rank, &error))?;
+            let _bound = binding.as_ref().map(|binding| binding.enter(rank));
+            supervisor.start(rank, command).map_err(|error| self.cannot_start(rank, &error))
+        };
+        for rank in 0..self.ranks {
+            start(&mut supervisor, rank)?;
         }
-        drop(binding);
 
         let limit = self.timeout.and_then(|allowed| {
             let inspector = Inspector::new().secret(&secret).address(rendezvous.to_string()).pid(std::process::id());
             Some(TimeLimit { allowed, ends: Instant::now().checked_add(allowed)?, inspector })
         });
-        supervisor.run(limit).map_err(|error| Error::io("watch the ranks", &error))
+        supervisor.run(limit, start).map_err(|error| Error::io("watch the ranks", &error))
     }
 
     fn command(&self, rank: Rank, rendezvous: SocketAddr, secret: &str) -> Command {

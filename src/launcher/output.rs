@@ -49,6 +49,7 @@ impl Output {
     }
 
     pub fn add(&mut self, rank: Rank, stdout: OwnedFd, stderr: OwnedFd) -> io::Result<()> {
+        self.pipes.retain(|pipe| pipe.fd.is_some());
         for (stream, fd) in [(Stream::Stdout, stdout), (Stream::Stderr, stderr)] {
             rustix::io::ioctl_fionbio(&fd, true)?;
             let may_prompt = rank == 0 && stream.fd().is_terminal();

@@ -4,7 +4,8 @@
 //! group when a pipe from the launcher closes, as it does however the launcher dies. A rank may leave to lead a group
 //! of its own, as `timeout` and `setsid` do, so the group with each rank's number is signalled as well.
 //!
-//! No child is reaped before the job ends. Their numbers therefore cannot pass to strangers while they are in use.
+//! No child is reaped before the job ends, or another has taken its rank. Their numbers therefore cannot pass to
+//! strangers while they are in use.
 
 use std::{
     io::{self, Read, Write},
@@ -20,8 +21,9 @@ use crate::Rank;
 const GUARD: &str = r#"
     trap '' HUP INT QUIT TERM USR1 USR2 TSTP TTIN TTOU
     echo
-    while read -r pid; do pids="$pids $pid"; done
-    for pid in $pids; do kill -KILL "-$pid"; done
+    ranks=0
+    while read -r rank pid; do eval "pid$rank=$pid"; ranks=$((rank < ranks ? ranks : rank + 1)); done
+    while [ $ranks -gt 0 ]; do ranks=$((ranks - 1)); eval "kill -KILL -\$pid$ranks"; done
     kill -KILL 0
 "#;
 
@@ -50,19 +52,27 @@ impl Processes {
         Ok(processes)
     }
 
-    /// Starts the next rank, and returns its standard output and error.
-    pub fn spawn(&mut self, mut command: Command) -> io::Result<(OwnedFd, OwnedFd)> {
+    /// Starts the next rank, or one that has exited. Returns its process id, and its standard output and error.
+    pub fn spawn(&mut self, rank: Rank, mut command: Command) -> io::Result<(u32, OwnedFd, OwnedFd)> {
+        if let Some(old) = self.ranks.get(rank) {
+            // What it has left in a group of its own would soon be out of reach.
+            _ = kill_process_group(Pid::from_child(old), Signal::KILL);
+        }
         let (stdout, stdout_writer) = io::pipe()?;
         let (stderr, stderr_writer) = io::pipe()?;
         let group = Pid::from_child(&self.guard).as_raw_pid();
         let child = command.process_group(group).stdout(stdout_writer).stderr(stderr_writer).spawn()?;
-        let line = format!("{}\n", child.id());
-        self.running.push(self.ranks.len());
+        let pid = child.id();
+        self.running.push(rank);
         self.ranks.push(child);
+        let old = (rank + 1 < self.ranks.len()).then(|| self.ranks.swap_remove(rank));
         if let Some(guard) = &mut self.guard.stdin {
-            guard.write_all(line.as_bytes())?;
+            guard.write_all(format!("{rank} {pid}\n").as_bytes())?;
         }
-        Ok((stdout.into(), stderr.into()))
+        if let Some(mut old) = old {
+            old.wait()?;
+        }
+        Ok((pid, stdout.into(), stderr.into()))
     }
 
     pub fn signal(&self, signal: Signal) {

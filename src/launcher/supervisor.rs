@@ -1,6 +1,7 @@
 //! The poll loop that watches a running job, and stops it.
 
 use std::{
+    fmt::Display,
     io,
     process::{Command, Stdio},
     time::{Duration, Instant},
@@ -18,6 +19,7 @@ use super::{
     keyboard::Keyboard,
     output::Output,
     processes::Processes,
+    restart::{Restart, Restarts},
     signals::{ENDING, Signals},
     verdict::{Exit, Verdict},
 };
@@ -52,40 +54,53 @@ pub struct Supervisor {
     output: Output,
     keyboard: Option<Keyboard>,
     verdict: Verdict,
+    restarts: Restarts,
     stage: Stage,
     grace: Grace,
 }
 
 impl Supervisor {
     /// Also returns rank 0's standard input.
-    pub fn new(label: bool, keep_going: bool, grace: Duration) -> Result<(Self, Stdio)> {
+    pub fn new(label: bool, keep_going: bool, restart: Restart, grace: Duration) -> Result<(Self, Stdio)> {
         // Before the first child, so that no exit goes unnoticed.
         let signals = Signals::catch().map_err(|error| Error::io("catch signals", &error))?;
         let processes =
             Processes::new().map_err(|error| Error::io("start /bin/sh, which cleans up after the job", &error))?;
         let (keyboard, input) = Keyboard::open().map_err(|error| Error::io("relay the terminal", &error))?;
         let (output, verdict) = (Output::new(Console::new(label)), Verdict::new(keep_going));
-        Ok((
-            Self { processes, signals, output, keyboard, verdict, stage: Stage::Running, grace: Grace::new(grace) },
-            input,
-        ))
+        let (restarts, grace) = (Restarts::new(restart), Grace::new(grace));
+        Ok((Self { processes, signals, output, keyboard, verdict, restarts, stage: Stage::Running, grace }, input))
     }
 
-    pub fn start(&mut self, rank: Rank, command: Command) -> io::Result<()> {
-        let (stdout, stderr) = self.processes.spawn(command)?;
-        self.output.add(rank, stdout, stderr)
+    /// Returns the id of the process.
+    pub fn start(&mut self, rank: Rank, command: Command) -> io::Result<u32> {
+        self.restarts.note_start(rank, Instant::now());
+        let (pid, stdout, stderr) = self.processes.spawn(rank, command)?;
+        self.output.add(rank, stdout, stderr).map(|()| pid)
     }
 
-    pub fn run(mut self, mut limit: Option<TimeLimit>) -> io::Result<u8> {
-        while !(self.processes.all_exited() && (self.output.all_ended() || self.stage == Stage::Killed)) {
+    /// `start` starts a rank again.
+    pub fn run(
+        mut self,
+        mut limit: Option<TimeLimit>,
+        mut start: impl FnMut(&mut Self, Rank) -> Result<u32>,
+    ) -> io::Result<u8> {
+        while !(self.all_ended() && (self.output.all_ended() || self.stage == Stage::Killed)) {
             let deadline = match self.stage {
                 Stage::Lingering(deadline) | Stage::Terminating(deadline) => Some(deadline),
                 // Behind a stalled reader, no pipe's end would wake the loop.
-                Stage::Running if self.processes.all_exited() => Some(Instant::now() + LINGER),
+                Stage::Running if self.all_ended() => Some(Instant::now() + LINGER),
                 Stage::Running | Stage::Killed => limit.as_ref().map(|limit| limit.ends),
             };
-            self.turn([deadline, self.grace.deadline()].into_iter().flatten().min())?;
+            self.turn([deadline, self.grace.deadline(), self.restarts.deadline()].into_iter().flatten().min())?;
             self.advance(Instant::now(), &mut limit);
+            for (rank, exit) in self.restarts.take_due(Instant::now()) {
+                match start(&mut self, rank) {
+                    Ok(pid) => self.output.console.say(format_args!("rank {rank} runs again, as process {pid}")),
+                    // Its program may be in the middle of being replaced.
+                    Err(error) => _ = self.plan_restart(rank, exit, error),
+                }
+            }
         }
         self.kill();
         self.keyboard = None;
@@ -105,6 +120,11 @@ impl Supervisor {
         Ok(self.verdict.status())
     }
 
+    /// Every rank has exited, and none is to start again.
+    fn all_ended(&self) -> bool {
+        self.processes.all_exited() && self.restarts.deadline().is_none()
+    }
+
     /// Waits for something to happen, or until `deadline`, and deals with it.
     fn turn(&mut self, deadline: Option<Instant>) -> io::Result<()> {
         for pipe in self.wait(deadline)? {
@@ -114,6 +134,10 @@ impl Supervisor {
         self.keyboard.take_if(|keyboard| !keyboard.forward());
 
         let caught = self.signals.take();
+        // Before the exits, since the same signal may have reached the ranks and caused those.
+        if caught.for_ranks.iter().any(|signal| ENDING.contains(signal)) {
+            self.restarts.stop().into_iter().for_each(|(rank, exit)| self.note_end(rank, exit));
+        }
         if let Some(order) = caught.children {
             self.check_ranks(&order)?;
         }
@@ -146,14 +170,8 @@ impl Supervisor {
 
     fn check_ranks(&mut self, order: &[Pid]) -> io::Result<()> {
         for (rank, exit) in self.processes.take_exits(order)? {
-            // A rank that ends because it was stopped has not failed.
-            if exit != Exit::Code(0) && self.stage == Stage::Running {
-                // Its last words come before the launcher's.
-                self.output.drain(|other| other == rank);
-                self.verdict.record_failure(rank, exit, Instant::now());
-                if self.verdict.keep_going {
-                    self.output.console.say(format_args!("rank {rank} {exit}"));
-                }
+            if !self.plan_restart(rank, exit, format_args!("rank {rank} {exit}")) {
+                self.note_end(rank, exit);
             }
         }
         if self.processes.stopped_by_terminal() && self.stage == Stage::Running {
@@ -163,6 +181,26 @@ impl Supervisor {
             self.abandon(Exit::Code(1));
         }
         Ok(())
+    }
+
+    /// Returns whether it is to start again.
+    fn plan_restart(&mut self, rank: Rank, exit: Exit, why: impl Display) -> bool {
+        let Some(pause) = self.restarts.note_exit(rank, exit, Instant::now()) else { return false };
+        self.output.drain(|other| other == rank);
+        self.output.console.say(format_args!("{why}; starting it again in {pause:?}"));
+        true
+    }
+
+    fn note_end(&mut self, rank: Rank, exit: Exit) {
+        // A rank that ends because it was stopped has not failed.
+        if exit != Exit::Code(0) && self.stage == Stage::Running {
+            // Its last words come before the launcher's.
+            self.output.drain(|other| other == rank);
+            self.verdict.record_failure(rank, exit, Instant::now());
+            if self.verdict.keep_going {
+                self.output.console.say(format_args!("rank {rank} {exit}"));
+            }
+        }
     }
 
     fn pass_on(&mut self, signal: Signal) -> io::Result<()> {
@@ -211,7 +249,7 @@ impl Supervisor {
 
     /// Takes the steps that have fallen due.
     fn advance(&mut self, now: Instant, limit: &mut Option<TimeLimit>) {
-        let all_exited = self.processes.all_exited();
+        let all_exited = self.all_ended();
         if self.verdict.deadline().is_some_and(|deadline| all_exited || deadline <= now) {
             self.blame();
         }
@@ -280,6 +318,7 @@ impl Supervisor {
     }
 
     fn terminate(&mut self) {
+        self.restarts.stop();
         let has_had_term = self.stage == Stage::Running && self.grace.follows_term();
         if matches!(self.stage, Stage::Running | Stage::Lingering(_)) && !has_had_term {
             self.signal_awake(Signal::TERM);

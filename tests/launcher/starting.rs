@@ -27,6 +27,44 @@ fn the_rendezvous_port_is_held_for_rank_0() {
     TcpStream::connect_timeout(&address, DEADLINE).unwrap();
 }
 
+/// Each rank's name, seeds, `min_size`, port as a member, and port for all that it joins.
+fn cluster_variables(line: &str) -> Vec<Vec<String>> {
+    let script = "echo $ALLHANDS_NAME $ALLHANDS_SEEDS $ALLHANDS_MIN_SIZE ${ALLHANDS_MEMBER_PORT--} ${ALLHANDS_PORT--}";
+    let output = Job::in_shell(&format!("{line} sh -c \"$SCRIPT\""), script).ends_with(0).text("stdout");
+    sorted(&output).into_iter().map(|line| line.split(' ').map(String::from).collect()).collect()
+}
+
+#[test]
+fn the_first_eight_ranks_are_seeds_and_all_are_founders() {
+    for (line, size) in [("$ALLHANDS run -n 10", 10), ("$ALLHANDS run -n 1 $ALLHANDS run -n 9", 9)] {
+        let ranks = cluster_variables(line);
+        let seeds = &ranks[0][1];
+        let addresses = Vec::from_iter(seeds.split(',').map(|seed| seed.parse::<SocketAddr>().unwrap()));
+        assert!(addresses.iter().all(|address| address.ip().is_loopback()));
+        assert_eq!((BTreeSet::from_iter(&addresses).len(), ranks.len()), (8, size));
+        for (rank, variables) in ranks.iter().enumerate() {
+            let port = addresses.get(rank).map_or("-".into(), |address| address.port().to_string());
+            assert_eq!(variables.join(" "), format!("member-{rank} {seeds} {size} {port} -"));
+        }
+    }
+}
+
+#[test]
+fn the_users_ports_and_min_size_are_kept() {
+    let ranks = cluster_variables("ALLHANDS_PORT=7400-7415 ALLHANDS_MIN_SIZE=1 $ALLHANDS run -n 2");
+    assert_eq!(ranks[1].join(" "), "member-1 127.0.0.1:7400,127.0.0.1:7401 1 - 7400-7415");
+}
+
+#[test]
+fn a_seed_that_is_down_refuses_calls_and_keeps_its_port() {
+    let job = Job::start("-n 1", "echo $ALLHANDS_SEEDS; idle");
+    let address: SocketAddr = job.words("stdout", 1)[0].parse().unwrap();
+    let other = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::STREAM, None).unwrap();
+    assert_eq!(other.bind(&address.into()).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+    assert_eq!(TcpStream::connect_timeout(&address, DEADLINE).unwrap_err().kind(), io::ErrorKind::ConnectionRefused);
+    TcpListener::bind(address).unwrap();
+}
+
 #[test]
 fn options_after_the_program_are_its_own() {
     let job = Job::in_shell("$ALLHANDS run -n1 printf '%s,' --label -n 3 -- --help", "").ends_with(0);
@@ -39,6 +77,7 @@ fn bad_arguments_name_the_remedy() {
         ("-n 0 true", 1, "at least 1"),
         ("-n -1 true", 2, "whole number"),
         ("-np 2 true", 2, "write `-n`"),
+        ("-n 2 --restart=twice true", 2, "`--restart=on-failure`"),
         ("-n 2", 2, "<PROGRAM>"),
         ("-n 2 ./absent", 1, "check the path"),
         ("-n 2 absent", 1, "write `./absent`"),

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, time::Duration};
 
-use allhands::Launcher;
+use allhands::{Launcher, Restart};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -15,6 +15,10 @@ pub struct Options {
     /// Let the other ranks run on when one fails
     #[arg(long)]
     keep_going: bool,
+    /// Start a process again when it exits, for a cluster: `always`, or only `on-failure`
+    #[arg(long, value_name = "WHEN", value_parser = parse_restart)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "always")]
+    restart: Option<Restart>,
     /// Do not give each rank its own share of the CPUs
     #[arg(long)]
     no_bind: bool,
@@ -35,6 +39,7 @@ impl Options {
             .ranks(self.ranks)
             .label(self.label)
             .keep_going(self.keep_going)
+            .restart(self.restart.unwrap_or_default())
             .bind(!self.no_bind);
         let launcher = self.grace.into_iter().fold(launcher, Launcher::grace);
         self.timeout.into_iter().fold(launcher, Launcher::timeout)
@@ -46,6 +51,16 @@ fn parse_ranks(text: &str) -> Result<usize, &'static str> {
         // What is left of mpirun's `-np`.
         "p" => Err("write `-n`, not `-np`"),
         _ => text.parse().map_err(|_| "give a whole number of ranks, such as `-n 4`"),
+    }
+}
+
+/// With the spellings of Docker, Kubernetes and systemd.
+fn parse_restart(text: &str) -> Result<Restart, &'static str> {
+    match &*text.to_ascii_lowercase().replace(['-', '_'], "") {
+        "always" => Ok(Restart::Always),
+        "onfailure" => Ok(Restart::OnFailure),
+        "never" | "no" => Ok(Restart::Never),
+        _ => Err("write `--restart`, `--restart=on-failure` or `--restart=never`"),
     }
 }
 
