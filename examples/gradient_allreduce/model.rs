@@ -28,6 +28,7 @@ impl Batch {
 }
 
 /// An affine map. A ReLU follows each but the last.
+#[derive(Clone)]
 pub struct Layer {
     inputs: usize,
     /// For each output, a weight for each input and then a bias.

@@ -1,10 +1,16 @@
 //! The examples and `allhands bench`, started as a user starts them.
 
-use std::{env, fs, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    env, fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{ALLHANDS, BACKENDS, DEADLINE, Outcome, Process, assert_contains, command};
+use crate::{ALLHANDS, BACKENDS, DEADLINE, Outcome, Process, assert_contains, command, within};
 
 /// This program is in `deps`, beside `examples`.
 fn example(name: &str) -> PathBuf {
@@ -62,6 +68,79 @@ fn the_training_example_lowers_its_loss() {
     for &backend in BACKENDS {
         assert_contains(&verdict("gradient_allreduce", &[], backend), "the loss fell, and all 4 ranks hold the same");
     }
+}
+
+/// The loss at each step that `elastic_training` has reported, once it is checked that all workers said the same.
+fn agreed_losses(output: &str) -> Vec<f32> {
+    let mut reports = BTreeMap::new();
+    for line in output.lines().filter(|line| line.contains(", loss ")) {
+        let [_, workers, step, loss, weights] = Vec::from_iter(line.split(", "))[..] else { panic!("{line}") };
+        let step: u64 = step.strip_prefix("step ").unwrap().parse().unwrap();
+        assert_eq!(*reports.entry(step).or_insert([workers, loss, weights]), [workers, loss, weights], "{output}");
+    }
+    reports.values().map(|[_, loss, _]| loss.strip_prefix("loss ").unwrap().parse().unwrap()).collect()
+}
+
+#[test]
+fn the_elastic_example_starts_three_workers_and_ends_with_its_steps() {
+    let outcome = Process::start(command(example("elastic_training")).arg("3")).finish(DEADLINE).with_status(0);
+    assert_eq!(outcome.stdout.matches(", 3 workers, step 3, ").count(), 3, "{}", outcome.stdout);
+    assert_eq!((agreed_losses(&outcome.stdout).len(), &*outcome.stderr), (1, ""));
+}
+
+#[test]
+fn the_elastic_examples_loss_falls_while_every_founder_is_replaced() {
+    let reserved = [(); 2].map(|()| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).and_then(|()| socket.bind((Ipv4Addr::LOCALHOST, 0).into())).unwrap();
+        socket
+    });
+    let seeds: [SocketAddr; 2] = reserved.each_ref().map(|socket| socket.local_addr().unwrap());
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let output = || fs::read_to_string(&log).unwrap();
+    let start = |name: &str, port: u16| {
+        let mut worker = command("sh");
+        worker.args(["-c", r#"exec "$0" 1000000 >>"$1""#]).arg(example("elastic_training")).arg(log.path());
+        worker.env("ALLHANDS_SEEDS", format!("{},{}", seeds[0], seeds[1])).env("ALLHANDS_PORT", port.to_string());
+        Process::start(worker.envs([("ALLHANDS_NAME", name), ("ALLHANDS_MIN_SIZE", "2"), ("ALLHANDS_SECRET", "s")]))
+    };
+    // Waits until these, and no others, have reported one more step.
+    let await_report = |names: &[&str]| {
+        let before = output().len();
+        let has_reported = |name| output()[before..].contains(&format!("{name}, {} workers", names.len()));
+        assert!(within(DEADLINE, || names.iter().all(has_reported)), "{names:?} are silent:\n{}", output());
+    };
+    let signal = |name: &str, signal| {
+        let (output, joined) = (output(), format!("{name} has joined, as process "));
+        let pid = output.lines().rev().find_map(|line| line.strip_prefix(&joined)).unwrap();
+        kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+    };
+
+    let (a, b) = (start("a", seeds[0].port()), start("b", seeds[1].port()));
+    await_report(&["a", "b"]);
+    let (c, d) = (start("c", 0), start("d", 0));
+    await_report(&["a", "b", "c", "d"]);
+    signal("a", Signal::KILL);
+    a.finish(DEADLINE);
+    await_report(&["b", "c", "d"]);
+    let a = start("a", seeds[0].port());
+    await_report(&["a", "b", "c", "d"]);
+    signal("b", Signal::TERM);
+    b.finish(DEADLINE).with_status(0);
+    await_report(&["a", "c", "d"]);
+    for (name, worker) in [("c", c), ("d", d)] {
+        signal(name, Signal::TERM);
+        worker.finish(DEADLINE).with_status(0);
+    }
+    signal("a", Signal::TERM);
+    // It came after the kill, and no step fails for a worker that leaves.
+    assert_eq!(a.finish(DEADLINE).with_status(0).stderr, "");
+
+    // Random batches make the loss waver a little. Weights that were lost would make it jump.
+    let (output, is_falling) = (output(), |pair: &[f32]| pair[1] < pair[0] + 0.05);
+    let losses = agreed_losses(&output);
+    assert!(losses.len() >= 5 && losses.windows(2).all(is_falling), "{output}");
+    assert!(losses[losses.len() - 1] < 0.6 * losses[0], "{output}");
 }
 
 #[test]
