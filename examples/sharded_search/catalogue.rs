@@ -1,15 +1,14 @@
-//! One share of a catalogue, and the server that searches it.
+//! The products, which never change, and the search of one shard of them. Nothing here communicates.
 
-use allhands::{Any, Communicator, Data, Rank, Tag};
-use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
-use crate::FRONTEND;
+/// Several for each member, so that they can be shared out evenly.
+pub const SHARDS: usize = 12;
+const PRODUCTS: usize = 6_000;
+const MOST_HITS: usize = 5;
 
-/// A request is the text to look for, and its reply an encoded [`Found`].
-pub const SEARCH: Tag = 0;
-pub const MOST_HITS: usize = 5;
-const PRODUCTS: usize = 30_000;
+/// From 0 to `SHARDS` - 1.
+pub type ShardId = usize;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Product {
@@ -24,13 +23,22 @@ pub struct Found {
     pub hits: Vec<Product>,
 }
 
-/// Stands for loading the share of `shard`, which is one of the ranks from 1 to `shards`.
-pub fn load(shard: Rank, shards: usize) -> Vec<Product> {
+impl Found {
+    pub fn add(&mut self, other: Self) {
+        self.total += other.total;
+        self.hits.extend(other.hits);
+        self.hits.sort();
+        self.hits.truncate(MOST_HITS);
+    }
+}
+
+/// Stands for a slow read from a database.
+pub fn load(shard: ShardId) -> Vec<Product> {
     const COLOURS: [&str; 5] = ["red", "green", "blue", "black", "white"];
     const WOODS: [&str; 4] = ["oak", "pine", "beech", "walnut"];
     const THINGS: [&str; 7] = ["chair", "table", "shelf", "bed", "desk", "stool", "chest"];
     let product = |id| Product { id, title: format!("{} {} {}", COLOURS[id % 5], WOODS[id % 4], THINGS[id % 7]) };
-    (shard - 1..PRODUCTS).step_by(shards).map(product).collect()
+    (shard * PRODUCTS / SHARDS..(shard + 1) * PRODUCTS / SHARDS).map(product).collect()
 }
 
 /// The products whose titles have every word of `text`.
@@ -39,18 +47,4 @@ pub fn search(products: &[Product], text: &str) -> Found {
     let fits = |product: &&Product| text.split_whitespace().all(|word| product.title.split(' ').any(|has| has == word));
     let matches = Vec::from_iter(products.iter().filter(fits));
     Found { total: matches.len(), hits: matches.into_iter().take(MOST_HITS).cloned().collect() }
-}
-
-/// Until the frontend has gone.
-pub async fn serve(world: &Communicator) {
-    let products = load(world.rank(), world.size() - 1);
-    // The frontend sends no plain message, so this ends when it leaves or fails.
-    let mut requests = world.requests::<u8>(SEARCH).take_until(world.recv(FRONTEND, Any));
-    while let Some((request, responder)) = requests.next().await {
-        match Data::encode(&search(&products, &String::from_utf8_lossy(&request.data))) {
-            Ok(found) => responder.reply(found),
-            // Dropping the responder tells the caller.
-            Err(error) => eprintln!("{error}"),
-        }
-    }
 }

@@ -1,8 +1,7 @@
-//! The HTTP side.
+//! The HTTP side, which every member has.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, process, sync::Arc, time::Duration};
 
-use allhands::{Communicator, Rank};
 use axum::{
     Json, Router,
     extract::{Query, State},
@@ -11,18 +10,18 @@ use axum::{
 };
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, time::timeout};
 
 use crate::{
-    Result,
-    shard::{Found, MOST_HITS, SEARCH},
+    catalogue::{Found, SHARDS, ShardId},
+    member::Member,
 };
 
 /// A shard that takes longer is left out of that answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 struct Service {
-    world: Communicator,
+    member: Arc<Member>,
     /// Each search under way holds a clone.
     searches: Arc<()>,
 }
@@ -35,38 +34,53 @@ struct Search {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
     pub found: Found,
-    pub missing_shards: Vec<Rank>,
+    pub missing_shards: Vec<ShardId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub name: String,
+    pub process: u32,
+    pub shards: Vec<ShardId>,
+    pub loaded: usize,
+    pub searches: usize,
 }
 
 /// Once `stop` resolves it takes no more connections, and returns when the searches under way have their answers.
-pub async fn serve(world: &Communicator, listener: TcpListener, stop: impl Future + Send + 'static) -> Result<()> {
-    let service = Service { world: world.with_timeout(PATIENCE), searches: Arc::default() };
-    let routes = Router::new().route("/search", get(search)).route("/load", get(load)).with_state(Arc::new(service));
-    Ok(axum::serve(listener, routes).with_graceful_shutdown(async { drop(stop.await) }).await?)
+pub async fn serve(member: Arc<Member>, listener: TcpListener, stop: impl Future + Send + 'static) -> io::Result<()> {
+    let service = Arc::new(Service { member, searches: Arc::default() });
+    let routes = Router::new().route("/search", get(search)).route("/ready", get(ready)).with_state(service);
+    axum::serve(listener, routes).with_graceful_shutdown(async { drop(stop.await) }).await
 }
 
 /// If the client hangs up, axum drops this future, and that cancels the requests.
 async fn search(State(service): State<Arc<Service>>, Query(Search { q }): Query<Search>) -> (StatusCode, Json<Answer>) {
-    let (shards, _under_way) = (1..service.world.size(), service.searches.clone());
-    let replies = join_all(shards.clone().map(|shard| service.world.request::<u8>(shard, SEARCH, q.as_str()))).await;
+    let _under_way = service.searches.clone();
+    let replies = join_all((0..SHARDS).map(|shard| timeout(PATIENCE, service.member.search(shard, &q)))).await;
 
     let mut answer = Answer::default();
-    for (shard, reply) in shards.clone().zip(replies) {
-        match reply.and_then(|data| data.decode()) {
-            Ok(Found { total, hits }) => {
-                answer.found.total += total;
-                answer.found.hits.extend(hits);
-            }
-            Err(_) => answer.missing_shards.push(shard),
+    for (shard, reply) in replies.into_iter().enumerate() {
+        match reply {
+            Ok(Ok(found)) => answer.found.add(found),
+            _ => answer.missing_shards.push(shard),
         }
     }
-    answer.found.hits.sort();
-    answer.found.hits.truncate(MOST_HITS);
-    let has_any = answer.missing_shards.len() < shards.len();
-    (if has_any { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(answer))
+    (ok_if(answer.missing_shards.len() < SHARDS), Json(answer))
 }
 
-/// The number of searches under way.
-async fn load(State(service): State<Arc<Service>>) -> Json<usize> {
-    Json(Arc::strong_count(&service.searches) - 1)
+/// A member is ready once it has its shards. Then it is also safe to stop the next.
+async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, Json<Status>) {
+    let state = service.member.state();
+    let status = Status {
+        name: service.member.cluster.name().into(),
+        process: process::id(),
+        shards: state.shards.keys().copied().collect(),
+        loaded: state.loaded,
+        searches: Arc::strong_count(&service.searches) - 1,
+    };
+    (ok_if(state.placement.is_some()), Json(status))
+}
+
+fn ok_if(is_ok: bool) -> StatusCode {
+    if is_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }

@@ -1,72 +1,77 @@
-//! An HTTP service that asks every shard for each search, answers in part when one dies, and drains on SIGTERM.
+//! An HTTP service whose members can each be restarted or killed while it goes on answering in full.
 //!
-//! Rank 0 is the [`frontend`], and each other rank a [`shard`]. With an address it serves there until it is stopped.
-//! Without one it takes a [`tour`] of itself, and checks every answer.
+//! Every [`member`] holds some shards of a [`catalogue`], and has a [`frontend`] that searches all of them. When one comes or
+//! goes, they [`rebalance`]. With addresses, this runs a member at each, and starts again any that you kill. Without, it takes a
+//! [`tour`] of itself and checks every answer. With `ALLHANDS_SEEDS` set, as in `deploy/statefulset.yaml`, it is one member.
 //!
 //! ```text
 //! cargo run --release -p sharded_search
-//! cargo run --release -p sharded_search 127.0.0.1:8080
+//! cargo run --release -p sharded_search 127.0.0.1:8080 127.0.0.1:8081 127.0.0.1:8082
 //! curl 'http://127.0.0.1:8080/search?q=red+oak'
 //! ```
 
+mod catalogue;
 mod frontend;
-mod shard;
+mod member;
+mod rebalance;
 mod tour;
 
 use std::{
     env,
     error::Error,
     process::{self, ExitCode},
+    sync::Arc,
 };
 
-use allhands::{Launcher, Rank};
-use futures::future::try_join;
-use rustix::process::Signal;
+use allhands::{Launcher, Restart};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
 
+use self::member::Member;
+
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-const FRONTEND: Rank = 0;
-
 #[tokio::main]
-async fn rank_main(address: Option<String>) -> Result<()> {
-    // Every rank catches these, since a shard must outlive the searches that the frontend has yet to finish.
+async fn serve(address: &str) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let stop = async move {
+    let mut stop = Box::pin(async move {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+    });
+    let listener = TcpListener::bind(address).await.map_err(|error| format!("cannot serve on {address}: {error}"))?;
+    let member = tokio::select! {
+        cluster = allhands::join_cluster() => Arc::new(Member::new(cluster?)),
+        () = &mut stop => return Ok(()),
     };
-    let world = allhands::join().await?;
-    let processes = world.allgather(process::id()).await?;
+    println!("{} serves http://{} as process {}", member.cluster.name(), listener.local_addr()?, process::id());
 
-    if world.rank() != FRONTEND {
-        shard::serve(&world).await;
-    } else if let Some(address) = address {
-        let listener =
-            TcpListener::bind(&address).await.map_err(|error| format!("cannot serve on {address}: {error}"))?;
-        println!("serving on http://{}/search?q=red+oak", listener.local_addr()?);
-        frontend::serve(&world, listener, stop).await?;
-    } else {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (address, processes) = (listener.local_addr()?, processes.iter().map(|id| id[0]).collect());
-        let tour = async { tokio::task::spawn_blocking(move || tour::take(address, processes)).await? };
-        try_join(frontend::serve(&world, listener, stop), tour).await?;
-    }
-    Ok(world.shutdown().await?)
+    // They end in the reverse order. Its searches need the cluster, and the others' need this member until it has left.
+    tokio::spawn(member.clone().answer_requests());
+    let drained = tokio::spawn(frontend::serve(member.clone(), listener, stop));
+    rebalance::run(&member, drained).await?;
+    println!("{} has left", member.cluster.name());
+    Ok(())
+}
+
+/// As `allhands run -n 3 --restart -- sharded_search ADDRESS ADDRESS ADDRESS`.
+fn launch(addresses: &[String]) -> Result<ExitCode> {
+    Ok(Launcher::new(env::current_exe()?, addresses).ranks(addresses.len()).restart(Restart::Always).run()?.into())
 }
 
 fn main() -> Result<ExitCode> {
-    let address = env::args().nth(1);
-    if env::var_os("ALLHANDS_RANK").is_some() {
-        return rank_main(address).map(|()| ExitCode::SUCCESS);
+    let addresses = Vec::from_iter(env::args().skip(1));
+    if env::var_os("ALLHANDS_SEEDS").is_some() {
+        // Under the launcher, members share a host and a command line.
+        let index = env::var("ALLHANDS_RANK").map_or(Ok(0), |rank| rank.parse())?;
+        let address: &String = addresses.get(index).ok_or("give each member an address, such as 127.0.0.1:8080")?;
+        serve(address).map(|()| ExitCode::SUCCESS)
+    } else if addresses.is_empty() {
+        tour::take()
+    } else {
+        launch(&addresses)
     }
-    // As `allhands run -n 4 --keep-going`. Otherwise the launcher would stop the survivors.
-    let status = Launcher::new(env::current_exe()?, &address).ranks(4).keep_going(true).run()?;
-    let is_planned = address.is_none() && i32::from(status) == 128 + Signal::KILL.as_raw();
-    Ok(if is_planned { 0 } else { status }.into())
 }
