@@ -9,6 +9,7 @@ mod launchers;
 mod networks;
 mod script;
 mod secrets;
+mod stateful_set;
 #[cfg(feature = "tls")]
 mod tls;
 

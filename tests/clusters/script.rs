@@ -2,7 +2,7 @@
 //!
 //! Its command `rank VARIABLE` is a copy of this program that runs the calling test, and becomes a rank on reaching the
 //! first script. It joins, and checks that its rank is the value of `VARIABLE`. All ranks log to the file `$LOG`.
-//! `rank capture` becomes an [onlooker](crate::capture::capture) instead.
+//! `rank capture` becomes an [onlooker](crate::capture::capture) instead, and `rank member` a member of a cluster.
 
 use std::{
     env,
@@ -10,7 +10,9 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::Path,
     process::{self, Command, Stdio},
+    sync::{Arc, atomic::Ordering},
     thread,
+    time::Duration,
 };
 
 use allhands::{Communicator, Result};
@@ -50,7 +52,8 @@ pub fn run_with_pods(script: &str) -> Log {
 fn run_under(wrapper: &[&str], script: &str) -> Log {
     match env::var(RANK_VARIABLE).as_deref() {
         Ok("capture") => crate::capture::capture(),
-        Ok(variable) => be_a_rank(variable),
+        Ok("member") => exit_after(be_a_member()),
+        Ok(variable) => exit_after(take_part(variable)),
         Err(_) => {}
     }
     let home = TempDir::new().unwrap();
@@ -86,14 +89,36 @@ fn run_under(wrapper: &[&str], script: &str) -> Log {
     Log(log)
 }
 
-fn be_a_rank(variable: &str) -> ! {
+fn exit_after(work: impl Future<Output = Result<()>>) -> ! {
     let log = File::options().append(true).open(env::var_os("LOG").unwrap()).unwrap();
     tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_ansi(false).with_writer(log).init();
     if env::var_os("NOT_DUMPABLE").is_some() {
         set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
     }
-    let outcome = futures::executor::block_on(take_part(variable));
+    let outcome = futures::executor::block_on(work);
     process::exit(outcome.inspect_err(|error| tracing::error!("failed: {error}")).is_err().into())
+}
+
+/// Counts steps until SIGTERM, and logs each change of members.
+async fn be_a_member() -> Result<()> {
+    let is_told_to_end = Arc::default();
+    signal_hook::flag::register(libc::SIGTERM, Arc::clone(&is_told_to_end)).unwrap();
+    let cluster = allhands::join_cluster().await?;
+    let (mut epoch, mut steps) = (cluster.epoch(), 0u64);
+    loop {
+        steps = epoch.hand_over([steps]).await?[0];
+        if !epoch.newcomers.is_empty() {
+            let (name, members) = (cluster.name(), epoch.members.len());
+            tracing::info!(name, members, is_fresh = steps == 0, "handed over");
+        }
+        if is_told_to_end.load(Ordering::Relaxed) {
+            return cluster.leave().await;
+        }
+        thread::sleep(Duration::from_millis(10));
+        let (committed, next) = cluster.advance(true).await?;
+        assert!(committed);
+        (epoch, steps) = (next, steps + 1);
+    }
 }
 
 async fn take_part(variable: &str) -> Result<()> {
