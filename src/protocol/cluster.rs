@@ -9,7 +9,7 @@ use super::{
     epochs::{Epochs, Standing},
     matching::Class,
     membership::{Action, Floor, Group, Membership, News, errors, neighbours},
-    ops::{Content, OpId},
+    ops::{Content, Event, OpId},
 };
 use crate::{
     Error, ErrorKind, Rank, Result,
@@ -232,6 +232,11 @@ impl Cluster<'_> {
         let is_same = epochs.position.as_ref().is_some_and(|old| old.epoch.members == epoch.members);
         if !is_same || epochs.step.proposal.is_some() {
             epochs.guests.set_ready(false);
+        }
+        if epoch.holders == 0 && epochs.current().is_some_and(|old| old.holders() > 0) {
+            let lost =
+                format!("all members of epoch {} are newcomers: those that held the state have gone", epoch.number);
+            ops.raise(Event::Warning(lost));
         }
         let leavers = epoch.leavers.iter().filter_map(|rank| epochs.directory.get(rank).cloned());
         epochs.guests.add_parting(leavers, ops.now.saturating_add(membership.detector.timing.peer_timeout));

@@ -185,6 +185,19 @@ fn seeds_that_have_all_restarted_are_found_by_the_members_that_run_on() {
 }
 
 #[test]
+fn newcomers_that_outlive_all_holders_say_that_the_state_is_lost() {
+    for_schedules(3, |mut it| {
+        let holder = it.found(&[0]).remove(0);
+        let newcomer = it.add("n0", 0);
+        assert!(it.run_until(TIMEOUT, |_| newcomer.standing() == Standing::Member));
+        it.world.kill(&holder, Life::Exited);
+        it.settle();
+        assert!(it.history.borrow().losses == 1 && it.has_logged("those that held the state have gone"));
+        it.end();
+    });
+}
+
+#[test]
 fn a_second_process_is_refused_a_name_while_the_first_answers() {
     for_schedules(20, |mut it| {
         let founders = it.found_anywhere(1);
