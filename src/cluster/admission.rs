@@ -3,7 +3,7 @@
 //! The *leader* is the first member that is still there. It sends a proposal to the members and the applicants, has each
 //! open the links that it will need, and only then votes for it. An `advance` adopts the proposal for which all vote.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -21,6 +21,8 @@ use crate::{
 
 /// Each takes a descriptor, beside those of the applicants that wait.
 const ASKED_AT_ONCE: usize = 64;
+/// So many applicants are no burden on any host.
+const FEWEST_PROPOSED: usize = 16;
 
 pub struct Admission<'a> {
     node: &'a Node<'a>,
@@ -63,20 +65,22 @@ impl<'a> Admission<'a> {
     }
 
     pub async fn run(&self) -> Infallible {
-        let (node, mut failures) = (self.node, 0);
+        // After a failure it proposes half as many, in case the hosts are too busy for so many links at once.
+        let (node, mut failures, mut most, mut took) = (self.node, 0, Floor::MOST_MEMBERS, Duration::ZERO);
         loop {
-            let is_stale = || self.wanted() != self.ready();
+            let wanted = || Vec::from_iter(self.wanted().into_iter().take(most));
+            let is_stale = || wanted() != self.ready();
             if self.ready().is_empty() {
                 node.until(is_stale).await;
             } else if node.within(node.hold(), node.until(is_stale)).await.is_some() {
                 // A new proposal voids the old, so a stream of applicants could keep each from being adopted.
-                node.within(node.hold() / 10, node.until(|| self.ready().is_empty())).await;
+                node.within(took.max(node.hold() / 10), node.until(|| self.ready().is_empty())).await;
             }
             if !is_stale() {
                 continue;
             }
             node.change(|cluster| cluster.set_ready(false));
-            let arrivals = self.wanted();
+            let (arrivals, began) = (wanted(), node.network.now());
             let Some((at, members)) = self.led().filter(|_| !arrivals.is_empty()) else { continue };
             let (id, by, epoch) = (node.network.random().max(1), node.own().rank, at.epoch.number);
             let proposal = Arc::new(Proposal { id, by, epoch, members, arrivals });
@@ -85,11 +89,11 @@ impl<'a> Admission<'a> {
                 biased;
                 () = node.until(is_outdated) => {}
                 is_ready = self.prepare(at.epoch.cluster, &proposal) => if is_ready {
-                    failures = 0;
+                    (failures, most, took) = (0, Floor::MOST_MEMBERS.min(2 * most), node.network.now() - began);
                     node.change(|cluster| cluster.set_ready(true));
                 } else {
                     node.back_off(failures).await;
-                    failures += 1;
+                    (failures, most) = (failures + 1, FEWEST_PROPOSED.max(proposal.arrivals.len() / 2));
                 },
             }
         }

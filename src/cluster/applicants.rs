@@ -8,10 +8,7 @@ use crate::{
     wire::cluster::{MemberRecord, ProcessId, Reply},
 };
 
-/// One that has not asked for so many holds has given up, or gone elsewhere.
-const HOLDS_KEPT: u32 = 3;
-
-/// By when each last asked.
+/// Each with when it last asked. One that is silent for the peer timeout has given up, or gone elsewhere.
 #[derive(Default)]
 pub struct Applicants(RefCell<BTreeMap<ProcessId, (Arc<MemberRecord>, Duration)>>);
 
@@ -19,7 +16,7 @@ impl Applicants {
     /// The earliest first.
     pub fn all(&self, node: &Node) -> Vec<Arc<MemberRecord>> {
         let (mut table, now) = (self.0.borrow_mut(), node.network.now());
-        table.retain(|_, (_, asked)| now - *asked < HOLDS_KEPT * node.hold());
+        table.retain(|_, (_, asked)| now - *asked < node.config.timing.peer_timeout);
         table.values().map(|(record, _)| record.clone()).collect()
     }
 

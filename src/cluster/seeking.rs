@@ -218,7 +218,7 @@ impl<'a> Seeker<'a> {
     async fn apply(&self, Sighting { cluster, leader, trouble, .. }: Sighting) -> Result<(), String> {
         let (node, MemberRecord { name, address, .. }) = (self.node, &*leader);
         let waiting = trouble.as_ref().map_or_else(
-            || format!("the members of {cluster} have not called `advance` since it came"),
+            || format!("{cluster} has yet to admit it, which it does when its members call `advance`"),
             |trouble| format!("{cluster} {trouble}"),
         );
         self.waiting.replace((waiting, false));

@@ -329,10 +329,7 @@ impl Cluster<'_> {
         let epochs = of(epochs);
         epochs.guests.prune(membership, ops.now);
         let members = epochs.current().into_iter().flat_map(|at| &at.epoch.members);
-        let voted_for = epochs.step.proposal.iter().flat_map(|proposal| &proposal.arrivals);
-        // A newer proposal must not cost those their links, since the step may yet admit them.
-        let voted_for = voted_for.filter(|arrival| membership.members.is_linked(arrival.rank));
-        let wanted = members.chain(voted_for).chain(epochs.guests.iter()).filter(|record| record.rank != *own);
+        let wanted = members.chain(epochs.guests.iter()).filter(|record| record.rank != *own);
         let wanted = FxHashMap::from_iter(wanted.map(|record| (record.rank, record.clone())));
         for (&rank, record) in &wanted {
             if epochs.directory.insert(rank, record.clone()).is_none() {

@@ -22,13 +22,19 @@ struct Held {
 #[derive(Default)]
 pub struct Guests {
     held: Option<Held>,
-    /// Likewise.
-    parting: Vec<(Arc<MemberRecord>, Duration)>,
+    /// Those that are leaving, or that an older proposal had. Likewise.
+    others: Vec<(Arc<MemberRecord>, Duration)>,
 }
 
 impl Guests {
     pub fn hold(&mut self, proposal: Arc<Proposal>, until: Duration) {
-        let guests = proposal.everyone().cloned().collect();
+        let guests: Vec<_> = proposal.everyone().cloned().collect();
+        // The arrivals of the old one keep their links, since a step under way or a later proposal may yet admit them.
+        if let Some(old) = self.held.take() {
+            let arrivals = old.guests.into_iter().filter(|guest| old.proposal.arrivals.contains(guest));
+            self.others.extend(arrivals.map(|arrival| (arrival, old.until)));
+        }
+        self.others.retain(|(other, _)| !guests.contains(other));
         self.held = Some(Held { proposal, guests, until, is_sound: true, is_ready: false });
     }
 
@@ -52,11 +58,12 @@ impl Guests {
     }
 
     pub fn add_parting(&mut self, records: impl Iterator<Item = Arc<MemberRecord>>, until: Duration) {
-        self.parting.extend(records.map(|record| (record, until)));
+        self.others.extend(records.map(|record| (record, until)));
     }
 
     /// A proposal may be for the epoch after this one, if that began earlier on its proposer.
     pub fn enter(&mut self, epoch: &EpochRecord) {
+        self.others.retain(|(other, _)| !epoch.members.contains(other));
         let is_outside = |it: &Arc<MemberRecord>| epoch.member(it.process).is_none();
         if let Some(held) = self.held.as_mut().filter(|held| held.proposal.epoch <= epoch.number) {
             held.guests.retain(|guest| is_outside(guest) && held.proposal.arrivals.contains(guest));
@@ -67,7 +74,7 @@ impl Guests {
     /// Drops those that have departed, or whose time is up.
     pub fn prune(&mut self, membership: &Membership, now: Duration) {
         let is_there = |record: &MemberRecord| membership.members.how_departed(record.rank).is_none();
-        self.parting.retain(|(it, until)| is_there(it) && (now < *until || membership.members.is_linked(it.rank)));
+        self.others.retain(|(it, until)| is_there(it) && (now < *until || membership.members.is_linked(it.rank)));
         if let Some(Held { proposal, guests, until, is_sound, .. }) = &mut self.held {
             for gone in guests.extract_if(.., |guest| !is_there(guest)) {
                 *is_sound &= !proposal.arrivals.contains(&gone);
@@ -77,6 +84,6 @@ impl Guests {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<MemberRecord>> {
-        self.held.iter().flat_map(|held| &held.guests).chain(self.parting.iter().map(|(record, _)| record))
+        self.held.iter().flat_map(|held| &held.guests).chain(self.others.iter().map(|(record, _)| record))
     }
 }
