@@ -1,6 +1,7 @@
 //! The `allhands` program, run for real, with `sh` as the ranks.
 
 mod launcher {
+    mod cluster_bench;
     mod failing;
     mod input;
     mod orphans;

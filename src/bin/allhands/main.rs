@@ -31,6 +31,9 @@ enum Command {
     /// The helper by which `bench --service` counts the system calls of its thread
     #[command(hide = true)]
     Trace { thread: i32 },
+    /// A member of a cluster that `bench --cluster` starts
+    #[command(hide = true, subcommand)]
+    BenchMember(bench::Role),
 }
 
 type Outcome = Result<ExitCode, Box<dyn Error>>;
@@ -60,6 +63,7 @@ fn execute(command: Command) -> Outcome {
         Command::Info => print(&info::report()),
         Command::Secret => print(&allhands::new_secret()?),
         Command::Trace { thread } => bench::trace(thread),
+        Command::BenchMember(role) => bench::member(role),
     }
 }
 

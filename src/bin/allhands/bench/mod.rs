@@ -1,6 +1,7 @@
 //! `allhands bench`. `docs/performance.md` gives the method.
 
 mod case;
+mod cluster;
 mod contents;
 mod one_sided;
 mod reductions;
@@ -15,7 +16,6 @@ use allhands::Communicator;
 use bytesize::ByteSize;
 use clap::ValueEnum;
 
-pub use self::service::trace;
 use self::{
     case::{Op, Selection},
     one_sided::OneSided,
@@ -24,6 +24,7 @@ use self::{
     strided::Strided,
     transfers::Transfers,
 };
+pub use self::{cluster::Role, service::trace};
 use crate::Outcome;
 
 /// Long enough that the barrier before a batch does not count.
@@ -62,16 +63,30 @@ pub struct Options {
     /// What to time, such as `allgather` or `pingpong:64KiB`. By default, every operation at its usual sizes
     #[arg(value_name = "OP[:BYTES]", long_help = case::help())]
     cases: Vec<Selection>,
+    #[command(flatten)]
+    cluster: cluster::Options,
 }
 
 pub fn run(options: Options) -> Outcome {
+    if options.cluster.is_chosen() {
+        options.cluster.run(options.csv).map_err(|error| error.to_string())?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    in_task(bench(options))
+}
+
+pub fn member(role: Role) -> Outcome {
+    in_task(role.play())
+}
+
+fn in_task(work: impl Future<Output = Result<()>> + Send + 'static) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // In a task, as a service's code is.
-    runtime.block_on(runtime.spawn(bench(options)))?.map_err(|error| error.to_string())?;
+    runtime.block_on(runtime.spawn(work))?.map_err(|error| error.to_string())?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn bench(Options { csv, buffers, service, cases }: Options) -> Result<()> {
+async fn bench(Options { csv, buffers, service, cases, .. }: Options) -> Result<()> {
     let every_op = Op::value_variants().iter().map(|&op| Selection(op.cases(None)));
     let selections = if cases.is_empty() { every_op.collect() } else { cases };
     let cases: Vec<_> = selections.into_iter().flat_map(|Selection(cases)| cases).collect();
