@@ -2,6 +2,7 @@
 
 mod launcher {
     mod cluster_bench;
+    mod cluster_inspect;
     mod failing;
     mod input;
     mod orphans;

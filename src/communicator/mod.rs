@@ -209,7 +209,7 @@ impl Communicator {
     }
 
     /// What every rank of the job is waiting for, and what follows from that. Not a collective: the other ranks answer
-    /// whatever their programs are doing.
+    /// whatever their programs are doing. In a cluster it covers the epoch that this member is in now.
     ///
     /// It takes a little over 100 ms, and 3 s more if some rank does not answer. `with_timeout` does not apply.
     ///

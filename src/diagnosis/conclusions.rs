@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, fmt::Write};
 
 use super::{
-    fold::{Fold, Item, Phrase, fold, some},
+    fold::{Fold, Item, Phrase, fold},
     graph::Graph,
     job_state::{JobState, a_tag},
+    names::capital,
+    seats,
 };
 use crate::{
     Rank,
@@ -30,7 +32,9 @@ pub struct Conclusion {
 
 pub fn of(job: &JobState) -> Vec<Conclusion> {
     let graph = Graph::new(job);
-    let mut conclusions = Vec::from_iter(unanswered(job, &graph));
+    let mut conclusions = seats::conclusions(job);
+    conclusions.extend(unanswered(job, &graph));
+    conclusions.extend(not_advanced(job));
     conclusions.extend(near_matches(job, false));
     conclusions.extend(cycle(job, &graph));
     conclusions.extend(blockers(job, &graph));
@@ -43,11 +47,6 @@ pub fn of(job: &JobState) -> Vec<Conclusion> {
     conclusions
 }
 
-/// `Rank 3 waits`, or `Ranks 3-5 wait`.
-fn subject(ranks: &[Rank], one: &str, many: &str) -> String {
-    format!("R{} {}", &some(ranks)[1..], if ranks.len() == 1 { one } else { many })
-}
-
 fn unanswered(job: &JobState, graph: &Graph) -> Option<Conclusion> {
     let silent = job.answers.iter().enumerate().filter_map(|(rank, answer)| match answer {
         Answer::Silent { why } => Some((rank, why)),
@@ -55,10 +54,10 @@ fn unanswered(job: &JobState, graph: &Graph) -> Option<Conclusion> {
     });
     let (ranks, reasons): (Vec<_>, Vec<_>) = silent.unzip();
     let why = reasons.first()?;
-    let mut text = format!("{} not answer ({why}): stopped, or out of reach.", subject(&ranks, "does", "do"));
+    let mut text = format!("{} not answer ({why}): stopped, or out of reach.", job.names.subject(&ranks, "does", "do"));
     if let waiters @ [_, ..] = &graph.waiting_for(&ranks)[..] {
         let whom = if ranks.len() == 1 { "it" } else { "them" };
-        let _ = write!(text, " {} for {whom}.", subject(waiters, "waits", "wait"));
+        let _ = write!(text, " {} for {whom}.", job.names.subject(waiters, "waits", "wait"));
     }
     Some(Conclusion { kind: "no_answer", ranks, text })
 }
@@ -74,7 +73,7 @@ fn near_matches(job: &JobState, by_source: bool) -> Vec<Conclusion> {
                 pending.scope != message.scope,
             ];
             let (aspect, found) = match (by_source, differs) {
-                (true, [true, false, false]) => ("source", format!("is from rank {}", message.source)),
+                (true, [true, false, false]) => ("source", format!("is from {}", job.names.one(message.source))),
                 (false, [false, true, false]) => ("tag", format!("has {}", a_tag(Some(message.tag)))),
                 (false, [false, false, true]) => ("scope", format!("is in {}", job.scope(message.scope))),
                 _ => return None,
@@ -86,9 +85,9 @@ fn near_matches(job: &JobState, by_source: bool) -> Vec<Conclusion> {
         };
         job.stuck(rank).find_map(|pending| report.unmatched.iter().find_map(|message| near(pending, message)))
     }));
-    let folds = fold(&items, job.size(), MOST_OF_A_KIND).into_iter().take(MOST_OF_A_KIND);
+    let folds = fold(&items, job.names, MOST_OF_A_KIND).into_iter().take(MOST_OF_A_KIND);
     let conclude = |fold: Fold| {
-        let text = format!("{} in {}", subject(&fold.ranks, "waits", "wait"), fold.text);
+        let text = format!("{} in {}", job.names.subject(&fold.ranks, "waits", "wait"), fold.text);
         Conclusion { kind: "near_match", ranks: fold.ranks, text }
     };
     folds.map(conclude).collect()
@@ -97,21 +96,31 @@ fn near_matches(job: &JobState, by_source: bool) -> Vec<Conclusion> {
 fn cycle(job: &JobState, graph: &Graph) -> Option<Conclusion> {
     let hops = graph.cycle()?;
     let ranks = Vec::from_iter(hops.iter().map(|&(rank, _)| rank));
-    let mut path = Vec::from_iter(ranks.iter().take(MOST_HOPS).map(|rank| format!("rank {rank}")));
+    let mut path = Vec::from_iter(ranks.iter().take(MOST_HOPS).map(|&rank| job.names.one(rank)));
     path.extend((ranks.len() > MOST_HOPS).then(|| format!("{} more", ranks.len() - MOST_HOPS)));
-    let mut text = format!("There is a wait cycle: {} -> rank {}.", path.join(" -> "), ranks[0]);
-    for (&(rank, pending), next) in hops.iter().zip(ranks.iter().cycle().skip(1)).take(MOST_HOPS) {
-        let _ = write!(text, "\n  Rank {rank} waits in {}", job.describe(pending));
+    let mut text = format!("There is a wait cycle: {} -> {}.", path.join(" -> "), path[0]);
+    for (&(rank, pending), &next) in hops.iter().zip(ranks.iter().cycle().skip(1)).take(MOST_HOPS) {
+        let _ = write!(text, "\n  {} waits in {}", capital(job.names.one(rank)), job.describe(pending));
         let _ = match pending.work {
-            Work::Collective { .. } => write!(text, ", which rank {next} has not called."),
-            Work::Release => write!(text, ", which rank {next} still holds."),
+            Work::Collective { .. } => write!(text, ", which {} has not called.", job.names.one(next)),
+            Work::Release => write!(text, ", which {} still holds.", job.names.one(next)),
             _ => write!(text, "."),
         };
     }
     if let waiters @ [_, ..] = &graph.waiting_for(&ranks)[..] {
-        let _ = write!(text, "\n  {} for these.", subject(waiters, "waits", "wait"));
+        let _ = write!(text, "\n  {} for these.", job.names.subject(waiters, "waits", "wait"));
     }
     Some(Conclusion { kind: "cycle", ranks, text })
+}
+
+/// Each member must vote or go before any `advance` ends, so this gives them all, whatever keeps them.
+fn not_advanced(job: &JobState) -> Option<Conclusion> {
+    let (&call, ranks) = job.absent.iter().find(|(call, absent)| call.is_advance() && !absent.is_empty())?;
+    let waits = |&rank: &Rank| job.stuck(rank).any(|pending| pending.call() == Some(call));
+    let waiters = job.names.subject(&Vec::from_iter((0..job.size()).filter(waits)), "waits", "wait");
+    let (absent, have) = (job.names.some(ranks), if ranks.len() == 1 { "has" } else { "have" });
+    let text = format!("{waiters} in advance, which {absent} {have} not called.");
+    Some(Conclusion { kind: "not_advanced", ranks: ranks.clone(), text })
 }
 
 /// The ranks that others wait for, with what they are doing instead.
@@ -127,18 +136,23 @@ fn blockers(job: &JobState, graph: &Graph) -> Vec<Conclusion> {
         let (waiter, wait) = graph.a_wait_for(ranks[0])?;
         let (first, what) = (ranks[0], job.describe(wait));
         let lacking = match wait.work {
-            Work::Collective { .. } => format!("Rank {first} has not called {what}"),
-            Work::Release => format!("Rank {first} still holds a window that the others have let go of"),
-            _ => format!("Rank {waiter} is in {what}"),
+            Work::Collective { .. } => format!("{} has not called {what}", job.names.one(first)),
+            Work::Release => format!("{} still holds a window that the others have let go of", job.names.one(first)),
+            _ => format!("{} is in {what}", job.names.one(waiter)),
         };
+        let lacking = capital(lacking);
         let instead = match doing {
-            Some(doing) => format!("{} in {doing} instead", subject(&ranks, "is", "are")),
+            Some(doing) => format!("{} in {doing} instead", job.names.subject(&ranks, "is", "are")),
             None => format!(
                 "{} no operation pending: the program is busy or blocked elsewhere",
-                subject(&ranks, "has", "have")
+                job.names.subject(&ranks, "has", "have")
             ),
         };
-        let text = format!("{} for {}.\n  {lacking}.\n  {instead}.", subject(&waiters, "waits", "wait"), some(&ranks));
+        let text = format!(
+            "{} for {}.\n  {lacking}.\n  {instead}.",
+            job.names.subject(&waiters, "waits", "wait"),
+            job.names.some(&ranks)
+        );
         Some(Conclusion { kind: "waited_for", ranks, text })
     };
     found.into_iter().take(MOST_OF_A_KIND).filter_map(conclude).collect()
@@ -148,7 +162,11 @@ fn no_cause(job: &JobState) -> Conclusion {
     let ranks = Vec::from_iter((0..job.size()).filter(|&rank| job.stuck(rank).next().is_some()));
     let text = match &ranks[..] {
         [] => "No operation is stuck.".into(),
-        _ => format!("No rank waits for a particular other, but {} had an operation that did not move.", some(&ranks)),
+        _ => format!(
+            "No {} waits for a particular other, but {} had an operation that did not move.",
+            job.names.noun(),
+            job.names.some(&ranks)
+        ),
     };
     Conclusion { kind: "no_cause", ranks, text }
 }
@@ -156,5 +174,8 @@ fn no_cause(job: &JobState) -> Conclusion {
 fn failed(job: &JobState) -> Option<Conclusion> {
     let has_failed = |&rank: &Rank| matches!(job.answers[rank], Answer::Departed { how } if how != Departure::Left);
     let ranks = Some(Vec::from_iter((0..job.size()).filter(has_failed))).filter(|ranks| !ranks.is_empty())?;
-    Some(Conclusion { kind: "failed", text: format!("{} failed.", subject(&ranks, "has", "have")), ranks })
+    // A cluster's member that has been cut off may be running yet, and come back.
+    let may_run = |&rank: &Rank| matches!(job.answers[rank], Answer::Departed { how } if how.is_unproven());
+    let how = if job.names.roll.is_some() && ranks.iter().any(may_run) { "failed, or been cut off" } else { "failed" };
+    Some(Conclusion { kind: "failed", text: format!("{} {how}.", job.names.subject(&ranks, "has", "have")), ranks })
 }

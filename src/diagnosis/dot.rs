@@ -15,13 +15,17 @@ pub fn write(job: &JobState, f: &mut fmt::Formatter) -> fmt::Result {
     let causes = BTreeSet::from_iter(graph.roots().chain(graph.cycle().into_iter().flatten().map(|(rank, _)| rank)));
 
     writeln!(f, "digraph waits {{")?;
+    if let Some(roll) = job.names.roll {
+        writeln!(f, "  label={};", quoted(roll.epoch.map_or("in no epoch".into(), |epoch| format!("epoch {epoch}"))))?;
+    }
     for (rank, answer) in job.answers.iter().enumerate() {
         let (note, style) = match answer {
             Answer::Reported { .. } => ("", if causes.contains(&rank) { ", color=red" } else { "" }),
             Answer::Silent { .. } => (": no answer", ", color=red, style=dashed"),
             Answer::Departed { .. } => (": gone", ", color=gray"),
         };
-        writeln!(f, "  {rank} [label=\"rank {rank}{note}\"{style}];")?;
+        let name = job.names.bare(rank).map_or_else(|| job.names.one(rank), String::from);
+        writeln!(f, "  {rank} [label={}{style}];", quoted(name + note))?;
     }
     let mut drawn = BTreeSet::new();
     for (node, edges) in graph.edges.iter().enumerate() {

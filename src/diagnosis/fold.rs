@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+use super::names::Names;
 use crate::Rank;
 
 /// Fewer ranks are clearer each with its own peer than all with a peer at some distance.
@@ -11,21 +12,16 @@ const FEWEST_ALIKE: usize = 5;
 #[derive(Clone, Debug)]
 pub struct Phrase {
     pub before: String,
-    pub peer: Option<Rank>,
+    /// With the words for it.
+    pub peer: Option<(Rank, String)>,
     pub after: String,
     /// Stands in for `after` where that would make too many lines.
     pub summary: String,
 }
 
-impl Phrase {
-    pub fn around(before: String, peer: Option<Rank>, after: String) -> Self {
-        Self { before, peer, after, summary: String::new() }
-    }
-}
-
 impl fmt::Display for Phrase {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let peer = self.peer.map_or(String::new(), |peer| format!("rank {peer}"));
+        let peer = self.peer.as_ref().map_or("", |(_, name)| name);
         write!(f, "{}{peer}{}", self.before, self.after)
     }
 }
@@ -45,25 +41,27 @@ pub struct Fold {
 }
 
 /// Folds items, which are in rank order, as finely as makes no more than `most` lines. It may make more.
-pub fn fold(items: &[Item], size: usize, most: usize) -> Vec<Fold> {
+pub fn fold(items: &[Item], names: Names, most: usize) -> Vec<Fold> {
+    let (size, rank) = (names.size, names.noun());
     let at_distance = |item: &Item, peer: Rank| match (peer + size - item.rank) % size {
         0 => "itself".into(),
-        1 => "the next rank".into(),
-        ahead if ahead == size - 1 => "the previous rank".into(),
-        ahead if ahead <= size / 2 => format!("the rank {ahead} ahead"),
-        ahead => format!("the rank {} behind", size - ahead),
+        1 => format!("the next {rank}"),
+        ahead if ahead == size - 1 => format!("the previous {rank}"),
+        ahead if ahead <= size / 2 => format!("the {rank} {ahead} ahead"),
+        ahead => format!("the {rank} {} behind", size - ahead),
     };
     // Each gives an item's text with its peer by number, and by distance.
     let texts = |item: &Item, after: &str| {
         let Phrase { before, peer, .. } = &item.phrase;
-        let names = peer.map_or_else(Default::default, |peer| [format!("rank {peer}"), at_distance(item, peer)]);
+        let names = peer.clone().map_or_else(Default::default, |(peer, name)| [name, at_distance(item, peer)]);
         names.map(|name| format!("{before}{name}{after}"))
     };
     let exact = |item: &Item| texts(item, &item.phrase.after);
     let rough = |item: &Item| texts(item, &item.phrase.summary);
     let roughest = |item: &Item| {
         let Phrase { before, peer, summary, .. } = &item.phrase;
-        [(); 2].map(|()| format!("{before}{}{summary}", peer.map_or("", |_| "various ranks")))
+        let peers = if peer.is_some() { format!("various {rank}s") } else { String::new() };
+        [(); 2].map(|()| format!("{before}{peers}{summary}"))
     };
     let mut folds = Vec::new();
     for texts in [&exact as &dyn Fn(&Item) -> [String; 2], &rough, &roughest] {
@@ -94,12 +92,4 @@ fn fold_by(items: &[Item], texts: &dyn Fn(&Item) -> [String; 2]) -> Vec<Fold> {
     }));
     folds.sort_by_key(|fold| fold.ranks[0]);
     folds
-}
-
-/// Ascending ranks as ranges, with no more of those than fit a line.
-pub fn some(ranks: &[Rank]) -> String {
-    const MOST_RANGES: usize = 8;
-    let shown: usize = ranks.chunk_by(|rank, next| rank + 1 == *next).take(MOST_RANGES).map(<[_]>::len).sum();
-    let rest = if shown < ranks.len() { format!(" and {} more", ranks.len() - shown) } else { String::new() };
-    format!("{}{rest}", crate::error::Ranks(&ranks[..shown]))
 }

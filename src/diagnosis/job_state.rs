@@ -2,19 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::fold::Phrase;
+use super::{fold::Phrase, names::Names};
 use crate::{
     Rank, Tag,
     error::Ranks,
     wire::{
         CallId, GroupId, ScopeId,
-        report::{Answer, Pending, Report, Work},
+        cluster::StepId,
+        report::{Answer, Pending, Report, Seat, Survey, Work},
     },
 };
 
 pub struct JobState<'a> {
     pub answers: &'a [Answer],
-    names: BTreeMap<ScopeId, &'a str>,
+    pub names: Names<'a>,
+    scopes: BTreeMap<ScopeId, &'a str>,
+    /// The group of each epoch that some member is in, with that epoch.
+    epochs: BTreeMap<GroupId, u64>,
     /// The members of each subgroup, in ascending order.
     groups: BTreeMap<GroupId, Vec<Rank>>,
     /// For each call in which some rank is stuck, the members that may not have made it.
@@ -22,11 +26,16 @@ pub struct JobState<'a> {
 }
 
 impl<'a> JobState<'a> {
-    pub fn new(answers: &'a [Answer]) -> Self {
-        let mut job = Self { answers, names: BTreeMap::new(), groups: BTreeMap::new(), absent: BTreeMap::new() };
+    pub fn new(Survey { answers, roll }: &'a Survey) -> Self {
+        let (names, (scopes, epochs, groups, absent)) =
+            (Names { size: answers.len(), roll: roll.as_ref() }, Default::default());
+        let mut job = Self { answers, names, scopes, epochs, groups, absent };
         let (mut live, mut ended) = (BTreeSet::new(), BTreeSet::new());
         for (rank, report) in job.reports() {
-            job.names.extend(report.scopes.iter().map(|scope| (scope.scope, &*scope.name)));
+            if let Some(Seat::Member { at, group, .. }) = report.seat {
+                job.epochs.insert(group, at.epoch);
+            }
+            job.scopes.extend(report.scopes.iter().map(|scope| (scope.scope, &*scope.name)));
             for members in &report.groups {
                 let in_job = members.ranks.iter().copied().filter(|&rank| rank < answers.len());
                 job.groups.entry(members.group).or_insert_with(|| Vec::from_iter(BTreeSet::from_iter(in_job)));
@@ -40,7 +49,7 @@ impl<'a> JobState<'a> {
                 let is_repeat = ended.contains(&(call, rank));
                 let is_absent = |&other: &Rank| {
                     let has_made = live.contains(&(call, other)) || !is_repeat && ended.contains(&(call, other));
-                    !has_made && !matches!(answers[other], Answer::Departed { .. })
+                    !has_made && !job.is_past(other, call) && !matches!(answers[other], Answer::Departed { .. })
                 };
                 if !job.absent.contains_key(&call) {
                     let absent = job.members(call.scope.group()).into_iter().filter(is_absent).collect();
@@ -55,9 +64,37 @@ impl<'a> JobState<'a> {
         self.answers.len()
     }
 
+    /// The group of all.
+    pub fn root(&self) -> GroupId {
+        self.names.roll.map_or(0, |roll| roll.group)
+    }
+
+    pub fn seat(&self, rank: Rank) -> Option<&'a Seat> {
+        match &self.answers[rank] {
+            Answer::Reported { report, .. } => report.seat.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether a member is done with a call, though it lists none. One that leaves has voted with no `advance`.
+    fn is_past(&self, rank: Rank, call: CallId) -> bool {
+        let Some(epoch) = self.names.roll.and_then(|roll| roll.epoch) else { return false };
+        match self.seat(rank) {
+            Some(&Seat::Member { at, has_voted, .. }) if call.is_advance() => {
+                (at, has_voted) > (StepId { epoch, step: call.number() }, false)
+            }
+            Some(Seat::Member { at, .. }) => at.epoch > epoch,
+            seat => seat == Some(&Seat::Left),
+        }
+    }
+
     /// Empty for a subgroup that no rank knows any more.
     pub fn members(&self, group: GroupId) -> Vec<Rank> {
-        if group == 0 { (0..self.size()).collect() } else { self.groups.get(&group).cloned().unwrap_or_default() }
+        if group == self.root() {
+            (0..self.size()).collect()
+        } else {
+            self.groups.get(&group).cloned().unwrap_or_default()
+        }
     }
 
     pub fn reports(&self) -> impl Iterator<Item = (Rank, &'a Report)> + use<'a> {
@@ -86,50 +123,52 @@ impl<'a> JobState<'a> {
 
     /// The one rank that an operation is with, if there is one.
     pub fn peer(&self, pending: &Pending) -> Option<Rank> {
-        let peer = match pending.work {
-            Work::Send { to: peer, .. } | Work::Arrival { from: peer, .. } | Work::Access { owner: peer } => Some(peer),
-            Work::Receive { from, .. } | Work::Probe { from, .. } => from,
-            Work::Collective { .. } | Work::Release | Work::Shutdown => None,
-        };
-        peer.filter(|&peer| peer < self.size())
+        pending.peer().filter(|&peer| peer < self.size())
     }
 
     /// `None` for the root scope of a group.
     pub fn scope_name(&self, scope: ScopeId) -> Option<String> {
         let unnamed = || (scope != ScopeId::default().within(scope.group())).then(|| format!("#{:016x}", scope.low));
-        self.names.get(&scope).map(|&name| name.into()).or_else(unnamed)
+        self.scopes.get(&scope).map(|&name| name.into()).or_else(unnamed)
     }
 
     pub fn scope(&self, scope: ScopeId) -> String {
         let name = self.scope_name(scope).map_or("the root scope".into(), |name| format!("scope {name}"));
-        match self.groups.get(&scope.group()) {
-            Some(members) => format!("{name} of the group of {}", Ranks(members)),
-            None if scope.group() == 0 => name,
-            None => format!("{name} of a subgroup"),
+        let is_cluster = self.names.roll.is_some();
+        match (self.groups.get(&scope.group()), self.epochs.get(&scope.group())) {
+            (Some(members), _) if is_cluster => format!("{name} of the group of {}", self.names.some(members)),
+            (Some(members), _) => format!("{name} of the group of {}", Ranks(members)),
+            _ if scope.group() == 0 && is_cluster => format!("{name} of the requests by name"),
+            _ if scope.group() == self.root() => name,
+            (_, Some(epoch)) => format!("{name} of epoch {epoch}"),
+            _ => format!("{name} of a subgroup"),
         }
     }
 
-    /// To follow an operation or a message. The job's own root scope goes without saying.
+    /// To follow an operation or a message. The root scope of the job or the epoch goes without saying.
     pub fn within(&self, scope: ScopeId) -> String {
-        if scope == ScopeId::default() { String::new() } else { format!(" in {}", self.scope(scope)) }
+        let is_root = scope == ScopeId::default().within(self.root());
+        if is_root { String::new() } else { format!(" in {}", self.scope(scope)) }
     }
 
     pub fn describe(&self, pending: &Pending) -> Phrase {
-        let (peer, scope) = (self.peer(pending), self.within(pending.scope));
+        let (names, scope) = (self.names, self.within(pending.scope));
+        let peer = if names.roll.is_some() { pending.peer() } else { self.peer(pending) };
         let message = |verb: &str, tag: Option<Tag>| {
-            let verb = if peer.is_some() { format!("{verb} ") } else { format!("{verb} any rank") };
-            Phrase::around(verb, peer, format!(" with {}{scope}", a_tag(tag)))
+            let verb = if peer.is_some() { format!("{verb} ") } else { format!("{verb} any {}", names.noun()) };
+            names.around(&verb, peer, format!(" with {}{scope}", a_tag(tag)))
         };
-        let plain = |text: String| Phrase { summary: text.clone(), ..Phrase::around(String::new(), None, text) };
+        let plain = |text: String| Phrase { summary: text.clone(), ..names.around("", None, text) };
         match pending.work {
             Work::Send { tag, .. } => message("send to", Some(tag)),
             Work::Receive { tag, .. } => message("recv from", tag),
             Work::Probe { tag, .. } => message("probe of", tag),
             Work::Arrival { tag, .. } => message("matched recv from", Some(tag)),
-            Work::Access { .. } => Phrase::around("access to the window of ".into(), peer, String::new()),
+            Work::Access { .. } => names.around("access to the window of ", peer, String::new()),
             Work::Collective { order, signature } => {
-                let number = CallId { scope: pending.scope, order }.number();
-                Phrase { after: format!("{signature} (call {number}{scope})"), ..plain(signature.to_string()) }
+                let call = CallId { scope: pending.scope, order };
+                let (unit, number) = (if call.is_advance() { "step" } else { "call" }, call.number());
+                Phrase { after: format!("{signature} ({unit} {number}{scope})"), ..plain(signature.to_string()) }
             }
             Work::Release => plain("the release of a window".into()),
             Work::Shutdown => plain("shutdown".into()),

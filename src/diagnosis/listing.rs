@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Display, time::Duration};
 use bytesize::ByteSize;
 
 use super::{
-    fold::{Item, Phrase, fold, some},
+    fold::{Item, fold},
     job_state::JobState,
 };
 use crate::{
@@ -23,11 +23,16 @@ const MOST_LINES: usize = 12;
 const FEW_RANKS: usize = 8;
 
 pub fn of(job: &JobState) -> Vec<String> {
+    let everyone = match job.names.roll.map(|roll| roll.epoch) {
+        Some(Some(epoch)) => format!("Members of epoch {epoch}"),
+        Some(None) => "Process".into(),
+        None => "Ranks".into(),
+    };
     let sections = [
         ("Pending operations", operations(job)),
         ("Unmatched messages", messages(job)),
         ("Links", links(job)),
-        ("Ranks", ranks(job)),
+        (&everyone, ranks(job)),
     ];
     let mut lines = Vec::new();
     for (title, section) in sections.into_iter().filter(|(_, section)| !section.is_empty()) {
@@ -54,13 +59,13 @@ fn span<T: Ord + Copy + Display>(values: impl Iterator<Item = T> + Clone) -> Str
 fn folded(job: &JobState, items: &[Item], unlisted: impl Fn(&Report) -> usize) -> Vec<String> {
     let (truncated, counts): (Vec<_>, Vec<_>) =
         job.reports().map(|(rank, report)| (rank, unlisted(report) as u128)).filter(|&(_, count)| count > 0).unzip();
-    let lines = fold(items, job.size(), MOST_LINES - 1).into_iter().map(|fold| {
+    let lines = fold(items, job.names, MOST_LINES - 1).into_iter().map(|fold| {
         let count = if fold.items > fold.ranks.len() { format!(", {} in all", fold.items) } else { String::new() };
         let age = if fold.oldest.is_zero() { String::new() } else { format!(", for {}", Seconds(fold.oldest)) };
-        format!("{}: {}{count}{age}", some(&fold.ranks), fold.text)
+        format!("{}: {}{count}{age}", job.names.some(&fold.ranks), fold.text)
     });
     let rest = (!truncated.is_empty())
-        .then(|| format!("{}: {} newer ones as well", some(&truncated), counts.iter().sum::<u128>()));
+        .then(|| format!("{}: {} newer ones as well", job.names.some(&truncated), counts.iter().sum::<u128>()));
     lines.chain(rest).collect()
 }
 
@@ -80,7 +85,7 @@ fn operations(job: &JobState) -> Vec<String> {
     let items = Vec::from_iter((0..job.size()).flat_map(item));
     let mut lines = folded(job, &items, |report| report.pending_count.saturating_sub(report.pending.len()));
     let idle = Vec::from_iter(job.reports().filter(|(_, report)| report.pending.is_empty()).map(|(rank, _)| rank));
-    lines.splice(..0, (!idle.is_empty()).then(|| format!("{}: none", some(&idle))));
+    lines.splice(..0, (!idle.is_empty()).then(|| format!("{}: none", job.names.some(&idle))));
     lines
 }
 
@@ -88,8 +93,7 @@ fn messages(job: &JobState) -> Vec<String> {
     let items = Vec::from_iter(job.reports().flat_map(|(rank, report)| {
         report.unmatched.iter().map(move |message| {
             let after = format!(" with tag {}{}, {}", message.tag, job.within(message.scope), bytes(message.len));
-            let source = Some(message.source).filter(|&source| source < job.size());
-            Item { rank, phrase: Phrase::around("from ".into(), source, after), age: Duration::ZERO }
+            Item { rank, phrase: job.names.around("from ", Some(message.source), after), age: Duration::ZERO }
         })
     }));
     folded(job, &items, |report| report.unmatched_count.saturating_sub(report.unmatched.len()))
@@ -103,8 +107,7 @@ fn links(job: &JobState) -> Vec<String> {
             alike.entry(limits).or_default().push((rank, link.credit));
             // Its sends now wait for their receives, which is how a program that counts on buffering hangs.
             if link.credit < link.eager_size.unwrap_or(0).min(report.window / 4) {
-                let peer = Some(link.peer).filter(|&peer| peer < job.size());
-                let phrase = Phrase::around("little or no credit left with ".into(), peer, String::new());
+                let phrase = job.names.around("little or no credit left with ", Some(link.peer), String::new());
                 drained.push(Item { rank, phrase, age: Duration::ZERO });
             }
         }
@@ -116,7 +119,7 @@ fn links(job: &JobState) -> Vec<String> {
         let [frame, eager, fragment, window] = [frame, eager.unwrap_or(0), fragment, window].map(bytes);
         format!(
             "{}: {count} over {backend}; max_msg_size {frame}, eager up to {eager}, fragments of {fragment}; credit {credit} of {window}",
-            some(&ranks)
+            job.names.some(&ranks)
         )
     });
     lines.chain(folded(job, &drained, |_| 0)).collect()
@@ -136,8 +139,16 @@ fn ranks(job: &JobState) -> Vec<String> {
         Answer::Silent { .. } => "no answer".into(),
     };
     let mut alike = BTreeMap::<String, Vec<Rank>>::new();
-    job.answers.iter().enumerate().for_each(|(rank, answer)| alike.entry(status(answer)).or_default().push(rank));
+    for (rank, answer) in job.answers.iter().enumerate() {
+        let mut status = status(answer);
+        if let Some(roll) = job.names.roll.filter(|roll| roll.epoch.is_some()) {
+            // The program knows its members by rank, as in the root of a broadcast.
+            status = if job.size() <= FEW_RANKS { format!("rank {rank}, {status}") } else { status };
+            status += if rank < roll.holders { "" } else { ", a newcomer" };
+        }
+        alike.entry(status).or_default().push(rank);
+    }
     let mut alike = Vec::from_iter(alike);
     alike.sort_by_key(|(_, ranks)| ranks[0]);
-    alike.into_iter().map(|(status, ranks)| format!("{}: {status}", some(&ranks))).collect()
+    alike.into_iter().map(|(status, ranks)| format!("{}: {status}", job.names.some(&ranks))).collect()
 }

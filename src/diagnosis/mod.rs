@@ -8,6 +8,8 @@ mod job_state;
 #[cfg(feature = "cli")]
 mod json;
 mod listing;
+mod names;
+mod seats;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +22,7 @@ use crate::wire::report::Survey;
 /// [`Inspector`](crate::Inspector).
 ///
 /// It prints as a report that opens with the conclusion. The wording is for people, and may change. Ranks are numbered
-/// as in the job, whichever communicator was asked.
+/// as in the job, whichever communicator was asked. The members of a cluster go by their names.
 #[derive(Clone)]
 pub struct Diagnosis(Arc<Survey>);
 

@@ -8,7 +8,7 @@ use super::{Core, Engine, io, port::Port};
 use crate::{
     Rank,
     memory::Arena,
-    protocol::{Denial, Hosts, LinkFacts, News, OpId, Terms, Timing, Unreachable, report},
+    protocol::{Census, Denial, Hosts, LinkFacts, News, OpId, Terms, Timing, Unreachable, census, report},
     transport::{Link, SharedQueue},
     wire::{
         Departure,
@@ -88,8 +88,12 @@ pub trait LinkEvents: Send + Sync + 'static {
     /// To be called every [`Timing::tick`], by a thread that never runs the user's operators. Returns warnings to log.
     fn tick(&self) -> Vec<String>;
     fn report(&self) -> Report;
-    /// Those whose reports make a survey, in the order of their ranks in the job or the epoch.
+    /// Those whose reports make a survey, in a job.
     fn members(&self) -> Vec<Rank>;
+    /// Takes the place of that in a cluster.
+    fn census(&self) -> Option<Census> {
+        None
+    }
     /// How `rank` has departed, if that makes it pointless to ask for its report.
     fn departure(&self, rank: Rank) -> Option<Departure>;
     fn surveyed(&self, op: OpId, survey: Survey);
@@ -179,6 +183,10 @@ impl LinkEvents for Engine {
 
     fn members(&self) -> Vec<Rank> {
         self.lock().protocol.membership.group().members.clone()
+    }
+
+    fn census(&self) -> Option<Census> {
+        census(self.lock().protocol.diagnose().2)
     }
 
     fn departure(&self, rank: Rank) -> Option<Departure> {

@@ -44,7 +44,7 @@ use self::{
 pub use self::{
     channel::{LinkFacts, LinkStats, Local, Paths, Queue, Terms, Transmit, cost, link_credit},
     cluster::Cluster,
-    diagnostics::{Findings, Stats, links, report},
+    diagnostics::{Census, Findings, Stats, census, links, report},
     epochs::{Advanced, Change, Epochs, Standing, has_majority},
     groups::{Fault, RingCount, Round, Rounds},
     matching::{Expects, Pattern, Receive, SHORT_COPY, Sink},

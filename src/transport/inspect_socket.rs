@@ -9,15 +9,18 @@ use super::{Connection, handshake::JobId, random};
 use crate::{Rank, sys::host};
 
 const PREFIX: &str = "allhands-inspect-";
+/// In place of a rank.
+const MEMBER: &str = "member";
 
 pub struct InspectSocket(UnixListener);
 
 impl InspectSocket {
-    /// `port` is that of the job's rendezvous.
-    pub fn open(job: JobId, port: u16, rank: Rank) -> io::Result<Self> {
+    /// `port` is that of the job's rendezvous. A member of a cluster gives its own port, and no rank.
+    pub fn open(job: JobId, port: u16, rank: Option<Rank>) -> io::Result<Self> {
         // Nobody can take a name beforehand that ends at random. Jobs of one rank have no id, and differ only by that.
         let end = u64::from_le_bytes(random()?);
         let job = Some(u128::from_be_bytes(job)).filter(|&job| job != 0).unwrap_or(end.into());
+        let rank = rank.map_or(MEMBER.into(), |rank| rank.to_string());
         UnixListener::bind(format!("\0{PREFIX}{job:x}-{port}-{rank}-{end:x}")).map(Self)
     }
 
@@ -31,7 +34,8 @@ impl InspectSocket {
 pub struct LocalRank {
     pub job: u128,
     pub port: u16,
-    pub rank: Rank,
+    /// `None` for a member of a cluster.
+    pub rank: Option<Rank>,
     name: String,
 }
 
@@ -47,8 +51,13 @@ impl LocalRank {
 
     fn parse(name: &str) -> Option<Self> {
         let [job, port, rank, _] = Vec::from_iter(name.strip_prefix(PREFIX)?.split('-')).try_into().ok()?;
-        let (job, port, rank) = (u128::from_str_radix(job, 16).ok()?, port.parse().ok()?, rank.parse().ok()?);
+        let (job, port) = (u128::from_str_radix(job, 16).ok()?, port.parse().ok()?);
+        let rank = if rank == MEMBER { None } else { Some(rank.parse().ok()?) };
         Some(Self { job, port, rank, name: format!("\0{name}") })
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.rank.is_none()
     }
 
     pub async fn connect(&self) -> io::Result<UnixStream> {

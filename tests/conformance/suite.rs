@@ -48,6 +48,7 @@ macro_rules! over_every_setup {
 mod bad_input;
 mod cancel;
 mod cluster;
+mod cluster_diagnosis;
 mod collectives;
 #[cfg(feature = "zstd")]
 mod compression;

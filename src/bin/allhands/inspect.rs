@@ -13,10 +13,10 @@ pub struct Options {
     /// Print who waits for whom, for Graphviz
     #[arg(long)]
     dot: bool,
-    /// Choose among this host's jobs, by the process of a rank or of its launcher
+    /// Choose among this host's jobs and clusters, by the process of a rank, a member or a launcher
     #[arg(long)]
     pid: Option<u32>,
-    /// The rendezvous of a job on this host, or where a rank on any host listens [default: ALLHANDS_RENDEZVOUS]
+    /// The rendezvous of a job on this host, or where a rank or member on any host listens [default: ALLHANDS_RENDEZVOUS]
     #[arg(value_name = "HOST:PORT")]
     address: Option<String>,
 }

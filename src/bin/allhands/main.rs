@@ -18,9 +18,9 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "allhands", version)]
 enum Command {
-    /// Start copies of a program on this host, as the ranks of one job
+    /// Start copies of a program on this host, as the ranks of one job or the members of one cluster
     Run(run::Options),
-    /// Show what the ranks of a running job are waiting for
+    /// Show what the ranks of a running job, or the members of a cluster, are waiting for
     Inspect(inspect::Options),
     /// Time operations between ranks. Started by hand, it runs two
     Bench(bench::Options),

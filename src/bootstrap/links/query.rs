@@ -6,6 +6,7 @@
 use std::{io, process, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
+use rustc_hash::FxHashMap;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -15,7 +16,8 @@ use super::{
 use crate::{
     Rank,
     bootstrap::clock::{Backoff, before, sleep_awake},
-    protocol::Unreachable,
+    error::with_names,
+    protocol::{Census, Unreachable},
     sys::host,
     transport::{
         Connection, InspectSocket,
@@ -61,7 +63,7 @@ impl Query {
 
 /// Where queries from this host come in. A job runs as well without.
 pub fn open_inspect_socket(links: &Links, job: JobId, port: u16) -> Option<InspectSocket> {
-    let socket = InspectSocket::open(job, port, links.rank());
+    let socket = InspectSocket::open(job, port, links.agent.is_none().then(|| links.rank()));
     socket.inspect_err(|error| tracing::warn!(%error, "`allhands inspect` will not find this rank")).ok()
 }
 
@@ -87,9 +89,36 @@ fn own_report(links: &Links<'_>) -> Report {
     Report { pid: process::id(), host: host::name(), ..links.events.report() }
 }
 
-/// Asks every rank twice, to tell what is stuck from what was merely under way.
 pub async fn survey(links: &Links<'_>) -> Survey {
-    let members = links.events.members();
+    let Some(census) = links.events.census() else {
+        return Survey { answers: ask_twice(links, &links.events.members()).await, roll: None };
+    };
+    let (epoch, survey) = (census.roll.epoch, survey_cluster(links, census).await);
+    // Reports from both sides of a change of epoch say little. Only once more, since epochs may change all the time.
+    match links.events.census().filter(|now| now.roll.epoch != epoch) {
+        Some(now) => survey_cluster(links, now).await,
+        None => survey,
+    }
+}
+
+/// Here the ranks that links know become places in the roll. One that it does not have gets the place after its end.
+async fn survey_cluster(links: &Links<'_>, Census { roll, ranks, size }: Census) -> Survey {
+    let mut answers = ask_twice(links, &ranks[..size]).await;
+    let places = FxHashMap::from_iter(ranks.iter().copied().zip(0..));
+    for answer in &mut answers {
+        match answer {
+            Answer::Reported { report, .. } => {
+                report.renumber(|rank| places.get(&rank).copied().unwrap_or(ranks.len()))
+            }
+            Answer::Silent { why } => *why = with_names(why, |rank| Some(&*roll.names[*places.get(&rank)?])),
+            Answer::Departed { .. } => {}
+        }
+    }
+    Survey { answers, roll: Some(roll) }
+}
+
+/// Twice, to tell what is stuck from what was merely under way.
+async fn ask_twice(links: &Links<'_>, members: &[Rank]) -> Vec<Answer> {
     let first = ask_all(members.iter().map(|&rank| ask(links, rank))).await;
     sleep(BETWEEN_ROUNDS).await;
     let ask_again = async |(rank, answer)| {
@@ -103,11 +132,11 @@ pub async fn survey(links: &Links<'_>) -> Survey {
         }
         answer
     };
-    ask_all(members.into_iter().zip(first).map(ask_again)).await
+    ask_all(members.iter().copied().zip(first).map(ask_again)).await
 }
 
 /// Unordered, so that a rank which does not answer holds up no other.
-async fn ask_all(queries: impl Iterator<Item = impl Future<Output = Answer>>) -> Survey {
+async fn ask_all(queries: impl Iterator<Item = impl Future<Output = Answer>>) -> Vec<Answer> {
     let numbered = queries.enumerate().map(|(rank, query)| query.map(move |answer| (rank, answer)));
     let mut answers: Vec<_> = stream::iter(numbered).buffer_unordered(QUERIES_AT_ONCE).collect().await;
     answers.sort_unstable_by_key(|&(rank, _)| rank);

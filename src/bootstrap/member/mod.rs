@@ -15,11 +15,11 @@ use tokio::{
     sync::{SetOnce, mpsc},
 };
 
-pub use self::settings::{ClusterSettings, MemberSettings, parse_seeds};
-use self::{
-    network::{ANY_CLUSTER, Sockets},
-    route::Route,
+pub use self::{
+    network::ANY_CLUSTER,
+    settings::{ClusterSettings, MemberSettings, parse_seeds},
 };
+use self::{network::Sockets, route::Route};
 use super::{
     address_record::{open_backends, own_record},
     clock::every,

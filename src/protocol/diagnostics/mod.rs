@@ -2,6 +2,7 @@
 
 mod inquiry;
 mod report;
+mod roll;
 mod scopes;
 mod stalls;
 mod stats;
@@ -9,6 +10,7 @@ mod stats;
 pub use self::{
     inquiry::Findings,
     report::report,
+    roll::{Census, census},
     stats::{Stats, links},
 };
 use self::{inquiry::Inquiries, scopes::ScopeNames, stalls::Stalls};

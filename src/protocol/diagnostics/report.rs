@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{ScopeNames, View};
+use super::{ScopeNames, View, roll::seat};
 use crate::{
     Rank,
     memory::ElementType,
@@ -78,7 +78,7 @@ pub fn report(ops: &Ops, view: View, names: &ScopeNames) -> Report {
     let members = |group| {
         let mut agreeing = view.agreements.live().filter(|(call, ..)| call.scope.group() == group);
         let known = view.groups.known().get(&group).or_else(|| agreeing.next().map(|(.., holders)| holders))?;
-        (!known.is_whole_job()).then(|| Members { group, ranks: known.members.clone() })
+        (!known.is_root()).then(|| Members { group, ranks: known.members.clone() })
     };
     let groups =
         BTreeSet::from_iter(scopes.iter().map(|scope| scope.group())).into_iter().filter_map(members).collect();
@@ -95,6 +95,7 @@ pub fn report(ops: &Ops, view: View, names: &ScopeNames) -> Report {
         scopes,
         groups,
         ended,
+        seat: seat(view),
         ..Report::default()
     }
 }

@@ -1,3 +1,5 @@
+mod cluster;
+
 use std::time::Duration;
 
 use super::Diagnosis;
@@ -6,7 +8,7 @@ use crate::{
     memory::ElementType,
     wire::{
         CallId, Collective, Departure, ScopeId, Signature,
-        report::{Answer, Pending, Report, ScopeName, Unmatched, Work},
+        report::{Answer, Pending, Report, ScopeName, Survey, Unmatched, Work},
     },
 };
 
@@ -32,8 +34,12 @@ fn waits(work: Work) -> Answer {
     stuck_in(&[work], |_| {})
 }
 
+fn of_job(answers: Vec<Answer>) -> Diagnosis {
+    Diagnosis::new(Survey { answers, roll: None })
+}
+
 fn job(size: usize, answer: impl Fn(Rank) -> Answer) -> Diagnosis {
-    Diagnosis::new((0..size).map(answer).collect())
+    of_job((0..size).map(answer).collect())
 }
 
 #[track_caller]
@@ -78,11 +84,8 @@ fn the_rank_that_all_wait_for_is_named_with_what_it_does_instead() {
 #[test]
 fn a_call_that_has_ended_counts_as_made_unless_its_key_is_in_use_again() {
     let has_ended = |report: &mut Report| report.ended.push(CallId { scope: ROOT, order: 4 });
-    assert_opens(&Diagnosis::new(vec![waits(BARRIER), stuck_in(&[], has_ended)]), "No rank waits for a particular");
-    assert_opens(
-        &Diagnosis::new(vec![stuck_in(&[BARRIER], has_ended), stuck_in(&[], has_ended)]),
-        "Rank 0 waits for rank 1.",
-    );
+    assert_opens(&of_job(vec![waits(BARRIER), stuck_in(&[], has_ended)]), "No rank waits for a particular");
+    assert_opens(&of_job(vec![stuck_in(&[BARRIER], has_ended), stuck_in(&[], has_ended)]), "Rank 0 waits for rank 1.");
 }
 
 #[test]
@@ -91,7 +94,7 @@ fn a_message_that_differs_in_one_way_nearly_matches() {
         let receiver =
             stuck_in(&[recv(1, 7)], |report| report.unmatched.push(Unmatched { source, tag, scope, len: 8 }));
         let sender = stuck_in(&[], |report| report.scopes.push(ScopeName { scope: NAMED, name: "\"loads\"".into() }));
-        Diagnosis::new(vec![receiver, sender.clone(), sender])
+        of_job(vec![receiver, sender.clone(), sender])
     };
     let opening = "Rank 0 waits in recv from rank 1 with tag 7. A message that nearly matches has come, but it";
     assert_opens(&holding(1, 8, ROOT), &format!("{opening} has tag 8.\n"));
@@ -142,7 +145,7 @@ fn a_scopes_name_stays_text_in_dot_and_json() {
         report.pending[0].scope = NAMED;
         report.scopes.push(ScopeName { scope: NAMED, name: name.into() });
     };
-    let diagnosis = Diagnosis::new(vec![stuck_in(&[recv(1, 0)], named), stuck_in(&[], |_| {})]);
+    let diagnosis = of_job(vec![stuck_in(&[recv(1, 0)], named), stuck_in(&[], |_| {})]);
     let edge = r#"  0 -> 1 [label="recv from rank 1 with tag 0 in scope \"a\\\"]; b\\N &amp;lt;\""];"#;
     assert!(diagnosis.to_dot().lines().any(|line| line == edge), "{}", diagnosis.to_dot());
     #[cfg(feature = "cli")]
