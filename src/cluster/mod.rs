@@ -147,8 +147,15 @@ impl<'a> Agent<'a> {
             let leavers = position.epoch.leavers.iter().filter(is_linked).filter_map(|rank| epochs.directory.get(rank));
             Vec::from_iter(position.epoch.members.iter().chain(leavers).cloned())
         });
-        let question = &Question::Drain { position, rank };
-        join_all(others.iter().map(async |other| while let Ok(Reply::Wait) = node.ask(other, question).await {})).await;
+        let (question, news) = (&Question::Drain { step: position.id(), rank }, &Question::Learn { position });
+        let drain = async |other| loop {
+            match node.ask(other, question).await {
+                Ok(Reply::Wait) => {}
+                Ok(Reply::Behind) if node.ask(other, news).await.is_ok() => {}
+                _ => return,
+            }
+        };
+        join_all(others.iter().map(|other| drain(other))).await;
     }
 
     pub async fn answer(&self, Request { to, question }: Request) -> Reply {
@@ -174,10 +181,10 @@ impl<'a> Agent<'a> {
                 node.learn(position);
                 Reply::Yes
             }
-            Question::Drain { position, rank } => {
+            Question::Drain { step, .. } if node.position().is_none_or(|known| known.id() < step) => Reply::Behind,
+            Question::Drain { rank, .. } => {
                 /// The end of a request is no news to an agent, and a rolling restart can afford this wait.
                 const BETWEEN_LOOKS: Duration = Duration::from_millis(2);
-                node.learn(position);
                 let drained = async {
                     while node.engine.lock().protocol.cluster().awaits(rank) {
                         node.network.sleep(BETWEEN_LOOKS).await;

@@ -228,8 +228,8 @@ wire_enum! {
         7 => Prepare { cluster: ClusterId, step: StepId, attempt: Attempt, awaits_vote: bool },
         8 => Accept { cluster: ClusterId, step: StepId, accepted: Accepted },
         9 => Learn { position: Position },
-        /// From a member that has left. Answered by `Yes` once no request of the receiver's waits for it.
-        10 => Drain { position: Position, rank: Rank },
+        /// From a member that has left. Answered by `Yes` once no request of the receiver's waits for it, or by `Behind`.
+        10 => Drain { step: StepId, rank: Rank },
         11 => Ping,
     }
 }

@@ -9,7 +9,7 @@ fn the_cluster_benchmark_gives_every_figure() {
         let line = format!("export ALLHANDS_TRANSPORTS={backend}; exec $ALLHANDS bench {options}");
         let csv = Job::in_shell(&line, "").ends_with(0).text("stdout");
         let rows = Vec::from_iter(csv.lines().map(|line| Vec::from_iter(line.split(','))));
-        assert_eq!(rows.len(), 14, "{csv}");
+        assert_eq!(rows.len(), 15, "{csv}");
         for row in &rows {
             assert!(
                 row[2..4].iter().all(|figure| figure.parse::<f64>().unwrap().is_finite()) && row[4] == "3",

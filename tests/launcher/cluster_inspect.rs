@@ -70,11 +70,13 @@ fn on_a_host_of_its_own(test: fn()) {
 }
 
 #[test]
+#[ignore = "needs root, for a network namespace"]
 fn inspect_finds_a_cluster_by_itself_or_by_a_members_process_or_address() {
     on_a_host_of_its_own(find_clusters);
 }
 
 #[test]
+#[ignore = "needs root, for a network namespace"]
 fn inspect_passes_over_members_that_have_been_put_out() {
     on_a_host_of_its_own(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

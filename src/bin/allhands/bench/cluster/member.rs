@@ -29,7 +29,12 @@ pub enum Role {
     /// Hold a state, and hand it over to each newcomer
     Hold { bytes: usize },
     /// Join holders, and time `hand_over`
-    Receive { bytes: usize },
+    Receive {
+        bytes: usize,
+        /// Time one message from the first holder instead
+        #[arg(long)]
+        plain: bool,
+    },
 }
 
 type Orders = mpsc::UnboundedReceiver<Order>;
@@ -52,10 +57,11 @@ impl Role {
                 let world = cluster.epoch().world;
                 world.alloc::<u8>(bytes.saturating_mul(world.size() + 1))?;
                 let state = Data::from(Vec::from_iter(words(bytes)));
-                follow(&cluster, orders, async move |epoch| hand_over(&epoch, state, bytes).await).await
+                follow(&cluster, orders, async move |epoch| hand_over(&epoch, state, bytes, false).await).await
             }
-            Self::Receive { bytes } => {
-                follow(&cluster, orders, async move |epoch| hand_over(&epoch, Vec::new().into(), bytes).await).await
+            Self::Receive { bytes, plain } => {
+                follow(&cluster, orders, async move |epoch| hand_over(&epoch, Vec::new().into(), bytes, plain).await)
+                    .await
             }
         }
     }
@@ -198,7 +204,7 @@ fn words(bytes: usize) -> impl Iterator<Item = u64> {
     })
 }
 
-async fn hand_over(epoch: &Epoch, state: Data<u64>, bytes: usize) -> Result<bool> {
+async fn hand_over(epoch: &Epoch, state: Data<u64>, bytes: usize, is_plain: bool) -> Result<bool> {
     let (world, holders) = (&epoch.world, epoch.world.size() - epoch.newcomers.len());
     // Founders have each made the state for themselves.
     if holders == 0 || epoch.newcomers.is_empty() {
@@ -206,9 +212,14 @@ async fn hand_over(epoch: &Epoch, state: Data<u64>, bytes: usize) -> Result<bool
     }
     let sent = || world.links().iter().map(|link| (link.name.clone(), link.sent)).collect::<Vec<_>>();
     let before = sent();
-    world.barrier().await?;
+    let is_plain = world.allreduce(u8::from(is_plain), op::Max).await? > 0;
     let start = now();
-    let state = epoch.hand_over(&state).await?;
+    let state = match world.rank() {
+        _ if !is_plain => epoch.hand_over(&state).await?,
+        0 => world.send(holders, 0, &state).await.map(|()| state)?,
+        rank if rank == holders => world.recv_as(0, 0).await?.data,
+        _ => state,
+    };
     let seconds = now() - start;
     world.barrier().await?;
     // By link, since that to an earlier newcomer may have closed meanwhile.

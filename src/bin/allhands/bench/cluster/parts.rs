@@ -94,8 +94,9 @@ pub fn hand_over(members: usize, state: ByteSize, trials: usize) -> Result<Vec<R
     let mut fleet = Fleet::found(holders, &["hold", &bytes.to_string()])?;
     let mut epoch = step_of(&mut fleet, holders, 0)?.epoch;
     let mut figures = Vec::new();
-    for _ in 0..trials {
-        fleet.start(holders, &["receive", &bytes.to_string()])?;
+    // By turns with one plain message to a process that is as new, which is what its link carries.
+    for turn in 0..2 * trials {
+        fleet.start(holders, &["receive", &bytes.to_string(), "--plain"][..2 + turn % 2])?;
         figures.extend(fleet.collect(1, "`hand_over`", |_, report| match report {
             Report::Received { seconds, share } => Some((bytes as f64 / seconds / 1e9, share)),
             _ => None,
@@ -104,9 +105,11 @@ pub fn hand_over(members: usize, state: ByteSize, trials: usize) -> Result<Vec<R
         epoch = step_of(&mut fleet, holders, epoch)?.epoch;
         fleet.await_exits(holders)?;
     }
+    let (pairs, _) = figures.as_chunks::<2>();
     Ok(vec![
-        Row::speed(format!("hand_over of {state} from {holders} holders"), "GB/s", figures.iter().map(|it| it.0)),
-        Row::cost("most that a holder sent over its fair share", "x", figures.iter().map(|it| it.1)),
+        Row::speed(format!("hand_over of {state} from {holders} holders"), "GB/s", pairs.iter().map(|it| it[0].0)),
+        Row::speed("hand_over over one send to a newcomer", "x", pairs.iter().map(|[ours, plain]| ours.0 / plain.0)),
+        Row::cost("most that a holder sent over its fair share", "x", pairs.iter().map(|it| it[0].1)),
     ])
 }
 
