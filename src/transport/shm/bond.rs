@@ -18,6 +18,7 @@ use rustix::{
     io::Errno,
     process::{Pid, test_kill_process},
 };
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::segment::Segment;
 use crate::{memory::Close, sync::lock};
@@ -39,11 +40,20 @@ pub struct Bond {
     ended: AtomicBool,
     /// The link is gone, and nobody watches the socket.
     unwatched: AtomicBool,
+    /// Passes to a later link once `ours` is unmapped.
+    _long_lap: Option<OwnedSemaphorePermit>,
 }
 
 impl Bond {
-    pub fn new(ours: Segment, theirs: Segment, socket: Arc<UnixStream>, pid: Option<Pid>) -> Self {
-        Self { ours, theirs, socket: Mutex::new(Some(socket)), pid, ended: false.into(), unwatched: false.into() }
+    pub fn new(
+        ours: Segment,
+        theirs: Segment,
+        socket: Arc<UnixStream>,
+        pid: Option<Pid>,
+        long_lap: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        let (socket, (ended, unwatched)) = (Mutex::new(Some(socket)), Default::default());
+        Self { ours, theirs, socket, pid, ended, unwatched, _long_lap: long_lap }
     }
 
     /// Whether the peer is known to be past touching this rank's memory. It makes no system call.

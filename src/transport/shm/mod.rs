@@ -20,14 +20,14 @@ use std::{
     ffi::OsStr,
     io,
     os::unix::ffi::OsStrExt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
-    },
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use async_trait::async_trait;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::Semaphore,
+};
 
 use self::{
     ring::Memory,
@@ -80,14 +80,7 @@ struct Resources {
     arena: Arc<Arena>,
     cma: bool,
     cma_failure_reported: Arc<AtomicBool>,
-    long_laps_left: Arc<AtomicUsize>,
-}
-
-impl Resources {
-    fn next_lap(&self) -> Lap {
-        let taken = self.long_laps_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
-        if taken.is_ok() { Lap::Long } else { Lap::Short }
-    }
+    long_laps: Arc<Semaphore>,
 }
 
 pub struct Shm {
@@ -106,7 +99,7 @@ impl Shm {
             arena: options.arena.clone(),
             cma: options.cma,
             cma_failure_reported: Arc::default(),
-            long_laps_left: Arc::new(LONG_LAPS.min(host::memory_size() / MEMORY_PER_LONG_LAP).into()),
+            long_laps: Semaphore::new(LONG_LAPS.min(host::memory_size() / MEMORY_PER_LONG_LAP)).into(),
         };
         Ok(Self { listener: UnixListener::bind(OsStr::from_bytes(&address))?, address, resources })
     }

@@ -16,6 +16,7 @@ use rustix::process::Pid;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
+    sync::OwnedSemaphorePermit,
 };
 
 use super::{
@@ -42,8 +43,7 @@ impl Connection for Unlinked<UnixStream, Resources> {
         let Self { mut stream, backend: resources } = *self;
         // Without a guard, the peer does not attach to this rank.
         let guard = resources.cma.then(Guard::new).and_then(Result::ok);
-        // A limit on the size of files, or on memory, may allow only the short one.
-        let (ours, file) = Segment::create(resources.next_lap()).or_else(|_| Segment::create(Lap::Short))?;
+        let (ours, file, long_lap) = create_segment(&resources)?;
         let arena_file = resources.arena.file();
         let files: Vec<_> = [file.as_fd()].into_iter().chain(arena_file.as_deref().map(AsFd::as_fd)).collect();
         let fingerprint = guard.as_ref().map(Guard::fingerprint).unwrap_or_default();
@@ -64,10 +64,20 @@ impl Connection for Unlinked<UnixStream, Resources> {
         stream.write_u8(0).await?;
         stream.read_u8().await?;
         let socket = Arc::new(stream.into_std()?);
-        let bond = Arc::new(Bond::new(ours, theirs, socket.clone(), Pid::from_raw(pid)));
+        let bond = Arc::new(Bond::new(ours, theirs, socket.clone(), Pid::from_raw(pid), long_lap));
         resources.arena.close_along(&bond);
         Ok(Box::new(ShmLink::new(socket, Neighbour { bond, arena, cma, next_lease: 0.into() }, guard)))
     }
+}
+
+fn create_segment(resources: &Resources) -> io::Result<(Segment, OwnedFd, Option<OwnedSemaphorePermit>)> {
+    // A limit on the size of files, or on memory, may allow only the short one.
+    if let Ok(permit) = resources.long_laps.clone().try_acquire_owned()
+        && let Ok((segment, file)) = Segment::create(Lap::Long)
+    {
+        return Ok((segment, file, Some(permit)));
+    }
+    Segment::create(Lap::Short).map(|(segment, file)| (segment, file, None))
 }
 
 fn send(stream: &UnixStream, fingerprint: Fingerprint, files: &[BorrowedFd]) -> io::Result<usize> {

@@ -27,10 +27,14 @@ struct End {
 }
 
 async fn linked() -> (End, End) {
+    linked_with(&Semaphore::new(0).into()).await
+}
+
+async fn linked_with(long_laps: &Arc<Semaphore>) -> (End, End) {
     let end = async |stream| {
         let arena = Arc::new(Arena::new(LEN));
-        let (cma_failure_reported, long_laps_left) = Default::default();
-        let backend = Resources { arena: arena.clone(), cma: false, cma_failure_reported, long_laps_left };
+        let (cma_failure_reported, long_laps) = (Arc::default(), long_laps.clone());
+        let backend = Resources { arena: arena.clone(), cma: false, cma_failure_reported, long_laps };
         End { arena, link: Box::new(Unlinked { stream, backend }).into_link(0, 1).await.unwrap() }
     };
     let (near, far) = UnixStream::pair().unwrap();
@@ -92,13 +96,25 @@ async fn a_borrower_that_has_shut_down_keeps_its_lease_until_it_drops_the_data()
     assert!(lender.arena.allocate_shared(LEN).is_some());
 }
 
+#[tokio::test]
+async fn a_link_that_closes_leaves_its_long_lap_to_a_later_one() {
+    let long_laps = Arc::new(Semaphore::new(2));
+    for _ in 0..3 {
+        let (long, short) = (linked_with(&long_laps).await, linked_with(&long_laps).await);
+        drop(short);
+        assert_eq!(long_laps.available_permits(), 0);
+        drop(long);
+        assert_eq!(long_laps.available_permits(), 2);
+    }
+}
+
 #[test]
 fn a_borrower_that_has_shut_down_is_known_to_be_dead_by_its_pid() {
     let mut process = Command::new("sleep").arg("60").spawn().unwrap();
     let [ours, theirs] = [(); 2].map(|()| Segment::create(Lap::Short).unwrap().0);
     let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
-    let borrower = Bond::new(theirs.clone(), ours.clone(), far.into(), None);
-    let lender = Bond::new(ours, theirs, near.into(), Some(Pid::from_child(&process)));
+    let borrower = Bond::new(theirs.clone(), ours.clone(), far.into(), None, None);
+    let lender = Bond::new(ours, theirs, near.into(), Some(Pid::from_child(&process)), None);
     borrower.close();
     lender.link_closed();
     lender.refresh();
