@@ -92,7 +92,11 @@ impl Arena {
     /// Has `holder` closed when the arena is.
     pub fn close_along(&self, holder: &Arc<impl Close + 'static>) {
         match &mut *lock(&self.descriptors) {
-            Some(descriptors) => descriptors.holders.push(Arc::<_>::downgrade(holder) as _),
+            Some(Descriptors { holders, .. }) => {
+                // A cluster's links come and go for ever, and even a weak pointer keeps its allocation.
+                holders.retain(|holder| holder.strong_count() > 0);
+                holders.push(Arc::<_>::downgrade(holder) as _);
+            }
             None => holder.close(),
         }
     }
