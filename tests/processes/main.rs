@@ -3,6 +3,7 @@
 //! `--nocapture` shows the figures that the tests measure.
 
 mod allocations;
+mod cluster;
 mod cma;
 mod collectives;
 #[cfg(feature = "zstd")]
