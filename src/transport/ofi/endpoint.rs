@@ -165,6 +165,15 @@ impl<N> Endpoint<N> {
         if count == 1 { Ok(Address(address)) } else { Err(io::Error::other("the provider refuses its address")) }
     }
 
+    /// Says whether the address is gone. It stays while a send to it is unfinished, which may be for good.
+    pub fn remove(&mut self, Address(mut address): Address) -> bool {
+        let mut unfinished = self.operations.iter().filter_map(|(_, operation)| Some(&operation.as_ref()?.work));
+        let is_busy =
+            unfinished.any(|it| matches!(it, Work::Send { to, .. } | Work::SendTagged { to, .. } if to.0 == address));
+        // SAFETY: the vector has given this address, and no operation uses it.
+        !is_busy && unsafe { fi::fi_av_remove(self.addresses.raw(), &mut address, 1, 0) } == 0
+    }
+
     pub fn new_packet(&mut self, len: usize) -> io::Result<Packet> {
         let bytes = Region::zeroed(len, 64).ok_or(io::ErrorKind::OutOfMemory)?;
         let owners = (&self.domain, &*self.endpoint);

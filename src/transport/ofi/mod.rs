@@ -4,6 +4,7 @@
 //! receiver posts each fragment's destination as a tagged receive, and only then asks for it. Addresses and
 //! tokens are exchanged over a link's [control connection](super::control), which also tells of death.
 
+mod address_book;
 mod endpoint;
 mod in_process;
 mod link;

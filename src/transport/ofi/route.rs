@@ -37,6 +37,7 @@ pub struct Route {
     pub peer: Rank,
     /// Where its packets go, and with which token. Known once the ranks have been introduced.
     pub far_end: Option<(Address, Token)>,
+    pub far_name: Option<Vec<u8>>,
     pub packets_sent: u32,
     next_due: u32,
     /// Copies, so that the buffers are posted again for the packets that these overtook.

@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Limits,
-    endpoint::{Completion, Endpoint, Key, Packet, Work},
+    address_book::AddressBook,
+    endpoint::{Address, Completion, Endpoint, Key, Packet, Work},
     provider::{Facts, Info},
     route::{Event, Route, STAMP, Token, read_stamp},
 };
@@ -29,6 +30,7 @@ pub struct Router {
     endpoint: Endpoint<Note>,
     limits: Limits,
     routes: FxHashMap<Token, Route>,
+    addresses: AddressBook<Address>,
     /// The routes whose links the executor is to poll.
     listed: Vec<Token>,
     /// Buffers for sending, and those for receiving that are neither posted nor in a route.
@@ -54,6 +56,7 @@ impl Router {
             endpoint,
             limits,
             routes: FxHashMap::default(),
+            addresses: AddressBook::new(),
             listed: Vec::new(),
             spare: Vec::new(),
             unposted,
@@ -77,9 +80,16 @@ impl Router {
         Ok((token, name))
     }
 
-    /// The address stays in the vector for good, since a send to it may never complete.
     pub fn connect_route(&mut self, token: Token, name: &[u8], their_token: Token) -> io::Result<()> {
-        self.route(token).far_end = Some((self.endpoint.insert(name)?, their_token));
+        let address = match self.addresses.reuse(name) {
+            Some(address) => address,
+            None => {
+                self.addresses.prune(|address| self.endpoint.remove(address));
+                self.endpoint.insert(name).inspect(|&address| self.addresses.add(name, address))?
+            }
+        };
+        let route = self.route(token);
+        (route.far_end, route.far_name) = (Some((address, their_token)), Some(name.into()));
         Ok(())
     }
 
@@ -98,6 +108,7 @@ impl Router {
         if had_buffers {
             self.drain();
         }
+        self.route(token).far_name.take().into_iter().for_each(|name| self.addresses.release(name));
         for event in self.routes.remove(&token).into_iter().flat_map(|route| route.events) {
             if let Event::Packet { packet, .. } = event {
                 self.unposted.push(packet);
