@@ -1,6 +1,6 @@
 //! The settings that only a member of a cluster has.
 
-use std::net::TcpListener;
+use std::net::{Ipv6Addr, TcpListener};
 
 use crate::{
     Error, Result,
@@ -33,11 +33,14 @@ pub struct MemberSettings {
 
 /// `list` has addresses between commas, semicolons or spaces. It may be written as in YAML or JSON.
 pub fn parse_seeds(list: &str) -> Result<Vec<Address>> {
-    let list = list.trim();
-    // An IPv6 address also begins with a bracket, but never ends with one.
-    let list = list.strip_prefix('[').and_then(|list| list.strip_suffix(']')).unwrap_or(list);
+    let list = String::from_utf8_lossy(bare(list.as_bytes()));
+    // An IPv6 address also begins with a bracket, and ends with one if its port has been forgotten.
+    let inner = list.strip_prefix('[').and_then(|list| list.strip_suffix(']'));
+    let list = inner.filter(|inner| inner.parse::<Ipv6Addr>().is_err()).unwrap_or(&list);
     let seeds = list.split(|letter: char| letter.is_whitespace() || ",;\"'".contains(letter));
-    seeds.filter(|seed| !seed.is_empty()).map(|seed| Address::given_as("a seed (ALLHANDS_SEEDS)", seed)).collect()
+    // A YAML list may have a dash before each.
+    let seeds = seeds.filter(|seed| !matches!(*seed, "" | "-"));
+    seeds.map(|seed| Address::given_as("a seed (ALLHANDS_SEEDS)", seed)).collect()
 }
 
 impl ClusterSettings {

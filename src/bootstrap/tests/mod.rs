@@ -7,6 +7,7 @@ mod joining;
 mod launchers;
 mod linking;
 mod locations;
+mod members;
 mod ports;
 mod queues;
 mod recorder;
