@@ -1,6 +1,7 @@
 //! Clusters whose members are real processes. All run one [`program`], and every test holds them to one [`history`].
 
 mod admission;
+mod chaos;
 mod deaths;
 mod endurance;
 mod growth;

@@ -12,6 +12,10 @@ use std::{
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
+use super::{
+    SHORT_TIMEOUT,
+    site::{Site, over},
+};
 use crate::hosts::run;
 
 const PORT: u16 = 7400;
@@ -21,6 +25,18 @@ const SWITCHES: usize = 3;
 pub struct Network {
     /// A host outlives its processes, and its kernel answers for them.
     hosts: Vec<File>,
+}
+
+pub fn on_hosts(hosts: usize, test: impl Fn(&mut Site) + Sync) {
+    over(&["shm,tcp"], |site| {
+        site.set(SHORT_TIMEOUT);
+        site.network = Some(Network::of(hosts));
+        test(site);
+    });
+}
+
+pub fn network(site: &Site) -> &Network {
+    site.network.as_ref().unwrap()
 }
 
 fn enter_new_namespace() -> File {
@@ -35,7 +51,7 @@ fn address(host: usize) -> String {
 
 impl Network {
     /// All are on switch 0.
-    pub fn of(hosts: usize) -> Self {
+    fn of(hosts: usize) -> Self {
         let switches = enter_new_namespace();
         (0..SWITCHES).for_each(|switch| run("ip", &format!("link add switch{switch} up type bridge")));
         let switches = format!("/proc/{}/fd/{}", process::id(), switches.as_raw_fd());
@@ -67,7 +83,15 @@ impl Network {
         hosts.iter().for_each(|host| run("ip", &format!("link set to{host} master switch{switch} up")));
     }
 
+    /// From now on these do not reach each other, though they reach the rest.
+    pub fn isolate(&self, hosts: &[usize]) {
+        hosts.iter().for_each(|host| run("ip", &format!("link set to{host} type bridge_slave isolated on")));
+    }
+
     pub fn heal(&self) {
-        self.move_to(0, &Vec::from_iter(0..self.hosts.len()));
+        for host in 0..self.hosts.len() {
+            self.move_to(0, &[host]);
+            run("ip", &format!("link set to{host} type bridge_slave isolated off"));
+        }
     }
 }

@@ -1,25 +1,12 @@
 //! The network parts, and heals. Each member has a host of its own.
 
 use super::{
-    SHORT_TIMEOUT,
-    network::Network,
-    site::{Id, Site, over},
+    network::{network, on_hosts},
+    site::{Id, Site},
 };
 use crate::assert_contains;
 
 const NO_MAJORITY: &str = "waits, as its side has no majority";
-
-fn on_hosts(hosts: usize, test: impl Fn(&mut Site) + Sync) {
-    over(&["shm,tcp"], |site| {
-        site.set(SHORT_TIMEOUT);
-        site.network = Some(Network::of(hosts));
-        test(site);
-    });
-}
-
-fn network(site: &Site) -> &Network {
-    site.network.as_ref().unwrap()
-}
 
 /// Waits until it says that it lacks a majority without these.
 #[track_caller]
@@ -108,5 +95,21 @@ fn a_process_restarts_on_a_host_that_was_out_of_reach_when_it_died() {
             network(site).heal();
             site.settle(&all);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn the_work_goes_on_while_two_members_reach_the_others_but_not_each_other() {
+    on_hosts(5, |site| {
+        let all @ [a, b, c, ..] = site.found(["a", "b", "c", "d", "e"]);
+        network(site).isolate(&[0, 1]);
+        site.await_line(c, "failed to commit");
+        let before = site.last_step(c).unwrap().number;
+        site.until("steps commit again", |site| site.last_step(c).unwrap().number > before + 10);
+        network(site).heal();
+        site.settle(&all);
+        assert!(site.returns(a) + site.returns(b) > 0);
+        assert!(all[2..].iter().all(|&id| site.returns(id) == 0));
     });
 }

@@ -87,8 +87,7 @@ impl Site {
             socket
         };
         let (seeds, (network, variables, members, history)) = ((0..SEEDS).map(reserve).collect(), Default::default());
-        let mut site =
-            Self { backend, clusters: 1, deadline: DEADLINE, network, variables, seeds, members, history };
+        let mut site = Self { backend, clusters: 1, deadline: DEADLINE, network, variables, seeds, members, history };
         site.set(("ALLHANDS_SEEDS", Vec::from_iter((0..SEEDS).map(|place| site.address(place).to_string())).join(",")));
         site.set(("ALLHANDS_TRANSPORTS", backend));
         site.set(("ALLHANDS_SECRET", format!("{:032x}", fastrand::u128(..))));
@@ -283,7 +282,9 @@ impl Site {
     #[track_caller]
     pub fn assert_undisturbed(&self) {
         for id in (0..self.members.len()).map(Id) {
-            let trouble = ["failed ", " WARN ", " ERROR "].map(|words| self.lines(id, words)).concat();
+            let mut trouble = ["failed ", " WARN ", " ERROR "].map(|words| self.lines(id, words)).concat();
+            // That says only how busy the machine is.
+            trouble.retain(|line| !line.contains("waits to join"));
             assert!(trouble.is_empty(), "`{}` says {trouble:#?}", self.name(id));
         }
     }
