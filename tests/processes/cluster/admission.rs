@@ -46,7 +46,8 @@ fn a_newcomer_that_hangs_while_it_is_admitted_is_put_out_and_joins_when_it_wakes
         let d = propose(site, &members, "d");
         site.stop(d);
         site.go(&members);
-        site.await_line(a, "a,b,c,d");
+        // The step that was held, and one that has had to wait for the newcomer to be put out.
+        site.settle(&members);
         site.settle(&members);
         site.signal(d, Signal::CONT);
         site.settle(&[a, b, c, d]);

@@ -1,6 +1,8 @@
 //! A process dies in the middle of the founding, of an `advance`, or of a `hand_over`.
 
-use std::net::TcpStream;
+use std::{thread, time::Duration};
+
+use rustix::process::Signal;
 
 use super::{
     SHM_AND_TCP,
@@ -12,18 +14,13 @@ use crate::{BACKENDS, MIB_OF_WORDS};
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
 #[test]
-fn a_founding_outlasts_the_death_of_any_founder_at_any_moment() {
-    // Those that come earlier gather the others.
-    for (victim, delay) in [(0, 0), (0, 4), (0, 8), (0, 16), (1, 6), (2, 3), (2, 12)] {
+fn a_founding_outlasts_the_death_of_any_founder_as_the_last_arrives() {
+    // The first gathers the others. That takes a few milliseconds from when the last listens.
+    for victim in [0, 0, 0, 0, 1, 2] {
         over(SHM_AND_TCP, |site| {
-            let mut all = [0, 1, 2].map(|place| {
-                let (id, address) = (site.start(NAMES[place], place), site.address(place));
-                site.until("it listens", |_| TcpStream::connect(address).is_ok());
-                id
-            });
-            site.expect_exit(all[victim]);
-            site.tell(all[victim], &format!("die_after {}us", delay * 500));
-            site.await_death(all[victim]);
+            let mut all = [0, 1, 2].map(|place| (site.start(NAMES[place], place), site.await_port(place)).0);
+            thread::sleep(Duration::from_micros(fastrand::u64(..6000)));
+            site.kill(all[victim]);
             all[victim] = site.start(NAMES[victim], victim);
             site.settle(&all);
         });
@@ -31,21 +28,22 @@ fn a_founding_outlasts_the_death_of_any_founder_at_any_moment() {
 }
 
 #[test]
-fn a_founding_outlasts_a_founder_that_dies_while_it_waits_for_a_pledge() {
+fn a_founding_outlasts_a_founder_that_dies_with_only_some_of_its_pledges() {
     over(SHM_AND_TCP, |site| {
         site.set(("ALLHANDS_PEER_TIMEOUT", "1s"));
+        // So that none waits for a seed that is stopped.
+        site.set(("ALLHANDS_SEEDS", site.address(0)));
         let a = site.start("a", 0);
-        let address = site.address(0);
-        site.until("it listens", |_| TcpStream::connect(address).is_ok());
+        site.await_port(0);
         let b = site.start("b", 1);
         site.await_line(b, "fewer than min_size = 3 have met");
         site.stop(b);
-        // It is no seed to itself or the others, so it does not wait for the one that is silent.
-        let c = site.start_with("c", 2, &[("ALLHANDS_SEEDS", &address.to_string())]);
-        site.expect_exit(a);
-        site.tell(a, "die_after 150ms");
-        site.await_death(a);
-        site.signal(b, rustix::process::Signal::CONT);
+        let c = site.start("c", 2);
+        site.await_port(2);
+        // Nothing shows a pledge. The founder waits 300 ms for that of `b`.
+        thread::sleep(Duration::from_millis(100));
+        site.kill(a);
+        site.signal(b, Signal::CONT);
         let a = site.start("a", 0);
         site.settle(&[a, b, c]);
     });

@@ -6,13 +6,13 @@ use super::{
     program::BALLAST,
     site::{Id, Site, over},
 };
-use crate::BACKENDS;
+use crate::{BACKENDS, DEADLINE};
 
 const NAMES: [&str; 4] = ["survivor", "victim-01", "victim-02", "victim-03"];
 
 /// What a member reports, and by how much each may grow. Allocators keep some, and a log's thread starts late.
 const HOLDINGS: [(&str, usize); 7] = [
-    ("KiB of heap", 64),
+    ("KiB of heap", 32),
     ("KiB of private memory", 8 << 10),
     ("KiB of arena", 0),
     ("KiB of address space", 256 << 10),
@@ -56,7 +56,7 @@ fn endure(site: &mut Site, kills: usize) {
     // Idle connections close within a second, and links give back their buffers.
     let is_flat = |late: &[usize]| (0..late.len()).all(|index| late[index] <= early[index] + HOLDINGS[index].1);
     let (mut late, held) = (holdings(site, all[0]), Instant::now());
-    while !is_flat(&late) && held.elapsed() < site.deadline / 8 {
+    while !is_flat(&late) && held.elapsed() < DEADLINE / 8 {
         late = holdings(site, all[0]);
     }
     let figures =

@@ -13,7 +13,10 @@ use std::{
 };
 
 use allhands::{Cluster, Data, Epoch, Member, Result, Tag, Window, op};
-use futures::{StreamExt, future::join_all};
+use futures::{
+    StreamExt,
+    future::{OptionFuture, join_all},
+};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::{select, sync::Notify, time::sleep};
 
@@ -71,10 +74,6 @@ fn obey(order: String) {
         ("go", _) => GO.notify_one(),
         ("measure", _) => report_holdings(),
         ("declare_exited", name) => CLUSTER.wait().declare_exited(name),
-        ("die_after", time) => {
-            thread::sleep(humantime::parse_duration(time).unwrap());
-            raise(Signal::KILL);
-        }
         _ => ORDERS.lock().unwrap().push(order),
     }
 }
@@ -143,7 +142,7 @@ async fn take_part() -> Result<()> {
                 state = fresh();
             }
         }
-        match futures::future::OptionFuture::from(request).await {
+        match OptionFuture::from(request).await {
             Some(Ok(reply)) => assert_eq!(reply, [question]),
             Some(Err(error)) => report!("failed request: {error}"),
             None => {}

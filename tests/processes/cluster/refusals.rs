@@ -1,5 +1,7 @@
 //! Processes that do not fit are told why, and the members never notice them.
 
+use rustix::process::Signal;
+
 use super::{
     SHM_AND_TCP, SHORT_TIMEOUT,
     site::{Site, over},
@@ -56,10 +58,11 @@ fn two_clusters_that_share_seeds_name_each_other_and_never_merge() {
         let first = site.found(["a", "b"]);
         // These know only each other, but the first two have them among their seeds.
         site.set(("ALLHANDS_SEEDS", format!("{},{}", site.address(2), site.address(3))));
+        // If those called, these would join them.
         first.iter().for_each(|&id| site.stop(id));
         let second = [site.start("c", 2), site.start("d", 3)];
         site.settle(&second);
-        first.iter().for_each(|&id| site.signal(id, rustix::process::Signal::CONT));
+        first.iter().for_each(|&id| site.signal(id, Signal::CONT));
 
         let [ours, theirs] = [first[0], second[0]].map(|id| {
             let line = site.await_line(id, "two clusters never merge");

@@ -2,7 +2,10 @@
 
 use rustix::process::Signal;
 
-use super::{SHM_AND_TCP, site::over};
+use super::{
+    SHM_AND_TCP, SHORT_TIMEOUT,
+    site::{SEEDS, over},
+};
 use crate::BACKENDS;
 
 #[test]
@@ -56,10 +59,22 @@ fn a_process_restarts_before_the_others_have_noticed_its_death() {
             others.iter().for_each(|&id| site.stop(id));
             site.kill(all[place]);
             all[place] = site.start(&site.name(all[place]), place);
-            let address = site.address(place);
-            site.until("it listens", |_| std::net::TcpStream::connect(address).is_ok());
+            site.await_port(place);
             others.iter().for_each(|&id| site.signal(id, Signal::CONT));
             site.settle(&all);
         }
+    });
+}
+
+#[test]
+fn seeds_that_have_all_restarted_are_found_by_the_members_that_are_none() {
+    over(SHM_AND_TCP, |site| {
+        site.set(SHORT_TIMEOUT);
+        let [a, b, c] = [("a", 0), ("b", 1), ("c", SEEDS)].map(|(name, place)| site.start(name, place));
+        site.settle(&[a, b, c]);
+        site.kill(a);
+        site.kill(b);
+        let all = [site.start("a", 0), site.start("b", 1), c];
+        site.settle(&all);
     });
 }

@@ -7,11 +7,11 @@ use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Write},
     mem,
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr, TcpStream},
     os::unix::process::ExitStatusExt,
     process::{Child, Command, Stdio},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -26,7 +26,7 @@ use super::{
 use crate::{DEADLINE, command, status_field, this_test, within};
 
 /// Each test has so many ports to give out, and all are seeds.
-const SEEDS: usize = 5;
+pub const SEEDS: usize = 5;
 /// A failure shows so many lines of so many processes.
 const SHOWN: usize = 14;
 
@@ -69,7 +69,7 @@ pub struct Site {
     pub backend: &'static str,
     /// How many are to have been founded in the end.
     pub clusters: usize,
-    pub deadline: Duration,
+    deadline: Duration,
     pub network: Option<Network>,
     variables: Vec<(&'static str, String)>,
     /// Bound but not listening, which keeps each port from other tests and lets a member take it.
@@ -184,6 +184,17 @@ impl Site {
         self.await_death(id);
     }
 
+    pub fn begin_leaving(&mut self, id: Id) {
+        self.expect_exit(id);
+        self.tell(id, "leave");
+    }
+
+    /// Has these leave at once, and waits until they have.
+    pub fn leave(&mut self, leavers: &[Id]) {
+        leavers.iter().for_each(|&id| self.begin_leaving(id));
+        leavers.iter().for_each(|&id| self.await_leaving(id));
+    }
+
     /// Unless this has been called, a process that exits fails the test.
     pub fn expect_exit(&mut self, id: Id) {
         self.members[id.0].may_exit = true;
@@ -245,15 +256,17 @@ impl Site {
         self.lines(id, "ended ")[0].into()
     }
 
-    /// Has these leave at once, and waits until they have.
     #[track_caller]
-    pub fn leave(&mut self, leavers: &[Id]) {
-        for &id in leavers {
-            self.expect_exit(id);
-            self.tell(id, "leave");
-        }
-        for &id in leavers {
-            assert_eq!((self.await_exit(id), self.count(id, "left") > 0), ((Some(0), None), true));
+    pub fn await_leaving(&mut self, id: Id) {
+        assert_eq!((self.await_exit(id), self.count(id, "left") > 0), ((Some(0), None), true));
+    }
+
+    /// It never sleeps, so as not to miss the moment.
+    pub fn await_port(&self, place: usize) {
+        let began = Instant::now();
+        while TcpStream::connect(self.address(place)).is_err() {
+            assert!(began.elapsed() < DEADLINE, "nothing listens at place {place}");
+            thread::yield_now();
         }
     }
 
