@@ -33,7 +33,9 @@ fn every_collective_keeps_to_a_limit_that_the_provider_states_or_that_the_user_s
 fn an_operation_that_the_provider_fails_is_an_error_and_never_a_wrong_result() {
     strict(2, 4096).run(async |world| {
         let error = world.allgather(words(world.rank(), 0, MIB_OF_WORDS)).await.unwrap_err();
-        assert_blames(&error, ErrorKind::PeerFailed, 1 - world.rank());
+        // The rank whose send fails first puts the other out, which may hear of that before its own send fails.
+        let is_put_out = error.to_string().contains("has been put out");
+        assert_blames(&error, ErrorKind::PeerFailed, if is_put_out { world.rank() } else { 1 - world.rank() });
     });
 }
 
