@@ -48,13 +48,18 @@ fn endure(site: &mut Site, kills: usize) {
     kill_and_restart(site, &mut all, kills / 5);
     site.hold(&all);
     let early = holdings(site, all[0]);
+    let mut limits = Vec::from_iter(early.iter().zip(HOLDINGS).map(|(early, (_, growth))| early + growth));
+    if site.backend == "ofi" {
+        // It keeps as many packets as it has had under way at once, which a later step may raise to one a link.
+        limits[0] += 3 * 65;
+    }
     site.go(&all);
     kill_and_restart(site, &mut all, kills - kills / 5);
     let (took, steps) = (began.elapsed(), site.last_step(all[0]).unwrap().number);
     site.hold(&all);
 
     // Idle connections close within a second, and links give back their buffers.
-    let is_flat = |late: &[usize]| (0..late.len()).all(|index| late[index] <= early[index] + HOLDINGS[index].1);
+    let is_flat = |late: &[usize]| late.iter().zip(&limits).all(|(late, limit)| late <= limit);
     let (mut late, held) = (holdings(site, all[0]), Instant::now());
     while !is_flat(&late) && held.elapsed() < DEADLINE / 8 {
         late = holdings(site, all[0]);
