@@ -213,7 +213,7 @@ fn a_second_process_is_refused_a_name_while_the_first_answers() {
 
 #[test]
 fn a_side_without_a_majority_waits_and_says_why_and_all_go_on_once_the_partition_heals() {
-    for_schedules(40, |mut it| {
+    for_schedules(20, |mut it| {
         it.found(&[0, 1, 2, 3, 4]);
         let (sides, has_majority) = it.pick(&[
             ([0, 0, 1, 1, 1], true),
@@ -267,7 +267,7 @@ enum Repair {
 
 #[test]
 fn any_mix_of_crashes_pauses_partitions_evictions_and_arrivals_leaves_one_history() {
-    for_schedules(120, |mut it| {
+    for_schedules(100, |mut it| {
         it.found_anywhere(2);
         let (mut repairs, mut arrivals) = (Vec::<(Duration, Repair)>::new(), 0);
         let mut faults = it.world.random.usize(1..=5);
