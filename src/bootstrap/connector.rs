@@ -81,7 +81,7 @@ impl Connector {
             biased;
             () = report.closed() => {}
             met = self.meet(rendezvous) => match met {
-                Ok(job) => self.serve(&job, start, report).await,
+                Ok(job) => self.serve(job, start, report).await,
                 Err(error) => drop(report.send(Err(error))),
             },
         }
@@ -97,7 +97,7 @@ impl Connector {
     }
 
     /// Starts the executor, reports once the overlay is up, and sets up links for as long as the executor wants them.
-    pub async fn serve<S: LinkEvents>(&self, job: &Job, start: Start<S>, mut report: Report<S>) {
+    pub async fn serve<S: LinkEvents>(&self, job: Job, start: Start<S>, mut report: Report<S>) {
         let Settings { rank, size, eager_limit, .. } = self.settings;
         let (dials, mut requests) = mpsc::unbounded_channel();
         let oversubscribed = job.table[rank].is_oversubscribed_in(&job.table);
@@ -115,8 +115,8 @@ impl Connector {
         let join_deadline = self.stopwatch.at(self.settings.join_timeout);
         let (wanted, mut wanted_connections) = mpsc::unbounded_channel();
         let (peers, log) = (Peers::new(job.table[rank].clone(), self.presence.as_ref()), Log::new());
-        for (other, record) in job.table.iter().enumerate().filter(|&(other, _)| other != rank) {
-            peers.add(other, record.clone(), are_neighbours(rank, other, size));
+        for (other, record) in job.table.into_iter().enumerate().filter(|&(other, _)| other != rank) {
+            peers.add(other, record, are_neighbours(rank, other, size));
         }
         let party =
             Party { job: job.id, backends: &job.backends, peers, join_deadline: Some(join_deadline), agent: None };

@@ -33,7 +33,13 @@ mod text;
 mod validation;
 mod variables;
 
-use std::{io, net::Ipv4Addr, sync::Arc, time::Instant};
+use std::{
+    env, io,
+    net::{IpAddr, Ipv4Addr},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Instant,
+};
 
 use futures::{TryFutureExt, TryStreamExt, stream::FuturesUnordered};
 
@@ -88,6 +94,13 @@ impl Builder {
             connector::spawn(settings, async move |it, report| member::run(it, member, start, report).await)?.await?;
         tracing::info!(name, took = ?began.elapsed(), "joined");
         Ok(engine.claim())
+    }
+
+    /// The interface and the ports that this process's variables give a member. That reports what is malformed.
+    pub(crate) fn where_members_listen() -> (Option<IpAddr>, Option<RangeInclusive<u16>>) {
+        let Self { interface, ports, .. } = Self::from_variables(|name| env::var_os(name)).unwrap_or_default();
+        let interface = interface.and_then(|list| interface::first_that_fits(&list).ok());
+        (interface.filter(|address| !address.is_unspecified()), ports.and_then(|ports| ports::checked(ports).ok()?))
     }
 
     /// The settings of each member of a new cluster inside this process.

@@ -49,7 +49,8 @@ const ADDRESS: Syntax<Address> = Syntax { parse: Address::parse, expected: Addre
 
 const IP_ADDRESS: Syntax<IpAddr> = Syntax { parse: parse_ip, expected: "an IP address, such as `10.0.0.1`" };
 
-const PORT: Syntax<u16> = Syntax { parse: |text| text.parse().ok(), expected: "a port, such as `7400`" };
+const PORT: Syntax<u16> =
+    Syntax { parse: |text| ports::parse(text).map(|ports| *ports.start()), expected: "a port, such as `7400`" };
 
 const PORTS: Syntax<RangeInclusive<u16>> =
     Syntax { parse: ports::parse, expected: "a port or a range of them, such as `7400` or `7400-7415`" };
@@ -108,7 +109,7 @@ impl Builder {
             launchers: Launchers::read(&variables),
             cluster: ClusterSettings {
                 name: variables.parse("ALLHANDS_NAME", TEXT)?,
-                seeds: variables.parse("ALLHANDS_SEEDS", TEXT)?.map(|list| parse_seeds(&list)).transpose()?.map(Ok),
+                seeds: variables.parse("ALLHANDS_SEEDS", TEXT)?.map(|list| parse_seeds(&list)),
                 min_size: variables.parse("ALLHANDS_MIN_SIZE", NUMBER)?,
                 port: variables.parse("ALLHANDS_MEMBER_PORT", PORT)?,
             },

@@ -86,8 +86,8 @@ impl Cluster {
     /// Changing its vote to `false` is an error.
     ///
     /// # Errors
-    /// [`Refused`](crate::ErrorKind::Refused) if another process has taken this member's name while it was put out, and
-    /// [`Closed`](crate::ErrorKind::Closed) once it has left.
+    /// [`Refused`](crate::ErrorKind::Refused) if this member was put out and cannot come back: another process has taken its
+    /// name, or all members have left. From then on, and once it has left, [`Closed`](crate::ErrorKind::Closed).
     pub fn advance(&self, ok: bool) -> Operation<(bool, Epoch)> {
         let Self { process, .. } = self;
         let context: Context = (Arc::downgrade(&process.member.job), process.roster().cut_overs);
@@ -150,12 +150,14 @@ impl Cluster {
     }
 
     fn with_other(&self, verb: &str, name: &str, change: fn(&mut protocol::Cluster, Rank)) {
-        let is_known = self.process.engine().intervene(|protocol| {
-            let rank = protocol.cluster().rank_of(name).ok().filter(|_| name != self.name());
-            rank.map(|rank| change(&mut protocol.cluster(), rank)).is_some()
+        let outcome = self.process.engine().intervene(|protocol| {
+            let rank = protocol.cluster().rank_of(name).map_err(|error| error.to_string())?;
+            (name != self.name())
+                .then(|| change(&mut protocol.cluster(), rank))
+                .ok_or("that is its own name".to_owned())
         });
-        if !is_known {
-            tracing::warn!("member `{}` ignores `{verb}({name:?})`, which names no other member", self.name);
+        if let Err(why) = outcome {
+            tracing::warn!("member `{}` ignores `{verb}({name:?})`: {why}", self.name);
         }
     }
 

@@ -140,7 +140,7 @@ impl Launcher {
             .or_else(|error| reserve_port(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
             .map_err(|error| Error::io("reserve a loopback port for the rendezvous", &error))?;
         let seeds = Seeds::new(rendezvous.ip(), self.ranks)
-            .map_err(|error| Error::io("reserve loopback ports for the seeds", &error))?;
+            .map_err(|error| Error::io("reserve ports for the seeds", &error))?;
         let (mut supervisor, mut input) = Supervisor::new(self.label, self.keep_going, self.restart, self.grace)?;
 
         let binding = self.bind.then(|| Binding::plan(self.ranks)).flatten();

@@ -9,7 +9,7 @@ use std::{
 use socket2::Socket;
 
 use super::reserve_port;
-use crate::Rank;
+use crate::{Builder, Rank};
 
 /// A process can join while any one seed is a member. Each costs a descriptor here, and a call from all that join.
 const MOST_SEEDS: usize = 8;
@@ -24,10 +24,12 @@ pub struct Seeds {
 }
 
 impl Seeds {
+    /// `host` is where members listen unless the user has said.
     pub fn new(host: IpAddr, ranks: usize) -> io::Result<Self> {
-        let (count, mut reserved) = (ranks.min(MOST_SEEDS), Vec::new());
-        let addresses: Vec<_> = match variable("ALLHANDS_PORT").as_deref().and_then(port_range) {
-            Some((first, last)) => (first..=last).take(count).map(|port| SocketAddr::new(host, port)).collect(),
+        let ((interface, ports), mut reserved) = (Builder::where_members_listen(), Vec::new());
+        let (count, host) = (ranks.min(MOST_SEEDS), interface.unwrap_or(host));
+        let addresses: Vec<_> = match ports {
+            Some(ports) => ports.take(count).map(|port| SocketAddr::new(host, port)).collect(),
             None => {
                 reserved = (0..count).map(|_| reserve_port(host)).collect::<io::Result<_>>()?;
                 reserved.iter().map(|&(_, address)| address).collect()
@@ -53,11 +55,4 @@ impl Seeds {
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
-}
-
-/// The first and last port of `7400` or `7400-7415`. The program itself reports what is malformed.
-fn port_range(text: &str) -> Option<(u16, u16)> {
-    let mut ports = text.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
-    let first = ports.next().filter(|&port| port != 0)?;
-    Some((first, ports.next().unwrap_or(first)))
 }

@@ -233,7 +233,8 @@ impl Cluster<'_> {
         if !is_same || epochs.step.proposal.is_some() {
             epochs.guests.set_ready(false);
         }
-        if epoch.holders == 0 && epochs.current().is_some_and(|old| old.holders() > 0) {
+        // The last holder may have left in the very step that admits this member.
+        if epoch.holders == 0 && (epoch.committed || epochs.current().is_some_and(|old| old.holders() > 0)) {
             let lost =
                 format!("all members of epoch {} are newcomers: those that held the state have gone", epoch.number);
             ops.raise(Event::Warning(lost));

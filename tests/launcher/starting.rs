@@ -56,6 +56,14 @@ fn the_users_ports_and_min_size_are_kept() {
 }
 
 #[test]
+fn the_seeds_are_where_the_members_will_listen() {
+    // Kubernetes sets such a port for a service named `allhands`, and members ignore it.
+    let ranks = cluster_variables("ALLHANDS_INTERFACE=127.0.0.2 ALLHANDS_PORT=tcp://10.96.0.7:80 $ALLHANDS run -n 1");
+    let [_, seeds, _, port, _] = &ranks[0][..] else { panic!("{ranks:?}") };
+    assert_eq!(*seeds, format!("127.0.0.2:{port}"));
+}
+
+#[test]
 fn a_seed_that_is_down_refuses_calls_and_keeps_its_port() {
     let job = Job::start("-n 1", "echo $ALLHANDS_SEEDS; idle");
     let address: SocketAddr = job.words("stdout", 1)[0].parse().unwrap();

@@ -125,7 +125,7 @@ async fn a_join_that_times_out_says_what_it_has_waited_for() {
     let seed = absent.address.to_string();
     let words = ["`alone`", "2.0 s", "ALLHANDS_JOIN_TIMEOUT", "min_size = 2", &seed, "refused", "ALLHANDS_PORT"];
     assert_error(&alone, ErrorKind::Timeout, &words);
-    assert_error(&late, ErrorKind::Timeout, &["`late`", "ALLHANDS_JOIN_TIMEOUT", "have not called `advance`"]);
+    assert_error(&late, ErrorKind::Timeout, &["`late`", "ALLHANDS_JOIN_TIMEOUT", "when its members call `advance`"]);
 }
 
 #[tokio::test]

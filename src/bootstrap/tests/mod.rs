@@ -136,7 +136,7 @@ fn launch_altered(builder: Builder, alter: impl FnOnce(&mut Job) + 'static) -> J
     tokio::task::spawn_local(async move {
         let (connector, mut job) = meet(builder).await;
         alter(&mut job);
-        connector.serve(&job, Recorder::start, report).await;
+        connector.serve(job, Recorder::start, report).await;
     });
     tokio::spawn(async { Ok(outcome.await.unwrap()?.claim()) })
 }

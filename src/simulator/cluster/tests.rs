@@ -198,6 +198,20 @@ fn newcomers_that_outlive_all_holders_say_that_the_state_is_lost() {
 }
 
 #[test]
+fn a_newcomer_says_that_the_state_is_lost_if_the_last_holder_leaves_as_it_is_admitted() {
+    for_schedules(3, |mut it| {
+        let holder = it.found(&[0]).remove(0);
+        holder.hangs_for.set(TIMEOUT);
+        assert!(it.run_until(TIMEOUT, |_| holder.hangs_for.get().is_zero()));
+        holder.is_to_leave.set(true);
+        it.add("n0", 0);
+        it.settle();
+        assert!(!holder.is_alive() && it.has_logged("those that held the state have gone"));
+        it.end();
+    });
+}
+
+#[test]
 fn a_second_process_is_refused_a_name_while_the_first_answers() {
     for_schedules(20, |mut it| {
         let founders = it.found_anywhere(1);

@@ -1,5 +1,4 @@
-//! Which entries of the address vector are still needed. A cluster meets new peers for ever, and the provider `shm` has
-//! room for 256.
+//! Which entries of the address vector are still needed. A cluster meets new peers for ever.
 
 use std::collections::VecDeque;
 

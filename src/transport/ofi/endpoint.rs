@@ -165,12 +165,13 @@ impl<N> Endpoint<N> {
         if count == 1 { Ok(Address(address)) } else { Err(io::Error::other("the provider refuses its address")) }
     }
 
-    /// Says whether the address is gone. It stays while a send to it is unfinished, which may be for good.
+    /// For an address from which no receive is under way. Says whether it is gone. It stays while a send to it is
+    /// unfinished, which may be for good.
     pub fn remove(&mut self, Address(mut address): Address) -> bool {
         let mut unfinished = self.operations.iter().filter_map(|(_, operation)| Some(&operation.as_ref()?.work));
         let is_busy =
             unfinished.any(|it| matches!(it, Work::Send { to, .. } | Work::SendTagged { to, .. } if to.0 == address));
-        // SAFETY: the vector has given this address, and no operation uses it.
+        // SAFETY: the vector has given this address. No send uses it, and the router has seen to the receives.
         !is_busy && unsafe { fi::fi_av_remove(self.addresses.raw(), &mut address, 1, 0) } == 0
     }
 

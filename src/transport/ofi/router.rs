@@ -31,6 +31,9 @@ pub struct Router {
     limits: Limits,
     routes: FxHashMap<Token, Route>,
     addresses: AddressBook<Address>,
+    /// A message from a peer that has died may stay half received. `shm` then goes on reading that peer's memory, which
+    /// removing its address would unmap, and the manual leaves it undefined. `tcp` drops it with its connection.
+    may_remove_addresses: bool,
     /// The routes whose links the executor is to poll.
     listed: Vec<Token>,
     /// Buffers for sending, and those for receiving that are neither posted nor in a route.
@@ -57,6 +60,7 @@ impl Router {
             limits,
             routes: FxHashMap::default(),
             addresses: AddressBook::new(),
+            may_remove_addresses: facts.name == "tcp",
             listed: Vec::new(),
             spare: Vec::new(),
             unposted,
@@ -84,7 +88,9 @@ impl Router {
         let address = match self.addresses.reuse(name) {
             Some(address) => address,
             None => {
-                self.addresses.prune(|address| self.endpoint.remove(address));
+                if self.may_remove_addresses {
+                    self.addresses.prune(|address| self.endpoint.remove(address));
+                }
                 self.endpoint.insert(name).inspect(|&address| self.addresses.add(name, address))?
             }
         };
@@ -108,7 +114,9 @@ impl Router {
         if had_buffers {
             self.drain();
         }
-        self.route(token).far_name.take().into_iter().for_each(|name| self.addresses.release(name));
+        let route = self.route(token);
+        let unused = route.far_name.take().filter(|_| route.posted_buffers.is_empty());
+        unused.into_iter().for_each(|name| self.addresses.release(name));
         for event in self.routes.remove(&token).into_iter().flat_map(|route| route.events) {
             if let Event::Packet { packet, .. } = event {
                 self.unposted.push(packet);
