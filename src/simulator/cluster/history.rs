@@ -35,9 +35,10 @@ impl History {
         self.epochs.last_key_value().map_or((0, &[]), |(&number, members)| (number, members))
     }
 
-    /// The history goes on otherwise than before, which only the death of all that held it can excuse.
+    /// The history goes on otherwise than before, which only the death or leaving of all that held it can excuse.
     fn forget(&mut self, what: &str) {
-        let alive = Vec::from_iter(self.holders.1.iter().filter(|holder| holder.is_alive()).map(|holder| &holder.name));
+        let alive = self.holders.1.iter().filter(|holder| holder.is_alive() && !holder.is_to_leave.get());
+        let alive = Vec::from_iter(alive.map(|holder| &holder.name));
         assert!(alive.is_empty(), "there are two histories: {what}, though {alive:?} hold the state");
         (self.losses, self.holders.0) = (self.losses + 1, 0);
     }

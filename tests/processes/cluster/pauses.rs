@@ -47,7 +47,7 @@ fn a_member_without_a_majority_goes_on_once_the_others_are_declared_to_have_exit
         site.go(&[c]);
         assert_contains(&site.await_line(c, "has no majority of the 3 members"), "`declare_exited`");
         site.tell(c, "declare_exited nobody");
-        site.await_line(c, "names no other member");
+        site.await_line(c, "the cluster has no member `nobody`");
         site.tell(c, "declare_exited a");
         site.tell(c, "declare_exited b");
         site.settle(&[c]);
