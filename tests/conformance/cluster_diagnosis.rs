@@ -65,5 +65,7 @@ async fn a_member_that_has_been_put_out_says_so(setup: Setup) -> Result<()> {
     try_join_all(members[..2].iter().map(|member| member.advance(true))).await?;
     members[2].changed().await?;
     assert_says(&members[2].epoch().world.diagnose().await?, &["Member `member-2` is in no epoch at present: put out"]);
-    try_join_all(members.iter().map(Cluster::leave)).await.map(drop)
+    // Were the others gone first, it could not learn that they have gone on, and would wait for `shutdown_timeout`.
+    members[2].leave().await?;
+    try_join_all(members[..2].iter().map(Cluster::leave)).await.map(drop)
 }
