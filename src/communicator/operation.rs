@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Error, Progress, Result,
     memory::SendCell,
-    progress::Wait,
+    progress::{Wait, step_aside},
     protocol::{Completion, Content, OpId},
     wire::{ScopeEnd, ScopeId},
 };
@@ -307,7 +307,7 @@ impl<T> Future for Operation<T> {
             }
             State::Ended { result, yields, untaken, .. } => {
                 if let Some(member) = yields.take().filter(|member| member.engine().effort.add(0)) {
-                    return member.engine().effort.step_aside(cx);
+                    return step_aside(member.engine(), cx);
                 }
                 untaken.job = None;
                 result.take().map_or(Poll::Pending, |result| Poll::Ready(result.open()))

@@ -63,6 +63,7 @@ impl<'a> Background<'a> {
     fn exit(&self) {
         let mut core = self.engine.lock();
         core.connector = None;
+        core.wake_yielded();
         let connector = core.connector_thread.take();
         core.unlocked(|| {
             connector.map(thread::JoinHandle::join);

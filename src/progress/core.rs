@@ -164,6 +164,9 @@ impl<'a> Locked<'a> {
     /// Says whether anything happened.
     pub(super) fn turn(&mut self, thorough: bool) -> bool {
         let mut happened = io::poll(self, thorough);
+        if thorough {
+            self.wake_yielded();
+        }
         while let Some(&(deadline, op)) = self.deadlines.first().filter(|_| thorough)
             && deadline <= Instant::now()
         {
@@ -297,8 +300,15 @@ impl<'a> Locked<'a> {
     /// Ends a change whose task is about to drive. If it does not, the background thread takes over after a nap.
     #[inline]
     pub(super) fn leave_to_task(&mut self) {
-        self.push_out();
-        self.disarm();
+        // A task that is about to park would only arm the executor again.
+        if self.push_out() || self.waiters.spins() || self.has_work() || !self.ports.blocked.is_empty() {
+            self.disarm();
+        }
+    }
+
+    pub(super) fn wake_yielded(&mut self) {
+        let Core { waiters, protocol, .. } = &mut **self;
+        waiters.yielded.drain(..).for_each(|waker| protocol.ops.wake_later(waker));
     }
 
     pub(super) fn wake_background(&self) {
@@ -330,6 +340,7 @@ impl<'a> Locked<'a> {
         }
         self.engine.is_driven.store(false, Ordering::Relaxed);
         self.waiters.forget_spinners();
+        self.wake_yielded();
         if !mem::replace(&mut self.is_armed, true) {
             self.engine.alarm.watch_links(true);
         }

@@ -40,7 +40,7 @@ pub use self::{
     link_events::{ConnectorCommand, EngineConfig, LinkEvents, NewLink},
     pace::Pace,
     rounds::{Begun, Schedule},
-    wait::Wait,
+    wait::{Wait, step_aside},
 };
 pub use crate::protocol::Hosts;
 use crate::{
@@ -87,7 +87,7 @@ impl Engine {
         Ok(Self {
             size,
             arena,
-            effort: Effort::default(),
+            effort: Effort::new(paces[0].slice),
             neighbours: protocol.groups.calls.whole_job().neighbours(),
             paces,
             is_oversubscribed: oversubscribed.into(),

@@ -17,6 +17,9 @@ const BYTES_READ_PER_NS: usize = 4;
 const BULK: usize = 16 << 10;
 /// Enough collectives being called off at once to hide their trips round the ring.
 const MOST_CALL_OFFS: usize = 256;
+/// After so many waits in a row that spinning could not have shortened, a task parks at once. One is often only a pause
+/// between two bursts.
+const VAIN_WAITS: u8 = 4;
 
 /// What the waiting tasks of one executor know of each other.
 pub struct Waiters {
@@ -26,16 +29,41 @@ pub struct Waiters {
     /// Until when recent bulk data makes more of it likely, and the count of bytes that this reflects.
     busy_until: Instant,
     bytes_seen: usize,
+    vain_waits: u8,
+    /// Tasks that have asked their runtime to wake them after its timers, which under a foreign `block_on` it never does.
+    pub yielded: Vec<Waker>,
 }
 
 impl Waiters {
     pub fn new() -> Self {
-        Self { spinners: 0, epoch: 0, busy_until: Instant::now(), bytes_seen: 0 }
+        Self { spinners: 0, epoch: 0, busy_until: Instant::now(), bytes_seen: 0, vain_waits: 0, yielded: Vec::new() }
+    }
+
+    /// Whether spinning has lately paid.
+    #[inline]
+    pub fn spins(&self) -> bool {
+        self.vain_waits < VAIN_WAITS
     }
 
     pub fn forget_spinners(&mut self) {
         (self.spinners, self.epoch) = (0, self.epoch + 1);
     }
+}
+
+/// Has a task that never has to wait let its runtime see to other tasks, timers and sockets.
+#[cold]
+pub fn step_aside<T>(engine: &Engine, cx: &mut Context) -> Poll<T> {
+    if tokio::runtime::Handle::try_current().is_ok() {
+        let (waker, mut core) = (cx.waker().clone(), engine.lock());
+        if core.connector.is_none() {
+            core.protocol.ops.wake_later(waker);
+        } else if !core.waiters.yielded.last().is_some_and(|known| known.will_wake(&waker)) {
+            core.waiters.yielded.push(waker);
+        }
+        core.disarm();
+    }
+    engine.effort.come_back_last(cx);
+    Poll::Pending
 }
 
 #[inline]
@@ -63,7 +91,7 @@ pub struct Wait {
 enum State {
     Fresh,
     Spinning { since: Instant, epoch: u64 },
-    Parked,
+    Parked { since: Instant, moved: usize },
 }
 
 impl Wait {
@@ -87,23 +115,35 @@ impl Wait {
         // Declared first to be dropped last: dropping a waker can drop a task, and with it an operation.
         let _old_wakers;
         let (mut core, pace) = (engine.lock(), engine.pace());
-        let was_parked = matches!(self.state, State::Parked);
+        let (before, moved) = (self.state, core.protocol.ops.moved);
         let mut since = if let State::Spinning { since, .. } = self.state { Some(since) } else { None };
         _old_wakers = self.withdraw(&mut core);
 
         if self.is_finished(&core) {
+            if let State::Parked { since, moved: moved_before } = before {
+                // Bulk data takes long, but moves sooner if the tasks at both ends drive.
+                let is_bulk = moved.wrapping_sub(moved_before) >= BULK;
+                let was_vain = !is_bulk && pace.vain_after.is_some_and(|limit| since.elapsed() >= limit);
+                core.waiters.vain_waits = if was_vain { core.waiters.vain_waits.saturating_add(1) } else { 0 };
+            }
             if engine.effort.add(0) {
                 drop(core);
-                return engine.effort.step_aside(cx);
+                return step_aside(engine, cx);
             }
             return Poll::Ready(Some(self.finish(&mut core)));
         }
-        if was_parked && (core.is_armed || core.waiters.spinners > 0) {
-            // Polled along with something else, while another drives.
-            return self.register(&mut core, State::Parked, cx);
+        // Polled along with something else, while another drives.
+        if matches!(before, State::Parked { .. }) && (core.is_armed || core.waiters.spinners > 0) {
+            return self.register(&mut core, before, cx);
+        } else if core.is_armed && !core.waiters.spins() {
+            #[cfg(test)]
+            cov_mark::hit!(park_at_once);
+            let poll = self.register(&mut core, State::Parked { since: Instant::now(), moved }, cx);
+            self.deadline.inspect(|_| core.set_alarm());
+            return poll;
         }
 
-        let (woken, moved) = (core.protocol.ops.woken, core.protocol.ops.moved);
+        let woken = core.protocol.ops.woken;
         let mut entered = None;
         let state = loop {
             let mut happened = true;
@@ -117,19 +157,21 @@ impl Wait {
             }
             note_bulk(&mut core);
             if self.is_finished(&core) {
+                core.waiters.vain_waits = 0;
                 engine.effort.add(core.protocol.ops.moved.wrapping_sub(moved));
                 return Poll::Ready(Some(self.finish(&mut core)));
             }
 
             let now = Instant::now();
             let since = *since.get_or_insert(now);
-            if now >= since.max(core.waiters.busy_until) + pace.patience {
+            let patience = if core.waiters.spins() { pace.patience } else { Duration::ZERO };
+            if now >= since.max(core.waiters.busy_until) + patience {
                 let may_park = core.waiters.spinners > 0 || !happened && core.arm();
                 // Arming may have let in a thread that completed it, and found no waker.
                 if self.is_finished(&core) {
                     continue;
                 } else if may_park {
-                    break State::Parked;
+                    break State::Parked { since, moved };
                 }
             }
             let others_want_a_turn = core.waiters.spinners > 0
@@ -202,7 +244,7 @@ impl Wait {
         match mem::replace(&mut self.state, State::Fresh) {
             State::Fresh => return [None, None],
             State::Spinning { epoch, .. } => core.waiters.spinners -= usize::from(epoch == core.waiters.epoch),
-            State::Parked => {}
+            State::Parked { .. } => {}
         }
         if let Some(deadline) = self.deadline {
             core.deadlines.remove(&(deadline, self.op));
@@ -289,7 +331,7 @@ fn busy_poll(engine: &Engine, op: OpId, done: &mut Completion) -> bool {
     }
     let mut core = engine.lock();
     if core.protocol.ops.succeeded(op).is_none() {
-        if !core.is_quiet() || !core.ports.are_all_in_memory() {
+        if !core.is_quiet() || !core.ports.are_all_in_memory() || !core.waiters.spins() {
             return false;
         }
         engine.is_driven.store(true, Ordering::Relaxed);

@@ -1,6 +1,6 @@
 //! Operations as futures: they begin at the call, report their progress, and run on any executor.
 
-use std::thread;
+use std::{thread, time::Duration};
 
 use allhands::{
     Buffer, Builder, Communicator, Data, Error, Failures, Message, Operation, Progress, ReadWindow, Reader, Requests,
@@ -11,6 +11,7 @@ use futures::{
     executor::block_on,
     future::{FusedFuture, try_join, try_join_all},
 };
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{KIB, LARGE, MIB, SMALL, Setup, block_until, check, deliver, on_threads, pattern};
 
@@ -18,6 +19,8 @@ over_every_setup![
     a_transfer_completes_while_its_caller_blocks_without_polling,
     a_collective_completes_while_one_caller_never_polls,
     a_job_runs_from_join_to_shutdown_without_tokio,
+    a_task_that_never_waits_goes_on_under_a_foreign_block_on_inside_tokio,
+    sends_and_writes_that_never_wait_let_the_runtime_see_to_its_timers,
     many_tasks_share_a_job_on_a_multi_thread_runtime,
     an_operation_wakes_the_task_that_polled_it_last,
     progress_only_grows_and_outlasts_its_operation,
@@ -75,11 +78,47 @@ async fn a_job_runs_from_join_to_shutdown_without_tokio(setup: Setup) -> Result<
         assert!(tokio::runtime::Handle::try_current().is_err());
         let (me, other) = (world.rank(), 1 - world.rank());
         check(&world.sendrecv(other, other, 0, pattern(me, 0, LARGE)).await?, other, 0, LARGE);
-        let silence = world.with_timeout(std::time::Duration::from_millis(5)).recv(me, 1).await;
+        let silence = world.with_timeout(Duration::from_millis(5)).recv(me, 1).await;
         crate::harness::fails(silence, allhands::ErrorKind::Timeout);
         world.barrier().await
     };
     thread::spawn(move || on_threads(block_on(setup.0.local(2))?, main)).join().unwrap()
+}
+
+/// Tokio puts off the wake of a task that yields until its thread is back, which here it never is.
+async fn a_task_that_never_waits_goes_on_under_a_foreign_block_on_inside_tokio(setup: Setup) -> Result<()> {
+    let [world] = setup.job().await?;
+    let exchange = async move {
+        for number in 0..4000u64 {
+            assert_eq!(world.sendrecv(0, 0, 0, number).await?[..], [number]);
+        }
+        Ok(())
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build().unwrap();
+    let outcome = runtime.spawn(async { block_on(exchange) }).await;
+    runtime.shutdown_background();
+    outcome.unwrap()
+}
+
+/// Tokio wakes a task that has yielded only once it has seen to its timers and sockets. Left to itself, it does that after
+/// `event_interval` polls, which here is never.
+async fn sends_and_writes_that_never_wait_let_the_runtime_see_to_its_timers(setup: Setup) -> Result<()> {
+    let [world] = setup.job().await?;
+    let work = async move {
+        let timer = tokio::spawn(tokio::time::sleep(Duration::from_millis(1)));
+        while !timer.is_finished() {
+            world.sendrecv(0, 0, 0, 0u64).await?;
+        }
+        let (mut writer, mut reader) = (world.writer(0, 0), world.reader(0, 0));
+        let timer = tokio::spawn(tokio::time::sleep(Duration::from_millis(1)));
+        while !timer.is_finished() {
+            writer.write_u64(7).await.unwrap();
+            assert_eq!(reader.read_u64().await.unwrap(), 7);
+        }
+        Ok(())
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().event_interval(u32::MAX).build().unwrap();
+    thread::spawn(move || runtime.block_on(runtime.spawn(work))).join().unwrap().unwrap()
 }
 
 async fn many_tasks_share_a_job_on_a_multi_thread_runtime(setup: Setup) -> Result<()> {
@@ -107,7 +146,7 @@ async fn many_tasks_share_a_job_on_a_multi_thread_runtime(setup: Setup) -> Resul
 async fn an_operation_wakes_the_task_that_polled_it_last(setup: Setup) -> Result<()> {
     let [sender, receiver] = setup.job().await?;
     let mut receive = receiver.recv(0, 0);
-    let pause = std::time::Duration::from_millis(5);
+    let pause = Duration::from_millis(5);
     assert!(tokio::time::timeout(pause, &mut receive).await.is_err());
     let waiter = thread::spawn(|| block_on(receive));
     thread::sleep(pause);
@@ -132,7 +171,7 @@ async fn progress_only_grows_and_outlasts_its_operation(setup: Setup) -> Result<
                 assert!((*seen..=total).contains(&done), "{done} of {total}, after {seen}");
                 *seen = done;
             }
-            thread::sleep(std::time::Duration::from_micros(50));
+            thread::sleep(Duration::from_micros(50));
         }
         check(&deliver(send, receive).await?.data, 0, 0, len);
         // Later operations must not be counted on the old handles.

@@ -2,14 +2,14 @@
 
 use allhands::{Communicator, Data, ErrorKind, Rank, Result, ShuffleReceiver, ShuffleSender};
 use futures::{
-    FutureExt, SinkExt, StreamExt, TryStreamExt,
+    SinkExt, StreamExt, TryStreamExt,
     future::{join, try_join, try_join_all},
     stream,
 };
 
 use crate::{
     harness::{KIB, MIB, SMALL, Setup, builder, check, fails, mentions, pattern, run},
-    streams::settle,
+    streams::{settle, unless_it_waits},
 };
 
 over_every_setup![
@@ -88,7 +88,7 @@ fn a_sender_holds_one_budget_for_all_destinations() {
         let (mut senders, _unread): (Vec<ShuffleSender>, Vec<_>) = job.iter().map(Communicator::shuffle).unzip();
         senders[0].flush().await?;
         let part = Data::from(vec![0; MIB]);
-        let mut is_taken = |to: Rank| tokio::task::unconstrained(senders[0].feed((to, part.clone()))).now_or_never();
+        let mut is_taken = |to: Rank| unless_it_waits(senders[0].feed((to, part.clone())));
         let taken = (0..1000).take_while(|&number| is_taken(1 + number % 2).is_some()).count();
         // Each receiver has taken up to 3 parts ahead.
         assert!((32..=38).contains(&taken), "{taken}");

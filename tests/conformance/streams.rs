@@ -1,6 +1,6 @@
 //! Streams of bytes, to one rank and to all.
 
-use std::{io, time::Duration};
+use std::{io, pin::pin, time::Duration};
 
 use allhands::{Any, Communicator, Error, ErrorKind, Reader, Result, Writer};
 use futures::{
@@ -44,10 +44,16 @@ fn breaks<T>(outcome: io::Result<T>, outer: io::ErrorKind, inner: ErrorKind) -> 
     fails::<()>(Err(error.downcast().unwrap()), inner)
 }
 
+/// The first poll may only yield.
+pub fn unless_it_waits<T>(future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    (0..2).find_map(|_| future.as_mut().now_or_never())
+}
+
 /// Writes until a write would wait, and returns how much went.
 fn fill(writer: &mut Writer, bytes: &[u8]) -> usize {
     let mut written = 0;
-    while let Some(outcome) = tokio::task::unconstrained(writer.write(&bytes[written..][..8 * KIB])).now_or_never() {
+    while let Some(outcome) = unless_it_waits(writer.write(&bytes[written..][..8 * KIB])) {
         written += outcome.unwrap();
     }
     written
@@ -178,7 +184,7 @@ fn a_stream_that_a_shrink_has_robbed_of_parts_does_not_end_cleanly() {
         let (mut writer, reader) = (near.writer(1, 0), far.reader(0, 0));
         // Four parts have their receives, and two stay with the writer. The end goes at once.
         writer.write_all(&pattern(0, 0, 6 * MIB)).await.unwrap();
-        assert!(tokio::task::unconstrained(writer.shutdown()).now_or_never().is_none());
+        assert!(unless_it_waits(writer.shutdown()).is_none());
         block_until(|| near.links()[0].queued_sends == 2 && far.stats().unmatched_messages == 3);
         let _shrink = near.shrink();
         block_until(|| far.stats().unmatched_messages < 3);

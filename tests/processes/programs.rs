@@ -288,7 +288,7 @@ fn bench_with_one_rank_says_how_to_get_two() {
 #[test]
 fn bench_gives_both_figures_of_everything_that_a_service_cares_about() {
     let rows = allhands("shm", &["bench", "--csv", "--service", "16MiB"]).with_status(0).stdout;
-    assert_eq!(rows.lines().count(), 15, "{rows}");
+    assert_eq!(rows.lines().count(), 19, "{rows}");
     for row in rows.lines() {
         let [_, unit, without, with] = Vec::from_iter(row.split(','))[..] else { panic!("{row}") };
         let [without, with] = [without, with].map(|figure| figure.parse::<f64>().unwrap());

@@ -9,7 +9,10 @@ use std::{
 use tokio::io::AsyncWrite;
 
 use super::{StartBarrier, Step, monitor::Monitor, outlet::Outlet};
-use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, wire::Collective};
+use crate::{
+    Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, progress::step_aside,
+    wire::Collective,
+};
 
 /// The most that one write takes. It takes some tens of µs to copy, and is long enough for a zero-copy send over TCP.
 const LONGEST_PART: usize = 1 << 20;
@@ -119,6 +122,10 @@ impl AsyncWrite for Writer {
             let error = Error::new(ErrorKind::InvalidArgument, "cannot write to a stream after its `shutdown`");
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, error)));
         }
+        // It never waits while there is credit, which lasts for megabytes.
+        if this.monitor.world.engine().effort.add(0) {
+            return step_aside(this.monitor.world.engine(), cx);
+        }
         ready!(this.poll_all(cx, |outlet, cx| {
             ready!(outlet.poll_finished_sends(cx))?;
             outlet.poll_credit(cx)
@@ -133,6 +140,7 @@ impl AsyncWrite for Writer {
                 several.iter_mut().for_each(|outlet| outlet.send(&shared, part.len()));
             }
         }
+        this.monitor.world.engine().effort.add(part.len());
         Poll::Ready(Ok(part.len()))
     }
 

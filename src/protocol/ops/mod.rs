@@ -368,7 +368,7 @@ impl Ops {
         }
     }
 
-    fn wake_later(&mut self, waker: Waker) {
+    pub fn wake_later(&mut self, waker: Waker) {
         self.woken = self.woken.wrapping_add(1);
         self.deferred.get_or_insert_default().wakers.push(waker);
     }

@@ -172,3 +172,18 @@ fn every_fast_path_of_the_executor_is_taken() {
         }
     });
 }
+
+#[test]
+fn a_rank_whose_waits_are_all_long_parks_at_once_and_misses_no_message() {
+    cov_mark::check!(park_at_once);
+    for_jobs(0..100, 2..=2, async |world, _| {
+        let (rank, other) = (world.rank(), 1 - world.rank());
+        for number in 0..30 {
+            if number % 2 == rank {
+                world.send(other, 0, pattern(rank, number, 8)).await.unwrap();
+            } else {
+                assert!(world.recv(other, 0).await.unwrap().data == pattern(other, number, 8));
+            }
+        }
+    });
+}

@@ -7,11 +7,13 @@ use crate::bench::{measure, transfers::Transfers};
 
 /// Nothing is sent with this tag or those after it.
 const SILENT: u64 = 1000;
+const UNMATCHED: u64 = SILENT - 1;
 
 pub async fn rows(world: &Communicator) -> Result<Vec<Row>> {
     Ok(vec![
         row(world, "pingpong: a recv that another task awaits", || beside_a_listener(world)).await?,
         row(world, "pingpong: 10000 receives on other tags", || beside_receives(world)).await?,
+        row(world, "pingpong: 100000 unmatched messages each way", || beside_messages(world)).await?,
         row(world, "pingpong: a multi-threaded runtime", || beside_threads(world)).await?,
     ])
 }
@@ -42,6 +44,22 @@ async fn beside_a_listener(world: &Communicator) -> Result<f64> {
 async fn beside_receives(world: &Communicator) -> Result<f64> {
     let _receives = Vec::from_iter((0..10_000).map(|index| world.recv(1 - world.rank(), SILENT + index)));
     pingpong(world.clone()).await
+}
+
+async fn beside_messages(world: &Communicator) -> Result<f64> {
+    let other = 1 - world.rank();
+    let sends = Vec::from_iter((0..100_000).map(|_| world.send(other, UNMATCHED, 0u64)));
+    world.barrier().await?;
+    let time = pingpong(world.clone()).await?;
+    // Those past the credit are still with their sender, and each would take a round trip of its own.
+    let receives = Vec::from_iter(sends.iter().map(|_| world.recv(other, UNMATCHED)));
+    for receive in receives {
+        receive.await?;
+    }
+    for send in sends {
+        send.await?;
+    }
+    Ok(time)
 }
 
 async fn beside_threads(world: &Communicator) -> Result<f64> {

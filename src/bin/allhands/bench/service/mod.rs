@@ -3,6 +3,8 @@
 mod bystanders;
 mod call_counts;
 mod growth;
+mod idling;
+mod requests;
 mod responsiveness;
 mod streams;
 mod tracer;
@@ -44,7 +46,9 @@ pub async fn run(world: &Communicator, bulk: usize, csv: bool) -> Result<()> {
     // First, while the heap has no free memory to hide growth in.
     let mut rows = growth::rows(world, bulk).await?;
     rows.extend(responsiveness::rows(world, bulk).await?);
+    rows.extend(idling::rows(world, bulk).await?);
     rows.extend(bystanders::rows(world).await?);
+    rows.extend(requests::rows(world).await?);
     rows.extend(streams::rows(world, bulk).await?);
     rows.extend(call_counts::rows(world).await?);
     if world.rank() != 0 {
