@@ -37,7 +37,7 @@ impl<'a> Admission<'a> {
     /// The step under way and the members that are still there, if this one leads them.
     fn led(&self) -> Option<(Position, Vec<Arc<MemberRecord>>)> {
         self.node.read(|epochs, membership| {
-            let at = epochs.current().filter(|_| epochs.leader(membership) == Some(&epochs.own))?;
+            let at = epochs.current().filter(|_| epochs.is_leader(membership))?;
             let present = at.epoch.members.iter().filter(|member| !membership.members.is_gone(member.rank));
             Some((at.clone(), present.cloned().collect()))
         })
@@ -47,11 +47,7 @@ impl<'a> Admission<'a> {
     fn wanted(&self) -> Vec<Arc<MemberRecord>> {
         let mut wanted = self.applicants.all(self.node);
         self.node.read(|epochs, membership| match epochs.current() {
-            Some(at)
-                if !wanted.is_empty()
-                    && epochs.leader(membership) == Some(&epochs.own)
-                    && epochs.has_majority(membership) =>
-            {
+            Some(at) if !wanted.is_empty() && epochs.is_leader(membership) && epochs.has_majority(membership) => {
                 wanted.retain(|applicant| at.epoch.member(applicant.process).is_none());
                 wanted.truncate(Floor::MOST_MEMBERS - at.epoch.members.len().min(Floor::MOST_MEMBERS));
                 wanted
@@ -148,7 +144,7 @@ impl<'a> Admission<'a> {
         } else if let Err(reply) = applicants.add(node, &from).await {
             return reply;
         }
-        let is_leading = || node.read(|epochs, membership| epochs.leader(membership) == Some(&epochs.own));
+        let is_leading = || node.read(|epochs, membership| epochs.is_leader(membership));
         node.within(node.hold(), node.until(|| admitted().is_some() || !applicants.contains(&from) || !is_leading()))
             .await;
         let reply = match admitted() {

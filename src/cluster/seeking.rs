@@ -144,7 +144,7 @@ pub fn answer_find(node: &Node, founding: &Founding, from: Arc<MemberRecord>, th
 pub async fn look_for_other_clusters(node: &Node<'_>) -> Infallible {
     loop {
         node.network.sleep(node.config.timing.peer_timeout / 2).await;
-        if node.read(|epochs, membership| epochs.leader(membership) == Some(&epochs.own)) {
+        if node.read(|epochs, membership| epochs.is_leader(membership)) {
             survey(node, false).await;
         }
     }

@@ -121,13 +121,13 @@ impl Cluster {
     /// # Errors
     /// Also [`PeerLeft`](crate::ErrorKind::PeerLeft) if this member's epoch has nobody of that name.
     pub fn request<R: Element>(&self, to: &str, tag: Tag, data: impl Payload) -> Operation<Data<R>> {
-        let (to, (group, step)) = {
+        let (to, (group, _)) = {
             let protocol = &mut self.process.engine().lock().protocol;
             (protocol.cluster().rank_of(to), protocol.cluster().epochs().last_entered())
         };
         // Its errors name members, and number them, as that epoch does.
-        let epoch = Epoch::new(self.process.member.job.clone(), self.process.roster().cut_overs, group, step);
-        epoch.world.ask(to, self.process.service(tag).scope, tag, data)
+        let (world, _) = Epoch::world(self.process.member.job.clone(), self.process.roster().cut_overs, group);
+        world.ask(to, self.process.scope_of_service(tag), tag, data)
     }
 
     /// As [`Communicator::requests`], for those that come by name. It ends only when this member leaves.

@@ -41,6 +41,12 @@ pub struct Member {
     pub incarnation: u64,
 }
 
+impl Member {
+    fn new(name: &str, incarnation: u64) -> Self {
+        Self { name: name.into(), incarnation }
+    }
+}
+
 /// What all values of one epoch share, so that their communicators have one order of collectives.
 #[derive(Clone)]
 pub(super) struct Shared {
@@ -54,11 +60,18 @@ impl Epoch {
     /// The epoch of `group`, after so many of its steps.
     pub(super) fn new(job: Arc<Job>, cut_overs: CutOvers, group: Arc<Group>, step: u64) -> Self {
         let at = Position { epoch: group.world.epoch.clone().expect("it is an epoch's"), step };
-        let member = |name: &str, incarnation| Member { name: name.into(), incarnation };
-        let Shared { number, roster, usage, members } = {
-            let (mut latest, number) = (lock(&job.epoch), at.epoch.number);
+        let (world, members) = Self::world(job, cut_overs, group);
+        let departed = at.departed().iter().map(|it| Member::new(&it.name, it.incarnation)).collect();
+        Self { number: at.epoch.number, world, newcomers: (at.holders()..members.len()).collect(), members, departed }
+    }
+
+    /// The communicator and the members of the epoch of `group`.
+    pub(super) fn world(job: Arc<Job>, cut_overs: CutOvers, group: Arc<Group>) -> (Communicator, Arc<[Member]>) {
+        let epoch = group.world.epoch.clone().expect("it is an epoch's");
+        let Shared { roster, usage, members, .. } = {
+            let (mut latest, number) = (lock(&job.epoch), epoch.number);
             latest.clone().filter(|latest| latest.number == number).unwrap_or_else(|| {
-                let members = at.epoch.members.iter().map(|it| member(&it.name, it.incarnation)).collect();
+                let members = epoch.members.iter().map(|it| Member::new(&it.name, it.incarnation)).collect();
                 let roster = Arc::new(Roster::new(group, cut_overs));
                 let shared = Shared { number, roster, usage: Arc::default(), members };
                 // One that has ended needs no order.
@@ -68,11 +81,8 @@ impl Epoch {
                 shared
             })
         };
-        let (scope, newcomers) = (ScopeId::default().within(at.epoch.group), (at.holders()..members.len()).collect());
-        let world =
-            Communicator { member: Arc::new(Handle { job, roster, window: None }), scope, usage, timeout: None };
-        let departed = at.departed().iter().map(|it| member(&it.name, it.incarnation)).collect();
-        Self { number, world, members, newcomers, departed }
+        let (member, scope) = (Arc::new(Handle { job, roster, window: None }), ScopeId::default().within(epoch.group));
+        (Communicator { member, scope, usage, timeout: None }, members)
     }
 
     /// A collective that gives the newcomers the state which the other members all hold, drawn from all of them at once.

@@ -20,9 +20,11 @@ mod window;
 use std::{
     any::type_name,
     fmt,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{Arc, Mutex, atomic::AtomicU64},
     time::Duration,
 };
+
+use rustc_hash::FxHashMap;
 
 pub use self::{
     cluster::Cluster,
@@ -38,7 +40,7 @@ pub use self::{
 };
 use self::{job::Job, timeout::Purpose};
 use crate::{
-    Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats,
+    Buffer, Diagnosis, Element, Error, ErrorKind, LinkStats, Rank, Result, Stats, Tag,
     collective::{CutOvers, Roster},
     memory::ElementType,
     progress::Engine,
@@ -66,6 +68,8 @@ struct Usage {
     calls: AtomicU64,
     /// The root scope has none.
     name: Option<Arc<str>>,
+    /// The scopes of its latest requests, by tag. Deriving one takes a third of the time of a request.
+    services: Mutex<FxHashMap<Tag, (ScopeId, Option<Arc<str>>)>>,
 }
 
 /// This rank's place in one group or window, which all its handles and operations share.

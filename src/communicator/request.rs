@@ -16,8 +16,12 @@ use crate::{
     Data, Element, Error, ErrorKind, Payload, Rank, Result, Tag,
     memory::{ElementType, Span},
     protocol::{Content, Pattern, RequestId},
+    sync::lock,
     wire::{Answer, Envelope, Role, ScopeId},
 };
+
+/// A program may use any number of tags, and keeps the scopes of so many.
+const MOST_KNOWN_SERVICES: usize = 64;
 
 /// Requests have tags of their own, and never match a `recv`.
 impl Communicator {
@@ -30,7 +34,7 @@ impl Communicator {
     /// [`Refused`](ErrorKind::Refused) if the server drops its [`Responder`], and [`Mismatch`](ErrorKind::Mismatch) if
     /// the request or the reply has another element type than its receiver names.
     pub fn request<R: Element>(&self, to: Rank, tag: Tag, data: impl Payload) -> Operation<Data<R>> {
-        self.ask(self.in_job(to), self.service(tag).scope, tag, data)
+        self.ask(self.in_job(to), self.scope_of_service(tag), tag, data)
     }
 
     /// `to` is a rank of the job.
@@ -45,7 +49,8 @@ impl Communicator {
             let (to, element, reply) = (to?, element_type::<P::Item>()?, element_type::<R>()?);
             let (envelope, data) =
                 (Envelope { scope, element, role: Role::Message, ..Envelope::default() }, self.keep(data)?);
-            let [answer, send] = self.engine().begin(|protocol| protocol.requests().ask(to, envelope, data, reply));
+            let [answer, send] =
+                self.engine().begin_in_burst(|protocol| protocol.requests().ask(to, envelope, data, reply));
             Ok(self.wait_for(answer, Some(send), Purpose::Request { to, tag }, calls::data))
         };
         begin().unwrap_or_else(|error| self.ended(Err(error), Content::Nothing, calls::data))
@@ -75,7 +80,20 @@ impl Communicator {
         self.group().is_whole_job() && self.group().world.is_in_cluster()
     }
 
-    pub(super) fn service(&self, tag: Tag) -> Self {
+    pub(super) fn scope_of_service(&self, tag: Tag) -> ScopeId {
+        if let Some(&(scope, _)) = lock(&self.usage.services).get(&tag) {
+            return scope;
+        }
+        let (service, mut known) = (self.service(tag), lock(&self.usage.services));
+        if known.len() == MOST_KNOWN_SERVICES {
+            known.clear();
+        }
+        // Reports know a scope by its name only while that is held.
+        known.insert(tag, (service.scope, service.usage.name.clone()));
+        service.scope
+    }
+
+    fn service(&self, tag: Tag) -> Self {
         self.scope((Reserved("requests"), tag))
     }
 }
@@ -120,7 +138,7 @@ impl<T: Element> Stream for Requests<T> {
             let receive = next.get_or_insert_with(|| {
                 let pattern =
                     Pattern::new(scope, matches!(callers, Callers::ThisRank).then(|| service.group().own()), None);
-                let op = engine.begin(|protocol| protocol.requests().next_request(pattern, element));
+                let op = engine.begin_in_burst(|protocol| protocol.requests().next_request(pattern, element));
                 service.wait_without_timeout(op, |done| Ok((done.source, done.tag, message(done))))
             });
             let (source, id, outcome) = ready!(receive.poll_unpin(cx)).expect("its error is within its output");
@@ -137,9 +155,7 @@ impl<T: Element> Stream for Requests<T> {
                     return Poll::Ready(Some((Message { source, tag: *tag, ..message }, responder)));
                 }
                 Err((ErrorKind::Mismatch, _)) => {
-                    engine.begin(|protocol| {
-                        protocol.requests().answer(request(), Answer::WrongElements, element, Span::default())
-                    });
+                    engine.answer(request(), Answer::WrongElements, element, Span::default());
                 }
                 // One request was too large, which its caller is told, or one link could not be opened just now.
                 Err((ErrorKind::TooLarge | ErrorKind::Io, _)) => {}
@@ -193,7 +209,7 @@ impl Responder {
 
     fn answer(&mut self, verdict: Answer, element: ElementType, data: Span) {
         if let Some(request) = self.request.take() {
-            self.service.engine().begin(|protocol| protocol.requests().answer(request, verdict, element, data));
+            self.service.engine().answer(request, verdict, element, data);
         }
     }
 

@@ -1,6 +1,11 @@
 //! Long copies, where the C library's is not the quickest.
 
-use std::ptr;
+use std::{
+    hint::black_box,
+    ptr,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 /// The C library copies anything shorter with vectors itself.
 pub(super) const LONG: usize = 2 << 10;
@@ -16,8 +21,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe { if len < LONG { ptr::copy_nonoverlapping(from, to, len) } else { copy_long(from, to, len) } }
 }
 
-/// The C library uses `rep movsb`, which on AMD is three times as slow if its ends are aligned differently. A large
-/// `Vec` and a page always are.
+/// A large `Vec` and a page are always aligned differently.
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe {
@@ -29,12 +33,29 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Only AMD's processors have SSE4a. On Intel's, `rep movsb` is quicker than vectors whatever the alignment.
+/// Whether the C library's copy, which is `rep movsb`, is slow if its ends are aligned differently.
+///
+/// That takes three times as long on a Zen 3, and at most a third longer on a Zen 5 or a Xeon. There it is quicker than
+/// vectors, most of all into lines that another core holds.
 pub(super) fn minds_alignment() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    const SAMPLE: usize = 16 << 10;
+    #[repr(align(64))]
+    struct Lines([u8; SAMPLE + CACHE_LINE]);
+    static MINDS: LazyLock<bool> = LazyLock::new(|| {
+        let [mut from, mut to] = [1, 2].map(|byte| Box::new(Lines([byte; _])));
+        let mut time = |offset: usize| {
+            let began = Instant::now();
+            (0..4).for_each(|_| {
+                black_box(&mut to.0[offset..][..SAMPLE]).copy_from_slice(black_box(&mut from.0[..SAMPLE]))
+            });
+            began.elapsed()
+        };
+        // In turns and at their best, since an interrupt may spoil some.
+        let best = |[aligned, shifted]: [Duration; 2], _| [aligned.min(time(0)), shifted.min(time(16))];
+        let [aligned, shifted] = (0..8).fold([Duration::MAX; 2], best);
+        shifted > 2 * aligned
+    });
+    *MINDS
 }
 
 #[cfg(not(target_arch = "x86_64"))]

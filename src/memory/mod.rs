@@ -24,6 +24,7 @@ mod element;
 mod encoding;
 mod free_list;
 mod gate;
+mod huge_pages;
 mod layout;
 mod lease;
 mod mapping;
@@ -54,6 +55,7 @@ pub use self::{
     data::Data,
     element::{Element, ElementType},
     gate::Gate,
+    huge_pages::{Collapse, ReusedBuffers},
     layout::Layout,
     lease::Lease,
     mapping::{Mapping, commit, sealed_memfd},

@@ -31,6 +31,15 @@ enum Owner {
     Foreign(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
+impl Owner {
+    fn place(&self) -> Place {
+        match self {
+            Self::Frozen(frozen) => frozen.region.place().clone(),
+            Self::Foreign(foreign) => Place::new(NonNull::from((**foreign).as_ref())),
+        }
+    }
+}
+
 struct Frozen {
     region: Region,
     leases: Mutex<Leases>,
@@ -53,11 +62,12 @@ owner_of_place!(Span);
 impl Span {
     fn new(owner: Owner) -> Self {
         let owner = Arc::new(owner);
-        let place = match &*owner {
-            Owner::Frozen(frozen) => frozen.region.place().clone(),
-            Owner::Foreign(foreign) => Place::new(NonNull::from((**foreign).as_ref())),
-        };
-        Self { place, owner: Some(owner) }
+        Self { place: owner.place(), owner: Some(owner) }
+    }
+
+    /// The span that this one was sliced from.
+    pub(super) fn whole(&self) -> Self {
+        Self { place: self.owner.as_deref().map_or(Place::EMPTY, Owner::place), owner: self.owner.clone() }
     }
 
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {

@@ -3,7 +3,10 @@
 use std::{
     io,
     os::fd::BorrowedFd,
-    sync::{Arc, PoisonError, RwLock},
+    sync::{
+        Arc, PoisonError, RwLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -16,9 +19,12 @@ use crate::{
 pub struct Alarm {
     /// `None` once closed. Then no method does anything.
     descriptors: RwLock<Option<Descriptors>>,
+    /// Spares an idle rank two system calls for each message. Relaxed: it changes under the executor's lock, and a
+    /// waiter that misses a change only wakes again.
+    is_timer_set: AtomicBool,
     /// Whether it was last set to ring at once. The simulator has no clock to tell that by.
     #[cfg(test)]
-    pub is_due: std::sync::atomic::AtomicBool,
+    pub is_due: AtomicBool,
 }
 
 struct Descriptors {
@@ -37,6 +43,7 @@ impl Alarm {
         poller.add(&links, 0)?;
         Ok(Self {
             descriptors: RwLock::new(Some(Descriptors { poller, timer, links })),
+            is_timer_set: false.into(),
             #[cfg(test)]
             is_due: false.into(),
         })
@@ -55,7 +62,9 @@ impl Alarm {
     pub fn wait(&self) {
         self.with(|Descriptors { poller, timer, .. }| {
             poller.wait();
-            timer.clear();
+            if self.is_timer_set.load(Ordering::Relaxed) {
+                timer.clear();
+            }
         });
     }
 
@@ -82,14 +91,17 @@ impl Alarm {
     }
 
     pub fn ring_every(&self, period: Duration) {
+        self.is_timer_set.store(true, Ordering::Relaxed);
         self.with(|it| it.timer.set(Some(period), Some(period)));
     }
 
     /// Rings once, or with `None` never.
     pub fn ring_after(&self, delay: Option<Duration>) {
         #[cfg(test)]
-        self.is_due.store(delay == Some(Duration::ZERO), std::sync::atomic::Ordering::Relaxed);
-        self.with(|it| it.timer.set(delay, None));
+        self.is_due.store(delay == Some(Duration::ZERO), Ordering::Relaxed);
+        if self.is_timer_set.swap(delay.is_some(), Ordering::Relaxed) || delay.is_some() {
+            self.with(|it| it.timer.set(delay, None));
+        }
     }
 }
 

@@ -93,7 +93,10 @@ impl<'a> Background<'a> {
     /// Takes one turn. Returns false once the executor is armed, or a task has taken over.
     fn work(&mut self) -> bool {
         let mut core = self.engine.lock();
+        let woken = core.protocol.ops.woken;
         let happened = core.turn(true);
+        // Where messages are rare, one that has woken its task is likely to be the last.
+        let expects_more = happened && (core.waiters.spins() || core.protocol.ops.woken == woken);
         if self.engine.is_driven.load(Ordering::Relaxed) {
             return false;
         }
@@ -102,7 +105,7 @@ impl<'a> Background<'a> {
         if core.protocol.rma.take_served() && !pace.shares_core {
             self.serving_until = now + pace.patience;
         }
-        happened || (self.rival_until..self.serving_until).contains(&now) || !core.arm()
+        expects_more || (self.rival_until..self.serving_until).contains(&now) || !core.arm()
     }
 }
 

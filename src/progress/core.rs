@@ -67,6 +67,11 @@ impl Core {
         self.protocol.has_news() || !ops.runnable.is_empty() || matching.copies.has_next() || channels.has_copies()
     }
 
+    /// Whether anything is left that an armed executor would sleep through.
+    pub(super) fn is_behind(&self) -> bool {
+        self.has_work() || !self.ports.blocked.is_empty()
+    }
+
     /// Whether a task drives, alone, and has nothing to do but watch the links.
     #[inline]
     pub(super) fn is_quiet(&self) -> bool {
@@ -255,7 +260,7 @@ impl<'a> Locked<'a> {
         let mut happened = false;
         loop {
             self.protocol.advance();
-            happened |= io::transmit(self);
+            happened |= io::transmit(self, io::Flush::Now);
             // A send that has just ended may have been the last that a shutdown waited for.
             self.protocol.advance();
             let mut has_acted = false;
@@ -301,7 +306,15 @@ impl<'a> Locked<'a> {
     #[inline]
     pub(super) fn leave_to_task(&mut self) {
         // A task that is about to park would only arm the executor again.
-        if self.push_out() || self.waiters.spins() || self.has_work() || !self.ports.blocked.is_empty() {
+        if self.push_out() || self.waiters.spins() || self.is_behind() {
+            self.disarm();
+        }
+    }
+
+    /// Likewise, but what a link has gathered from a burst waits for that turn.
+    pub(super) fn leave_gathered(&mut self) {
+        self.protocol.advance();
+        if io::transmit(self, io::Flush::AfterBurst) || self.waiters.spins() || self.is_behind() {
             self.disarm();
         }
     }

@@ -15,6 +15,7 @@ use crate::{
     protocol::{Action, OpId, Protocol, SHORT_COPY, Sent},
     sys::Poller,
     transport::{Flow, Inbox, Link, Submitted, Ticket},
+    wire::Envelope,
 };
 
 /// Reading this many sockets blindly costs no more than asking which are ready and then reading one.
@@ -177,12 +178,12 @@ pub fn take_next(
 pub fn send_now(
     core: &mut Locked,
     to: Rank,
-    header: &[u8],
+    (envelope, header): (&Envelope, &[u8]),
     bytes: &[u8],
     parent: Option<OpId>,
     may_release: bool,
 ) -> Option<Sent> {
-    let ticket = core.protocol.channels.may_inject(to, bytes.len())?;
+    let ticket = core.protocol.channels.may_inject(to, envelope, bytes.len())?;
     let mut port = core.ports.check_out(to)?;
     if may_release && (!port.is_in_memory || bytes.len() > SHORT_COPY) {
         core.release();
@@ -209,14 +210,22 @@ fn flush(core: &mut Locked, rank: Rank, link: &mut dyn Link) -> bool {
     moved > 0
 }
 
+/// When a link on a socket is to write the frames that it has gathered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flush {
+    Now,
+    /// In the next turn, if it is in a burst.
+    AfterBurst,
+}
+
 /// Gives each link that has frames a bounded share of them. Says whether any took some.
-pub fn transmit(core: &mut Locked) -> bool {
+pub fn transmit(core: &mut Locked, when: Flush) -> bool {
     core.retry_blocked();
     let mut happened = false;
     for _ in 0..core.protocol.channels.due() {
         let Some(rank) = core.protocol.channels.next_due() else { break };
         match core.protocol.channels.is_open(rank).then(|| core.ports.check_out(rank)) {
-            Some(Some(port)) => happened |= transmit_to(core, rank, port),
+            Some(Some(port)) => happened |= transmit_to(core, rank, port, when),
             // Another thread has it for a moment. While it is due, the executor is not armed.
             Some(None) => core.protocol.channels.make_due(rank),
             None => {}
@@ -225,7 +234,7 @@ pub fn transmit(core: &mut Locked) -> bool {
     happened
 }
 
-fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>) -> bool {
+fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>, when: Flush) -> bool {
     let (visits, Protocol { ops, channels, .. }) = (core.ports.visits, &mut core.protocol);
     let has_more = port.refill(|queue| channels.poll_transmit(ops, rank, queue));
     // That may have found a violation, and no event may wait while the lock is released.
@@ -234,12 +243,15 @@ fn transmit_to(core: &mut Locked, rank: Rank, mut port: Box<Port>) -> bool {
         core.release();
     }
     let mut happened = port.send();
-    if !port.link.is_flushed() {
+    let is_put_off = when == Flush::AfterBurst && port.link.is_in_burst();
+    #[cfg(test)]
+    (is_put_off && !port.link.is_flushed()).then(|| cov_mark::hit!(gathered_burst));
+    if !is_put_off && !port.link.is_flushed() {
         happened |= flush(core, rank, &mut *port.link);
     }
     core.acquire();
     port.finished.drain(..).for_each(|ticket| core.protocol.frame_sent(rank, ticket));
-    match (has_more || !port.is_drained(), happened || visits != core.ports.visits) {
+    match (has_more || !port.is_drained(), happened || is_put_off || visits != core.ports.visits) {
         (true, true) => core.protocol.channels.make_due(rank),
         (true, false) => core.ports.blocked.push(rank),
         (false, _) => {}

@@ -45,11 +45,13 @@ pub use self::{
 pub use crate::protocol::Hosts;
 use crate::{
     Rank, Result,
-    memory::{Arena, Span},
+    memory::{Arena, ElementType, Span},
     protocol::{
-        Completion, Content, Expects, Group, Local, OpId, Pattern, Protocol, Receive, RingCount, Sent, Sink, World,
+        Completion, Content, Expects, Group, Local, OpId, Pattern, Protocol, Receive, RequestId, RingCount, Sent, Sink,
+        World,
     },
-    wire::{CallId, Envelope, Frame, Signature},
+    sys::host,
+    wire::{Answer, CallId, Envelope, Frame, Signature},
 };
 
 /// Each operation that begins here is on its link, as far as that has room, before its call returns.
@@ -80,14 +82,15 @@ impl Engine {
         let EngineConfig { rank, size, arena, eager_limit, oversubscribed, hosts, member, timing, shared_queue, dials } =
             config;
         let eager_limit = Some(eager_limit.unwrap_or(usize::MAX)).filter(|&limit| limit > 0);
-        let local = Local { rank, arena: arena.clone(), clock, eager_limit, has_own_core: !oversubscribed };
+        let (has_own_core, allows_huge_pages) = (!oversubscribed, host::allows_huge_pages());
+        let local = Local { rank, arena: arena.clone(), clock, eager_limit, has_own_core, allows_huge_pages };
         let whole_job =
             if member.is_some() { Group::of_process(rank) } else { Group::whole_job(rank, World::of_job(hosts)) };
         let protocol = Protocol::new(local, size, whole_job, member, timing);
         Ok(Self {
             size,
             arena,
-            effort: Effort::new(paces[0].slice),
+            effort: Effort::new(clock),
             neighbours: protocol.groups.calls.whole_job().neighbours(),
             paces,
             is_oversubscribed: oversubscribed.into(),
@@ -117,6 +120,22 @@ impl Engine {
         result
     }
 
+    /// Likewise, for one of many small messages. A link may gather those that follow each other closely into one write.
+    pub fn begin_in_burst<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
+        let mut core = self.lock();
+        let result = change(&mut core.protocol);
+        core.leave_gathered();
+        result
+    }
+
+    /// No task waits for an answer to go, so it is gathered only if one is about to drive for another reason.
+    pub fn answer(&self, request: RequestId, verdict: Answer, element: ElementType, data: Span) {
+        let mut core = self.lock();
+        core.protocol.requests().answer(request, verdict, element, data);
+        let more = core.protocol.matching.mailbox.first_message(&Pattern::new(request.scope, None, None));
+        if more.is_some() || core.waiters.spinners > 0 { core.leave_gathered() } else { core.leave_to_task() }
+    }
+
     /// Makes a change that no task is going to follow up.
     pub fn intervene<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut core = self.lock();
@@ -133,7 +152,7 @@ impl Engine {
         if core.protocol.obstacle_to_sending(to, envelope, parent).is_some() {
             return None;
         }
-        let sent = io::send_now(&mut core, to, &header, bytes, parent, true)?;
+        let sent = io::send_now(&mut core, to, (envelope, &header), bytes, parent, true)?;
         // Nothing is pushed out, so that the link can gather a burst of these into one write.
         if sent.is_some() {
             core.disarm();
@@ -143,7 +162,7 @@ impl Engine {
 
     pub fn send(&self, to: Rank, envelope: Envelope, data: Span, parent: Option<OpId>) -> OpId {
         let mut core = self.lock();
-        if core.protocol.channels.lacks_credit(to, data.len()) {
+        if core.protocol.channels.lacks_credit(to, &envelope, data.len()) {
             // A task that only sends would never read the credit that has come back, and would offer every message.
             io::poll(&mut core, false);
         }

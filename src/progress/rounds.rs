@@ -179,13 +179,17 @@ impl<R: Rounds + ?Sized> Schedule<R> {
                 let Protocol { groups, membership, .. } = &core.protocol;
                 let obstacle =
                     groups.calls.obstacle(op).or_else(|| groups.obstacle(membership, to, call.scope.group(), true));
-                let is_allowed = obstacle.is_none();
+                let (is_allowed, envelope) = (obstacle.is_none(), Envelope::of_call(call, *signature));
                 steps.count.sent += u64::from(op.is_none() && to == next);
-                match if is_allowed { io::send_now(core, to, header, bytes, op, op.is_some()) } else { None } {
+                match if is_allowed {
+                    io::send_now(core, to, (&envelope, header), bytes, op, op.is_some())
+                } else {
+                    None
+                } {
                     Some(send) => steps.sends.extend(send),
                     None => {
                         let data = outside_if(is_long, core, || Span::copy_of(bytes));
-                        steps.sends.push(core.protocol.send(to, Envelope::of_call(call, *signature), data, op));
+                        steps.sends.push(core.protocol.send(to, envelope, data, op));
                     }
                 }
             }

@@ -113,7 +113,8 @@ impl Wait {
 
     fn drive(&mut self, engine: &Engine, cx: &mut Context) -> Poll<Option<Completion>> {
         // Declared first to be dropped last: dropping a waker can drop a task, and with it an operation.
-        let _old_wakers;
+        let (_old_wakers, mut own_yields);
+        own_yields = Vec::new();
         let (mut core, pace) = (engine.lock(), engine.pace());
         let (before, moved) = (self.state, core.protocol.ops.moved);
         let mut since = if let State::Spinning { since, .. } = self.state { Some(since) } else { None };
@@ -148,10 +149,17 @@ impl Wait {
         let state = loop {
             let mut happened = true;
             core.disarm();
-            if !engine.effort.is_spent() {
+            // The other tasks may have messages of their own, which can then go in the same write.
+            let lets_others_go_first = matches!(before, State::Fresh) && core.waiters.spinners > 0;
+            if !engine.effort.is_spent() && !lets_others_go_first {
                 engine.is_driven.store(true, Ordering::Relaxed);
                 let due = &engine.is_thorough_turn_due;
-                happened = core.turn(due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed));
+                let is_thorough = due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed);
+                if is_thorough {
+                    // That wakes those that have yielded. This one is back, and its next yield would end at once.
+                    own_yields.extend(core.waiters.yielded.extract_if(.., |waker| waker.will_wake(cx.waker())));
+                }
+                happened = core.turn(is_thorough);
                 // Another task may have parked while this one was outside the lock.
                 core.disarm();
             }
@@ -216,10 +224,13 @@ impl Wait {
         let protocol = &mut core.protocol;
         let Some(companion) = self.companion else { return protocol.ops.remove(self.op) };
         let companion_failed = protocol.ops.succeeded(companion) == Some(false);
+        let are_both_complete = [self.op, companion].map(|op| protocol.ops.succeeded(op)) == [Some(true); 2];
         let (telling, other) = if companion_failed { (companion, self.op) } else { (self.op, companion) };
         let completion = protocol.ops.remove(telling);
         protocol.give_up(other);
-        core.leave_to_task();
+        if !are_both_complete {
+            core.leave_to_task();
+        }
         completion
     }
 
@@ -265,7 +276,7 @@ impl Wait {
         let before = call_offs(&core);
         result = change(self, &mut core.protocol);
         // Nobody may be driving now, but the executor is armed only if there was nothing to do.
-        if core.push_out() || core.has_work() || !core.ports.blocked.is_empty() {
+        if core.push_out() || core.is_behind() {
             core.disarm();
         }
         if call_offs(&core) > before.max(MOST_CALL_OFFS) {

@@ -354,7 +354,7 @@ impl Protocol {
             self.channels.enqueue(&mut self.ops, op, to, envelope, data);
         } else {
             let mut on_receipt = OnReceipt::CompleteSend(op);
-            if self.channels.send_to_self(data.len()) {
+            if self.channels.send_to_self(&envelope, data.len()) {
                 on_receipt = OnReceipt::RefundCredit;
                 self.ops.complete(op, None);
             }

@@ -55,12 +55,13 @@ impl TcpLinks {
         connections.capacity = random.choice([300, 5000, 1 << 20]).unwrap();
         let route = Route {
             is_remote,
+            is_lower_rank: true,
             keeps_idle_connection: is_remote,
             has_zero_copy: true,
             quiet_ticks: TIMEOUT as u32 / 4,
             longest_break_ticks: u32::MAX,
         };
-        let links = [0, 1].map(|end| connections.link(end, route));
+        let links = [0, 1].map(|end| connections.link(end, Route { is_lower_rank: end == 0, ..route }));
         let capabilities = Capabilities {
             inline_size: random.choice([0, 50, 4096, links[0].capabilities().inline_size]).unwrap(),
             fragment_size: random.choice([3000, 1 << 14]).unwrap(),

@@ -38,6 +38,14 @@ pub fn may_refuse_pages() -> bool {
     !matches!(fs::read("/proc/sys/vm/overcommit_memory").as_deref(), Ok([b'0' | b'1', ..]))
 }
 
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// Whether a process may ask for transparent huge pages of that size. The kernel would grant some even under `never`.
+pub fn allows_huge_pages() -> bool {
+    let setting = |name| fs::read_to_string(format!("/sys/kernel/mm/transparent_hugepage/{name}")).unwrap_or_default();
+    setting("hpage_pmd_size").trim().parse() == Ok(HUGE_PAGE) && !setting("enabled").contains("[never]")
+}
+
 /// The width of the addresses that the kernel gives this process.
 #[allow(unsafe_code)]
 pub fn address_bits() -> u32 {

@@ -214,6 +214,11 @@ pub trait Link: Send {
     /// Whether a flush would have nothing to do.
     fn is_flushed(&self) -> bool;
 
+    /// Whether it is gathering small frames that have followed a write closely, so that a flush could wait for more.
+    fn is_in_burst(&self) -> bool {
+        false
+    }
+
     /// Delivers what has arrived. Returns the bytes that moved.
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize>;
 

@@ -56,14 +56,17 @@ impl Location {
 }
 
 wire_struct! {
-    /// A message that will move once it is matched. A zero-copy one is received only after its `ZeroCopyAck`.
+    /// A message that will move once it is matched.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Offer {
         pub id: TransferId,
         pub len: usize,
         pub source: Option<Location>,
         pub access: Access,
+        /// Its receiver may ask for a zero-copy send.
         pub zero_copy: bool,
+        /// It lies on huge pages, if the host had any to give.
+        pub huge_pages: bool,
     }
 }
 
@@ -163,8 +166,9 @@ wire_enum! {
         /// A whole small message, paid for with credit.
         0 => Eager { envelope: Envelope },
         1 => Offer { envelope: Envelope, offer: Offer },
-        /// The sender is to move these bytes: straight to `destination` if it can, else as fragments.
-        2 => Fetch { id: TransferId, extent: Extent, destination: Option<Location> },
+        /// The sender is to move these bytes: straight to `destination` if it can, else as fragments. With
+        /// `zero_copy` they are received only after a `ZeroCopyAck`.
+        2 => Fetch { id: TransferId, extent: Extent, destination: Option<Location>, zero_copy: bool },
         /// The receiver is copying. The sender may help with the chunks that it can claim in word `slot`, or is to push
         /// them all.
         3 => Share { id: TransferId, slot: u8, destination: Location, push: bool },

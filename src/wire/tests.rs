@@ -133,7 +133,10 @@ fn frames_are_their_number_and_then_their_fields_in_order() {
     let envelope = Envelope { scope: ScopeId { low: 1, high: 2 }, tag: 3, element: ElementType(4), role };
     let source = Some(Location { address: 8, arena_offset: Some(9) });
     assert_encodes(
-        Frame::Offer { envelope, offer: Offer { id: 6, len: 7, source, access: Access::Read, zero_copy: false } },
+        Frame::Offer {
+            envelope,
+            offer: Offer { id: 6, len: 7, source, access: Access::Read, zero_copy: false, huge_pages: true },
+        },
         "01 0100000000000000 0200000000000000 0300000000000000 04000000 01 02 0500000000000000 \
          0600000000000000 0700000000000000 01 0800000000000000 01 0900000000000000 01 00",
     );

@@ -15,6 +15,7 @@ mod failing;
 mod footprint;
 mod giving_up;
 mod hosts;
+mod huge_pages;
 mod job;
 mod joining;
 mod large;

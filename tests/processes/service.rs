@@ -10,7 +10,7 @@ use crate::{
     MIB, MIB_OF_WORDS, assert_blames, assert_words,
     footprint::memory,
     job::{Job, kill, meet, wait_to_be_killed},
-    words,
+    received_from, words,
 };
 
 /// The parts of a long transfer repeat this many, which is quicker than making each.
@@ -173,5 +173,27 @@ fn a_server_and_a_broadcast_outlive_a_rank_that_dies() {
         assert!(found == bytemuck::cast_slice::<_, u8>(&whole));
         assert_eq!(world.request::<u8>(0, 0, "").await.unwrap(), *b"still here");
         assert_blames(&world.request::<u8>(2, 0, "").await.unwrap_err(), ErrorKind::PeerFailed, 2);
+    });
+}
+
+#[test]
+fn a_flood_that_nobody_receives_leaves_credit_for_the_messages_of_another_tag() {
+    const ROUND_TRIPS: u64 = 5000;
+    Job::of(2).run(async |world| {
+        let other = 1 - world.rank();
+        let flood = Vec::from_iter((0..20_000u64).map(|number| world.send(other, 1, number)));
+        let exchange =
+            async |number: u64| assert_eq!(world.sendrecv(other, other, 2, number).await.unwrap()[0], number);
+        // The first is an offer, whose answer shows that this tag is received on. All of the flood has come before it.
+        exchange(0).await;
+        let before = received_from(world, other).fragments;
+        for number in 0..ROUND_TRIPS {
+            exchange(number).await;
+        }
+        assert_eq!(received_from(world, other).fragments, before);
+        for number in 0..flood.len() as u64 {
+            assert_eq!(world.recv_as::<u64>(other, 1).await.unwrap().data[0], number);
+        }
+        futures::future::try_join_all(flood).await.unwrap();
     });
 }

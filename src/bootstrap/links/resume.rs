@@ -77,8 +77,9 @@ pub fn tcp_link(links: &Links, peer: &Peer, first: Taken) -> io::Result<Box<dyn 
     let (timing, keeps_idle_connection) = (links.settings.timing(), !peer.is_in_sight() && peer.is_watched);
     let [quiet_ticks, longest_break_ticks] =
         [links.quiet_time(), timing.longest_break()].map(|time| time.div_duration_f64(timing.tick()).ceil() as u32);
+    let (is_remote, is_lower_rank) = (peer.is_remote, links.rank() < peer.rank);
     let route =
-        Route { is_remote: peer.is_remote, keeps_idle_connection, has_zero_copy, quiet_ticks, longest_break_ticks };
+        Route { is_remote, is_lower_rank, keeps_idle_connection, has_zero_copy, quiet_ticks, longest_break_ticks };
     Ok(Box::new(TcpLink::new(session(links, peer).clone(), route)))
 }
 

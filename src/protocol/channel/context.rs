@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 use super::{LinkStats, copy::Copies, credit::Credit, path::Limits};
 use crate::{
     Rank,
-    memory::Arena,
+    memory::{Arena, ReusedBuffers},
     protocol::ops::Ops,
     transport::{PeerMemory, Ticket},
     wire::{Frame, Location},
@@ -54,6 +54,7 @@ pub struct Local {
     pub eager_limit: Option<usize>,
     /// No other rank of its host needs the CPUs that this one runs on.
     pub has_own_core: bool,
+    pub allows_huge_pages: bool,
 }
 
 impl Local {
@@ -66,5 +67,6 @@ pub struct Context<'a> {
     pub ops: &'a mut Ops,
     pub local: &'a Local,
     pub copies: &'a mut Copies,
+    pub reused: &'a mut ReusedBuffers,
     pub common: &'a mut Common,
 }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 use super::{claims::Portion, compression::Piece};
 use crate::{
     Rank,
-    memory::{Region, Span},
+    memory::{Collapse, Region, Span},
     transport::{Direction, PeerMemory, Reach},
     wire::{Codec, Location, TransferId},
 };
@@ -26,13 +26,15 @@ pub enum Pending {
     Direct(Direct),
     /// With its place in a transfer, or `None` for the message at the front of the queue.
     Compress(Piece, Option<Place>),
+    /// Of the memory that this transfer has been sent from.
+    Collapse(Collapse, TransferId),
 }
 
 /// They take turns. One whose chunk is with the executor is in neither queue.
 #[derive(Default)]
 pub struct Copies {
     pub own: VecDeque<(Rank, Pending)>,
-    /// Work that the receiver would do anyway, so it comes last.
+    /// Work that no receiver depends on, so it comes last.
     pub help: VecDeque<(Rank, Pending)>,
 }
 
@@ -53,6 +55,7 @@ pub enum Work {
     Read(Chunk, Region),
     Write(Chunk, Span),
     Compress(Piece, Option<Place>, Codec),
+    Collapse(Collapse, TransferId),
 }
 
 impl Copy {
@@ -61,6 +64,7 @@ impl Copy {
             Work::Read(chunk, into) => chunk.moved = chunk.memory.read(chunk.remote(), into),
             Work::Write(chunk, from) => chunk.moved = chunk.memory.write(&from.view(), chunk.remote()),
             Work::Compress(piece, _, codec) => piece.compress(codec),
+            Work::Collapse(collapse, _) => collapse.step(),
         }
     }
 }

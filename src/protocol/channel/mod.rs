@@ -39,7 +39,8 @@ use super::{
 };
 use crate::{
     Error, Rank, Result,
-    memory::{Region, Span},
+    memory::{Region, ReusedBuffers, Span},
+    sys::host::HUGE_PAGE,
     transport::{Capabilities, Direction, PeerMemory, Ticket},
     wire::{CallId, Codec, Envelope, Frame, Offer, TransferId, report::LinkState},
 };
@@ -88,6 +89,7 @@ pub struct Channels {
     /// The credit that each peer starts with.
     initial_credit: usize,
     copies: Copies,
+    reused: ReusedBuffers,
     /// The ranks whose links are to be given frames, or flushed.
     due: VecDeque<Rank>,
     /// As many as threads have ever worked at once.
@@ -96,8 +98,8 @@ pub struct Channels {
 
 impl Channels {
     pub fn new(local: Local, size: usize) -> Self {
-        let (copies, due, codecs) = Default::default();
-        Self { table: PerRank::new(size), local, initial_credit: link_credit(size), copies, due, codecs }
+        let (copies, reused, due, codecs) = Default::default();
+        Self { table: PerRank::new(size), local, initial_credit: link_credit(size), copies, reused, due, codecs }
     }
 
     #[inline]
@@ -121,8 +123,8 @@ impl Channels {
         change: impl FnOnce(&mut Sender, &mut Receiver, &mut Context) -> T,
     ) -> T {
         let Channel { common, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.initial_credit);
-        let result =
-            change(sender, receiver, &mut Context { ops, local: &self.local, copies: &mut self.copies, common });
+        let (local, copies, reused) = (&self.local, &mut self.copies, &mut self.reused);
+        let result = change(sender, receiver, &mut Context { ops, local, copies, reused, common });
         self.at(peer).has_frames().then(|| self.make_due(peer));
         result
     }
@@ -213,19 +215,19 @@ impl Channels {
     }
 
     /// Says whether a message to this rank itself counts as eager, and if so, takes its credit.
-    pub fn send_to_self(&mut self, len: usize) -> bool {
+    pub fn send_to_self(&mut self, envelope: &Envelope, len: usize) -> bool {
         let is_short = self.local.eager_limit.is_some_and(|limit| len <= limit);
         let credit = &mut self.at(self.local.rank).common.credit;
-        (is_short && credit.covers(len)).then(|| credit.spend(len)).is_some()
+        (is_short && credit.covers(envelope, len)).then(|| credit.spend(len)).is_some()
     }
 
     /// A ticket for a message that the caller is to inject itself, if that can go at once. The caller has the link to
     /// itself until it calls [`Self::injected`], so nothing else takes that ticket or the credit meanwhile.
     #[inline(always)]
-    pub fn may_inject(&mut self, peer: Rank, len: usize) -> Option<Ticket> {
+    pub fn may_inject(&mut self, peer: Rank, envelope: &Envelope, len: usize) -> Option<Ticket> {
         let clock = self.local.clock;
         let Channel { common, sender, .. } = self.at(peer);
-        let stage = Stage::Unsent(Unsent { has_credit: common.credit.covers(len), ..Unsent::default() });
+        let stage = Stage::Unsent(Unsent { has_credit: common.credit.covers(envelope, len), ..Unsent::default() });
         let is_next = common.state == State::Open && common.control.is_empty() && sender.is_clear_for(len, clock);
         (is_next && select_path(&common.limits, len, stage) == Path::Eager).then(|| sender.next_ticket())
     }
@@ -240,9 +242,9 @@ impl Channels {
     }
 
     /// Whether only a lack of credit keeps a message of `len` bytes from going at once.
-    pub fn lacks_credit(&mut self, peer: Rank, len: usize) -> bool {
+    pub fn lacks_credit(&mut self, peer: Rank, envelope: &Envelope, len: usize) -> bool {
         let Common { limits, credit, .. } = &self.at(peer).common;
-        limits.eager_size.is_some_and(|limit| len <= limit) && !credit.covers(len)
+        limits.eager_size.is_some_and(|limit| len <= limit) && !credit.covers(envelope, len)
     }
 
     /// Fails the queued sends that are `chosen`, by their destination and envelope.
@@ -302,7 +304,7 @@ impl Channels {
 
     pub fn poll_transmit(&mut self, ops: &mut Ops, peer: Rank, queue: Queue) -> Option<Transmit> {
         let Channel { common, sender, receiver, .. } = Self::entry(&mut self.table, peer, self.initial_credit);
-        let cx = &mut Context { ops, local: &self.local, copies: &mut self.copies, common };
+        let cx = &mut Context { ops, local: &self.local, copies: &mut self.copies, reused: &mut self.reused, common };
         match queue {
             _ if cx.common.state != State::Open => None,
             Queue::Buffers => receiver.next_post(cx),
@@ -428,6 +430,7 @@ impl Channels {
                 Pending::Compress(piece, place) => {
                     Some(Work::Compress(piece, place, self.codecs.pop().unwrap_or_default()))
                 }
+                Pending::Collapse(collapse, id) => Some(Work::Collapse(collapse, id)),
                 Pending::Direct(direct) => self.with(ops, peer, |sender, receiver, cx| match direct.direction {
                     Direction::In => receiver.next_read(cx, direct),
                     Direction::Out => {
@@ -456,6 +459,11 @@ impl Channels {
             Work::Write(chunk, from) => {
                 drop(from);
                 self.with(ops, peer, |sender, _, cx| sender.finish_write(cx, chunk));
+            }
+            Work::Collapse(collapse, id) => {
+                // So that a task which drives lets its runtime do something else now.
+                ops.count_moved(HUGE_PAGE);
+                self.with(ops, peer, |sender, _, cx| sender.go_on_collapsing(cx, collapse, id));
             }
             Work::Compress(piece, place, codec) => {
                 self.codecs.push(codec);

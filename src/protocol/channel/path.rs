@@ -44,6 +44,8 @@ pub struct Limits {
     pub posted_size: Option<usize>,
     posts_buffers: bool,
     shortest_zero_copy: Option<usize>,
+    /// The kernel may pin the pages of what is sent, and that is a good part of its time.
+    pub pins_pages: bool,
     alignment: usize,
     overlap_unit: Option<usize>,
     /// What this rank does to long payloads, and whether the peer may send compressed ones.
@@ -72,6 +74,8 @@ impl Limits {
             posted_size,
             posts_buffers: comes_plain && posted_size.is_some_and(|size| size >= SHORTEST_POSTED),
             shortest_zero_copy: link.shortest_zero_copy,
+            pins_pages: link.copies_memory
+                || link.shortest_zero_copy.is_some() && link.bottleneck == Bottleneck::Processor,
             alignment: link.alignment,
             overlap_unit: link.overlap_unit,
             compression: match (terms.compression, link.bottleneck) {
@@ -126,8 +130,10 @@ pub struct Matched {
     pub run_len: usize,
     /// This rank is sending to the peer too, so the peer has a copy of its own to make.
     pub is_exchange: bool,
-    /// A push has lately been quicker for such messages, or is on trial.
-    pub prefers_push: bool,
+    /// The sender has offered a zero-copy send.
+    pub allows_zero_copy: bool,
+    /// Such messages have lately come quicker without the kernel's copy, or that is on trial.
+    pub avoids_kernel_copy: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,7 +142,7 @@ pub enum Path {
     Eager,
     /// Only its envelope goes.
     Offer,
-    /// Likewise, and the kernel is to take its fragments without copying them.
+    /// Likewise, and the receiver may ask for [`Self::ZeroCopy`].
     ZeroCopyOffer,
     /// The receiver reads it where it lies, under a lease.
     Lend,
@@ -151,8 +157,17 @@ pub enum Path {
     Write,
     /// Fragments into buffers that the receiver has posted.
     PostedBuffers,
+    /// Fragments through the link, whose pages the sender's kernel takes without copying them.
+    ZeroCopy,
     /// Fragments through the link, perhaps compressed.
     Fragments,
+}
+
+impl Path {
+    /// Whether it is quicker on some hosts and slower on others, so that only [timing](super::tuner) can tell.
+    pub fn avoids_kernel_copy(self) -> bool {
+        matches!(self, Self::Push | Self::ZeroCopy)
+    }
 }
 
 /// The cheapest way for `len` bytes.
@@ -171,20 +186,30 @@ pub fn select_path(limits: &Limits, len: usize, stage: Stage) -> Path {
             Some(_) => Path::Write,
             None => Path::Fragments,
         },
-        Stage::Matched(Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push }) => {
+        Stage::Matched(matched) => {
+            let Matched {
+                is_lendable,
+                source,
+                is_writable,
+                run_len,
+                is_exchange,
+                allows_zero_copy,
+                avoids_kernel_copy,
+            } = matched;
             let is_long = len >= SHORTEST_DIRECT;
             let source = source.filter(|reach| is_long && reach.suits(run_len));
             let is_worth_sharing = len > if is_exchange { 8 * LARGEST_CHUNK } else { SMALLEST_CHUNK };
             let may_push = limits.may_push && len >= SHORTEST_PUSHED;
             match (source, is_writable && is_long) {
                 _ if is_lendable && is_long => Path::Lend,
-                (Some(Reach::Cma), true) if may_push && prefers_push => Path::Push,
+                (Some(Reach::Cma), true) if may_push && avoids_kernel_copy => Path::Push,
                 (Some(_), true) if is_worth_sharing => Path::ReadAndWrite,
                 (Some(_), _) => Path::Read,
                 (None, true) => Path::Write,
                 _ if limits.posts_buffers && len >= SHORTEST_POSTED && run_len >= SHORTEST_POSTED_RUN => {
                     Path::PostedBuffers
                 }
+                _ if allows_zero_copy && avoids_kernel_copy => Path::ZeroCopy,
                 _ => Path::Fragments,
             }
         }
@@ -229,7 +254,7 @@ mod tests {
         let (own_core, shared_core) = (limits(FRAMES, true), limits(FRAMES, false));
         let fabric = limits(Capabilities { posted_buffers: true, ..FRAMES }, true);
         let (mapped, cma) = (Some(Reach::Mapped), Some(Reach::Cma));
-        for (link, len, source, run_len, [is_lendable, is_writable, is_exchange, prefers_push], path) in [
+        for (link, len, source, run_len, [is_lendable, is_writable, is_exchange, avoids_kernel_copy], path) in [
             (own_core, MIB, mapped, MIB, [true, true, false, true], Path::Lend),
             (own_core, KIB, mapped, KIB, [true, true, false, true], Path::Fragments),
             (own_core, MIB, mapped, MIB, [false, true, false, true], Path::ReadAndWrite),
@@ -241,9 +266,12 @@ mod tests {
             (fabric, MIB, None, MIB, [false; 4], Path::PostedBuffers),
             (fabric, MIB, None, 64, [false; 4], Path::Fragments),
         ] {
-            let stage =
-                Stage::Matched(Matched { is_lendable, source, is_writable, run_len, is_exchange, prefers_push });
-            assert_eq!(select_path(&link, len, stage), path);
+            let matched = Matched { is_lendable, source, is_writable, run_len, is_exchange, ..Matched::default() };
+            assert_eq!(select_path(&link, len, Stage::Matched(Matched { avoids_kernel_copy, ..matched })), path);
+        }
+        for (avoids_kernel_copy, path) in [(true, Path::ZeroCopy), (false, Path::Fragments)] {
+            let matched = Matched { allows_zero_copy: true, avoids_kernel_copy, ..Matched::default() };
+            assert_eq!(select_path(&own_core, MIB, Stage::Matched(matched)), path);
         }
     }
 }

@@ -11,7 +11,7 @@ use super::{
     path::{Matched, Path, Stage, select_path},
     sender::Sender,
     transmit::Transmit,
-    tuner::{Kind, PathTuner},
+    tuner::{Kind, PathTuner, magnitude},
 };
 use crate::{
     memory::{Access, ReassemblyBuffer, Region},
@@ -81,13 +81,13 @@ impl Receiver {
 
     /// Starts to move an offered message that `receive` has matched.
     pub fn accept(&mut self, cx: &mut Context, sender: &Sender, receive: OpId, offer: Offer, target: Option<Region>) {
-        let Offer { id, len, access, zero_copy, .. } = offer;
+        let Offer { id, len, access, zero_copy, huge_pages, .. } = offer;
         let memory = cx.common.memory.clone().filter(|_| !zero_copy);
         let source = memory.as_ref().zip(offer.source);
         let (limits, reach) = (cx.common.limits, source.and_then(|(memory, at)| memory.reach(at, Direction::In)));
         let is_exchange = sender.count() > 0;
         let path = |matched| select_path(&limits, len, Stage::Matched(matched));
-        let matched = Matched { source: reach, is_exchange, ..Matched::default() };
+        let matched = Matched { source: reach, is_exchange, allows_zero_copy: zero_copy, ..Matched::default() };
 
         // Leases can run out, and then it is copied after all.
         if path(Matched { is_lendable: target.is_none() && access != Access::Copy, ..matched }) == Path::Lend
@@ -107,15 +107,17 @@ impl Receiver {
         let destination = (memory.is_some() && region.is_contiguous()).then(|| cx.local.locate(region.address()));
         let (run_len, grain) = (region.run_len(), region.grain());
         let matched = Matched { is_writable: destination.is_some(), run_len, ..matched };
-        let may_push = path(Matched { prefers_push: true, ..matched }) == Path::Push;
-        // An exchange in which only one rank pushes has the costs of both ways, so the lower rank chooses for both.
-        let is_timed = may_push && !(is_exchange && cx.common.peer < cx.local.rank);
-        let is_mapped = destination.is_some_and(|destination| destination.arena_offset.is_some());
-        let prefers_push = match is_timed {
-            true => self.tuner.begin(Kind::new(len, is_exchange, is_mapped), (cx.local.clock)()),
-            false => sender.was_asked_to_push,
+        let has_choice = path(Matched { avoids_kernel_copy: true, ..matched }).avoids_kernel_copy();
+        // An exchange that goes a different way in each direction has the costs of both, so the lower rank chooses.
+        let is_timed = has_choice && limits.pins_pages && !(is_exchange && cx.common.peer < cx.local.rank);
+        let has_mapped_destination = destination.is_some_and(|destination| destination.arena_offset.is_some());
+        let kind = Kind { is_exchange, has_mapped_destination, huge_pages, zero_copy, magnitude: magnitude(len) };
+        let avoids_kernel_copy = match is_timed {
+            true => self.tuner.begin(kind, (cx.local.clock)()),
+            // Where a network sets the pace, both ways take as long, and the copy only costs the processor.
+            false => sender.avoided_kernel_copy || !limits.pins_pages,
         };
-        let path = path(Matched { prefers_push, ..matched });
+        let path = path(Matched { avoids_kernel_copy, ..matched });
 
         let is_shared = matches!(path, Path::ReadAndWrite | Path::Push);
         let slot = Some(self.slots.trailing_ones() as u8).filter(|&slot| is_shared && usize::from(slot) < CLAIM_SLOTS);
@@ -133,7 +135,7 @@ impl Receiver {
             slot,
             is_pushed,
             is_timed,
-            ack: if zero_copy { Ack::NotAskedFor } else { Ack::NotNeeded },
+            ack: if path == Path::ZeroCopy { Ack::NotAskedFor } else { Ack::NotNeeded },
             reads: 0,
         };
         self.transfers.insert(id, transfer);
@@ -163,7 +165,8 @@ impl Receiver {
             path => {
                 let destination = transfer.destination.filter(|_| path == Path::Write);
                 transfer.is_exposed |= destination.is_some();
-                cx.common.tell(Frame::Fetch { id, extent: range.into(), destination });
+                let zero_copy = transfer.ack != Ack::NotNeeded;
+                cx.common.tell(Frame::Fetch { id, extent: range.into(), destination, zero_copy });
             }
         }
     }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    memory::{Access, Span},
+    memory::{Access, Collapse, Span},
     protocol::ops::{Content, OpId, Violation},
     transport::{self, BufferTag, CLAIM_SLOTS, Direction, Ticket},
     wire::{Envelope, Extent, Frame, Location, Offer, Role, TransferId},
@@ -38,6 +38,10 @@ struct Transfer {
     /// back memory that nothing else holds.
     holders: usize,
     outcome: Option<Result<()>>,
+    /// The offer has said so.
+    allows_zero_copy: bool,
+    /// It counts among the sends of a buffer that may be reused.
+    is_counted: bool,
     /// The kernel may read the data until the receiver is done, or after a failure, for longer. So the receiver trusts
     /// the bytes only after a `ZeroCopyAck`.
     zero_copy: bool,
@@ -76,8 +80,8 @@ pub struct Sender {
     compressed: Option<(Place, Piece)>,
     /// An `RttProbe` is to follow the last fragment.
     is_probe_due: bool,
-    /// The peer had the latest long heap message pushed to it.
-    pub was_asked_to_push: bool,
+    /// What the peer chose for the latest message that could go either way.
+    pub avoided_kernel_copy: bool,
 }
 
 impl Sender {
@@ -115,19 +119,34 @@ impl Sender {
         let source = (cx.common.memory.is_some() && data.is_contiguous()).then(|| cx.local.locate(data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
         let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
-        let (has_credit, is_on_heap) = (cx.common.credit.covers(data.len()), data.is_contiguous() && !is_mapped);
+        let (has_credit, is_on_heap) =
+            (cx.common.credit.covers(envelope, data.len()), data.is_contiguous() && !is_mapped);
         let allows_zero_copy = data.is_contiguous() && !matches!(envelope.role, Role::Access { .. });
         let stage = Stage::Unsent(Unsent { has_credit, is_on_heap, allows_zero_copy });
-        let zero_copy = match select_path(&cx.common.limits, data.len(), stage) {
+        let allows_zero_copy = match select_path(&cx.common.limits, data.len(), stage) {
             Path::Eager => return self.next_eager(cx),
             path => path == Path::ZeroCopyOffer,
         };
         let Queued { op, envelope, data, .. } = self.queue.pop_front()?;
         self.last_id += 1;
         let access = if is_mapped { data.offer_in_place() } else { Access::Copy };
-        let offer = Offer { id: self.last_id, len: data.len(), source, access, zero_copy };
-        let (holders, outcome, kernel_holds_pages, push_slot) = Default::default();
-        let transfer = Transfer { op, envelope, data, holders, outcome, zero_copy, kernel_holds_pages, push_slot };
+        let is_counted = is_on_heap && cx.common.limits.pins_pages && cx.local.allows_huge_pages;
+        let huge_pages = is_counted && cx.reused.begin_send(&data);
+        let offer =
+            Offer { id: self.last_id, len: data.len(), source, access, zero_copy: allows_zero_copy, huge_pages };
+        let (holders, outcome, zero_copy, kernel_holds_pages, push_slot) = Default::default();
+        let transfer = Transfer {
+            op,
+            envelope,
+            data,
+            holders,
+            outcome,
+            allows_zero_copy,
+            is_counted,
+            zero_copy,
+            kernel_holds_pages,
+            push_slot,
+        };
         self.transfers.insert(offer.id, transfer);
         cx.ops.set_destination(op, cx.common.peer, offer.id);
         Some(Transmit::control(Frame::Offer { envelope, offer }))
@@ -256,8 +275,12 @@ impl Sender {
     /// Handles a frame about this rank's transfers.
     pub fn handle(&mut self, cx: &mut Context, frame: Frame) -> Result<(), Violation> {
         match frame {
-            Frame::Fetch { id, extent, destination } => {
-                let range = self.asked_for(id, extent)?;
+            Frame::Fetch { id, extent, destination, zero_copy } => {
+                let (range, transfer) = (self.asked_for(id, extent)?, self.transfer(id)?);
+                if zero_copy && !transfer.allows_zero_copy {
+                    return Err("it asked for a zero-copy send that was not on offer");
+                }
+                transfer.zero_copy |= zero_copy;
                 match (self.path_to(cx, id, destination, false), destination) {
                     (Path::Write, Some(remote)) => write(cx, id, remote, Portion::Range(range)),
                     _ => self.stream(id, range),
@@ -319,13 +342,17 @@ impl Sender {
             transfer.data.lend(lease.ok_or("it borrowed memory that was not on offer")?);
         }
         cx.common.stats.sent += transfer.data.len() as u64;
+        if cx.common.limits.eager_size.is_some_and(|size| transfer.data.len() <= size) {
+            cx.common.credit.note_receipt(&transfer.envelope);
+        }
         transfer.outcome = Some(Ok(()));
         // The ack counts as a holder. The send resolves only once that is out of this rank's hands, or its program
         // could exit first.
         let needs_ack = transfer.zero_copy;
         transfer.holders += usize::from(needs_ack);
-        if transfer.data.len() >= SHORTEST_PUSHED && !transfer.data.is_lendable() {
-            self.was_asked_to_push = transfer.push_slot.is_some();
+        let could_be_pushed = cx.common.memory.is_some() && transfer.data.len() >= SHORTEST_PUSHED;
+        if transfer.allows_zero_copy || could_be_pushed && !transfer.data.is_lendable() {
+            self.avoided_kernel_copy = transfer.zero_copy || transfer.push_slot.is_some();
         }
         cx.common.control.extend(needs_ack.then(|| (Frame::ZeroCopyAck { id }, Some(self.fragment_in_flight(id, 0)))));
         self.end_if_released(cx, id);
@@ -391,10 +418,25 @@ impl Sender {
     }
 
     fn end_if_released(&mut self, cx: &mut Context, id: TransferId) {
-        if self.transfers.get(&id).is_some_and(|transfer| transfer.holders == 0 && transfer.outcome.is_some())
-            && let Some(Transfer { op, data, outcome: Some(outcome), .. }) = self.transfers.remove(&id)
+        let Some(transfer) = self.transfers.get_mut(&id).filter(|transfer| transfer.holders == 0) else { return };
+        let Some(has_arrived) = transfer.outcome.as_ref().map(Result::is_ok) else { return };
+        if mem::take(&mut transfer.is_counted)
+            && let Some(collapse) = cx.reused.end_send(&transfer.data, has_arrived)
         {
+            transfer.holders += 1;
+            self.go_on_collapsing(cx, collapse, id);
+        } else if let Some(Transfer { op, data, outcome: Some(outcome), .. }) = self.transfers.remove(&id) {
             cx.ops.end(op, outcome.err(), Content::Data(data));
+        }
+    }
+
+    /// The transfer counts `collapse` among its holders.
+    pub fn go_on_collapsing(&mut self, cx: &mut Context, collapse: Collapse, id: TransferId) {
+        if collapse.is_finished() || cx.common.state != State::Open {
+            cx.reused.end_collapse(collapse);
+            self.release(cx, id, 0);
+        } else {
+            cx.copies.help.push_back((cx.common.peer, Pending::Collapse(collapse, id)));
         }
     }
 

@@ -1,4 +1,5 @@
-//! Whether a peer's long heap messages come quicker by a [push](super::Path::Push) or by the kernel's copy.
+//! Whether a peer's long messages come quicker with the kernel's copy or [without](super::Path::avoids_kernel_copy):
+//! by a push in shared memory, or by a zero-copy send over TCP.
 //!
 //! That depends on the processor, the size of pages, which cores share a cache, and how lately the data was written.
 //! Either can take several times as long as the other, so a receiver times both now and then and keeps the quicker.
@@ -12,58 +13,61 @@ const SAMPLES_PER_WAY: u16 = 3;
 /// The samples between two trials. They double for as long as the same way wins.
 const SHORTEST_REST: u16 = 8;
 const LONGEST_REST: u16 = 256;
-/// The kernel's copy must be this much quicker. It leaves lines in the other core's cache, which costs time afterwards.
-const MARGIN: f32 = 1.125;
 /// A sample ends after this many bytes, even if the peer never pauses.
 const LONGEST_SAMPLE: usize = 64 << 20;
 
 /// Transfers that are alike enough to be compared.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Kind {
-    is_exchange: bool,
-    has_mapped_destination: bool,
-    /// The length, to within a factor of four.
-    magnitude: u8,
+    pub is_exchange: bool,
+    pub has_mapped_destination: bool,
+    /// As their offers say.
+    pub huge_pages: bool,
+    pub zero_copy: bool,
+    pub magnitude: u8,
 }
 
-impl Kind {
-    pub fn new(len: usize, is_exchange: bool, has_mapped_destination: bool) -> Self {
-        Self { is_exchange, has_mapped_destination, magnitude: (len.ilog2() / 2) as u8 }
-    }
+/// A length, to within a factor of four.
+pub fn magnitude(len: usize) -> u8 {
+    (len.max(1).ilog2() / 2) as u8
 }
 
 struct Trial {
-    push_leads: bool,
+    /// The leader is the way without the kernel's copy.
+    leader_avoids: bool,
     /// The last samples before a verdict are a trial: first of the leader, and then of the other way.
     samples_left: u16,
     last_rest: u16,
-    /// The fewest seconds a byte in those samples, without and with the push.
+    /// The fewest seconds a byte in those samples, with and without the kernel's copy.
     best: [f32; 2],
 }
 
-impl Default for Trial {
-    fn default() -> Self {
-        Self { push_leads: false, samples_left: 2 * SAMPLES_PER_WAY, last_rest: 0, best: [f32::INFINITY; 2] }
-    }
-}
-
 impl Trial {
-    fn pushes(&self) -> bool {
-        self.push_leads != (self.samples_left <= SAMPLES_PER_WAY)
+    fn first(kind: Kind) -> Self {
+        // From huge pages the kernel's copy has seldom lost to a push, and a trial of such lengths is dear.
+        Self::after(if kind.huge_pages { 4 * SHORTEST_REST } else { 0 }, kind.zero_copy)
     }
 
-    fn record(&mut self, pace: f32) {
+    fn after(rest: u16, leader_avoids: bool) -> Self {
+        Self { leader_avoids, samples_left: rest + 2 * SAMPLES_PER_WAY, last_rest: rest, best: [f32::INFINITY; 2] }
+    }
+
+    fn avoids(&self) -> bool {
+        self.leader_avoids != (self.samples_left <= SAMPLES_PER_WAY)
+    }
+
+    /// A `conclusive` sample of the other way ends the trial.
+    fn record(&mut self, pace: f32, conclusive: bool) {
         if self.samples_left <= 2 * SAMPLES_PER_WAY {
-            let best = &mut self.best[usize::from(self.pushes())];
+            let best = &mut self.best[usize::from(self.avoids())];
             *best = best.min(pace);
         }
-        self.samples_left -= 1;
+        self.samples_left = if conclusive && self.samples_left <= SAMPLES_PER_WAY { 0 } else { self.samples_left - 1 };
         if self.samples_left == 0 {
-            let [direct, pushed] = self.best;
-            let push_leads = pushed < direct * MARGIN;
-            let doubled = if push_leads == self.push_leads { 2 * self.last_rest } else { 0 };
-            let rest = doubled.clamp(SHORTEST_REST, LONGEST_REST);
-            *self = Self { push_leads, samples_left: rest + 2 * SAMPLES_PER_WAY, last_rest: rest, ..Self::default() };
+            let [with, without] = self.best;
+            let avoids = without < with;
+            let doubled = if avoids == self.leader_avoids { 2 * self.last_rest } else { 0 };
+            *self = Self::after(doubled.clamp(SHORTEST_REST, LONGEST_REST), avoids);
         }
     }
 }
@@ -88,7 +92,7 @@ impl PathTuner {
     pub fn begin(&mut self, kind: Kind, now: Instant) -> bool {
         let sample = self.sample.get_or_insert(Sample { kind, began: now, transfers: 0, bytes: 0 });
         sample.transfers += 1;
-        self.by_kind.entry(sample.kind).or_default().pushes()
+        self.by_kind.entry(sample.kind).or_insert(Trial::first(sample.kind)).avoids()
     }
 
     /// A transfer of `len` bytes that was being timed has ended.
@@ -97,7 +101,9 @@ impl PathTuner {
         (sample.transfers, sample.bytes) = (sample.transfers - 1, sample.bytes + len);
         if sample.transfers == 0 || sample.bytes >= LONGEST_SAMPLE {
             let pace = (now - sample.began).as_secs_f32() / sample.bytes as f32;
-            self.by_kind.entry(sample.kind).or_default().record(pace);
+            // Neither caches nor interrupts matter at that length. But in an exchange the peer follows a transfer late.
+            let conclusive = len >= LONGEST_SAMPLE && !sample.kind.is_exchange;
+            self.by_kind.entry(sample.kind).and_modify(|trial| trial.record(pace, conclusive));
             (sample.began, sample.bytes) = (now, 0);
             self.sample.take_if(|sample| sample.transfers == 0);
         }
@@ -116,7 +122,7 @@ mod tests {
     fn pushed(tuner: &mut PathTuner, len: usize, count: usize, micros: impl Fn(usize, bool) -> u64) -> usize {
         let now = Instant::now();
         let transfer = |&number: &usize| {
-            let pushes = tuner.begin(Kind::new(len, false, false), now);
+            let pushes = tuner.begin(Kind { magnitude: magnitude(len), ..Kind::default() }, now);
             tuner.end(len, now + Duration::from_micros(micros(number, pushes)));
             pushes
         };
@@ -131,7 +137,12 @@ mod tests {
     fn the_slower_way_is_only_tried_ever_more_seldom() {
         let of_1000 = |(direct, push)| pushed(&mut PathTuner::default(), LEN, 1000, taking(direct, push));
         // Eight trials, after rests of 0, 8, 16, 32, 64, 128, 256 and 256 samples.
-        assert_eq!([(100, 150), (100, 110), (600, 140)].map(of_1000), [24, 976, 976]);
+        assert_eq!([(100, 150), (100, 90), (600, 140)].map(of_1000), [24, 976, 976]);
+    }
+
+    #[test]
+    fn a_trial_takes_only_one_of_the_longest_transfers() {
+        assert_eq!(pushed(&mut PathTuner::default(), LONGEST_SAMPLE, 12, taking(100, 150)), 1);
     }
 
     #[test]
@@ -153,7 +164,8 @@ mod tests {
 
     #[test]
     fn a_peer_that_never_pauses_is_judged_too() {
-        let (mut tuner, kind, mut now) = (PathTuner::default(), Kind::new(LEN, false, false), Instant::now());
+        let (mut tuner, kind, mut now) =
+            (PathTuner::default(), Kind { magnitude: magnitude(LEN), ..Kind::default() }, Instant::now());
         let mut pushes = tuner.begin(kind, now);
         let overlapping = |_: &usize| {
             now += Duration::from_micros(if pushes { 50 } else { 100 });

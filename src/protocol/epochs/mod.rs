@@ -235,6 +235,10 @@ impl Epochs {
         self.current()?.epoch.members.iter().find(|member| !membership.members.is_gone(member.rank))
     }
 
+    pub fn is_leader(&self, membership: &Membership) -> bool {
+        self.leader(membership) == Some(&self.own)
+    }
+
     pub fn status(&self, membership: &Membership) -> Status {
         let Step { vote, promised, accepted, evicted, .. } = &self.step;
         Status {

@@ -187,3 +187,19 @@ fn a_rank_whose_waits_are_all_long_parks_at_once_and_misses_no_message() {
         }
     });
 }
+
+#[test]
+fn requests_in_a_burst_go_in_one_write_and_each_gets_its_own_reply() {
+    cov_mark::check!(gathered_burst);
+    for_jobs(0..100, 2..=2, async |world, _| {
+        let (other, mut requests) = (1 - world.rank(), futures::StreamExt::take(world.requests::<u64>(0), 16));
+        let replies = Vec::from_iter((0..16u64).map(|number| world.request::<u64>(other, 0, number)));
+        let serve = async {
+            while let Some((request, responder)) = futures::StreamExt::next(&mut requests).await {
+                responder.reply(!request.data[0]);
+            }
+        };
+        let (replies, ()) = futures::future::join(futures::future::try_join_all(replies), serve).await;
+        assert!(replies.unwrap().iter().map(|reply| !reply[0]).eq(0..16));
+    });
+}

@@ -21,8 +21,8 @@ const STAMP: usize = 8;
 /// How much of a payload is prefetched. The processor finds the rest by itself.
 const PREFETCHED: usize = 2 << 10;
 
-/// Far enough that a slot has come by the time a burst of frames gets there.
-const SLOTS_AHEAD: u64 = 6;
+/// The consumer's processor fetches some slots ahead too, and so would take back one that was claimed earlier.
+const SLOTS_AHEAD: u64 = 2;
 
 const CONSUMED_FRAMES: usize = 0;
 const CONSUMED_SPILL: usize = 8;

@@ -35,6 +35,7 @@ const BULK_IDLE_TICKS: u32 = 40;
 pub struct Route {
     /// The peer is on another host.
     pub is_remote: bool,
+    pub is_lower_rank: bool,
     /// This rank is among those that are to notice the peer's crash, and cannot ask its own kernel.
     pub keeps_idle_connection: bool,
     pub has_zero_copy: bool,
@@ -106,19 +107,29 @@ impl TcpLink {
         }
     }
 
+    /// Within a host, each direction has a bulk stream to itself. On one socket, the two ranks' kernels would wait for
+    /// each other's lock.
+    fn own_stream(&self) -> Option<usize> {
+        (!self.route.is_remote).then_some(BULK.start + usize::from(!self.route.is_lower_rank))
+    }
+
     /// The streams that a fragment of `len` bytes may take.
     ///
     /// Flows that share a link finish together, and so late. That costs a pipeline of short messages a tenth of its
     /// speed, and a long run of bytes next to nothing.
     fn bulk_streams(&mut self, len: usize, transfer: Transfer) -> Range<usize> {
-        if !self.route.is_remote || len < SHORTEST_BULK {
+        if len < SHORTEST_BULK {
             return BULK.start..BULK.start;
         }
         if !self.streams.iter().skip(BULK.start).any(|stream| stream.writer.awaits_acknowledgement()) {
             self.bulk_run = 0;
         }
         let is_long = transfer.len >= SHORTEST_SPREAD || self.bulk_run >= SHORTEST_SPREAD_RUN;
-        let streams = if is_long { BULK } else { BULK.start..BULK.start + 1 };
+        let streams = match self.own_stream() {
+            Some(own) => own..own + 1,
+            None if is_long => BULK,
+            None => BULK.start..BULK.start + 1,
+        };
         let was_wanted = self.wanted_ticks[streams.end - 1] > 0;
         self.wanted_ticks[streams.clone()].fill(BULK_WANTED_TICKS);
         if !was_wanted {
@@ -299,14 +310,24 @@ impl Link for TcpLink {
         !self.session.has_news() && self.streams.iter().all(Stream::is_flushed)
     }
 
+    fn is_in_burst(&self) -> bool {
+        self.streams[ORDERED].writer.has_burst()
+            && !self.session.has_news()
+            && self.streams[1..].iter().all(Stream::is_flushed)
+    }
+
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
         let mut moved = self.receive(ORDERED, inbox)?;
-        if mem::take(&mut self.is_signalled) && moved == 0 {
+        let is_signalled = mem::take(&mut self.is_signalled);
+        if is_signalled && moved == 0 {
             self.receive(IDLE, inbox)?;
         }
         if self.streams.len() > BULK.start {
             let enough = moved + FRAGMENT_SIZE;
             for id in bulk_after(self.last_read) {
+                if !is_signalled && !self.streams.get_mut(id).is_some_and(Stream::is_worth_polling) {
+                    continue;
+                }
                 (moved, self.last_read) = (moved + self.receive(id, inbox)?, id);
                 if moved >= enough {
                     break;

@@ -13,6 +13,9 @@ use super::{
 };
 use crate::transport::{Inbox, Submitted, Ticket, Watcher};
 
+/// A bulk stream that has brought nothing in so many polls is read at only one in as many: every few µs.
+const EMPTY_POLLS: u32 = 16;
+
 struct Connection {
     pipe: Box<dyn Pipe>,
     is_direct: bool,
@@ -54,6 +57,8 @@ pub struct Stream {
     pub idle_ticks: u32,
     /// How many connections in a row have ended before they carried a byte or lasted to a tick.
     pub early_losses: u32,
+    /// How often it has been considered for a poll since it last brought anything.
+    empty_polls: u32,
 }
 
 impl Stream {
@@ -126,6 +131,12 @@ impl Stream {
         written + connection.position_sent - sent_before
     }
 
+    /// Whether to read it without being told that it is ready. Each read adds to the time of a small message.
+    pub fn is_worth_polling(&mut self) -> bool {
+        self.empty_polls = self.empty_polls.wrapping_add(1);
+        self.empty_polls < EMPTY_POLLS || self.empty_polls.is_multiple_of(EMPTY_POLLS)
+    }
+
     /// Delivers what has arrived, and says if the connection has ended. It fails only if the peer breaks the protocol.
     pub fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<Option<Ending>> {
         let Some(connection) = &mut self.connection else { return Ok(None) };
@@ -141,7 +152,7 @@ impl Stream {
             std::mem::take(&mut self.was_interrupted).then(|| inbox.reconnected());
         }
         if [self.writer.acknowledged(), self.reader.received] != before {
-            self.early_losses = 0;
+            (self.early_losses, self.empty_polls) = (0, 0);
         }
         let is_orderly = || connection.is_direct && connection.has_resumed && connection.pipe.is_half_closed();
         match outcome {

@@ -184,6 +184,11 @@ impl Writer {
         self.written == self.buffer.end()
     }
 
+    /// Whether a burst has begun, and is still short enough for one quick write.
+    pub fn has_burst(&self) -> bool {
+        self.burst_began.is_some() && self.backlog() <= 4 * CHEAP_COPY
+    }
+
     pub fn end_burst(&mut self) {
         self.burst_began = None;
     }

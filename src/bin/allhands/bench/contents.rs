@@ -33,6 +33,16 @@ impl Contents {
         }
     }
 
+    /// Every byte is written, once.
+    pub fn new_vec(&mut self, part: usize) -> Vec<u8> {
+        // Never zeros, which the allocator would leave untouched.
+        let mut bytes = vec![self.fill | 1; self.case.bytes];
+        if self.checking {
+            self.write(part, &mut bytes);
+        }
+        bytes
+    }
+
     pub fn read(&self, part: usize, bytes: &[u8]) -> Result<()> {
         if self.checking {
             let Case { op, bytes: len } = self.case;

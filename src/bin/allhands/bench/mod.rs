@@ -37,6 +37,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 enum Buffers {
     /// It starts in ordinary memory, and lands in the caller's own `Vec`
     Heap,
+    /// Each message is a new `Vec`, and is received as `Data`
+    Vec,
     /// Each message is a new buffer from `alloc`, and is received as `Data`
     Shared,
 }

@@ -37,9 +37,9 @@ impl Reductions {
         // Hidden from the allocator, so that every page is really there.
         let zeros = || Vec::from_iter((0..len).map(|_| black_box(0.0)));
         let operand = match (case.op, buffers) {
-            (Op::Allreduce, Buffers::Heap) => Operand::InVec(zeros()),
+            (Op::Allreduce, Buffers::Heap | Buffers::Vec) => Operand::InVec(zeros()),
             (Op::Allreduce, Buffers::Shared) => Operand::InBuffer(Some(world.alloc_zeroed(len)?)),
-            (_, Buffers::Heap) => Operand::Scattered(zeros().into()),
+            (_, Buffers::Heap | Buffers::Vec) => Operand::Scattered(zeros().into()),
             (_, Buffers::Shared) => Operand::ScatteredAnew(len),
         };
         Ok(Self { world: world.clone(), case, operand, checking: false })

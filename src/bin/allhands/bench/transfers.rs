@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use allhands::{Buffer, Communicator, Data, Operation, Rank, Status};
+use allhands::{Communicator, Data, Operation, Rank, Status};
 
 use super::{
     Buffers, Result, Workload,
@@ -107,15 +107,18 @@ impl Transfers {
         Self { targets: Vec::new(), ..self }
     }
 
-    fn new_buffer(&mut self) -> Result<Buffer> {
+    fn new_message(&mut self, part: usize) -> Result<Data> {
+        if self.buffers == Buffers::Vec {
+            return Ok(self.contents.new_vec(part).into());
+        }
         let mut buffer = self.world.alloc(self.contents.case.bytes)?;
-        self.contents.write(self.world.rank(), &mut buffer);
-        Ok(buffer)
+        self.contents.write(part, &mut buffer);
+        Ok(buffer.freeze())
     }
 
     fn send(&mut self, to: Rank, slot: usize) -> Result<Operation<()>> {
-        if self.buffers == Buffers::Shared {
-            let buffer = self.new_buffer()?;
+        if self.buffers != Buffers::Heap {
+            let buffer = self.new_message(self.world.rank())?;
             return Ok(self.world.send(to, DATA, buffer));
         }
         let source = &mut self.sources[slot];
@@ -151,8 +154,8 @@ impl Transfers {
 
     async fn broadcast(&mut self, root: Rank) -> Result<()> {
         let is_root = self.world.rank() == root;
-        if self.buffers == Buffers::Shared {
-            let data = is_root.then(|| self.new_buffer()).transpose()?.map(Buffer::freeze);
+        if self.buffers != Buffers::Heap {
+            let data = is_root.then(|| self.new_message(self.world.rank())).transpose()?;
             return self.contents.read(root, &self.world.broadcast(root, data).await?);
         }
         // A rank sends from one buffer, and receives into another.
@@ -168,8 +171,7 @@ impl Transfers {
         let (rank, size, len) = (self.world.rank(), self.world.size(), self.contents.case.bytes);
         let name = |from, to| from * size + to;
         let Some(target) = self.targets.pop() else {
-            let mut parts = (0..size).map(|_| self.world.alloc(len)).collect::<allhands::Result<Vec<_>>>()?;
-            parts.iter_mut().enumerate().for_each(|(to, part)| self.contents.write(name(rank, to), part));
+            let parts = (0..size).map(|to| self.new_message(name(rank, to))).collect::<Result<Vec<_>>>()?;
             let parts = self.world.alltoall(parts).await?;
             return parts.iter().enumerate().try_for_each(|(from, part)| self.contents.read(name(from, rank), part));
         };
@@ -186,7 +188,7 @@ impl Transfers {
 
     async fn allgather(&mut self) -> Result<()> {
         let Some(mut target) = self.targets.pop() else {
-            let part = self.new_buffer()?;
+            let part = self.new_message(self.world.rank())?;
             let parts = self.world.allgather(part).await?;
             return parts.iter().enumerate().try_for_each(|(rank, part)| self.contents.read(rank, part));
         };

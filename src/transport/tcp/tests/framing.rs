@@ -280,6 +280,7 @@ async fn a_long_fragment_crosses_sockets_with_the_smallest_buffers() {
             let connection = NewConnection { pipe: Box::new(end).into_pipe().unwrap(), is_direct: true };
             session.offer(ORDERED, Attempt { number: 1, is_by_lower_rank: true }, connection);
             let route = Route {
+                is_lower_rank: true,
                 is_remote: false,
                 keeps_idle_connection: false,
                 has_zero_copy: true,

@@ -20,6 +20,7 @@ use crate::{
 
 const PATIENCE: u32 = 5;
 const LOCAL: Route = Route {
+    is_lower_rank: true,
     is_remote: false,
     keeps_idle_connection: false,
     has_zero_copy: true,
@@ -49,7 +50,7 @@ impl Pair {
     }
 
     fn over(connections: Connections, route: Route) -> Self {
-        let mut links = [0, 1].map(|end| connections.link(end, route));
+        let mut links = [0, 1].map(|end| connections.link(end, Route { is_lower_rank: end == 0, ..route }));
         links.iter_mut().for_each(|link| link.attach(Box::new(NoWatcher)));
         let (logs, unsent, sent, fates) = Default::default();
         Self {
@@ -279,12 +280,14 @@ fn bulk(count: usize) -> Vec<Frame> {
 }
 
 #[test]
-fn bulk_connections_are_open_only_while_bulk_data_flows_between_hosts() {
+fn bulk_connections_are_open_only_while_bulk_data_flows() {
     let streams = |pair: &Pair| Vec::from_iter(pair.open().into_iter().map(|(stream, _)| stream));
     let mut local = Pair::new(0, LOCAL);
     local.connect(0, ORDERED);
-    local.exchange(&bulk(8));
+    local.exchange(&mixed());
     assert_eq!(streams(&local), [ORDERED]);
+    local.exchange(&bulk(8));
+    assert_eq!(streams(&local), [ORDERED, BULK.start, BULK.start + 1], "one for each direction");
 
     let mut pair = Pair::new(0, REMOTE);
     pair.connect(0, ORDERED);
