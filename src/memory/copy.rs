@@ -9,6 +9,8 @@ use std::{
 
 /// The C library copies anything shorter with vectors itself.
 pub(super) const LONG: usize = 2 << 10;
+/// No ring or transfer copies more at once. Beyond a second-level cache, the C library knows best.
+const LONGEST_STRING: usize = 512 << 10;
 pub const CACHE_LINE: usize = 64;
 
 /// The front of a destination this long has left the caches before its end is written, so it is best written past them.
@@ -25,29 +27,45 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is the same.
     unsafe {
-        if to.addr().wrapping_sub(from.addr()).is_multiple_of(CACHE_LINE) || !minds_alignment() {
-            ptr::copy_nonoverlapping(from, to, len);
-        } else {
+        if !to.addr().wrapping_sub(from.addr()).is_multiple_of(CACHE_LINE) && minds_alignment() {
             by_lines::<false>(from, to, len);
+        } else if len <= LONGEST_STRING {
+            as_string(from, to, len);
+        } else {
+            ptr::copy_nonoverlapping(from, to, len);
         }
     }
 }
 
-/// Whether the C library's copy, which is `rep movsb`, is slow if its ends are aligned differently.
-///
-/// That takes three times as long on a Zen 3, and at most a third longer on a Zen 5 or a Xeon. There it is quicker than
-/// vectors, most of all into lines that another core holds.
+/// As `ptr::copy_nonoverlapping`, with `rep movsb` where there is one. Unlike vectors, that need not fetch the lines
+/// that it overwrites, which more than halves the time if a far core holds them. Not every C library uses it.
+unsafe fn as_string(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise is the same, and the direction flag is clear.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        ptr::copy_nonoverlapping(from, to, len);
+    }
+}
+
+/// Whether [`as_string`] is slow if its ends are aligned differently. That takes three times as long on a Zen 3, and at
+/// most a third longer on a Zen 5. Finding out takes some µs, once.
 pub(super) fn minds_alignment() -> bool {
     const SAMPLE: usize = 16 << 10;
+    /// Half a page longer, since ends that lie alike in their pages slow each other.
     #[repr(align(64))]
-    struct Lines([u8; SAMPLE + CACHE_LINE]);
+    struct Lines([u8; SAMPLE + LONG]);
     static MINDS: LazyLock<bool> = LazyLock::new(|| {
-        let [mut from, mut to] = [1, 2].map(|byte| Box::new(Lines([byte; _])));
+        let mut ends = Box::new([1, 2].map(|byte| Lines([byte; _])));
+        let [Lines(from), Lines(to)] = &mut *ends;
         let mut time = |offset: usize| {
-            let began = Instant::now();
-            (0..4).for_each(|_| {
-                black_box(&mut to.0[offset..][..SAMPLE]).copy_from_slice(black_box(&mut from.0[..SAMPLE]))
-            });
+            let (to, began) = (to[offset..][..SAMPLE].as_mut_ptr(), Instant::now());
+            // SAFETY: they are different arrays, and both are long enough.
+            (0..4).for_each(|_| unsafe { as_string(from.as_ptr(), black_box(to), SAMPLE) });
             began.elapsed()
         };
         // In turns and at their best, since an interrupt may spoil some.
@@ -123,7 +141,9 @@ mod tests {
         // SAFETY: as above.
         let streams =
             |from: &[u8], to: &mut [u8]| unsafe { by_lines::<true>(from.as_ptr(), to.as_mut_ptr(), to.len()) };
-        for method in [plain, lines, streams] {
+        // SAFETY: as above.
+        let string = |from: &[u8], to: &mut [u8]| unsafe { as_string(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+        for method in [plain, lines, streams, string] {
             for len in [0, 1, 63, 64, 65, 127, 128, LONG - 1, LONG, LONG + 77] {
                 for (from, to) in [0, 1, 16].into_iter().flat_map(|from| (0..=CACHE_LINE).map(move |to| (from, to))) {
                     let (mut target, mut expected) = (vec![255; 2 * LONG], vec![255; 2 * LONG]);

@@ -24,8 +24,8 @@ const FEWEST_USES: usize = 3;
 /// A step that was preempted does not put off the next for longer than this. After as many uses a buffer is also looked
 /// at again, since its address may be another's by then.
 const MOST_USES: usize = 256;
-/// The most that one send waits for. Those after it go on from there.
-const MOST_AT_ONCE: usize = 128 << 20;
+/// The longest that one send waits, but for its last page. Those after it go on from there.
+const LONGEST_WAIT: Duration = Duration::from_millis(10);
 const MOST_BUFFERS: usize = 64;
 
 #[derive(Default)]
@@ -83,9 +83,16 @@ impl ReusedBuffers {
             return None;
         }
         buffer.users += 1;
-        let (start, len) = (pages.start + buffer.tried - whole.address(), MOST_AT_ONCE.min(pages.len() - buffer.tried));
+        let (start, len) = (pages.start + buffer.tried - whole.address(), pages.len() - buffer.tried);
         // Twice, so that a page which is a little dearer than the last does not end it.
-        Some(Collapse { rest: whole.slice(start..start + len), pages, tried: buffer.tried, budget: 2 * uses, price: 0 })
+        Some(Collapse {
+            rest: whole.slice(start..start + len),
+            pages,
+            tried: buffer.tried,
+            budget: 2 * uses,
+            price: 0,
+            spent: Duration::ZERO,
+        })
     }
 
     pub fn end_collapse(&mut self, Collapse { pages, tried, price, .. }: Collapse) {
@@ -110,6 +117,7 @@ pub struct Collapse {
     /// The most that a page may cost, and what the last one did, in uses.
     budget: usize,
     price: usize,
+    spent: Duration,
 }
 
 impl Collapse {
@@ -125,11 +133,12 @@ impl Collapse {
 
     fn record(&mut self, outcome: io::Result<()>, took: Duration) {
         (self.tried, self.price) = (self.tried + HUGE_PAGE, took.div_duration_f32(SAVING) as usize);
+        self.spent += took;
         // Only a page that is busy says nothing about the next.
         if outcome.is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
             self.tried = self.pages.len();
         }
-        let goes_on = self.tried < self.pages.len() && self.price <= self.budget;
+        let goes_on = self.tried < self.pages.len() && self.price <= self.budget && self.spent < LONGEST_WAIT;
         self.rest = if goes_on { self.rest.slice(HUGE_PAGE..self.rest.len()) } else { Span::default() };
     }
 }
@@ -194,14 +203,14 @@ mod tests {
     fn where_huge_pages_are_cheap_a_buffer_gets_them_at_its_third_send_in_bounded_parts() {
         let data = Span::from(aligned(66 * HUGE_PAGE).split_off(1));
         let seen = sends(&mut ReusedBuffers::default(), &data, 300, 250);
-        assert_eq!(seen, (vec![(3, 64), (4, 1), (260, 64), (261, 1)], Some(5)));
+        assert_eq!(seen, (vec![(3, 40), (4, 25), (260, 40), (261, 25)], Some(5)));
     }
 
     #[test]
     fn where_they_are_dear_one_is_tried_and_the_rest_wait_until_they_would_have_paid() {
         let (buffers, [first, second]) = (&mut ReusedBuffers::default(), [0; 2].map(|_| aligned(8 * HUGE_PAGE).into()));
-        assert_eq!(sends(buffers, &first, 100, 4550), (vec![(3, 1), (45, 7)], Some(46)));
-        assert_eq!(sends(buffers, &second, 100, 4550), (vec![(45, 8)], Some(46)));
+        assert_eq!(sends(buffers, &first, 100, 4550), (vec![(3, 1), (45, 3), (46, 3), (47, 1)], Some(48)));
+        assert_eq!(sends(buffers, &second, 100, 4550), (vec![(45, 3), (46, 3), (47, 2)], Some(48)));
     }
 
     #[test]

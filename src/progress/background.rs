@@ -63,7 +63,7 @@ impl<'a> Background<'a> {
     fn exit(&self) {
         let mut core = self.engine.lock();
         core.connector = None;
-        core.wake_yielded();
+        core.wake_yielded(None);
         let connector = core.connector_thread.take();
         core.unlocked(|| {
             connector.map(thread::JoinHandle::join);
@@ -93,6 +93,7 @@ impl<'a> Background<'a> {
     /// Takes one turn. Returns false once the executor is armed, or a task has taken over.
     fn work(&mut self) -> bool {
         let mut core = self.engine.lock();
+        core.wake_yielded(None);
         let woken = core.protocol.ops.woken;
         let happened = core.turn(true);
         // Where messages are rare, one that has woken its task is likely to be the last.

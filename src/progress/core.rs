@@ -169,9 +169,6 @@ impl<'a> Locked<'a> {
     /// Says whether anything happened.
     pub(super) fn turn(&mut self, thorough: bool) -> bool {
         let mut happened = io::poll(self, thorough);
-        if thorough {
-            self.wake_yielded();
-        }
         while let Some(&(deadline, op)) = self.deadlines.first().filter(|_| thorough)
             && deadline <= Instant::now()
         {
@@ -319,9 +316,10 @@ impl<'a> Locked<'a> {
         }
     }
 
-    pub(super) fn wake_yielded(&mut self) {
+    pub(super) fn wake_yielded(&mut self, but: Option<&Waker>) {
         let Core { waiters, protocol, .. } = &mut **self;
-        waiters.yielded.drain(..).for_each(|waker| protocol.ops.wake_later(waker));
+        let is_due = |waker: &mut Waker| !but.is_some_and(|but| but.will_wake(waker));
+        waiters.yielded.extract_if(.., is_due).for_each(|waker| protocol.ops.wake_later(waker));
     }
 
     pub(super) fn wake_background(&self) {
@@ -353,7 +351,7 @@ impl<'a> Locked<'a> {
         }
         self.engine.is_driven.store(false, Ordering::Relaxed);
         self.waiters.forget_spinners();
-        self.wake_yielded();
+        self.wake_yielded(None);
         if !mem::replace(&mut self.is_armed, true) {
             self.engine.alarm.watch_links(true);
         }

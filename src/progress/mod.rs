@@ -54,7 +54,8 @@ use crate::{
     wire::{Answer, CallId, Envelope, Frame, Signature},
 };
 
-/// Each operation that begins here is on its link, as far as that has room, before its call returns.
+/// Each operation that begins here is given to its link, as far as that has room, before its call returns. A link may keep
+/// the small frames of a burst until the next turn.
 pub struct Engine {
     pub size: usize,
     pub arena: Arc<Arena>,
@@ -90,7 +91,7 @@ impl Engine {
         Ok(Self {
             size,
             arena,
-            effort: Effort::new(clock),
+            effort: Effort::new(paces[0].slice),
             neighbours: protocol.groups.calls.whole_job().neighbours(),
             paces,
             is_oversubscribed: oversubscribed.into(),

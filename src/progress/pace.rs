@@ -16,8 +16,6 @@ const EFFORT_WITHOUT_WAITING: usize = 3 * EFFORT_PER_YIELD;
 const EFFORT_PER_POLL: usize = 1 << 10;
 /// What an operation costs varies a hundredfold with its link, so the clock has the last word. It is read after this much.
 const EFFORT_PER_LOOK: usize = 32 * EFFORT_PER_POLL;
-/// How long a task that never has to wait keeps its runtime's thread, to the next such look. A yield takes about 1 µs.
-const SLICE: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
@@ -34,6 +32,8 @@ pub struct Pace {
     pub(super) extension: Duration,
     /// How often the background thread looks whether a task still drives. Work left behind waits for at most two naps.
     pub(super) nap: Duration,
+    /// The longest that a task which never has to wait keeps its runtime's thread, but for its last operation.
+    pub(super) slice: Option<Duration>,
     pub(super) shares_core: bool,
 }
 
@@ -47,6 +47,8 @@ impl Pace {
         extension: Duration::from_millis(2),
         // Each costs a busy core about half a percent.
         nap: Duration::from_millis(1),
+        // A yield takes about a microsecond.
+        slice: Some(Duration::from_micros(150)),
         shares_core: false,
     };
     /// The time passes mostly in other ranks, which are offered the core after every idle turn. The spin outlasts a few
@@ -82,15 +84,15 @@ impl Pace {
 /// Roughly the bytes handled since a task last let its runtime do something else. Only a hint, so it is relaxed.
 pub struct Effort {
     bytes: AtomicUsize,
-    /// Nanoseconds from `start` to then.
-    yielded_at: AtomicU64,
+    /// Nanoseconds from `start` to the first look at the clock since then, or zero.
+    first_look: AtomicU64,
     start: Instant,
-    clock: fn() -> Instant,
+    slice: Option<Duration>,
 }
 
 impl Effort {
-    pub(super) fn new(clock: fn() -> Instant) -> Self {
-        Self { bytes: 0.into(), yielded_at: 0.into(), start: clock(), clock }
+    pub(super) fn new(slice: Option<Duration>) -> Self {
+        Self { bytes: 0.into(), first_look: 0.into(), start: Instant::now(), slice }
     }
 
     pub(super) fn is_spent(&self) -> bool {
@@ -111,11 +113,12 @@ impl Effort {
 
     #[cold]
     fn has_used_slice(&self) -> bool {
-        self.nanoseconds().saturating_sub(self.yielded_at.load(Ordering::Relaxed)) >= SLICE.as_nanos() as u64
-    }
-
-    fn nanoseconds(&self) -> u64 {
-        ((self.clock)() - self.start).as_nanos() as u64
+        let Some(slice) = self.slice else { return false };
+        let (now, first) = (self.start.elapsed().as_nanos() as u64, self.first_look.load(Ordering::Relaxed));
+        if first == 0 {
+            self.first_look.store(now, Ordering::Relaxed);
+        }
+        first != 0 && now.saturating_sub(first) >= slice.as_nanos() as u64
     }
 
     /// Has a task that has `moved` so many bytes polled again soon.
@@ -132,7 +135,7 @@ impl Effort {
     /// `block_on` inside tokio it never does, and the background thread takes over.
     pub(super) fn come_back_last(&self, cx: &mut Context) {
         self.bytes.store(0, Ordering::Relaxed);
-        self.yielded_at.store(self.nanoseconds(), Ordering::Relaxed);
+        self.first_look.store(0, Ordering::Relaxed);
         let _ = pin!(tokio::task::yield_now()).poll(cx);
     }
 }

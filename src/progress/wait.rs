@@ -113,8 +113,7 @@ impl Wait {
 
     fn drive(&mut self, engine: &Engine, cx: &mut Context) -> Poll<Option<Completion>> {
         // Declared first to be dropped last: dropping a waker can drop a task, and with it an operation.
-        let (_old_wakers, mut own_yields);
-        own_yields = Vec::new();
+        let _old_wakers;
         let (mut core, pace) = (engine.lock(), engine.pace());
         let (before, moved) = (self.state, core.protocol.ops.moved);
         let mut since = if let State::Spinning { since, .. } = self.state { Some(since) } else { None };
@@ -156,8 +155,9 @@ impl Wait {
                 let due = &engine.is_thorough_turn_due;
                 let is_thorough = due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed);
                 if is_thorough {
-                    // That wakes those that have yielded. This one is back, and its next yield would end at once.
-                    own_yields.extend(core.waiters.yielded.extract_if(.., |waker| waker.will_wake(cx.waker())));
+                    // Not this task, whose next yield would then end at once. If it has yielded in this very poll, it
+                    // is woken once it has stopped driving.
+                    core.wake_yielded(Some(cx.waker()));
                 }
                 happened = core.turn(is_thorough);
                 // Another task may have parked while this one was outside the lock.
@@ -224,13 +224,10 @@ impl Wait {
         let protocol = &mut core.protocol;
         let Some(companion) = self.companion else { return protocol.ops.remove(self.op) };
         let companion_failed = protocol.ops.succeeded(companion) == Some(false);
-        let are_both_complete = [self.op, companion].map(|op| protocol.ops.succeeded(op)) == [Some(true); 2];
         let (telling, other) = if companion_failed { (companion, self.op) } else { (self.op, companion) };
         let completion = protocol.ops.remove(telling);
         protocol.give_up(other);
-        if !are_both_complete {
-            core.leave_to_task();
-        }
+        core.leave_gathered();
         completion
     }
 

@@ -189,6 +189,10 @@ impl Link for End {
         self.enter().flush(inbox)
     }
 
+    fn is_in_burst(&self) -> bool {
+        self.link.is_in_burst()
+    }
+
     fn is_flushed(&self) -> bool {
         self.link.is_flushed()
     }

@@ -7,7 +7,7 @@ use allhands::Data;
 use crate::{MIB_OF_WORDS, assert_words, job::Job, words};
 
 /// More than a huge page can cost.
-const SENDS: usize = 260;
+const SENDS: usize = 270;
 const LEN: usize = 8 * MIB_OF_WORDS;
 
 fn huge_mebibytes() -> usize {

@@ -34,7 +34,7 @@ pub enum Pending {
 #[derive(Default)]
 pub struct Copies {
     pub own: VecDeque<(Rank, Pending)>,
-    /// Work that no receiver depends on, so it comes last.
+    /// Work that the receiver would do anyway, so it comes last.
     pub help: VecDeque<(Rank, Pending)>,
 }
 

@@ -24,7 +24,8 @@ const MESSAGE_COST: usize = 256;
 const RESERVE_SHARE: usize = 32;
 const MOST_FLOWS: usize = 64;
 
-/// Messages that one loop is likely to receive. The library's own have a new tag each time.
+/// Messages that one loop is likely to receive. Steps and answers have a new tag each time. So have requests and the parts
+/// of streams, which look like any message here, and so never get the reserve.
 fn flow(envelope: &Envelope) -> (ScopeId, Option<Tag>) {
     (envelope.scope, (envelope.role == Role::Message).then_some(envelope.tag))
 }

@@ -436,7 +436,7 @@ impl Sender {
             cx.reused.end_collapse(collapse);
             self.release(cx, id, 0);
         } else {
-            cx.copies.help.push_back((cx.common.peer, Pending::Collapse(collapse, id)));
+            cx.copies.own.push_back((cx.common.peer, Pending::Collapse(collapse, id)));
         }
     }
 

@@ -311,7 +311,7 @@ impl Link for TcpLink {
     }
 
     fn is_in_burst(&self) -> bool {
-        self.streams[ORDERED].writer.has_burst()
+        self.streams[ORDERED].is_in_burst()
             && !self.session.has_news()
             && self.streams[1..].iter().all(Stream::is_flushed)
     }

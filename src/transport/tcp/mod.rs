@@ -40,11 +40,11 @@ use super::{Capabilities, Connection, Inbox, Watcher};
 
 pub const NAME: &str = "tcp";
 
-/// The stream of the frames that keep their order. Within a host it is the only one.
+/// The stream of the frames that keep their order.
 pub const ORDERED: usize = 0;
 /// It carries nothing. So when its peer dies it ends with FIN, where one with unread bytes is reset, as by a firewall.
 const IDLE: usize = 1;
-/// They carry fragments between hosts, since clouds cap each flow. Four fill a link that is four times a flow's cap.
+/// They carry fragments. Clouds cap each flow, and four fill a link that is four times that cap. A host needs only two.
 const BULK: Range<usize> = 2..STREAMS;
 pub const STREAMS: usize = 6;
 /// The descriptors that a link takes for bulk data.
@@ -115,7 +115,7 @@ pub trait Pipe: writer::Sink + Send {
         self.descriptor().is_none_or(|descriptor| SockRef::from(&descriptor).peer_addr().is_ok())
     }
 
-    /// The link is going to sleep.
+    /// The link is going to sleep, or a tick has passed.
     fn rest(&mut self) {}
 
     /// Closing is to reset the connection, and to drop what is unsent.

@@ -42,7 +42,7 @@ impl KernelPipe {
 pub struct Plain {
     socket: Socket,
     kernel_pipe: Option<KernelPipe>,
-    /// The host has refused a pipe or some pages, since the link last slept.
+    /// The host has refused a pipe or some pages, since the last [rest](Pipe::rest).
     is_refused: bool,
 }
 

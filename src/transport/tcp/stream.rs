@@ -118,6 +118,10 @@ impl Stream {
         self.writer.inject(ready.map(|connection| &mut *connection.pipe as &mut dyn Sink), header, payload, ticket)
     }
 
+    pub fn is_in_burst(&self) -> bool {
+        self.connection.as_ref().is_some_and(|connection| self.writer.has_short_burst(&*connection.pipe))
+    }
+
     pub fn flush(&mut self, inbox: &mut dyn Inbox) -> usize {
         let Some(connection) = self.connection.as_mut().filter(|_| !self.writer.has_failed) else { return 0 };
         let sent_before = connection.position_sent;
@@ -176,6 +180,8 @@ impl Stream {
         if self.has_resumed() {
             self.early_losses = 0;
         }
+        // The ordered stream may have needed a kernel pipe only until a bulk connection opened.
+        self.connection.iter_mut().for_each(|connection| connection.pipe.rest());
         if self.idle_ticks == 1 {
             self.writer.shrink();
         }

@@ -184,9 +184,10 @@ impl Writer {
         self.written == self.buffer.end()
     }
 
-    /// Whether a burst has begun, and is still short enough for one quick write.
-    pub fn has_burst(&self) -> bool {
-        self.burst_began.is_some() && self.backlog() <= 4 * CHEAP_COPY
+    /// Whether a burst has begun, and is still short enough to wait for more: a few times what makes it one.
+    pub fn has_short_burst(&self, sink: &dyn Sink) -> bool {
+        let is_young = |began: Instant| began.elapsed() < sink.longest_burst().saturating_mul(4);
+        self.backlog() <= 4 * CHEAP_COPY && self.burst_began.is_some_and(is_young)
     }
 
     pub fn end_burst(&mut self) {
