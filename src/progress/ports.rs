@@ -31,6 +31,8 @@ pub struct Ports {
     on_shared_queue: Vec<Rank>,
     /// Those that took nothing at their last visit. Each turn tries them again, and an armed link tells when to.
     pub blocked: Vec<Rank>,
+    /// A thread has found a link checked out, since this was last cleared.
+    pub was_busy: bool,
     /// Changes whenever a thread has used a link or the shared queue.
     pub visits: u64,
     shared_queue: Option<Arc<dyn SharedQueue>>,
@@ -74,7 +76,9 @@ impl Ports {
 
     /// `None` if another thread has the link, or if there is none. The shared queue's key is no rank.
     pub fn check_out(&mut self, rank: Rank) -> Option<Box<Port>> {
-        self.slots.get_mut(rank)?.port.take()
+        let port = self.slots.get_mut(rank)?.port.take();
+        self.was_busy |= port.is_none();
+        port
     }
 
     /// Says whether the executor has been armed meanwhile, though this link has work.

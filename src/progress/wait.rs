@@ -160,6 +160,11 @@ impl Wait {
                     core.wake_yielded(Some(cx.waker()));
                 }
                 happened = core.turn(is_thorough);
+                if mem::take(&mut core.ports.was_busy) && !happened {
+                    // This task may have woken on the core of the thread that has the link. Spinning would keep that
+                    // from bringing it back until the kernel's next tick.
+                    core.unlocked(thread::yield_now);
+                }
                 // Another task may have parked while this one was outside the lock.
                 core.disarm();
             }

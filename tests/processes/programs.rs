@@ -223,7 +223,7 @@ fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
         "put,1048576,2",
     ];
     for &backend in BACKENDS {
-        for buffers in ["heap", "shared"] {
+        for buffers in ["heap", "vec", "shared"] {
             assert_rows(allhands(backend, &[&["bench", "--csv", "--buffers", buffers], &cases[..]].concat()), &rows);
         }
     }
@@ -235,7 +235,7 @@ fn bench_under_the_launcher_uses_all_its_ranks() {
     let ops = ["sendrecv", "allhandoff", "broadcast", "allreduce", "reduce_scatter", "alltoall"];
     let (cases, rows) = (ops.map(|op| format!("{op}:64KiB")), ops.map(|op| format!("{op},65536,3")));
     let (cases, rows) = (cases.each_ref().map(String::as_str), rows.each_ref().map(String::as_str));
-    for buffers in ["heap", "shared"] {
+    for buffers in ["heap", "vec", "shared"] {
         let arguments = [&launch[..], &["bench", "--csv", "--buffers", buffers, "barrier"], &cases].concat();
         assert_rows(allhands("shm", &arguments), &[&["barrier,0,3"], &rows[..]].concat());
     }
@@ -273,7 +273,7 @@ fn bench_says_what_is_wrong_with_a_case_and_what_would_be_right() {
 
 #[test]
 fn bench_refuses_a_size_that_no_host_can_hold() {
-    for buffers in ["heap", "shared"] {
+    for buffers in ["heap", "vec", "shared"] {
         let outcome = allhands("shm", &["bench", "--buffers", buffers, "pingpong:1PiB"]).with_status(1);
         assert_contains(&outcome.stderr, "memory");
     }
