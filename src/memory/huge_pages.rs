@@ -1,7 +1,7 @@
 //! Moving memory that is sent again and again onto huge pages.
 //!
 //! Before the kernel copies from a process or sends its memory, it pins each page, which takes longer than the copy.
-//! It pins a huge page at once. But making one costs what first touching its memory did: as much as two sends save, or
+//! It pins a huge page at once. But making one costs what first touching its memory did: as much as four sends save, or
 //! fifty in a virtual machine whose host has to supply the memory. So that cost is measured, and is paid for a buffer only
 //! once its sends would have saved as much.
 
@@ -19,8 +19,8 @@ use crate::sys::host::{HUGE_PAGE, page_size};
 
 /// About what a send saves on each huge page.
 const SAVING: Duration = Duration::from_micros(100);
-/// Two sends from one address are often two buffers that only followed each other there.
-const FEWEST_USES: usize = 3;
+/// A program that sends a buffer only a few times would pay and never gain, and a service loses little by the wait.
+const FEWEST_USES: usize = 16;
 /// A step that was preempted does not put off the next for longer than this. After as many uses a buffer is also looked
 /// at again, since its address may be another's by then.
 const MOST_USES: usize = 256;
@@ -200,31 +200,31 @@ mod tests {
     }
 
     #[test]
-    fn where_huge_pages_are_cheap_a_buffer_gets_them_at_its_third_send_in_bounded_parts() {
+    fn where_huge_pages_are_cheap_a_buffer_gets_them_at_its_sixteenth_send_in_bounded_parts() {
         let data = Span::from(aligned(66 * HUGE_PAGE).split_off(1));
         let seen = sends(&mut ReusedBuffers::default(), &data, 300, 250);
-        assert_eq!(seen, (vec![(3, 40), (4, 25), (260, 40), (261, 25)], Some(5)));
+        assert_eq!(seen, (vec![(16, 40), (17, 25), (273, 40), (274, 25)], Some(18)));
     }
 
     #[test]
     fn where_they_are_dear_one_is_tried_and_the_rest_wait_until_they_would_have_paid() {
         let (buffers, [first, second]) = (&mut ReusedBuffers::default(), [0; 2].map(|_| aligned(8 * HUGE_PAGE).into()));
-        assert_eq!(sends(buffers, &first, 100, 4550), (vec![(3, 1), (45, 3), (46, 3), (47, 1)], Some(48)));
+        assert_eq!(sends(buffers, &first, 100, 4550), (vec![(16, 1), (45, 3), (46, 3), (47, 1)], Some(48)));
         assert_eq!(sends(buffers, &second, 100, 4550), (vec![(45, 3), (46, 3), (47, 2)], Some(48)));
     }
 
     #[test]
     fn the_slices_of_a_buffer_add_up_to_its_uses() {
         let quarter = Span::from(aligned(2 * HUGE_PAGE)).slice(0..HUGE_PAGE / 2);
-        assert_eq!(sends(&mut ReusedBuffers::default(), &quarter, 20, 250), (vec![(12, 2)], Some(13)));
+        assert_eq!(sends(&mut ReusedBuffers::default(), &quarter, 70, 250), (vec![(64, 2)], Some(65)));
     }
 
     #[test]
     fn sends_that_overlap_or_fail_are_no_reuse_and_old_buffers_are_forgotten() {
         let (buffers, data) = (&mut ReusedBuffers::default(), Span::from(aligned(HUGE_PAGE)));
-        (0..7).for_each(|_| assert!(!buffers.begin_send(&data)));
-        (0..7).for_each(|_| assert!(buffers.end_send(&data, true).is_none()));
-        (0..7).for_each(|_| assert!(!buffers.begin_send(&data) && buffers.end_send(&data, false).is_none()));
+        (0..20).for_each(|_| assert!(!buffers.begin_send(&data)));
+        (0..20).for_each(|_| assert!(buffers.end_send(&data, true).is_none()));
+        (0..20).for_each(|_| assert!(!buffers.begin_send(&data) && buffers.end_send(&data, false).is_none()));
         let others = [(); 2 * MOST_BUFFERS].map(|()| aligned(HUGE_PAGE).into());
         others.iter().for_each(|other| drop(sends(buffers, other, 1, 0)));
         assert_eq!(buffers.buffers.len(), MOST_BUFFERS);
