@@ -69,7 +69,7 @@ struct Usage {
     /// The root scope has none.
     name: Option<Arc<str>>,
     /// The scopes of its latest requests, by tag. Deriving one takes a third of the time of a request.
-    services: Mutex<FxHashMap<Tag, (ScopeId, Option<Arc<str>>)>>,
+    services: Mutex<FxHashMap<Tag, (ScopeId, Arc<Usage>)>>,
 }
 
 /// This rank's place in one group or window, which all its handles and operations share.

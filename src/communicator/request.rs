@@ -88,8 +88,8 @@ impl Communicator {
         if known.len() == MOST_KNOWN_SERVICES {
             known.clear();
         }
-        // Reports know a scope by its name only while that is held.
-        known.insert(tag, (service.scope, service.usage.name.clone()));
+        // Reports know a scope by its name only while a use of it is held.
+        known.insert(tag, (service.scope, service.usage));
         service.scope
     }
 
