@@ -320,6 +320,8 @@ impl<'a> Locked<'a> {
         let Core { waiters, protocol, .. } = &mut **self;
         let is_due = |waker: &mut Waker| !but.is_some_and(|but| but.will_wake(waker));
         waiters.yielded.extract_if(.., is_due).for_each(|waker| protocol.ops.wake_later(waker));
+        // The rest are copies of that one.
+        waiters.yielded.truncate(1);
     }
 
     pub(super) fn wake_background(&self) {

@@ -181,11 +181,8 @@ impl<R: Rounds + ?Sized> Schedule<R> {
                     groups.calls.obstacle(op).or_else(|| groups.obstacle(membership, to, call.scope.group(), true));
                 let (is_allowed, envelope) = (obstacle.is_none(), Envelope::of_call(call, *signature));
                 steps.count.sent += u64::from(op.is_none() && to == next);
-                match if is_allowed {
-                    io::send_now(core, to, (&envelope, header), bytes, op, op.is_some())
-                } else {
-                    None
-                } {
+                let sent = is_allowed.then(|| io::send_now(core, to, (&envelope, header), bytes, op, op.is_some()));
+                match sent.flatten() {
                     Some(send) => steps.sends.extend(send),
                     None => {
                         let data = outside_if(is_long, core, || Span::copy_of(bytes));
