@@ -103,8 +103,10 @@ fn a_process_restarts_on_a_host_that_was_out_of_reach_when_it_died() {
 fn the_work_goes_on_while_two_members_reach_the_others_but_not_each_other() {
     on_hosts(5, |site| {
         let all @ [a, b, c, ..] = site.found(["a", "b", "c", "d", "e"]);
+        let whole = site.last_step(c).unwrap().epoch;
         network(site).isolate(&[0, 1]);
-        site.await_line(c, "failed to commit");
+        // No step need fail: one that all had voted for before the cut still commits.
+        site.until("one of the two is put out", |site| site.last_step(c).unwrap().epoch > whole);
         let before = site.last_step(c).unwrap().number;
         site.until("steps commit again", |site| site.last_step(c).unwrap().number > before + 10);
         network(site).heal();
