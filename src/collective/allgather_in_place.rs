@@ -2,16 +2,16 @@
 //!
 //! - Small parts: Bruck's algorithm, in log P rounds.
 //! - Large parts [spread](super::patterns::spread), so that each byte moves once, into its place.
-//! - Across hosts: within each host first, and then through the leaders.
+//! - [Across hosts](across::allgather_in_place).
 
-use std::{mem, ops::Range};
+use std::ops::Range;
 
 use super::{
-    Call, Ring, Roster, Tiers, allgather,
-    patterns::{Part, spread, spread_across_hosts},
+    Across, Call, Ring, Roster, Team, across, allgather,
+    patterns::{Part, spread},
 };
 use crate::{
-    Result,
+    Rank, Result,
     memory::{Region, Span},
     protocol::{Fault, Round, Rounds},
 };
@@ -21,42 +21,29 @@ pub async fn allgather_in_place(call: &Call, buffer: &mut Region) -> Result<()> 
     let team = call.everyone();
     let part_len = buffer.len() / team.size();
     if part_len <= team.cut_overs().small_part {
-        return Box::pin(by_copies(call, buffer, part_len)).await;
+        let own = Span::copy_of(&buffer[team.rank() * part_len..][..part_len]);
+        return team.place_parts(&Box::pin(allgather(call, own)).await?, buffer);
     }
     team.expect(buffer.len() - part_len, 0);
-    let fill = |region| async move {
-        let mut parts = Part::places(region, team.size(), team.rank());
-        match &call.roster.by_host {
-            None => spread(team, &mut parts).await,
-            Some(tiers) => Box::pin(across_hosts(call, tiers, &mut parts)).await,
-        }
-    };
-    call.divided(buffer, false, fill).await
+    call.divided(buffer, false, |region| fill_places(team, call.across(), region, |_| part_len)).await
 }
 
-/// For small parts across hosts.
-async fn by_copies(call: &Call, buffer: &mut [u8], part_len: usize) -> Result<()> {
-    let team = call.everyone();
-    let place = |rank| rank * part_len..(rank + 1) * part_len;
-    let parts = allgather(call, Span::copy_of(&buffer[place(team.rank())])).await?;
-    for (rank, part) in parts.iter().enumerate() {
-        if part.len() != part_len {
-            return Err(team.garbled(rank));
-        }
-        buffer[place(rank)].copy_from_slice(part);
+/// `region` holds a large part for each rank, and this rank's is filled.
+pub(super) async fn fill_places(
+    team: Team<'_>,
+    hosts: Option<Across<'_>>,
+    mut region: Region,
+    len_of: impl Fn(Rank) -> usize,
+) -> Result<()> {
+    let places = (0..team.size()).map(|rank| region.split_to(len_of(rank)));
+    if let Some(hosts) = hosts {
+        let places = places.collect();
+        return Box::pin(across::allgather_in_place(hosts, places)).await;
     }
-    Ok(())
-}
-
-async fn across_hosts(call: &Call, tiers: &Tiers, parts: &mut [Part]) -> Result<()> {
-    call.everyone().greet().await?;
-    let locals = &tiers.sets[tiers.own_set];
-    let mut local_parts: Vec<_> = locals.iter().map(|&rank| mem::take(&mut parts[rank])).collect();
-    spread(call.locals(tiers), &mut local_parts).await?;
-    for (&rank, part) in locals.iter().zip(local_parts) {
-        parts[rank] = part;
-    }
-    spread_across_hosts(call, tiers, parts).await
+    let part =
+        |(rank, place): (_, Region)| if rank == team.rank() { Part::Here(place.into()) } else { Part::Into(place) };
+    let mut parts = Vec::from_iter(places.enumerate().map(part));
+    spread(team, &mut parts).await
 }
 
 /// After each round a rank has twice as many of the parts of the ranks behind it.
@@ -73,7 +60,7 @@ impl SmallAllgather {
     pub fn chosen(roster: &Roster, len: usize) -> Option<Self> {
         let ring = roster.ring();
         let part_len = len / ring.size;
-        let suits = part_len <= roster.cut_overs.small_part && roster.by_host.is_none();
+        let suits = part_len <= roster.cut_overs.small_part && !roster.has_followers();
         suits.then(|| Self { ring, part_len, distance: 1, bundle: Vec::new() })
     }
 

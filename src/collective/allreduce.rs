@@ -3,114 +3,68 @@
 //! - Small: recursive doubling, in at most log P + 1 rounds.
 //! - Large, among ranks that are all linked: each [reduces one slice](reduce_slices) for all.
 //! - Large, among more: a pipelined scan, whose last rank broadcasts.
-//! - Across hosts: each host reduces to its leader, the leaders allreduce, and each broadcasts on its host.
+//! - Across hosts: [whole](across::allreduce_whole), or [a slice for each host](across::allreduce).
 //!
 //! Each element is computed once and copied, or computed alike from the same operands. So all ranks get the same bits.
 
 use std::borrow::Borrow;
 
 use super::{
-    Call, Reduction, Ring, Roster, Team, Tiers, Widened, broadcast_in_place,
-    patterns::{Keepers, Operands, pieces, reduce_slices, whole_elements},
+    Call, Reduction, Ring, Roster, Widened, across, broadcast_in_place,
+    patterns::{Keepers, Operands, reduce_slices},
     scan::{Prefix, scan_by_chain},
 };
 use crate::{
     Rank, Result,
-    memory::Region,
-    op::{Operator, Out, Widening},
+    memory::{Region, View},
+    op::{Operator, Widening},
     protocol::{Fault, Round, Rounds},
 };
 
 pub async fn allreduce(call: &Call, buffer: &mut Region, operator: &Operator) -> Result<()> {
-    let tiers = if operator.is_builtin() { &call.roster.by_host } else { &call.roster.by_run };
-    let everyone = call.everyone();
-    // A short one overwrites its operand before all ranks have come. A long one waits for them, and then commits.
-    let operand = everyone.cut_overs().reduces_whole(buffer.len(), everyone.size()).then(|| buffer.to_vec());
-    let outcome = match tiers {
-        None => among(everyone, buffer, operator, Keepers::All).await,
-        Some(tiers) => Box::pin(across_hosts(call, tiers, buffer, operator, operand.is_some())).await,
-    };
-    let Some(operand) = operand else { return outcome };
-    call.commit_or_restore(outcome, buffer, &operand).await
-}
-
-/// The keepers are all ranks, or the last. Others are left with unspecified elements.
-async fn among(team: Team<'_>, buffer: &mut Region, operator: &Operator, keepers: Keepers) -> Result<()> {
+    let team = call.everyone();
     if team.size() == 1 {
         return Ok(());
     }
-    if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
-        return by_doubling(team, buffer, operator).await;
+    if let Some(result) = reduce_if_short(call, buffer.view(), operator).await? {
+        return call.commit_to(buffer, &result).await;
     }
-    let for_all = keepers == Keepers::All;
-    if team.size() <= team.cut_overs().linked_whole {
-        let reduce = |region| reduce_slices(team, Operands::InPlace(region), operator, keepers);
-        return team.call.divided(buffer, for_all && team.in_memory, reduce).await;
+    match call.across_for(operator) {
+        Some(hosts) if hosts.are_all_linked() => return Box::pin(across::allreduce(hosts, buffer, operator)).await,
+        None if team.size() <= team.cut_overs().linked_whole => {
+            let reduce = |region| reduce_slices(team, Operands::InPlace(region), operator, Keepers::All);
+            return call.divided(buffer, team.in_memory, reduce).await;
+        }
+        _ => {}
     }
     let factor = Widening::factor(Widening::of(operator, team.size()));
     team.expect(buffer.len() * (factor * usize::from(team.rank() > 0) + usize::from(team.rank() < team.last())), 0);
     let team = team.counted(false);
     scan_by_chain(team, buffer, operator, Prefix::Inclusive).await?;
-    if for_all { Box::pin(broadcast_in_place::among(team, team.last(), buffer)).await } else { Ok(()) }
+    let hosts = call.across().map(|hosts| hosts.counted(false));
+    Box::pin(broadcast_in_place::among(team, hosts, team.last(), buffer)).await
 }
 
-pub(super) async fn by_doubling(team: Team<'_>, buffer: &mut [u8], operator: &Operator) -> Result<()> {
-    let Some(widening) = Widening::of(operator, team.size()) else {
-        return team.run(SmallAllreduce::new(team.ring, operator), buffer).await;
+/// The reduction of all operands, if they are short enough to be sent whole in each round.
+pub(super) async fn reduce_if_short(call: &Call, operand: View<'_>, operator: &Operator) -> Result<Option<Region>> {
+    let (team, hosts) = (call.everyone(), call.across_for(operator));
+    let is_short = match hosts {
+        Some(hosts) => team.cut_overs().reduces_whole_across(operand.len(), hosts.hosts.size),
+        None => team.cut_overs().reduces_whole(operand.len(), team.size()),
     };
-    team.run(Widened::new(widening, buffer, |_, operator| SmallAllreduce::new(team.ring, operator)), buffer).await
-}
-
-async fn across_hosts(
-    call: &Call,
-    tiers: &Tiers,
-    buffer: &mut Region,
-    operator: &Operator,
-    is_short: bool,
-) -> Result<()> {
-    let locals = call.locals(tiers);
-    if is_short {
-        call.everyone().greet().await?;
-    } else {
-        call.everyone().synchronise().await?;
-        call.commit().await?;
+    if !is_short {
+        return Ok(None);
     }
-    // An empty one has no segment, but must still hear from every rank.
-    match Widening::of(operator, call.everyone().size()).filter(|_| !buffer.is_empty()) {
-        Some(widening) => widened_to_leaders(call, tiers, buffer, widening).await?,
-        None => to_leaders(call, tiers, buffer, operator).await?,
-    }
-    broadcast_in_place::among(locals, locals.last(), buffer).await
-}
-
-/// Leaves the result with the leader of each host.
-async fn to_leaders(call: &Call, tiers: &Tiers, buffer: &mut Region, operator: &Operator) -> Result<()> {
-    let locals = call.locals(tiers);
-    among(locals, buffer, operator, Keepers::One(locals.last())).await?;
-    let Some(leaders) = call.team(&tiers.leaders) else { return Ok(()) };
-    among(leaders, buffer, operator, Keepers::All).await
-}
-
-/// Likewise on a wide copy, a segment at a time so that the copy stays small.
-async fn widened_to_leaders(call: &Call, tiers: &Tiers, buffer: &mut Region, widening: Widening) -> Result<()> {
-    let operator = widening.wide_operator();
-    let longest = whole_elements(call.roster.cut_overs.widened_segment(), operator.element_size());
-    for segment in pieces(0..buffer.len(), longest) {
-        let mut wide = call.allocate(Widening::FACTOR * segment.len(), 1)?;
-        widening.fold(None, &[&buffer.view().slice(segment.clone()).packed()], Out::Wide(&mut wide));
-        to_leaders(call, tiers, &mut wide, &operator).await?;
-        if call.team(&tiers.leaders).is_none() {
-            continue;
-        }
-        if buffer.is_contiguous() {
-            widening.round(&wide, &mut buffer[segment]);
-        } else {
-            let mut narrow = call.allocate(segment.len(), 1)?;
-            widening.round(&wide, &mut narrow);
-            buffer.unpack(segment.start, &narrow);
+    let mut copy = Region::packed(&operand, operator.element_align());
+    match (hosts, Widening::of(operator, team.size())) {
+        (Some(hosts), _) => Box::pin(across::allreduce_whole(hosts, &mut copy, operator)).await?,
+        (None, None) => team.run(SmallAllreduce::new(team.ring, operator), &mut copy).await?,
+        (None, Some(widening)) => {
+            let rounds = Widened::new(widening, &copy, |_, operator| SmallAllreduce::new(team.ring, operator));
+            team.run(rounds, &mut copy).await?;
         }
     }
-    Ok(())
+    Ok(Some(copy))
 }
 
 /// Recursive doubling among a power of two of the ranks, the core.
@@ -151,7 +105,7 @@ impl SmallAllreduce<Operator> {
 
     #[inline]
     fn suits(roster: &Roster, len: usize, operator: &Operator) -> bool {
-        len <= roster.cut_overs.small_message && roster.by_host.is_none() && operator.is_builtin()
+        len <= roster.cut_overs.small_message && !roster.has_followers() && operator.is_builtin()
     }
 }
 

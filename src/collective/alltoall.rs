@@ -1,21 +1,22 @@
 //! All-to-all of parts of any lengths.
 //!
-//! - Few ranks: each part goes straight to its rank.
-//! - More: small parts share a [`route`] of log P rounds, and only large ones go straight.
+//! - Few ranks on one host: each part goes straight to its rank.
+//! - Otherwise: small parts share a [`route`], and only large ones go straight.
 
 use std::mem;
 
 use super::{
-    Call,
-    patterns::{Part, exchange, route},
+    Call, Pairs,
+    patterns::{Part, exchange},
+    route,
 };
 use crate::{Result, memory::Span};
 
 /// `parts` has one for each rank.
 pub async fn alltoall(call: &Call, mut parts: Vec<Span>) -> Result<Vec<Span>> {
     let team = call.everyone();
-    if team.size() > team.cut_overs().few_ranks {
-        return route(team, parts.into_iter().enumerate().collect()).await;
+    if team.size() > team.cut_overs().few_ranks || call.across().is_some() {
+        return route(call, Pairs::All, parts.into_iter().enumerate().collect()).await;
     }
     let mut incoming: Vec<_> = (0..team.size()).map(|_| Part::Awaited).collect();
     incoming[team.rank()] = Part::Here(mem::take(&mut parts[team.rank()]));

@@ -1,13 +1,15 @@
 //! All-to-all of equal parts, into the caller's buffer.
 //!
 //! - Small parts: Bruck's algorithm, in log P rounds. In round k, the parts whose journey has bit k set move 2^k on.
+//! - Small parts across hosts share a [`route`], if some of those have several ranks.
 //! - Large parts go straight into their places.
 
 use std::ops::Range;
 
 use super::{
-    Call, Ring, Roster,
+    Call, Pairs, Ring, Roster, across,
     patterns::{Part, exchange},
+    route,
 };
 use crate::{
     Result,
@@ -20,6 +22,10 @@ pub async fn alltoall_into(call: &Call, parts: Span, buffer: &mut Region) -> Res
     let team = call.everyone();
     let part_len = parts.len() / team.size();
     let part_for = |rank| parts.slice(rank * part_len..(rank + 1) * part_len);
+    if part_len <= team.cut_overs().small_part {
+        let parts = Box::pin(route(call, Pairs::All, (0..team.size()).map(|to| (to, part_for(to))).collect())).await?;
+        return team.place_parts(&parts, buffer);
+    }
     team.expect(parts.len(), 0);
     let fill = |mut region: Region| async move {
         let mut place = |rank| {
@@ -31,7 +37,10 @@ pub async fn alltoall_into(call: &Call, parts: Span, buffer: &mut Region) -> Res
             Part::default()
         };
         let mut places: Vec<_> = (0..team.size()).map(&mut place).collect();
-        exchange(team, |to| Some(part_for(to)), &mut places).await
+        if call.across().is_none() {
+            return exchange(team, |to| Some(part_for(to)), &mut places).await;
+        }
+        Box::pin(across::exchange(team, (0..team.size()).map(|to| Some(part_for(to))).collect(), &mut places)).await
     };
     call.divided(buffer, false, fill).await
 }
@@ -50,7 +59,7 @@ impl SmallAlltoall {
     pub fn chosen(roster: &Roster, parts: &View, buffer: &mut Region) -> Option<Self> {
         let ring = roster.ring();
         let part_len = parts.len() / ring.size;
-        if part_len > roster.cut_overs.small_part {
+        if part_len > roster.cut_overs.small_part || roster.has_followers() {
             return None;
         }
         let parts = parts.packed();

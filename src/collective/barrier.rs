@@ -1,7 +1,19 @@
-//! Dissemination: in round k each rank signals the rank 2^k ahead, and waits for the one 2^k behind.
+//! Dissemination: in round k each rank signals the rank 2^k ahead, and waits for the one 2^k behind. Ranks that share
+//! some of several hosts go [through their leaders](across::barrier).
 
-use super::Ring;
-use crate::protocol::{Fault, Round, Rounds};
+use super::{Call, Ring, Roster, across};
+use crate::{
+    Result,
+    protocol::{Fault, Round, Rounds},
+};
+
+/// Its first messages have the neighbours compare their calls.
+pub async fn barrier(call: &Call) -> Result<()> {
+    match call.across() {
+        Some(hosts) => Box::pin(across::barrier(hosts)).await,
+        None => call.everyone().synchronise().await,
+    }
+}
 
 pub struct Barrier {
     ring: Ring,
@@ -9,7 +21,13 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    pub fn new(ring: Ring) -> Self {
+    /// `None` unless it suits these ranks.
+    #[inline]
+    pub fn chosen(roster: &Roster) -> Option<Self> {
+        (!roster.has_followers()).then(|| Self::new(roster.ring()))
+    }
+
+    pub(super) fn new(ring: Ring) -> Self {
         Self { ring, distance: 1 }
     }
 }

@@ -2,25 +2,23 @@
 //!
 //! - The length, and a small message with it, goes down a binomial tree that is laid over the rounds of a barrier.
 //! - A large message then goes down a [`Tree`]. On one host it is copied into an arena once, and read there by all.
-//! - Across hosts: among one rank of each host, and then within each host.
+//! - [Across hosts](across::broadcast).
 
 use super::{
-    Call, Ring, Team, Tiers,
+    Across, Call, Ring, Team, across,
     patterns::{Bundle, Part, Tree, Unbundler},
 };
 use crate::{Rank, Result, memory::Span};
 
 /// `data` counts only at the root.
-pub async fn broadcast(call: &Call, root: Rank, mut data: Span) -> Result<Span> {
-    let Some(tiers) = &call.roster.by_host else { return among(call.everyone(), root, data).await };
-    let gateways = Gateways::new(call, tiers, root);
-    for (team, root) in gateways.teams(call).await? {
-        data = among(team, root, data).await?;
-    }
-    Ok(data)
+pub async fn broadcast(call: &Call, root: Rank, data: Span) -> Result<Span> {
+    among(call.everyone(), call.across(), root, data).await
 }
 
-pub(super) async fn among(team: Team<'_>, root: Rank, data: Span) -> Result<Span> {
+pub(super) async fn among(team: Team<'_>, hosts: Option<Across<'_>>, root: Rank, data: Span) -> Result<Span> {
+    if let Some(hosts) = hosts {
+        return Box::pin(across::broadcast(hosts, root, data)).await;
+    }
     let part = announce(team, root, &data).await?;
     let is_root = team.rank() == root;
     if !is_root {
@@ -80,33 +78,5 @@ impl Binomial {
 
     pub fn receives_at(self, distance: usize) -> bool {
         (distance..2 * distance).contains(&self.past_root)
-    }
-}
-
-/// The ranks that take a broadcast from host to host: the root, and the leader of each other host.
-pub(super) struct Gateways<'a> {
-    tiers: &'a Tiers,
-    members: Vec<Rank>,
-    root_host: usize,
-}
-
-impl<'a> Gateways<'a> {
-    pub fn new(call: &Call, tiers: &'a Tiers, root: Rank) -> Self {
-        let root_host = tiers.sets.iter().position(|set| set.contains(&root)).expect("every member has a host");
-        let mut members = tiers.leaders.clone();
-        members[root_host] = call.roster.group.members[root];
-        Self { tiers, members, root_host }
-    }
-
-    /// The teams in which this rank takes part, in order, each with its root.
-    pub async fn teams<'c>(&'c self, call: &'c Call) -> Result<Vec<(Team<'c>, Rank)>> {
-        let locals = call.locals(self.tiers);
-        call.everyone().greet().await?;
-        // A gateway then knows that every rank of its host has made the same call.
-        locals.synchronise().await?;
-        let gateway = self.members[self.tiers.own_set];
-        let local_root = self.tiers.locals.iter().position(|&rank| rank == gateway).expect("a gateway is on its host");
-        let across = call.team(&self.members).map(|gateways| (gateways.counted(true), self.root_host));
-        Ok(across.into_iter().chain([(locals.counted(true), local_root)]).collect())
     }
 }

@@ -1,10 +1,6 @@
 //! Broadcast within the caller's buffer, by the routes of [`broadcast`](super::broadcast). It takes no scratch memory.
 
-use super::{
-    Call, Ring, Roster, Team,
-    broadcast::{Binomial, Gateways},
-    patterns::Tree,
-};
+use super::{Across, Call, Ring, Roster, Team, across, broadcast::Binomial, patterns::Tree};
 use crate::{
     Rank, Result,
     memory::Region,
@@ -12,15 +8,13 @@ use crate::{
 };
 
 pub async fn broadcast_in_place(call: &Call, root: Rank, buffer: &mut Region) -> Result<()> {
-    let Some(tiers) = &call.roster.by_host else { return among(call.everyone(), root, buffer).await };
-    let gateways = Gateways::new(call, tiers, root);
-    for (team, root) in gateways.teams(call).await? {
-        among(team, root, buffer).await?;
-    }
-    Ok(())
+    among(call.everyone(), call.across(), root, buffer).await
 }
 
-pub(super) async fn among(team: Team<'_>, root: Rank, buffer: &mut Region) -> Result<()> {
+pub(super) async fn among(team: Team<'_>, hosts: Option<Across<'_>>, root: Rank, buffer: &mut Region) -> Result<()> {
+    if let Some(hosts) = hosts {
+        return Box::pin(across::broadcast_in_place(hosts, root, buffer)).await;
+    }
     if team.rank() != root {
         team.expect(buffer.len(), 0);
     }
@@ -43,14 +37,14 @@ pub struct SmallBroadcast {
 
 impl SmallBroadcast {
     #[inline]
-    fn new(ring: Ring, root: Rank) -> Self {
+    pub(super) fn new(ring: Ring, root: Rank) -> Self {
         Self { ring, binomial: Binomial::new(ring, root), distance: 1 }
     }
 
     /// `None` unless it suits a buffer this long.
     #[inline]
     pub fn chosen(roster: &Roster, root: Rank, len: usize) -> Option<Self> {
-        (len <= roster.cut_overs.small_message && roster.by_host.is_none()).then(|| Self::new(roster.ring(), root))
+        (len <= roster.cut_overs.small_message && !roster.has_followers()).then(|| Self::new(roster.ring(), root))
     }
 }
 

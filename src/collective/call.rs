@@ -5,7 +5,10 @@ use std::{
     mem,
     pin::Pin,
     slice,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -28,11 +31,13 @@ pub struct Call {
     id: CallId,
     /// Steps that the algorithm has let go of unfinished.
     unfinished: Mutex<Vec<OpId>>,
+    /// It has made itself runnable in this poll. Relaxed: one thread polls it at a time.
+    pub(super) is_stepping_aside: AtomicBool,
 }
 
 impl Call {
     pub fn new(engine: Arc<Engine>, roster: Arc<Roster>, op: OpId, id: CallId, signature: Signature) -> Self {
-        Self { engine, roster, signature, op, id, unfinished: Mutex::default() }
+        Self { engine, roster, signature, op, id, unfinished: Mutex::default(), is_stepping_aside: false.into() }
     }
 
     /// Counts bytes that have come without a message.
@@ -55,18 +60,9 @@ impl Call {
         poll_fn(|_| self.engine.lock().protocol.collectives().commit(self.op)).await
     }
 
-    /// Ends a short reduction in `buffer`. If it has failed, or is called off, its `operand` is put back.
-    pub(super) async fn commit_or_restore(
-        &self,
-        outcome: Result<()>,
-        buffer: &mut Region,
-        operand: &[u8],
-    ) -> Result<()> {
-        let outcome = if outcome.is_ok() { self.commit().await } else { outcome };
-        if outcome.is_err() && buffer.len() == operand.len() {
-            buffer.unpack(0, operand);
-        }
-        outcome
+    /// Ends a short reduction, whose `result` replaces the operand in `buffer` unless the call is called off.
+    pub(super) async fn commit_to(&self, buffer: &mut Region, result: &[u8]) -> Result<()> {
+        self.commit().await.map(|()| buffer.unpack(0, result))
     }
 
     pub(super) fn send_span(&self, to: Rank, data: &Span) -> Step<'_> {
@@ -85,6 +81,18 @@ impl Call {
     pub(super) fn send_whole(&self, to: Rank, data: Span) -> Step<'_> {
         let envelope = Envelope::of_call(self.id, self.signature);
         Step { call: self, op: Some(self.engine.send(to, envelope, data, Some(self.op))), len: None }
+    }
+
+    pub(super) fn send_window(&self, to: Rank, len: usize) -> Option<usize> {
+        self.engine.lock().protocol.channels.send_window(to, &Envelope::of_call(self.id, self.signature), len)
+    }
+
+    /// Lets the executor do its other work first.
+    pub(super) async fn step_aside(&self) {
+        self.engine.lock().protocol.ops.runnable.push_back(self.op);
+        self.is_stepping_aside.store(true, Ordering::Relaxed);
+        let mut has_waited = false;
+        poll_fn(|_| if mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 
     /// A message of another length than `len` is an error.
@@ -181,7 +189,7 @@ impl Call {
     }
 }
 
-/// A send or receive that has begun. An algorithm awaits one at a time. The call awaits those that are dropped.
+/// A send or receive that has begun. The call awaits those that are dropped.
 #[must_use]
 pub struct Step<'a> {
     call: &'a Call,

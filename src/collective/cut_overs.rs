@@ -7,6 +7,10 @@ pub struct CutOvers {
     pub few_ranks: usize,
     /// Up to here, a rank can afford a link to every other.
     pub linked_whole: usize,
+    /// Up to here, leaders send their short messages straight to each other. More take rounds of that radix.
+    pub few_hosts: usize,
+    /// Up to here, a leader can afford a link to every other for long data.
+    pub linked_hosts: usize,
     /// A part up to this long costs less to copy in each round than to send by itself.
     pub small_part: usize,
     /// A message up to this long costs less to send whole in each round than to divide.
@@ -17,7 +21,15 @@ pub struct CutOvers {
 
 impl Default for CutOvers {
     fn default() -> Self {
-        Self { few_ranks: 4, linked_whole: 16, small_part: 4 << 10, small_message: 16 << 10, piece: 256 << 10 }
+        Self {
+            few_ranks: 4,
+            linked_whole: 16,
+            few_hosts: 8,
+            linked_hosts: 128,
+            small_part: 4 << 10,
+            small_message: 16 << 10,
+            piece: 256 << 10,
+        }
     }
 }
 
@@ -34,7 +46,7 @@ impl CutOvers {
         self.small_message.max(ranks * self.small_part)
     }
 
-    /// The piece of a slice. On a network, each costs three control frames and their system calls.
+    /// The piece of a slice on one host. Through a socket, each costs three control frames and their system calls.
     pub(super) fn slice_piece(&self, in_memory: bool) -> usize {
         if in_memory { self.piece } else { 2 * self.piece }
     }
@@ -44,13 +56,52 @@ impl CutOvers {
         4 * self.piece
     }
 
-    /// How much of a buffer is reduced across hosts at a time, if it needs a wide copy: some ms on a network.
-    pub(super) fn widened_segment(&self) -> usize {
-        16 * self.piece
-    }
-
     /// The piece of a chain through `ranks`: short enough that filling the chain takes no longer than the rest.
     pub(super) fn chain_piece(&self, len: usize, ranks: usize) -> usize {
         (len / ranks).max(self.small_message).min(self.piece)
+    }
+
+    // Across hosts.
+
+    /// Between two hosts, slices would save no bytes.
+    pub(super) fn reduces_whole_across(&self, len: usize, hosts: usize) -> bool {
+        let longest = if hosts == 2 { usize::MAX } else { hosts * self.small_part };
+        len <= longest.min(self.eager_piece()).max(self.small_message)
+    }
+
+    /// The longest broadcast that goes whole with the first messages. One host sends several copies of those.
+    pub(super) fn longest_carried(&self, hosts: usize) -> usize {
+        4 * self.small_message / (hosts.min(self.few_hosts) / 2)
+    }
+
+    /// Whether a chain of `hosts` fills soon enough. Its links carry one flow each, where those of the trees carry two.
+    pub(super) fn broadcasts_by_chain(&self, len: usize, hosts: usize) -> bool {
+        hosts == 2 || len / self.eager_piece() >= hosts
+    }
+
+    /// The most that TCP sends at once, with no round trip before it.
+    fn eager_piece(&self) -> usize {
+        self.piece.div_ceil(2)
+    }
+
+    /// The piece of a part that goes straight to its reader. That of a long part is sent without a copy, over several
+    /// connections, and is long beside its round trip.
+    pub(super) fn piece_of_part(&self, len: usize) -> usize {
+        if len >= 16 * self.piece { 16 * self.piece } else { self.eager_piece() }
+    }
+
+    /// The piece of `len` bytes that pass over so many links in a row: short enough that filling those takes a quarter
+    /// of the time at most. Only a run long enough for several connections is offered.
+    pub(super) fn piece_across(&self, len: usize, hops: usize) -> usize {
+        match len / hops {
+            run if run >= 64 * self.piece => 2 * self.piece,
+            _ if hops == 1 => self.eager_piece(),
+            run => (run / 4).max(self.small_part).min(self.eager_piece()),
+        }
+    }
+
+    /// The piece of a host's slice. A leader holds a few from each host, and one from each is 8 MiB at most.
+    pub(super) fn piece_of_slice(&self, len: usize, hosts: usize, hops: usize) -> usize {
+        self.piece_across(len, hops).min((32 * self.piece).div_ceil(hosts))
     }
 }

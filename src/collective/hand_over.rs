@@ -1,19 +1,14 @@
 //! Handing a state over from the ranks that hold it to those that do not.
 //!
 //! The state is cut into a slice for each holder, and into a part for each newcomer. Each holder sends its slice once, to
-//! the newcomers whose parts that overlaps, and those then [spread](super::patterns::spread) their parts among
+//! the newcomers whose parts that overlaps, and those then allgather their parts among
 //! themselves. So all holders send at once, and together just one copy, however many newcomers there are.
 //!
 //! If the parts would be small, the first newcomer takes all, and broadcasts it.
 
 use std::ops::Range;
 
-use super::{
-    Call, Team,
-    allgather::allgather_records,
-    broadcast,
-    patterns::{Part, spread},
-};
+use super::{Across, Call, Tiers, allgather::allgather_records, allgather_in_place::fill_places, broadcast};
 use crate::{
     Error, ErrorKind, Result,
     memory::{Region, Span},
@@ -63,19 +58,14 @@ pub async fn hand_over(call: &Call, holders: usize, state: Span, align: usize) -
         Ok(())
     };
     call.divided(&mut target, false, from_holders).await?;
-    let newcomers = call.team(&call.roster.group.members[holders..]).expect("this rank is a newcomer");
+    let members = &call.roster.group.members[holders..];
+    let (newcomers, tiers) =
+        (call.team(members).expect("this rank is a newcomer"), Tiers::by_host(&call.roster.group, members));
+    let hosts = tiers.as_ref().map(|tiers| Across::new(newcomers, tiers));
     if parts == 1 {
-        return broadcast::among(newcomers, 0, target.into()).await;
+        return broadcast::among(newcomers, hosts, 0, target.into()).await;
     }
-    call.divided(&mut target, false, |region| share(newcomers, region)).await?;
+    let share = |region| fill_places(newcomers, hosts, region, |index| piece(len, parts, index).len());
+    call.divided(&mut target, false, share).await?;
     Ok(target.into())
-}
-
-async fn share(team: Team<'_>, mut region: Region) -> Result<()> {
-    let len = region.len();
-    let part = |index| match region.split_to(piece(len, team.size(), index).len()) {
-        place if index == team.rank() => Part::Here(place.into()),
-        place => Part::Into(place),
-    };
-    spread(team, &mut Vec::from_iter((0..team.size()).map(part))).await
 }

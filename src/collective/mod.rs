@@ -8,6 +8,7 @@
 //! - It ends only when it has heard from every rank, directly or through others. So no rank gets a result from a call
 //!   that another rank made differently.
 
+mod across;
 mod allgather;
 mod allgather_in_place;
 mod allreduce;
@@ -24,6 +25,7 @@ mod patterns;
 mod reduce;
 mod ring;
 mod roster;
+mod route;
 mod scan;
 mod scatter;
 mod split;
@@ -34,13 +36,21 @@ mod window;
 
 #[cfg(test)]
 pub use self::window::open_misinformed;
+use self::{
+    across::{Across, Tiers},
+    call::Step,
+    ring::Ring,
+    route::{Pairs, route},
+    team::Team,
+    widened::{Reduction, Widened},
+};
 pub use self::{
     allgather::allgather,
     allgather_in_place::{SmallAllgather, allgather_in_place},
     allreduce::{SmallAllreduce, allreduce},
     alltoall::alltoall,
     alltoall_into::{SmallAlltoall, alltoall_into},
-    barrier::Barrier,
+    barrier::{Barrier, barrier},
     broadcast::broadcast,
     broadcast_in_place::{SmallBroadcast, broadcast_in_place},
     call::Call,
@@ -54,11 +64,4 @@ pub use self::{
     split::split,
     star::{Share, Star},
     window::{WindowPart, open_window},
-};
-use self::{
-    call::Step,
-    ring::Ring,
-    roster::Tiers,
-    team::Team,
-    widened::{Reduction, Widened},
 };

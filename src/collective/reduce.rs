@@ -3,12 +3,14 @@
 //! - Small: the recursive doubling of allreduce, on a copy.
 //! - Large, among ranks that are all linked: each [reduces one slice](reduce_slices).
 //! - Large, among more: pieces pass along a [`chain`], whose last rank sends each to its keeper.
+//! - Large, across hosts: [each reduces one slice](across::reduce).
 
 use std::ops::Range;
 
 use super::{
-    Call,
-    allreduce::by_doubling,
+    Call, across,
+    allreduce::reduce_if_short,
+    barrier,
     patterns::{Keepers, Operands, chain, pieces, reduce_slices, slice_of, whole_elements},
 };
 use crate::{
@@ -41,35 +43,40 @@ async fn own_share(call: &Call, input: Span, operator: &Operator, keepers: Keepe
     if team.size() == 1 {
         return Ok(input);
     }
-    if team.cut_overs().reduces_whole(input.len(), team.size()) {
-        let mut copy = Region::packed(&input.view(), operator.element_align());
-        by_doubling(team, &mut copy, operator).await?;
-        return Ok(Span::from(copy).slice(own));
+    if let Some(result) = reduce_if_short(call, input.view(), operator).await? {
+        return Ok(Span::from(result).slice(own));
     }
     let mut output = call.allocate(own.len(), operator.element_align())?;
-    if team.size() <= team.cut_overs().linked_whole {
-        let reduce = |output| reduce_slices(team, Operands::Apart { input, output }, operator, keepers);
-        call.divided(&mut output, false, reduce).await?;
-    } else {
-        call.divided(&mut output, false, |output| by_chain(call, input, output, operator, shares)).await?;
-    }
+    let root = if let Keepers::One(root) = keepers { Some(root) } else { None };
+    let reduce = |output| async move {
+        match call.across_for(operator) {
+            Some(hosts) if hosts.are_all_linked() => {
+                Box::pin(across::reduce(hosts, root, input, output, operator)).await
+            }
+            None if team.size() <= team.cut_overs().linked_whole => {
+                reduce_slices(team, Operands::Apart { input, output }, operator, keepers).await
+            }
+            _ => by_chain(call, input, output, operator, shares).await,
+        }
+    };
+    call.divided(&mut output, false, reduce).await?;
     Ok(output.into())
 }
 
 async fn by_chain(call: &Call, input: Span, mut output: Region, operator: &Operator, shares: &[Share]) -> Result<()> {
     let team = call.everyone();
-    team.synchronise().await?;
+    barrier(call).await?;
     let (rank, last) = (team.rank(), team.last());
     let widening = Widening::of(operator, team.size());
     let factor = Widening::factor(widening);
     team.expect(if rank > 0 { factor * input.len() } else { 0 } + if rank < last { output.len() } else { 0 }, 0);
-    let piece = whole_elements(team.cut_overs().chain_piece(input.len(), team.size()), operator.element_size());
+    let piece = whole_elements(call.chain_piece(input.len()) / factor, operator.element_size());
     if rank < last {
         // All at once: a keeper that waited for its results would hold up the chain that makes them.
         pieces(0..output.len(), piece).for_each(|piece| team.receive_into(last, output.split_to(piece.len())).leave());
     }
-    let ranges: Vec<_> = shares.iter().map(|(_, range)| range.clone()).collect();
-    chain(team, ranges.into_iter().flat_map(|range| pieces(range, piece)), factor, |piece, before| {
+    let all = shares.iter().flat_map(|(_, range)| pieces(range.clone(), piece)).collect();
+    chain(team, all, factor, |piece, before| {
         let ours = input.slice(piece.clone());
         if let Some(widening) = widening.filter(|_| rank < last) {
             let mut partial = call.allocate(factor * piece.len(), 1)?;

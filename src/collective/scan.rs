@@ -2,11 +2,12 @@
 //!
 //! - Small: after round k, each rank has reduced the 2^k ranks up to itself.
 //! - Large: pieces pass along a [`chain`], so that each rank receives and sends the message once.
+//! - Small, [across hosts](across::scan_whole).
 
 use std::borrow::Borrow;
 
 use super::{
-    Call, Reduction, Ring, Roster, Team, Widened,
+    Call, Reduction, Ring, Roster, Team, Widened, across, barrier,
     patterns::{chain, pieces, whole_elements},
 };
 use crate::{
@@ -24,33 +25,36 @@ pub enum Prefix {
 }
 
 pub async fn scan(call: &Call, buffer: &mut Region, operator: &Operator, prefix: Prefix) -> Result<()> {
-    let team = call.everyone();
+    let (team, runs) = (call.everyone(), call.across_runs());
     if team.size() == 1 {
-        Ok(())
-    } else if team.cut_overs().reduces_whole(buffer.len(), team.size()) {
-        let operand = buffer.to_vec();
-        let outcome = match Widening::of(operator, team.size()) {
-            Some(widening) => team.run(SmallScan::on_wide_copy(team.ring, buffer, widening, prefix), buffer).await,
-            None => team.run(SmallScan::new(team.ring, buffer, operator, prefix), buffer).await,
-        };
-        call.commit_or_restore(outcome, buffer, &operand).await
-    } else {
-        scan_by_chain(team, buffer, operator, prefix).await
+        return Ok(());
     }
+    if !team.cut_overs().reduces_whole(buffer.len(), runs.map_or(team.size(), |runs| runs.hosts.size)) {
+        return scan_by_chain(team, buffer, operator, prefix).await;
+    }
+    let mut copy = Region::packed(&buffer.view(), operator.element_align());
+    match (runs, Widening::of(operator, team.size())) {
+        (Some(runs), _) => Box::pin(across::scan_whole(runs, &mut copy, operator, prefix)).await?,
+        (None, Some(widening)) => {
+            team.run(SmallScan::on_wide_copy(team.ring, &copy, widening, prefix), &mut copy).await?
+        }
+        (None, None) => team.run(SmallScan::new(team.ring, &copy, operator, prefix), &mut copy).await?,
+    }
+    call.commit_to(buffer, &copy).await
 }
 
 pub async fn scan_by_chain(team: Team<'_>, buffer: &mut Region, operator: &Operator, prefix: Prefix) -> Result<()> {
-    team.synchronise().await?;
-    team.commit().await?;
+    barrier(team.call).await?;
+    team.call.commit().await?;
     let len = buffer.len();
     let widening = Widening::of(operator, team.size());
     if team.rank() > 0 {
         team.expect(Widening::factor(widening) * len, 0);
     }
-    let piece = whole_elements(team.cut_overs().chain_piece(len, team.size()), operator.element_size());
+    let piece = whole_elements(team.call.chain_piece(len) / Widening::factor(widening), operator.element_size());
     let next = (team.rank() < team.last()).then(|| team.rank() + 1);
     let work = |mut rest: Region| {
-        chain(team, pieces(0..len, piece), Widening::factor(widening), move |piece, before| {
+        chain(team, pieces(0..len, piece).collect(), Widening::factor(widening), move |piece, before| {
             let mut ours = rest.split_to(piece.len());
             let home = ours.pack(operator.element_align());
             let mut inclusive = None;
@@ -107,7 +111,7 @@ pub struct SmallScan<O> {
 impl SmallScan<Operator> {
     /// Hands the operator back unless this algorithm suits the call, and may run under the executor's lock.
     pub fn chosen(roster: &Roster, buffer: &Region, operator: Operator, prefix: Prefix) -> Result<Self, Operator> {
-        let suits = buffer.len() <= roster.cut_overs.small_message && operator.is_builtin();
+        let suits = buffer.len() <= roster.cut_overs.small_message && operator.is_builtin() && !roster.has_followers();
         if suits { Ok(Self::new(roster.ring(), buffer, operator, prefix)) } else { Err(operator) }
     }
 
@@ -115,7 +119,7 @@ impl SmallScan<Operator> {
     #[inline]
     pub fn widened(roster: &Roster, buffer: &Region, operator: &Operator, prefix: Prefix) -> Option<Widened<Self>> {
         let widening = Widening::of(operator, roster.ring().size)?;
-        (buffer.len() <= roster.cut_overs.small_message)
+        (buffer.len() <= roster.cut_overs.small_message && !roster.has_followers())
             .then(|| Self::on_wide_copy(roster.ring(), buffer, widening, prefix))
     }
 
@@ -131,7 +135,7 @@ impl Reduction for SmallScan<Operator> {
 }
 
 impl<O> SmallScan<O> {
-    fn new(ring: Ring, buffer: &[u8], operator: O, prefix: Prefix) -> Self {
+    pub(super) fn new(ring: Ring, buffer: &[u8], operator: O, prefix: Prefix) -> Self {
         Self { ring, operator, distance: 1, inclusive: (prefix == Prefix::Exclusive).then(|| buffer.to_vec()) }
     }
 }

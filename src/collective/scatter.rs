@@ -1,9 +1,9 @@
-//! Scatter: small parts fan out on their [`route`] from the root, in log P rounds, and large ones go straight.
+//! Scatter: small parts fan out on their [`route`] from the root, and large ones go straight.
 
-use super::{Call, patterns::route};
+use super::{Call, Pairs, route};
 use crate::{Rank, Result, memory::Span};
 
 /// `parts` has one for each rank at the root, and is empty elsewhere.
 pub async fn scatter(call: &Call, root: Rank, parts: Vec<Span>) -> Result<Span> {
-    Ok(route(call.everyone(), parts.into_iter().enumerate().collect()).await?.swap_remove(root))
+    Ok(route(call, Pairs::WithRoot, parts.into_iter().enumerate().collect()).await?.swap_remove(root))
 }

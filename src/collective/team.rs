@@ -1,9 +1,10 @@
 //! What an algorithm works with: some of a call's ranks, numbered from 0, and steps among them.
 
-use super::{Barrier, Call, CutOvers, Ring, Step, Tiers};
+use super::{Across, Barrier, Call, CutOvers, Ring, Step};
 use crate::{
     Error, Rank, Result,
     memory::{Region, Span, Surrendered},
+    op::Operator,
     protocol::{Round, Rounds, Sink},
 };
 
@@ -27,9 +28,32 @@ impl Call {
         Team { call: self, ring: roster.ring(), in_memory: roster.in_memory, members, is_counted: true }
     }
 
-    /// The ranks of this one's set. Its leader is the last.
-    pub(super) fn locals<'a>(&'a self, tiers: &'a Tiers) -> Team<'a> {
-        let team = self.team(&tiers.locals).expect("a rank is in its own set");
+    /// `None` if all are on one host.
+    pub(super) fn across(&self) -> Option<Across<'_>> {
+        self.roster.by_host.as_ref().map(|tiers| Across::new(self.everyone(), tiers))
+    }
+
+    /// Likewise, where each run of consecutive ranks counts as a host.
+    pub(super) fn across_runs(&self) -> Option<Across<'_>> {
+        self.roster.by_run.as_ref().map(|tiers| Across::new(self.everyone(), tiers)).or_else(|| self.across())
+    }
+
+    /// The one of those two that keeps the operands in an order that `operator` allows.
+    pub(super) fn across_for(&self, operator: &Operator) -> Option<Across<'_>> {
+        if operator.is_builtin() { self.across() } else { self.across_runs() }
+    }
+
+    /// The pieces in which `len` bytes pass along all ranks.
+    pub(super) fn chain_piece(&self, len: usize) -> usize {
+        match self.across_runs() {
+            Some(runs) => self.roster.cut_overs.piece_across(len, runs.hosts.size - 1),
+            None => self.roster.cut_overs.chain_piece(len, self.roster.group.members.len()),
+        }
+    }
+
+    /// `members` are ranks of the job, this one among them.
+    pub(super) fn on_this_host<'a>(&'a self, members: &'a [Rank]) -> Team<'a> {
+        let team = self.team(members).expect("a rank is on its own host");
         Team { in_memory: self.roster.group.world.hosts.share_memory, ..team }
     }
 
@@ -106,21 +130,35 @@ impl<'a> Team<'a> {
         Error::garbled(self.members[from], self.call.signature)
     }
 
-    /// Compares calls with both neighbours, for an algorithm whose own first steps would not.
-    pub async fn greet(self) -> Result<()> {
-        self.send_copy(self.ring.ahead(1), &[]).leave();
-        self.receive_exactly(self.ring.behind(1), 0).await.map(drop)
+    /// How many bytes of such messages keep the link to that rank busy, if that is a network: none if they are eager.
+    pub fn send_window(self, to: Rank, len: usize) -> Option<usize> {
+        self.call.send_window(self.members[to], len)
     }
 
-    /// A barrier, which begins with a greeting.
+    /// For how many bytes from that rank receives may be posted ahead, beyond the few pieces that any link needs.
+    pub fn receive_window(self, from: Rank) -> usize {
+        self.call.engine.lock().protocol.channels.receive_window(self.members[from]).0
+    }
+
+    /// The pieces in which a part of `len` bytes goes straight to or from that rank.
+    pub fn piece_of_part(self, peer: Rank, len: usize) -> usize {
+        let group = &self.call.roster.group;
+        let is_here = group.world.host_of(self.members[peer]) == group.world.host_of(group.own());
+        if is_here { len } else { self.cut_overs().piece_of_part(len) }
+    }
+
+    /// Copies a part from each rank to its place in a short `buffer`, which they must fill.
+    pub fn place_parts(self, parts: &[Span], buffer: &mut Region) -> Result<()> {
+        let len = buffer.len() / self.size();
+        for (rank, part) in parts.iter().enumerate() {
+            (part.len() == len).then(|| buffer.copy_at(rank * len, &part.view())).ok_or_else(|| self.garbled(rank))?;
+        }
+        Ok(())
+    }
+
+    /// A barrier, whose first round has the neighbours compare their calls.
     pub async fn synchronise(self) -> Result<()> {
         self.run(Barrier::new(self.ring), &mut []).await
-    }
-
-    /// To be awaited before an operand is first overwritten, once all of the team have come. A team that is only one
-    /// phase leaves that to its call.
-    pub async fn commit(self) -> Result<()> {
-        if self.size() == self.call.everyone().size() { self.call.commit().await } else { Ok(()) }
     }
 
     /// Runs rounds outside the executor's lock, and among any team.

@@ -30,7 +30,17 @@ impl Communicator {
         if Star::suits(self.roster(), 0) {
             return self.call_in_star(signature, Region::default(), operation::unit, Share::Part);
         }
-        self.call_in_rounds(signature, Region::default(), operation::unit, Barrier::new(self.roster().ring()))
+        match Barrier::chosen(self.roster()) {
+            Some(rounds) => self.call_in_rounds(signature, Region::default(), operation::unit, rounds),
+            None => self.barrier_across_hosts(signature),
+        }
+    }
+
+    #[inline(never)]
+    fn barrier_across_hosts(&self, signature: Signature) -> Operation<()> {
+        self.call(Ok(signature), operation::unit, |call| async move {
+            call.end(collective::barrier(&call).await.map(|()| Content::Nothing)).await
+        })
     }
 
     /// Gives every rank the root's data. No other rank needs to know its length, and what they pass is ignored.

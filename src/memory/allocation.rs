@@ -93,3 +93,11 @@ impl Drop for Allocation {
         }
     }
 }
+
+/// The bytes that the C library's allocator has handed out.
+#[cfg(test)]
+pub fn heap_in_use() -> usize {
+    // SAFETY: it only reads the allocator's counts, under that one's locks.
+    let counts = unsafe { libc::mallinfo2() };
+    counts.uordblks + counts.hblkhd
+}

@@ -46,6 +46,8 @@ mod strided;
 mod target;
 mod view;
 
+#[cfg(test)]
+pub use self::allocation::heap_in_use;
 pub(crate) use self::payload::SealedPayload;
 pub use self::{
     arena::{Arena, Close},

@@ -13,7 +13,7 @@ use std::{
 use futures::future::BoxFuture;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::{ConnectorCommand, Engine, Ports, Schedule, io, wait::Waiters};
+use super::{ConnectorCommand, Engine, Ports, Schedule, io, io::Flush, wait::Waiters};
 use crate::{
     protocol::{Action, Completion, OpId, PerOp, Protocol, Unreachable},
     sync,
@@ -249,15 +249,15 @@ impl<'a> Locked<'a> {
     /// Does what the protocol asks of the links. Says whether anything happened.
     #[inline]
     pub(super) fn push_out(&mut self) -> bool {
-        self.has_output() && self.push_out_all()
+        self.has_output() && self.push_out_all(Flush::Now)
     }
 
     #[inline(never)]
-    fn push_out_all(&mut self) -> bool {
+    fn push_out_all(&mut self, flush: Flush) -> bool {
         let mut happened = false;
         loop {
             self.protocol.advance();
-            happened |= io::transmit(self, io::Flush::Now);
+            happened |= io::transmit(self, flush);
             // A send that has just ended may have been the last that a shutdown waited for.
             self.protocol.advance();
             let mut has_acted = false;
@@ -301,17 +301,9 @@ impl<'a> Locked<'a> {
 
     /// Ends a change whose task is about to drive. If it does not, the background thread takes over after a nap.
     #[inline]
-    pub(super) fn leave_to_task(&mut self) {
+    pub(super) fn leave_to_task(&mut self, flush: Flush) {
         // A task that is about to park would only arm the executor again.
-        if self.push_out() || self.waiters.spins() || self.is_behind() {
-            self.disarm();
-        }
-    }
-
-    /// Likewise, but what a link has gathered from a burst waits for that turn.
-    pub(super) fn leave_gathered(&mut self) {
-        self.protocol.advance();
-        if io::transmit(self, io::Flush::AfterBurst) || self.waiters.spins() || self.is_behind() {
+        if self.has_output() && self.push_out_all(flush) || self.waiters.spins() || self.is_behind() {
             self.disarm();
         }
     }

@@ -32,6 +32,7 @@ pub use self::background::simulated;
 use self::{
     alarm::Alarm,
     core::{Core, Locked, Task, TaskFuture},
+    io::Flush,
     pace::Effort,
     ports::Ports,
 };
@@ -47,8 +48,7 @@ use crate::{
     Rank, Result,
     memory::{Arena, ElementType, Span},
     protocol::{
-        Completion, Content, Expects, Group, Local, OpId, Pattern, Protocol, Receive, RequestId, RingCount, Sent, Sink,
-        World,
+        Completion, Content, Group, Local, OpId, Pattern, Protocol, Receive, RequestId, RingCount, Sent, World,
     },
     sys::host,
     wire::{Answer, CallId, Envelope, Frame, Signature},
@@ -115,17 +115,18 @@ impl Engine {
 
     /// Makes a change that a task is about to wait for.
     pub fn begin<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
-        let mut core = self.lock();
-        let result = change(&mut core.protocol);
-        core.leave_to_task();
-        result
+        self.begin_with(Flush::Now, change)
     }
 
     /// Likewise, for one of many small messages. A link may gather those that follow each other closely into one write.
     pub fn begin_in_burst<R>(&self, change: impl FnOnce(&mut Protocol) -> R) -> R {
+        self.begin_with(Flush::AfterBurst, change)
+    }
+
+    fn begin_with<R>(&self, flush: Flush, change: impl FnOnce(&mut Protocol) -> R) -> R {
         let mut core = self.lock();
         let result = change(&mut core.protocol);
-        core.leave_gathered();
+        core.leave_to_task(flush);
         result
     }
 
@@ -134,7 +135,8 @@ impl Engine {
         let mut core = self.lock();
         core.protocol.requests().answer(request, verdict, element, data);
         let more = core.protocol.matching.mailbox.first_message(&Pattern::new(request.scope, None, None));
-        if more.is_some() || core.waiters.spinners > 0 { core.leave_gathered() } else { core.leave_to_task() }
+        let flush = if more.is_some() || core.waiters.spinners > 0 { Flush::AfterBurst } else { Flush::Now };
+        core.leave_to_task(flush);
     }
 
     /// Makes a change that no task is going to follow up.
@@ -168,7 +170,7 @@ impl Engine {
             io::poll(&mut core, false);
         }
         let op = core.protocol.send(to, envelope, data, parent);
-        core.leave_to_task();
+        core.leave_to_task(Flush::Now);
         op
     }
 
@@ -176,7 +178,7 @@ impl Engine {
     pub fn receive(&self, receive: Receive, parent: Option<OpId>) -> OpId {
         let mut core = self.lock();
         let op = core.protocol.receive(receive, parent);
-        core.leave_to_task();
+        core.leave_to_task(Flush::Now);
         op
     }
 
@@ -239,9 +241,16 @@ pub struct BackgroundTask {
 
 impl BackgroundTask {
     /// To be awaited to its end. It fails when this rank begins to leave.
-    pub async fn receive(&self, pattern: Pattern) -> Completion {
-        let step =
-            self.engine.receive(Receive { pattern, expects: Expects::Anything, sink: Sink::Data }, Some(self.op));
+    pub async fn receive(&self, receive: Receive) -> Completion {
+        self.finish(self.post(receive)).await
+    }
+
+    /// The same in two steps. A receive that is not finished is to be given up.
+    pub fn post(&self, receive: Receive) -> OpId {
+        self.engine.receive(receive, Some(self.op))
+    }
+
+    pub async fn finish(&self, step: OpId) -> Completion {
         poll_fn(|_| self.engine.poll_step(step)).await
     }
 }

@@ -77,7 +77,7 @@ impl<R: Rounds + 'static> Schedule<R> {
             cov_mark::hit!(inline_completion);
             engine.is_driven.store(true, Ordering::Relaxed);
             core.protocol.groups.calls.note_end(self.call);
-            core.leave_to_task();
+            core.leave_to_task(io::Flush::Now);
             return Begun::Ended(Ok(self.steps.taken), self.buffer);
         }
         <Schedule>::begin_operation(Box::new(self), &mut core, polls)
@@ -99,7 +99,7 @@ impl Schedule {
         } else {
             core.store_task(op, Task::Rounds(self))
         }
-        core.leave_to_task();
+        core.leave_to_task(io::Flush::Now);
         Begun::UnderWay(op)
     }
 

@@ -13,6 +13,9 @@ use crate::protocol::{Completion, Content, OpId, Protocol, Waiter};
 
 /// After moving bulk data, a task expects its peer to take as long to answer as reading that data takes.
 const BYTES_READ_PER_NS: usize = 4;
+/// A rank with a network expects more after as long as the data takes at 8 Gbit/s. Parking between the pieces of a
+/// faster flow costs it a tenth of its speed.
+const BYTES_CARRIED_PER_NS: usize = 1;
 /// Less than this is not worth a look at the clock.
 const BULK: usize = 16 << 10;
 /// Enough collectives being called off at once to hide their trips round the ring.
@@ -68,13 +71,35 @@ pub fn step_aside<T>(engine: &Engine, cx: &mut Context) -> Poll<T> {
 
 #[inline]
 fn note_bulk(core: &mut Locked) {
+    let rate = if core.protocol.channels.has_network { BYTES_CARRIED_PER_NS } else { BYTES_READ_PER_NS };
     let (moved, extension, waiters) = (core.protocol.ops.moved, core.engine.pace().extension, &mut core.waiters);
     let bytes = moved.wrapping_sub(waiters.bytes_seen);
     if bytes >= BULK {
-        let (now, reading) = (Instant::now(), Duration::from_nanos((bytes / BYTES_READ_PER_NS) as u64));
+        let (now, reading) = (Instant::now(), Duration::from_nanos((bytes / rate) as u64));
         (waiters.bytes_seen, waiters.busy_until) =
             (moved, (waiters.busy_until.max(now) + reading).min(now + extension));
     }
+}
+
+/// A turn of the task that has this `waker`. Says whether anything happened.
+fn take_turn(core: &mut Locked, waker: &Waker) -> bool {
+    core.engine.is_driven.store(true, Ordering::Relaxed);
+    let due = &core.engine.is_thorough_turn_due;
+    let is_thorough = due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed);
+    if is_thorough {
+        // Not this task, whose next yield would then end at once. If it has yielded in this very poll, it is woken once
+        // it has stopped driving.
+        core.wake_yielded(Some(waker));
+    }
+    let happened = core.turn(is_thorough);
+    if mem::take(&mut core.ports.was_busy) && !happened {
+        // This task may have woken on the core of the thread that has the link. Spinning would keep that from bringing it
+        // back until the kernel's next tick.
+        core.unlocked(thread::yield_now);
+    }
+    // Another task may have parked while this one was outside the lock.
+    core.disarm();
+    happened
 }
 
 /// One task's wait for an operation.
@@ -151,22 +176,7 @@ impl Wait {
             // The other tasks may have messages of their own, which can then go in the same write.
             let lets_others_go_first = matches!(before, State::Fresh) && core.waiters.spinners > 0;
             if !engine.effort.is_spent() && !lets_others_go_first {
-                engine.is_driven.store(true, Ordering::Relaxed);
-                let due = &engine.is_thorough_turn_due;
-                let is_thorough = due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed);
-                if is_thorough {
-                    // Not this task, whose next yield would then end at once. If it has yielded in this very poll, it
-                    // is woken once it has stopped driving.
-                    core.wake_yielded(Some(cx.waker()));
-                }
-                happened = core.turn(is_thorough);
-                if mem::take(&mut core.ports.was_busy) && !happened {
-                    // This task may have woken on the core of the thread that has the link. Spinning would keep that
-                    // from bringing it back until the kernel's next tick.
-                    core.unlocked(thread::yield_now);
-                }
-                // Another task may have parked while this one was outside the lock.
-                core.disarm();
+                happened = take_turn(&mut core, cx.waker());
             }
             note_bulk(&mut core);
             if self.is_finished(&core) {
@@ -232,7 +242,7 @@ impl Wait {
         let (telling, other) = if companion_failed { (companion, self.op) } else { (self.op, companion) };
         let completion = protocol.ops.remove(telling);
         protocol.give_up(other);
-        core.leave_gathered();
+        core.leave_to_task(io::Flush::AfterBurst);
         completion
     }
 
@@ -364,7 +374,7 @@ fn busy_poll(engine: &Engine, op: OpId, done: &mut Completion) -> bool {
                 }
             }
         }
-        core.leave_to_task();
+        core.leave_to_task(io::Flush::Now);
     }
     let is_complete = core.protocol.ops.succeeded(op).is_some();
     if is_complete {

@@ -162,6 +162,7 @@ impl Intake<'_> {
                     matching.turn_away(ops, &label, body, Refusal::Withdrawn);
                 }
             }
+            Frame::WindowAck => channels.window_acknowledged(rank)?,
             Frame::RttProbe => channels.tell(rank, Frame::RttReply),
             Frame::Departed { rank, .. }
             | Frame::Missing { rank, .. }

@@ -42,7 +42,7 @@ use self::{
     shutdown::Shutdown,
 };
 pub use self::{
-    channel::{LinkFacts, LinkStats, Local, Paths, Queue, Terms, Transmit, cost, link_credit},
+    channel::{LONGEST_WINDOW, LinkFacts, LinkStats, Local, Paths, Queue, Terms, Transmit, cost, link_credit},
     cluster::Cluster,
     diagnostics::{Census, Findings, Stats, census, links, report},
     epochs::{Advanced, Change, Epochs, Standing, has_majority},
@@ -280,6 +280,7 @@ impl Protocol {
         }
         membership.enforce_timeouts(ops);
         agreements.time_passed();
+        channels.tick();
         self.route();
         self.epochs.is_some().then(|| self.cluster().tick());
         let (diagnostics, ops, view) = self.diagnose();
@@ -378,6 +379,16 @@ impl Protocol {
             None if to == self.rank => self.note_arrives(to, scope, tag, number),
             None => self.channels.tell(to, Frame::Note { scope, tag, number }),
         }
+    }
+
+    /// A message to this rank itself that counts as arrived at once, and takes no credit. Its caller bounds these.
+    pub fn deliver(&mut self, envelope: Envelope, data: Span) {
+        if self.obstacle_to_sending(self.rank, &envelope, None).is_some() {
+            return self.ops.discard(Content::Data(data));
+        }
+        let label = self.matching.label(self.rank, envelope, data.len());
+        self.arrive(label, Body::Here(data, OnReceipt::Nothing));
+        self.route();
     }
 
     // Receiving.

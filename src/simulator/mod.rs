@@ -8,9 +8,11 @@
 
 mod cluster;
 mod faults;
+mod modelled;
 mod network;
 mod tcp;
 mod tests;
+mod timed;
 
 use std::{
     ops::Range,
@@ -81,10 +83,13 @@ fn for_seeds(seeds: Range<u64>, test: impl Fn(u64)) {
 /// Low ones bring the algorithms for many ranks and large messages within reach of a small job.
 fn random_cut_overs(random: &mut Rng) -> CutOvers {
     let usual = CutOvers::default();
+    let mut across = Rng::with_seed(!random.get_seed());
     let mut pick = |low, usual| if random.bool() { low } else { usual };
     CutOvers {
         few_ranks: pick(1, usual.few_ranks),
         linked_whole: pick(1, usual.linked_whole),
+        few_hosts: if across.bool() { 2 } else { usual.few_hosts },
+        linked_hosts: if across.bool() { 2 } else { usual.linked_hosts },
         small_part: pick(20, usual.small_part),
         small_message: pick(200, usual.small_message),
         piece: pick(3001, usual.piece),

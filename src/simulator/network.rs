@@ -48,7 +48,7 @@ pub fn now() -> usize {
 }
 
 const TICK: Duration = Duration::from_millis(250);
-const TIMING: Timing = Timing {
+pub const TIMING: Timing = Timing {
     peer_timeout: TICK.saturating_mul(TIMEOUT as u32),
     stall_warning: Duration::from_secs(8),
     shutdown_timeout: Duration::MAX,

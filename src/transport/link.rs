@@ -106,6 +106,8 @@ pub struct Transfer {
     pub len: usize,
     /// The bytes that arrive may be those that the fragment's memory holds at any later time.
     pub is_zero_copy: bool,
+    /// The credit that the receiver has granted, which follows what the link carries in a round trip.
+    pub window: usize,
 }
 
 /// Whether the inbox is in a hurry for more frames. A link may ignore it.

@@ -234,6 +234,9 @@ wire_enum! {
         38 => AdvanceDue { step: StepId },
         /// Member `by` has voted against the current step of that epoch, whose operations are to end.
         39 => StepFailed { epoch: u64, by: Rank },
+        /// The receiver's credit, spent or not, is now this much. It answers at once, which measures the link.
+        40 => Window { bytes: usize },
+        41 => WindowAck,
     }
 }
 

@@ -4,12 +4,13 @@ use std::{fs, mem, os::fd::AsFd};
 
 use allhands::{Builder, Communicator, Rank};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, gettid, move_into_link_name_space, unshare_unsafe};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     DEADLINE, MIB, Process, command,
-    job::{Job, meet, publish, published, rank},
+    job::{Job, kill, meet, publish, published, rank, wait_to_be_killed},
     reference::{Case, Verb, strided::check_strided},
-    within,
+    within, words,
 };
 
 #[derive(Clone, Copy)]
@@ -106,6 +107,8 @@ fn data_crosses_the_network_once_a_host() {
             (Verb::AllgatherInPlace, (world.size() - host.size()) * BYTES),
             // Two other hosts' operands for a third of it, and then the other two thirds of the result.
             (Verb::Allreduce, 4 * BYTES / 3),
+            // Two other hosts' operands for the shares of this one's ranks.
+            (Verb::ReduceScatter, 2 * (BYTES / 4 / world.size() * 4) * host.size()),
         ] {
             let before = bytes_into_host();
             meet(&format!("before {verb:?}"));
@@ -129,5 +132,40 @@ fn every_collective_equals_a_serial_reference_across_uneven_hosts() {
         for (style, verb) in Verb::ALL.into_iter().enumerate() {
             check_strided(world, verb, 200_003, style).await.unwrap();
         }
+    });
+}
+
+#[test]
+#[ignore = "needs root and iproute2, to make network namespaces"]
+fn a_broadcast_stream_enters_each_host_once_and_outlives_the_rank_that_passes_it_on() {
+    /// More than a relay's window, so that some is written only after the crash.
+    const HALF: usize = 40 * MIB;
+    /// The leader of the first host after the root's.
+    const RELAY: Rank = 5;
+    on_hosts_with(Job::of(HOSTS.len()).losing(&[RELAY]), UNEVEN, async |world| {
+        let (words, before) = (words(0, 0, 2 * HALF / size_of::<u64>()), bytes_into_host());
+        let (head, tail) = bytemuck::cast_slice::<_, u8>(&words).split_at(HALF);
+        meet("counted");
+        if rank() == 0 {
+            let mut writer = world.broadcast_writer();
+            writer.write_all(head).await.unwrap();
+            meet("halfway");
+            let sent: u64 = world.links().iter().filter(|link| HOSTS[link.peer] != 0).map(|link| link.sent).sum();
+            assert!(sent < (HALF + MIB) as u64, "{sent}");
+            kill(RELAY);
+            writer.write_all(tail).await.unwrap();
+            return writer.shutdown().await.unwrap();
+        }
+        let (mut reader, mut found) = (world.broadcast_reader(0), vec![0; HALF]);
+        reader.read_exact(&mut found).await.unwrap();
+        let due = if HOSTS[rank()] == 0 { 0 } else { HALF };
+        assert!(found == head && (due..due + HALF / 4).contains(&(bytes_into_host() - before)));
+        meet("halfway");
+        if rank() == RELAY {
+            wait_to_be_killed();
+        }
+        found.clear();
+        reader.read_to_end(&mut found).await.unwrap();
+        assert!(found == tail);
     });
 }

@@ -211,7 +211,7 @@ fn assert_rows(outcome: Outcome, starts: &[&str]) {
 }
 
 #[test]
-fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
+fn bench_gives_a_row_of_csv_for_each_case_in_each_buffer_mode() {
     let cases = ["pingpong:8", "handoff:64KiB", "stream:1001", "allgather:0", "strided:64KiB", "get:8", "put:1MiB"];
     let rows = [
         "pingpong,8,2",
@@ -232,7 +232,17 @@ fn bench_gives_a_row_of_csv_for_each_case_in_both_buffer_modes() {
 #[test]
 fn bench_under_the_launcher_uses_all_its_ranks() {
     let launch = ["run", "--no-bind", "-n", "3", "--", ALLHANDS];
-    let ops = ["sendrecv", "allhandoff", "broadcast", "allreduce", "reduce_scatter", "alltoall"];
+    let ops = [
+        "sendrecv",
+        "allhandoff",
+        "broadcast",
+        "allreduce",
+        "reduce_scatter",
+        "alltoall",
+        "writer",
+        "broadcast_writer",
+        "shuffle",
+    ];
     let (cases, rows) = (ops.map(|op| format!("{op}:64KiB")), ops.map(|op| format!("{op},65536,3")));
     let (cases, rows) = (cases.each_ref().map(String::as_str), rows.each_ref().map(String::as_str));
     for buffers in ["heap", "vec", "shared"] {

@@ -4,7 +4,7 @@ use super::{Part, pipeline::running_ahead};
 use crate::{Rank, Result, collective::Team, memory::Span};
 
 /// A rank takes in this many parts at a time, so that hundreds of senders do not flood its one network port.
-const FETCHED_AT_ONCE: usize = 16;
+pub const PEERS_AT_ONCE: usize = 16;
 
 /// Sends each other rank what `outgoing` has for it, and fetches each of `incoming` from the rank at its index.
 pub async fn exchange(
@@ -19,7 +19,7 @@ pub async fn exchange(
     }
     let mut fetched = Vec::new();
     let fetches = team.ring.backwards().filter_map(|from| Some((from, incoming[from].fetch(team, from)?)));
-    for (from, fetch) in running_ahead(fetches, FETCHED_AT_ONCE) {
+    for (from, fetch) in running_ahead(fetches, PEERS_AT_ONCE) {
         fetched.push((from, fetch.data().await?));
     }
     for (from, data) in fetched {

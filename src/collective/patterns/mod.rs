@@ -2,6 +2,8 @@
 
 mod chain;
 mod exchange;
+mod flow;
+mod lanes;
 mod part;
 mod pipeline;
 mod route;
@@ -11,11 +13,13 @@ mod tree;
 
 pub use self::{
     chain::chain,
-    exchange::exchange,
+    exchange::{PEERS_AT_ONCE, exchange},
+    flow::{Inflow, Outflow, Source, in_stripes},
+    lanes::{Slots, side_by_side},
     part::{Bundle, Part, Unbundler},
     pipeline::{pieces, whole_elements},
-    route::route,
+    route::by_bruck,
     slices::{Keepers, Operands, reduce_slices, slice_of},
-    spread::{spread, spread_across_hosts},
+    spread::spread,
     tree::Tree,
 };

@@ -30,16 +30,6 @@ impl Default for Part {
 }
 
 impl Part {
-    /// Cuts `region` into equal places for `count` parts, of which the one at `own` is there already.
-    pub fn places(mut region: Region, count: usize, own: usize) -> Vec<Self> {
-        let len = region.len() / count;
-        let place = |index| (index == own, region.split_to(len));
-        (0..count)
-            .map(place)
-            .map(|(is_own, place)| if is_own { Self::Here(place.into()) } else { Self::Into(place) })
-            .collect()
-    }
-
     pub fn len(&self) -> usize {
         match self {
             Self::Here(data) => data.len(),
@@ -123,7 +113,7 @@ impl Unbundler {
             return Some(Part::Announced(len));
         }
         let start = self.at.next_multiple_of(ALIGN);
-        self.at = start + len;
+        self.at = start.checked_add(len)?;
         (self.at <= self.bundle.len()).then(|| Part::Here(self.bundle.slice(start..self.at)))
     }
 }

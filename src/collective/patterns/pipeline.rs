@@ -4,7 +4,7 @@ use std::{collections::VecDeque, iter, ops::Range};
 
 use crate::{Result, collective::Step};
 
-/// The pieces on their way over one link. Together they cover the round trip that precedes each.
+/// The fewest pieces on their way over one link. On a short one, they cover the round trip that precedes each.
 pub const DEPTH: usize = 4;
 
 /// Cuts `range` into pieces. Only the last is shorter.

@@ -1,24 +1,15 @@
-//! Parts of any lengths from any ranks to any ranks.
-//!
-//! Bruck's algorithm takes small parts, and the lengths of large ones, to their ranks in log P rounds: in round k,
-//! those whose distance has bit k set move 2^k places on. Large parts then go straight.
+//! Bruck's algorithm for small parts, and the lengths of large ones, from any ranks to any ranks. In round k, those whose
+//! distance has bit k set move 2^k places on.
 
-use std::mem;
+use super::{Bundle, Part, Unbundler};
+use crate::{Rank, Result, collective::Team};
 
-use super::{Bundle, Part, Unbundler, exchange};
-use crate::{Rank, Result, collective::Team, memory::Span};
-
-/// `outgoing` has a part for some ranks, perhaps this one. Returns the part from each rank, empty if there was none.
-pub async fn route(team: Team<'_>, outgoing: Vec<(Rank, Span)>) -> Result<Vec<Span>> {
+/// Returns the parts for this rank, each with the rank that it is from.
+pub async fn by_bruck(team: Team<'_>, outgoing: Vec<(Rank, Part)>) -> Result<Vec<(Rank, Part)>> {
     let (ring, limit) = (team.ring, team.cut_overs().small_part);
-    let mut large = vec![None; team.size()];
     // Each with the length of its whole journey.
-    let mut in_transit = Vec::with_capacity(outgoing.len());
-    for (to, part) in outgoing {
-        large[to] = (part.len() > limit).then(|| part.clone());
-        in_transit.push(((to + team.size() - team.rank()) % team.size(), Part::Here(part)));
-    }
-
+    let mut in_transit =
+        Vec::from_iter(outgoing.into_iter().map(|(to, part)| ((to + team.size() - team.rank()) % team.size(), part)));
     for distance in ring.doubling() {
         let mut bundle = Bundle::new(limit);
         for (journey, part) in in_transit.extract_if(.., |(journey, _)| *journey & distance != 0) {
@@ -33,12 +24,5 @@ pub async fn route(team: Team<'_>, outgoing: Vec<(Rank, Span)>) -> Result<Vec<Sp
             in_transit.push(journey.zip(bundle.part()).ok_or_else(|| team.garbled(from))?);
         }
     }
-
-    let mut incoming: Vec<_> = (0..team.size()).map(|_| Part::default()).collect();
-    for (journey, part) in in_transit {
-        incoming[ring.behind(journey)] = part;
-    }
-    team.expect(Part::len_of_others(&incoming, team.rank()), 0);
-    exchange(team, |to| mem::take(&mut large[to]), &mut incoming).await?;
-    Ok(incoming.iter().map(Part::data).collect())
+    Ok(in_transit.into_iter().map(|(journey, part)| (ring.behind(journey), part)).collect())
 }

@@ -221,7 +221,7 @@ impl<'a> Reduction<'a> {
             let Some(arrival) = arrivals[from].take() else { continue };
             let theirs = arrival.data().await?;
             if is_in_place {
-                team.commit().await?;
+                team.call.commit().await?;
             }
             if widening.is_some() {
                 waiting.push((from, theirs));

@@ -7,18 +7,22 @@ use std::{
 
 use futures::FutureExt;
 
-use super::{END, KINDS, MORE, Route, number_in};
-use crate::{Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag, protocol::cost, wire::Wire};
+use super::{END, FEWEST_PARTS, KINDS, MORE, Route, number_in, relay};
+use crate::{
+    Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag,
+    protocol::{LONGEST_WINDOW, cost},
+};
 
 pub struct Outlet {
     /// In the pipe's own scope.
     pipe: Communicator,
     pub to: Rank,
     route: Route,
-    /// Below zero after a part that took more than was left.
+    /// In bytes. Below zero after parts that took more than was left.
     credit: isize,
-    /// How many have been sent.
+    /// How many have been sent, and how many of those the reader is known to have taken.
     parts: u64,
+    taken: u64,
     /// Parts that wait for credit.
     held: VecDeque<Data>,
     /// Each with its weight.
@@ -27,6 +31,10 @@ pub struct Outlet {
     pub weight: usize,
     feedback: Option<Operation<Message>>,
     state: State,
+    /// Its parts go by a relay, and it only counts them.
+    is_relayed: bool,
+    /// Ends when that has brought them all.
+    arrival: Option<Operation<()>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,24 +49,40 @@ enum State {
 impl Outlet {
     /// Pairs with the next inlet that `to` opens for this rank, with that tag in the scope of `parent`.
     pub fn open(parent: &Communicator, to: Rank, tag: Tag) -> Result<Self> {
-        let (engine, peer) = (parent.engine(), parent.in_job(to)?);
-        let number = engine.lock().protocol.rpc.fresh_number();
-        let scope = Route::scope_of(parent.scope, parent.group().own(), number);
-        let name = parent.usage.name.as_deref().map(|name| engine.lock().protocol.name_scope(scope, name));
-        let opening = Communicator { timeout: None, ..parent.clone() }.send(to, tag, number.to_bytes());
-        let route = Route { engine: engine.clone(), scope, peer };
+        let (route, opening) = Route::open(parent, to, tag)?;
+        let name = parent.usage.name.as_deref().map(|name| route.engine.lock().protocol.name_scope(route.scope, name));
         Ok(Self {
-            pipe: Communicator { timeout: None, ..parent.in_scope(scope, name) },
+            pipe: Communicator { timeout: None, ..parent.in_scope(route.scope, name) },
             to,
-            credit: route.whole_credit() as isize,
+            credit: route.first_credit() as isize,
             route,
             parts: 0,
+            taken: 0,
             held: VecDeque::new(),
             sends: [(opening, 0)].into(),
             weight: 0,
             feedback: None,
             state: State::Open,
+            is_relayed: false,
+            arrival: None,
         })
+    }
+
+    /// Likewise, to a reader that gets its parts from `source`.
+    pub fn relayed(parent: &Communicator, to: Rank, source: &relay::Source) -> Result<Self> {
+        let mut this = Self::open(parent, to, 0)?;
+        (this.is_relayed, this.credit) = (true, relay::WINDOW as isize);
+        this.arrival = Some(source.serve(parent, to)?);
+        Ok(this)
+    }
+
+    /// The first part that its reader may yet ask a relay's source for.
+    pub fn first_needed(&self) -> Option<u64> {
+        (self.is_relayed && !self.is_abandoned()).then_some(self.taken)
+    }
+
+    fn has_credit(&self) -> bool {
+        self.credit > 0 || self.parts - self.taken < FEWEST_PARTS as u64
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -68,9 +92,11 @@ impl Outlet {
     /// Sends a part whether or not there is credit. None may be held.
     pub fn send(&mut self, part: impl Payload, len: usize) {
         if self.state == State::Open {
-            self.credit -= self.route.credit_for_part(len) as isize;
-            self.weight += cost(len);
-            self.sends.push_back((self.pipe.send(self.to, self.parts * KINDS + MORE, part), cost(len)));
+            self.credit = self.credit.saturating_sub_unsigned(cost(len));
+            if !self.is_relayed {
+                self.weight += cost(len);
+                self.sends.push_back((self.pipe.send(self.to, self.parts * KINDS + MORE, part), cost(len)));
+            }
             self.parts += 1;
         }
     }
@@ -85,7 +111,9 @@ impl Outlet {
     }
 
     fn release(&mut self) {
-        while let Some(part) = self.held.pop_front_if(|_| self.credit > 0) {
+        while self.has_credit()
+            && let Some(part) = self.held.pop_front()
+        {
             let len = part.len();
             self.weight -= cost(len);
             self.send(part, len);
@@ -105,7 +133,7 @@ impl Outlet {
 
     /// Until another part can go at once.
     pub fn poll_credit(&mut self, cx: &mut Context) -> Poll<Result<()>> {
-        while self.state == State::Open && self.credit <= 0 {
+        while self.state == State::Open && !self.has_credit() {
             ready!(self.poll_feedback(cx))?;
         }
         Poll::Ready(Ok(()))
@@ -132,7 +160,8 @@ impl Outlet {
     pub fn poll_close(&mut self, cx: &mut Context) -> Poll<Result<()>> {
         ready!(self.poll_flush(cx))?;
         if self.state == State::Open {
-            self.sends.push_back((self.pipe.send(self.to, self.parts * KINDS + END, ""), 0));
+            let end = self.arrival.take().unwrap_or_else(|| self.pipe.send(self.to, self.parts * KINDS + END, ""));
+            self.sends.push_back((end, 0));
             self.stop_listening();
         }
         self.poll_empty(cx)
@@ -152,14 +181,15 @@ impl Outlet {
     fn poll_feedback(&mut self, cx: &mut Context) -> Poll<Result<()>> {
         let outcome = ready!(self.feedback().poll_unpin(cx));
         self.feedback = None;
-        let credit = |message: Message| (message.tag == MORE).then(|| number_in(&message.data, self.to)).transpose();
-        match outcome.and_then(credit).inspect_err(|_| self.abandon())? {
-            Some(credit) => {
-                self.credit += credit.min(2 * self.route.whole_credit() as u64) as isize;
+        let read = |message: Message| Ok((message.tag, number_in(&message.data, self.to)?));
+        match outcome.and_then(read).inspect_err(|_| self.abandon())? {
+            (tag, credit) if tag % KINDS == MORE => {
+                self.credit = self.credit.saturating_add_unsigned(credit as usize).min(LONGEST_WINDOW as isize);
+                self.taken = (tag / KINDS).min(self.parts);
                 self.release();
             }
-            None => {
-                self.route.cut(self.parts);
+            _ => {
+                self.cut();
                 self.state = State::Ended;
                 self.abandon();
             }
@@ -169,13 +199,19 @@ impl Outlet {
 
     fn stop_listening(&mut self) {
         (self.feedback, self.state) = (None, State::Ended);
-        self.route.reverse().drain();
+        self.route.reverse().drain(drop);
+    }
+
+    fn cut(&self) {
+        if !self.is_relayed {
+            self.route.cut(self.parts);
+        }
     }
 
     /// Cuts the pipe, unless it has ended.
     fn abandon(&mut self) {
         if self.state == State::Open {
-            self.route.cut(self.parts);
+            self.cut();
             self.stop_listening();
         }
         self.held.clear();

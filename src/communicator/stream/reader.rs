@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, ReadBuf};
 use super::{StartBarrier, inlet::Inlet, monitor::Monitor};
 use crate::{Communicator, Data, Error, ErrorKind, Rank, Result, Tag, wire::Collective};
 
-/// Enough that a network link stays busy while the program works on one.
+/// Enough that a short link stays busy while the program works on one. A long one gets more.
 const PARTS_AHEAD: usize = 4;
 
 impl Communicator {
@@ -29,7 +29,10 @@ impl Communicator {
             || Error::new(ErrorKind::InvalidArgument, "the root of a broadcast stream calls `broadcast_writer`");
         let checked = if root == self.rank() { Err(is_root()) } else { self.check_root(root) };
         let barrier = self.start_barrier::<u8>(checked.clone().map(|root| Collective::BroadcastStream { root }));
-        let inlet = checked.and_then(|_| Inlet::open(&self.broadcast_streams(), root, 0, PARTS_AHEAD));
+        let inlet = checked.and_then(|_| match self.roster().relay_of(root, self.rank()) {
+            Some(relay) => Inlet::relayed(&self.broadcast_streams(), root, relay),
+            None => Inlet::open(&self.broadcast_streams(), root, 0, PARTS_AHEAD),
+        });
         Reader::new(self, root, Some(barrier), inlet)
     }
 }

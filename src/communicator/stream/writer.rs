@@ -8,7 +8,7 @@ use std::{
 
 use tokio::io::AsyncWrite;
 
-use super::{StartBarrier, Step, monitor::Monitor, outlet::Outlet};
+use super::{StartBarrier, Step, monitor::Monitor, outlet::Outlet, relay};
 use crate::{
     Communicator, Data, Error, ErrorKind, Rank, Result, Tag, communicator::key::Reserved, progress::step_aside,
     wire::Collective,
@@ -40,10 +40,20 @@ impl Communicator {
     /// [`broadcast_reader`](Self::broadcast_reader).
     ///
     /// The slowest reader sets the pace. One that is dropped, or whose rank leaves or fails, is left behind.
+    ///
+    /// The bytes leave this host once, and the ranks of the other hosts pass them on. If one of those leaves or fails,
+    /// this rank serves the next in its place. So a rank there takes the whole stream even if its reader was dropped.
     pub fn broadcast_writer(&self) -> Writer {
         let barrier = self.start_barrier::<u8>(Ok(Collective::BroadcastStream { root: self.rank() as u32 }));
         let (scope, others) = (self.broadcast_streams(), (0..self.size()).filter(|&rank| rank != self.rank()));
-        Writer::new(self, Some(barrier), others.map(|to| Outlet::open(&scope, to, 0)).collect())
+        let is_relayed = |to| self.roster().relay_of(self.rank(), to).is_some();
+        let source = others.clone().any(is_relayed).then(|| relay::Source::new(self));
+        let open = |to| match source.as_ref().filter(|_| is_relayed(to)) {
+            Some(source) => Outlet::relayed(&scope, to, source),
+            None => Outlet::open(&scope, to, 0),
+        };
+        let writer = Writer::new(self, Some(barrier), others.map(open).collect());
+        Writer { source, ..writer }
     }
 
     pub(super) fn streams(&self) -> Self {
@@ -64,6 +74,8 @@ impl Communicator {
 #[must_use = "dropping it cuts the stream"]
 pub struct Writer {
     outlets: Vec<Outlet>,
+    /// For the readers on other hosts, if they are several.
+    source: Option<relay::Source>,
     monitor: Monitor,
     is_broadcast: bool,
     is_shut: bool,
@@ -73,12 +85,12 @@ impl Writer {
     fn new(world: &Communicator, barrier: Option<StartBarrier>, outlets: Result<Vec<Outlet>>) -> Self {
         let (is_broadcast, mut monitor) = (barrier.is_some(), Monitor::new(world, barrier));
         let outlets = outlets.map_err(|error| monitor.fail(error)).unwrap_or_default();
-        Self { outlets, monitor, is_broadcast, is_shut: false }
+        Self { outlets, source: None, monitor, is_broadcast, is_shut: false }
     }
 
     /// Until `step` is ready on every outlet.
     fn poll_all(&mut self, cx: &mut Context, step: Step) -> Poll<io::Result<()>> {
-        let Self { outlets, monitor, is_broadcast, .. } = self;
+        let Self { outlets, source, monitor, is_broadcast, .. } = self;
         ready!(monitor.poll_start(cx)).map_err(broken_pipe)?;
         let (mut awaited, mut failure) = (Vec::new(), None);
         for outlet in outlets.iter_mut() {
@@ -103,9 +115,11 @@ impl Writer {
             None if awaited.is_empty() => Poll::Ready(Ok(())),
             None => Poll::Pending,
         };
-        let poll = monitor.watch(poll, cx, outlets.iter().map(|outlet| outlet.weight).sum(), || awaited);
+        let backlog = outlets.iter().map(|outlet| outlet.weight).chain(source.iter().map(relay::Source::progress));
+        let poll = monitor.watch(poll, cx, backlog.sum(), || awaited);
         if let Poll::Ready(Err(_)) = poll {
             outlets.clear();
+            *source = None;
         }
         poll.map_err(broken_pipe)
     }
@@ -130,13 +144,16 @@ impl AsyncWrite for Writer {
             ready!(outlet.poll_finished_sends(cx))?;
             outlet.poll_credit(cx)
         }))?;
-        let part = &bytes[..bytes.len().min(LONGEST_PART)];
+        let part = &bytes[..bytes.len().min(if this.source.is_some() { relay::LONGEST_PART } else { LONGEST_PART })];
         match &mut this.outlets[..] {
             _ if part.is_empty() => {}
             [only] => only.send(part, part.len()),
             several => {
                 // One copy, which all readers on this host read in place.
-                let shared = Data::<u8>::from_span(this.monitor.world.keep(part)?)?;
+                let shared = this.monitor.world.keep(part)?;
+                let taken = several.iter().filter_map(Outlet::first_needed).min();
+                this.source.iter().for_each(|source| source.push(shared.clone(), taken.unwrap_or(u64::MAX)));
+                let shared = Data::<u8>::from_span(shared)?;
                 several.iter_mut().for_each(|outlet| outlet.send(&shared, part.len()));
             }
         }
@@ -151,6 +168,8 @@ impl AsyncWrite for Writer {
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         this.is_shut = true;
+        ready!(this.monitor.poll_start(cx)).map_err(broken_pipe)?;
+        this.source.iter().for_each(relay::Source::close);
         this.poll_all(cx, Outlet::poll_close)
     }
 }

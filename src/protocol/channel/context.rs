@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use super::{LinkStats, copy::Copies, credit::Credit, path::Limits};
+use super::{LinkStats, copy::Copies, credit::Credit, grant::Grant, path::Limits};
 use crate::{
     Rank,
     memory::{Arena, ReusedBuffers},
@@ -29,6 +29,7 @@ pub struct Common {
     pub state: State,
     pub limits: Limits,
     pub credit: Credit,
+    pub grant: Grant,
     /// While the channel is open, if the peer is on this host.
     pub memory: Option<Arc<dyn PeerMemory>>,
     pub stats: LinkStats,
@@ -42,6 +43,10 @@ impl Common {
         if matches!(self.state, State::Unlinked | State::Open) && !self.said_goodbye {
             self.control.push_back((frame, None));
         }
+    }
+
+    pub fn announce_window(&mut self, pool: &mut usize) {
+        self.grant.announce(pool).for_each(|frame| self.tell(frame));
     }
 }
 

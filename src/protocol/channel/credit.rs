@@ -1,9 +1,8 @@
-//! The bound on eager messages that no receive has matched.
+//! The bound on eager messages that no receive has matched, as their sender keeps to it. Its receiver
+//! [grants](super::grant) it.
 //!
 //! A flood on one tag that nobody receives would spend it all, and make every other message an offer. So a part is
 //! reserved for the tags on which the peer has been seen to receive.
-
-use std::mem;
 
 use rustc_hash::FxHashSet;
 
@@ -13,15 +12,18 @@ use crate::{
     wire::{Envelope, Role, ScopeId},
 };
 
-/// The most unmatched payload that one peer may leave with this rank: some round trips' worth on a fast network.
+/// The unmatched payload that one peer may leave with this rank at first: some round trips' worth on a fast network.
 const WINDOW: usize = 4 << 20;
-/// The same for all peers together.
-const BUDGET: usize = 64 << 20;
+/// What that may grow to: two round trips of 100 ms at 1 Gbit/s, and a margin.
+pub const LONGEST_WINDOW: usize = 32 << 20;
+/// What the first windows of all peers come to at most, and what they may grow by together.
+const FIRST_WINDOWS: usize = 32 << 20;
+pub const POOL: usize = 32 << 20;
 /// What a message costs beyond its payload, so that empty ones are bounded too: about its size in the mailbox.
 const MESSAGE_COST: usize = 256;
 
 /// The reserve is this share of the window, and is for at most so many tags.
-const RESERVE_SHARE: usize = 32;
+pub const RESERVE_SHARE: usize = 32;
 const MOST_FLOWS: usize = 64;
 
 /// Messages that one loop is likely to receive. Steps and answers have a new tag each time. So have requests and the parts
@@ -37,30 +39,43 @@ pub fn cost(len: usize) -> usize {
 
 /// The credit that each peer starts with, in a job of `size` ranks.
 pub fn link_credit(size: usize) -> usize {
-    WINDOW.min(BUDGET / size)
+    WINDOW.min(FIRST_WINDOWS / size)
 }
 
-/// Both directions of one channel.
 #[derive(Default)]
 pub struct Credit {
     window: usize,
-    /// What this rank may still send.
-    pub available: usize,
-    /// What the peer has spent, and how much of that it is due back.
-    charged: usize,
-    refundable: usize,
+    /// It exceeds the window only after that was cut.
+    spent: usize,
     /// Those that may use the reserve.
     flows: FxHashSet<(ScopeId, Option<Tag>)>,
 }
 
 impl Credit {
     pub fn new(window: usize) -> Self {
-        Self { window, available: window, ..Self::default() }
+        Self { window, ..Self::default() }
+    }
+
+    pub fn window(&self) -> usize {
+        self.window
+    }
+
+    /// What this rank may still send.
+    pub fn available(&self) -> usize {
+        self.window.saturating_sub(self.spent)
+    }
+
+    pub fn resize(&mut self, window: usize) -> Result<(), Violation> {
+        if window > LONGEST_WINDOW {
+            return Err("it granted more credit than a link may have");
+        }
+        self.window = window;
+        Ok(())
     }
 
     #[inline]
     pub fn covers(&self, envelope: &Envelope, len: usize) -> bool {
-        let Some(left) = self.available.checked_sub(cost(len)) else { return false };
+        let Some(left) = self.available().checked_sub(cost(len)) else { return false };
         left >= self.window / RESERVE_SHARE || self.may_use_reserve(envelope)
     }
 
@@ -78,46 +93,26 @@ impl Credit {
     }
 
     pub fn spend(&mut self, len: usize) {
-        self.available -= cost(len);
+        self.spent += cost(len);
     }
 
     pub fn restore(&mut self, bytes: usize) -> Result<(), Violation> {
-        if bytes > self.window - self.available {
-            return Err("it gave back credit that was not spent");
-        }
-        self.available += bytes;
+        self.spent = self.spent.checked_sub(bytes).ok_or("it gave back credit that was not spent")?;
         // The shortage is over, and the next flood may be on one of these.
-        if self.available > self.window / 2 && !self.flows.is_empty() {
+        if self.spent < self.window / 2 && !self.flows.is_empty() {
             self.flows.clear();
         }
         Ok(())
-    }
-
-    /// Counts a message from the peer.
-    pub fn charge(&mut self, len: usize) -> Result<(), Violation> {
-        self.charged += cost(len);
-        if self.charged > self.window { Err("it sent more than its credit") } else { Ok(()) }
-    }
-
-    /// That message has been received. Returns the credit to give back now: seldom enough to cost nothing, and soon
-    /// enough that a steady sender never runs out.
-    pub fn refund(&mut self, len: usize) -> Option<usize> {
-        self.refundable += cost(len);
-        let unheld = (self.window + self.refundable).saturating_sub(self.charged);
-        (self.refundable >= (unheld / 4).max(self.window / RESERVE_SHARE / 4)).then(|| {
-            self.charged -= self.refundable;
-            mem::take(&mut self.refundable)
-        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::grant::Grant, *};
 
     #[test]
     fn beside_a_flood_a_tag_that_is_received_on_never_runs_out() {
-        let (mut sender, mut receiver) = (Credit::new(WINDOW), Credit::new(WINDOW));
+        let (mut sender, mut receiver) = (Credit::new(WINDOW), Grant::new(WINDOW));
         let [flood, other] = [1, 2].map(|tag| Envelope { tag, ..Envelope::default() });
         while sender.covers(&flood, 8) {
             sender.spend(8);

@@ -7,6 +7,7 @@ mod compression;
 mod context;
 mod copy;
 mod credit;
+mod grant;
 mod path;
 mod receiver;
 mod sender;
@@ -20,7 +21,8 @@ use self::{
     compression::{Compressor, LONGEST_COMPRESSED},
     context::{Common, Context, State},
     copy::{Copies, Pending, Work},
-    credit::Credit,
+    credit::{Credit, POOL},
+    grant::Grant,
     path::{Limits, Path, Stage, Unsent, select_path},
     receiver::Receiver,
     sender::Sender,
@@ -28,7 +30,7 @@ use self::{
 pub use self::{
     context::Local,
     copy::Copy,
-    credit::{cost, link_credit},
+    credit::{LONGEST_WINDOW, cost, link_credit},
     path::Terms,
     stats::{LinkStats, Paths},
     transmit::{Queue, Transmit},
@@ -88,6 +90,10 @@ pub struct Channels {
     pub local: Local,
     /// The credit that each peer starts with.
     initial_credit: usize,
+    /// What is left for links that need more.
+    pool: usize,
+    /// Some link is, or was, a network.
+    pub has_network: bool,
     copies: Copies,
     reused: ReusedBuffers,
     /// The ranks whose links are to be given frames, or flushed.
@@ -99,7 +105,8 @@ pub struct Channels {
 impl Channels {
     pub fn new(local: Local, size: usize) -> Self {
         let (copies, reused, due, codecs) = Default::default();
-        Self { table: PerRank::new(size), local, initial_credit: link_credit(size), copies, reused, due, codecs }
+        let (table, initial_credit) = (PerRank::new(size), link_credit(size));
+        Self { table, local, initial_credit, pool: POOL, has_network: false, copies, reused, due, codecs }
     }
 
     #[inline]
@@ -110,7 +117,8 @@ impl Channels {
     fn entry(table: &mut PerRank<Channel>, peer: Rank, initial_credit: usize) -> &mut Channel {
         table.get_or_insert_with(peer, move || {
             let mut channel = Channel::default();
-            (channel.common.peer, channel.common.credit) = (peer, Credit::new(initial_credit));
+            let Common { credit, grant, .. } = &mut channel.common;
+            (*credit, *grant, channel.common.peer) = (Credit::new(initial_credit), Grant::new(initial_credit), peer);
             channel
         })
     }
@@ -131,6 +139,7 @@ impl Channels {
 
     pub fn open(&mut self, peer: Rank, LinkFacts { backend, capabilities, terms, memory }: LinkFacts) {
         let limits = Limits::new(capabilities, terms, self.local.eager_limit, self.local.has_own_core);
+        self.has_network |= limits.is_network;
         let Channel { common, sender, .. } = self.at(peer);
         (common.state, common.limits, common.memory) = (State::Open, limits, memory);
         common.stats = LinkStats { peer, backend, max_msg_size: limits.max_msg_size, ..LinkStats::default() };
@@ -149,6 +158,7 @@ impl Channels {
     pub fn close(&mut self, ops: &mut Ops, peer: Rank, error: &Error, has_let_go: bool) {
         self.with(ops, peer, |sender, receiver, cx| {
             cx.common.state = State::Closed;
+            cx.common.grant.close();
             sender.close(cx, error, has_let_go);
             receiver.close(cx, has_let_go);
         });
@@ -157,6 +167,7 @@ impl Channels {
     /// Drops a channel that is closed and idle. One to the same peer then starts afresh.
     pub fn forget(&mut self, ops: &mut Ops, peer: Rank) {
         self.due.retain(|&due| due != peer);
+        self.pool += self.table.get(peer).map_or(0, |channel| channel.common.grant.borrowed());
         ops.discard(Content::Value(Box::new(self.table.remove(peer).and_then(|mut it| it.common.memory.take()))));
     }
 
@@ -244,7 +255,16 @@ impl Channels {
     /// Whether only a lack of credit keeps a message of `len` bytes from going at once.
     pub fn lacks_credit(&mut self, peer: Rank, envelope: &Envelope, len: usize) -> bool {
         let Common { limits, credit, .. } = &self.at(peer).common;
-        limits.eager_size.is_some_and(|limit| len <= limit) && !credit.covers(envelope, len)
+        limits.is_eager(len) && !credit.covers(envelope, len)
+    }
+
+    /// How many bytes of messages like this one keep the link to `peer` busy, if that is a network. None do if they are
+    /// eager, since the link then has its own queue.
+    pub fn send_window(&mut self, peer: Rank, envelope: &Envelope, len: usize) -> Option<usize> {
+        let Common { limits, credit, .. } = &self.at(peer).common;
+        limits
+            .is_network
+            .then(|| if limits.is_eager(len) && credit.covers(envelope, len) { 0 } else { credit.window() })
     }
 
     /// Fails the queued sends that are `chosen`, by their destination and envelope.
@@ -327,9 +347,38 @@ impl Channels {
     /// Counts an eager message against its sender's credit.
     pub fn charge(&mut self, peer: Rank, len: usize) -> Result<(), Violation> {
         let common = &mut self.at(peer).common;
-        common.credit.charge(len)?;
+        common.grant.charge(len)?;
         common.stats.received.eager += len as u64;
+        if common.limits.is_network {
+            self.measure(peer, len);
+        }
         Ok(())
+    }
+
+    /// A payload has come over a network.
+    fn measure(&mut self, peer: Rank, len: usize) {
+        if self.at(peer).common.grant.count(len) {
+            self.announce_window(peer);
+        }
+    }
+
+    fn announce_window(&mut self, peer: Rank) {
+        Self::entry(&mut self.table, peer, self.initial_credit).common.announce_window(&mut self.pool);
+        self.make_due(peer);
+    }
+
+    pub fn window_acknowledged(&mut self, peer: Rank) -> Result<(), Violation> {
+        let grant = &mut Self::entry(&mut self.table, peer, self.initial_credit).common.grant;
+        grant.acknowledged(&mut self.pool)?.then(|| self.announce_window(peer));
+        Ok(())
+    }
+
+    /// Takes credit back from links that have fallen idle.
+    pub fn tick(&mut self) {
+        for peer in self.table.ranks_where(|channel| channel.common.grant.borrowed() > 0) {
+            let grant = &mut Self::entry(&mut self.table, peer, self.initial_credit).common.grant;
+            grant.tick(&mut self.pool).then(|| self.announce_window(peer));
+        }
     }
 
     /// An eager message has been received, or turned away.
@@ -337,7 +386,7 @@ impl Channels {
     pub fn refund(&mut self, peer: Rank, len: usize) {
         if peer == self.local.rank {
             self.at(peer).common.credit.restore(cost(len)).expect("it was spent");
-        } else if let Some(bytes) = self.at(peer).common.credit.refund(len) {
+        } else if let Some(bytes) = self.at(peer).common.grant.refund(len) {
             self.tell(peer, Frame::Credit { bytes });
         }
     }
@@ -346,6 +395,7 @@ impl Channels {
     pub fn handle_frame(&mut self, ops: &mut Ops, peer: Rank, frame: Frame) -> Result<(), Violation> {
         self.with(ops, peer, |sender, receiver, cx| match frame {
             Frame::Credit { bytes } => cx.common.credit.restore(bytes),
+            Frame::Window { bytes } => cx.common.credit.resize(bytes).map(|()| cx.common.tell(Frame::WindowAck)),
             Frame::Offer { offer, .. } => receiver.check_offer(offer.id),
             Frame::Placed { id, extent, mapped } => receiver.placed(cx, id, extent, mapped),
             Frame::ZeroCopyAck { id } => receiver.acknowledged(cx, id),
@@ -388,6 +438,9 @@ impl Channels {
 
     pub fn fragment_landed(&mut self, ops: &mut Ops, peer: Rank, id: TransferId, len: usize) {
         self.with(ops, peer, |_, receiver, cx| receiver.fragment_landed(cx, id, len));
+        if self.at(peer).common.limits.is_network {
+            self.measure(peer, len);
+        }
     }
 
     /// Checks that `compressed` bytes may stand for `len`, and returns what decompresses them.
@@ -478,6 +531,13 @@ impl Channels {
         self.table.get(peer)?.common.memory.as_ref()
     }
 
+    /// For how many bytes from `peer` receives may be posted ahead, and how many the link has been seen to need. Both are
+    /// zero unless that is a network.
+    pub fn receive_window(&self, peer: Rank) -> (usize, usize) {
+        let network = self.table.get(peer).map(|channel| &channel.common).filter(|common| common.limits.is_network);
+        network.map_or((0, 0), |common| (common.grant.window(), common.grant.need()))
+    }
+
     /// Whether no send or transfer is under way.
     pub fn are_idle(&self) -> bool {
         self.table.iter().all(|(_, channel)| channel.is_idle())
@@ -524,9 +584,59 @@ impl Channels {
             max_msg_size: common.limits.max_msg_size,
             eager_size: common.limits.eager_size,
             fragment_size: common.limits.posted_size.unwrap_or(common.limits.fragment_size),
-            credit: common.credit.available,
+            credit: common.credit.available(),
         }));
         links.sort_unstable_by_key(|link| link.peer);
         (links, self.initial_credit)
+    }
+}
+
+#[cfg(all(test, feature = "zstd"))]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::{
+        memory::Arena,
+        wire::{Compression, CompressionPolicy},
+    };
+
+    #[test]
+    fn a_message_whose_credit_is_cut_while_it_is_compressed_leaves_the_next_its_own_bytes() {
+        let (arena, clock, eager_limit) = (Arc::new(Arena::new(0)), Instant::now, Some(usize::MAX));
+        let local = Local { rank: 0, arena, clock, eager_limit, has_own_core: true, allows_huge_pages: false };
+        let (mut channels, ops) = (Channels::new(local, 2), &mut Ops::default());
+        let (compression, peer_policy) = (Compression::Level(1), CompressionPolicy::Always);
+        let (capabilities, terms) =
+            (Capabilities::new(1 << 20, 1 << 17, 1 << 17), Terms { max_msg_size: 1 << 20, compression, peer_policy });
+        channels.open(1, LinkFacts { backend: "test", capabilities, terms, memory: None });
+        let send = |channels: &mut Channels, ops: &mut Ops, byte| {
+            let op = ops.begin_send(1, 20_000, None);
+            channels.enqueue(ops, op, 1, Envelope::default(), Span::copy_of(&[byte; 20_000]));
+        };
+        // The first byte of each message that goes eagerly.
+        let mut sent = Vec::new();
+        let mut transmit = |channels: &mut Channels, ops: &mut Ops| {
+            while let Some(Transmit::Ordered(frame, payload, _)) = channels.poll_transmit(ops, 1, Queue::Ordered) {
+                if let Frame::CompressedEager { len, .. } = frame {
+                    let mut plain = vec![0; len];
+                    Codec::default().decompress(&payload, &mut plain).unwrap();
+                    sent.push(plain[0]);
+                }
+            }
+        };
+        send(&mut channels, ops, 1);
+        transmit(&mut channels, ops);
+        for bytes in [0, 1 << 20] {
+            channels.handle_frame(ops, 1, Frame::Window { bytes }).unwrap();
+            transmit(&mut channels, ops);
+        }
+        send(&mut channels, ops, 2);
+        while let Some(mut copy) = channels.next_copy(ops) {
+            copy.run();
+            channels.finish_copy(ops, copy);
+            transmit(&mut channels, ops);
+        }
+        assert_eq!(sent, [1, 2]);
     }
 }

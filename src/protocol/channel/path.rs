@@ -46,6 +46,8 @@ pub struct Limits {
     shortest_zero_copy: Option<usize>,
     /// The kernel may pin the pages of what is sent, and that is a good part of its time.
     pub pins_pages: bool,
+    /// It may be long, so what is under way on it follows a measurement.
+    pub is_network: bool,
     alignment: usize,
     overlap_unit: Option<usize>,
     /// What this rank does to long payloads, and whether the peer may send compressed ones.
@@ -76,6 +78,7 @@ impl Limits {
             shortest_zero_copy: link.shortest_zero_copy,
             pins_pages: link.copies_memory
                 || link.shortest_zero_copy.is_some() && link.bottleneck == Bottleneck::Processor,
+            is_network: link.bottleneck == Bottleneck::Unknown,
             alignment: link.alignment,
             overlap_unit: link.overlap_unit,
             compression: match (terms.compression, link.bottleneck) {
@@ -85,6 +88,12 @@ impl Limits {
             takes_compressed: is_agreed && link.bottleneck != Bottleneck::Memory,
             may_push: has_own_core && fragment_size >= SHORTEST_PUSHED_FRAGMENT,
         }
+    }
+
+    /// Whether a message of `len` bytes goes at once if it has credit, wherever it lies.
+    #[inline]
+    pub fn is_eager(&self, len: usize) -> bool {
+        self.eager_size.is_some_and(|size| len <= size)
     }
 
     /// The length of the first fragment of `range` of `data`. It is short if that aligns the others as the link likes.
@@ -174,8 +183,8 @@ impl Path {
 pub fn select_path(limits: &Limits, len: usize, stage: Stage) -> Path {
     match stage {
         Stage::Unsent(Unsent { has_credit, is_on_heap, allows_zero_copy }) => {
-            let fits = |size: Option<usize>| size.is_some_and(|size| len <= size);
-            if has_credit && (fits(limits.eager_size) || is_on_heap && fits(limits.heap_eager_size)) {
+            let is_short = limits.is_eager(len) || is_on_heap && limits.heap_eager_size.is_some_and(|size| len <= size);
+            if has_credit && is_short {
                 return Path::Eager;
             }
             let is_long = limits.shortest_zero_copy.is_some_and(|shortest| len >= shortest);
@@ -209,7 +218,8 @@ pub fn select_path(limits: &Limits, len: usize, stage: Stage) -> Path {
                 _ if limits.posts_buffers && len >= SHORTEST_POSTED && run_len >= SHORTEST_POSTED_RUN => {
                     Path::PostedBuffers
                 }
-                _ if allows_zero_copy && avoids_kernel_copy => Path::ZeroCopy,
+                // Where a network sets the pace, both ways take as long, and the copy only costs the processor.
+                _ if allows_zero_copy && (avoids_kernel_copy || !limits.pins_pages) => Path::ZeroCopy,
                 _ => Path::Fragments,
             }
         }
@@ -269,9 +279,12 @@ mod tests {
             let matched = Matched { is_lendable, source, is_writable, run_len, is_exchange, ..Matched::default() };
             assert_eq!(select_path(&link, len, Stage::Matched(Matched { avoids_kernel_copy, ..matched })), path);
         }
-        for (avoids_kernel_copy, path) in [(true, Path::ZeroCopy), (false, Path::Fragments)] {
+        let loopback = Limits { pins_pages: true, ..own_core };
+        for (link, avoids_kernel_copy, path) in
+            [(loopback, true, Path::ZeroCopy), (loopback, false, Path::Fragments), (own_core, false, Path::ZeroCopy)]
+        {
             let matched = Matched { allows_zero_copy: true, avoids_kernel_copy, ..Matched::default() };
-            assert_eq!(select_path(&own_core, MIB, Stage::Matched(matched)), path);
+            assert_eq!(select_path(&link, MIB, Stage::Matched(matched)), path);
         }
     }
 }

@@ -112,11 +112,8 @@ impl Receiver {
         let is_timed = has_choice && limits.pins_pages && !(is_exchange && cx.common.peer < cx.local.rank);
         let has_mapped_destination = destination.is_some_and(|destination| destination.arena_offset.is_some());
         let kind = Kind { is_exchange, has_mapped_destination, huge_pages, zero_copy, magnitude: magnitude(len) };
-        let avoids_kernel_copy = match is_timed {
-            true => self.tuner.begin(kind, (cx.local.clock)()),
-            // Where a network sets the pace, both ways take as long, and the copy only costs the processor.
-            false => sender.avoided_kernel_copy || !limits.pins_pages,
-        };
+        let avoids_kernel_copy =
+            if is_timed { self.tuner.begin(kind, (cx.local.clock)()) } else { sender.avoided_kernel_copy };
         let path = path(Matched { avoids_kernel_copy, ..matched });
 
         let is_shared = matches!(path, Path::ReadAndWrite | Path::Push);

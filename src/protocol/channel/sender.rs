@@ -116,6 +116,10 @@ impl Sender {
         let Some(Queued { envelope, data, .. }) = self.queue.front() else {
             return mem::take(&mut self.announces_leaving).then(|| Transmit::control(Frame::Leaving));
         };
+        // Its credit may have been cut since, and yet it must stay first until its bytes are back.
+        if self.compressing.is_some() {
+            return None;
+        }
         let source = (cx.common.memory.is_some() && data.is_contiguous()).then(|| cx.local.locate(data.address()));
         // Memory of another job's arena in this process is no more to this peer than the heap.
         let is_mapped = source.is_some_and(|source| source.arena_offset.is_some());
@@ -235,7 +239,7 @@ impl Sender {
             Some(compressed) => (Frame::CompressedFragment { id, offset, len }, compressed),
             None => (Frame::Fragment { id, offset }, plain),
         };
-        let of = transport::Transfer { len: whole, is_zero_copy: zero_copy };
+        let of = transport::Transfer { len: whole, is_zero_copy: zero_copy, window: cx.common.credit.window() };
         Transmit::Fragment(frame, payload, self.fragment_in_flight(id, len), of)
     }
 
@@ -342,7 +346,7 @@ impl Sender {
             transfer.data.lend(lease.ok_or("it borrowed memory that was not on offer")?);
         }
         cx.common.stats.sent += transfer.data.len() as u64;
-        if cx.common.limits.eager_size.is_some_and(|size| transfer.data.len() <= size) {
+        if cx.common.limits.is_eager(transfer.data.len()) {
             cx.common.credit.note_receipt(&transfer.envelope);
         }
         transfer.outcome = Some(Ok(()));

@@ -7,7 +7,7 @@ use crate::{
     Rank,
     memory::ElementType,
     protocol::{
-        matching::{Body, Class, Label, OnReceipt},
+        matching::{Body, Class, Expects, Label, OnReceipt},
         ops::{OpId, Ops},
     },
     wire::{
@@ -38,7 +38,8 @@ pub fn pending(ops: &Ops, view: View) -> impl Iterator<Item = Pending> {
         }
     });
     let receives = matching.mailbox.posted().filter_map(|(pattern, op)| {
-        let (from, tag) = (pattern.source(), pattern.tag());
+        let from = if let Expects::Relayed(root) = matching.expects(op) { Some(root?) } else { pattern.source() };
+        let tag = pattern.tag();
         let work = match pattern.class {
             Class::Message if matching.is_probe(op) => Work::Probe { from, tag },
             Class::Message => Work::Receive { from, tag },

@@ -11,6 +11,8 @@ use crate::{
 pub enum Expects {
     #[default]
     Anything,
+    /// Likewise, in the relay of a stream. A report shows it as a receive from that rank, or not at all.
+    Relayed(Option<Rank>),
     Elements(ElementType),
     Call(Signature),
     /// To an access to a window, with its length, and whether the access only reads.
@@ -25,7 +27,7 @@ impl Expects {
     #[inline(always)]
     pub fn fits(&self, Label { envelope, len, .. }: &Label, room: Option<usize>) -> bool {
         match self {
-            Self::Anything => true,
+            Self::Anything | Self::Relayed(_) => true,
             Self::Elements(element) => *element == envelope.element && room.is_none_or(|room| *len <= room),
             Self::Call(ours) => envelope.signature() == Some(*ours) && room.is_none_or(|room| *len == room),
             Self::Reply(due, _) => envelope.role == Role::Reply && len == due,

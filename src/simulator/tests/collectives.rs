@@ -14,7 +14,7 @@ pub(super) fn layouts(size: usize) -> Vec<(CutOvers, Hosts)> {
         share_memory,
         are_oversubscribed: false,
     };
-    let sparse = CutOvers { few_ranks: 1, linked_whole: 1, ..LOW };
+    let sparse = CutOvers { few_ranks: 1, linked_whole: 1, few_hosts: 2, linked_hosts: 2, ..LOW };
     vec![
         (CutOvers::default(), hosts(|_| 0, true)),
         (CutOvers { few_ranks: 17, linked_whole: 17, ..LOW }, hosts(|_| 0, true)),

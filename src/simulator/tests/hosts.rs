@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
 use super::*;
 
 /// Uneven, and interleaved.
@@ -22,23 +24,96 @@ fn split_by_host_groups_the_ranks_of_each() {
     });
 }
 
+/// The payload bytes that `program` brings to the ranks of other hosts.
+fn crossings(seed: u64, program: impl AsyncFn(&Communicator)) -> usize {
+    let crossed = Cell::new(0);
+    let cut_overs = Some(CutOvers { piece: [3001, 256 << 10][seed as usize % 2], ..CutOvers::default() });
+    Simulation { cut_overs, ..simulation(seed) }.run(&async |world| {
+        program(&world).await;
+        let links = world.links().into_iter().filter(|link| HOSTS[link.peer] != HOSTS[world.rank()]);
+        crossed.set(crossed.get() + links.map(|link| link.received.total() as usize).sum::<usize>());
+    });
+    crossed.get()
+}
+
+/// The messages in which three leaders hear from each other.
+const PREAMBLE: usize = 512;
+
 #[test]
-fn data_crosses_the_network_once_a_host() {
-    const BYTES: usize = 24_000;
-    // To each of two other hosts: the message, each of seven parts, and operands and then results.
-    let copies =
-        [(Verb::Broadcast, 2), (Verb::BroadcastInPlace, 2), (Verb::AllgatherInPlace, 14), (Verb::Allreduce, 4)];
-    for_seeds(0..28, |seed| {
-        let (verb, copies) = copies[seed as usize % 4];
-        let crossed = Cell::new(0);
-        simulation(seed).run(&async |world| {
-            let root = seed as usize % HOSTS.len();
-            Case { verb, root, len: BYTES / 4, ordered: false, shared: false }.check(&world).await.unwrap();
-            let links = world.links().into_iter().filter(|link| HOSTS[link.peer] != HOSTS[world.rank()]);
-            crossed.set(crossed.get() + links.map(|link| link.received.total() as usize).sum::<usize>());
+fn data_crosses_the_network_no_more_often_than_it_must() {
+    const BYTES: usize = 84_000;
+    // Of the 42 pairs of ranks, 28 are on different hosts.
+    let copies = [
+        (Verb::Broadcast, 2),
+        (Verb::BroadcastInPlace, 2),
+        (Verb::AllgatherInPlace, 7 * 2),
+        (Verb::AlltoallInto, 28),
+        (Verb::Allreduce, 4),
+        (Verb::ReduceScatter, 2),
+        // The root's host sends its operand too, so that its link carries only one each way.
+        (Verb::Reduce, 3),
+    ];
+    for_seeds(0..49, |seed| {
+        let ((verb, copies), root) = (copies[seed as usize % 7], seed as usize / 7);
+        let case = Case { verb, root, len: BYTES / 4, ordered: false, shared: false };
+        let crossed = crossings(seed, async |world| case.check(world).await.unwrap());
+        assert!((copies * BYTES..=copies * BYTES + PREAMBLE).contains(&crossed), "{verb:?}: {crossed}");
+    });
+}
+
+#[test]
+fn small_parts_cross_the_network_once() {
+    const BYTES: usize = 4000;
+    for_seeds(0..10, |seed| {
+        let (verb, copies) = [(Verb::AllgatherInPlace, 7 * 2), (Verb::AlltoallInto, 28)][seed as usize / 2 % 2];
+        let case = Case { verb, root: 0, len: BYTES / 4, ordered: false, shared: false };
+        let crossed = crossings(seed, async |world| case.check(world).await.unwrap());
+        assert!((copies * BYTES..copies * (BYTES + 64)).contains(&crossed), "{verb:?}: {crossed}");
+    });
+}
+
+#[test]
+fn a_broadcast_stream_leaves_the_host_of_its_root_once() {
+    const BYTES: usize = 600_000;
+    for_seeds(0..14, |seed| {
+        let (root, from_home) = (seed as usize % HOSTS.len(), Cell::new(0));
+        let crossed = crossings(seed, async |world| {
+            if world.rank() == root {
+                let mut writer = world.broadcast_writer();
+                writer.write_all(&pattern(0, 1, BYTES)).await.unwrap();
+                return writer.shutdown().await.unwrap();
+            }
+            let mut found = Vec::new();
+            world.broadcast_reader(root).read_to_end(&mut found).await.unwrap();
+            assert!(found == pattern(0, 1, BYTES));
+            let links = world.links().into_iter().filter(|link| HOSTS[link.peer] == HOSTS[root]);
+            let bytes = links.map(|link| link.received.total() as usize).sum::<usize>();
+            from_home.set(from_home.get() + if HOSTS[world.rank()] == HOSTS[root] { 0 } else { bytes });
         });
-        // A broadcast of data announces its length.
-        assert!((copies * BYTES..=copies * BYTES + 16).contains(&crossed.get()), "{verb:?}: {}", crossed.get());
+        assert!((BYTES..BYTES + PREAMBLE).contains(&from_home.get()), "{}", from_home.get());
+        assert!((2 * BYTES..2 * BYTES + PREAMBLE).contains(&crossed), "{crossed}");
+    });
+}
+
+#[test]
+fn a_broadcast_stream_goes_on_when_the_ranks_that_pass_it_on_leave() {
+    const PARTS: usize = 20;
+    for_seeds(0..100, |seed| {
+        let whole = pattern(0, 1, PARTS * 3000);
+        simulation(seed).run(&async |world| {
+            if world.rank() == 0 {
+                let mut writer = world.broadcast_writer();
+                for part in whole.chunks(whole.len() / PARTS) {
+                    writer.write_all(part).await.unwrap();
+                    tokio::task::yield_now().await;
+                }
+                return writer.shutdown().await.unwrap();
+            }
+            let mut random = Rng::with_seed(seed << 8 | world.rank() as u64);
+            let mut found = vec![0; if random.bool() { whole.len() } else { random.usize(1..whole.len()) }];
+            world.broadcast_reader(0).read_exact(&mut found).await.unwrap();
+            assert!(whole.starts_with(&found));
+        });
     });
 }
 

@@ -7,6 +7,7 @@ mod giving_up;
 mod half_precision;
 mod hosts;
 mod layouts;
+mod long_links;
 mod messages;
 mod mismatches;
 mod proof;
@@ -14,6 +15,7 @@ mod recovery;
 #[path = "../../../tests/reference/mod.rs"]
 mod reference;
 mod resets;
+mod scale;
 mod service;
 mod silence;
 mod subgroups;
@@ -40,7 +42,15 @@ use super::{
 use crate::{Communicator, Error, ErrorKind, Rank, Result, collective::CutOvers, progress::Hosts};
 
 /// Under these, a few hundred bytes are large and take several pieces.
-const LOW: CutOvers = CutOvers { few_ranks: 4, linked_whole: 16, small_part: 16, small_message: 16, piece: 100 };
+const LOW: CutOvers = CutOvers {
+    few_ranks: 4,
+    linked_whole: 16,
+    few_hosts: 16,
+    linked_hosts: 128,
+    small_part: 16,
+    small_message: 16,
+    piece: 100,
+};
 
 /// Runs `program` on every rank of one job for each seed. The jobs take each of `sizes` in turn.
 fn for_jobs(seeds: Range<u64>, sizes: RangeInclusive<usize>, program: impl AsyncFn(Communicator, u64)) {

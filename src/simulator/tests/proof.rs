@@ -77,6 +77,7 @@ fn the_ranks_of_a_lost_host_count_until_they_are_declared_exited() {
         // The lost host has half of the ranks, and the lowest. One of them is a neighbour of each survivor.
         let (lost, declarer) = (Vec::from_iter((0..size).map(|it| 2 * it)), 2 * random.usize(..size) + 1);
         let fault = if seed % 2 == 0 { Fault::Outage(lost.clone()) } else { Fault::Stop(lost.clone(), LONG) };
+        let refused = tokio::sync::Barrier::new(size);
         on_hosts(seed, (0..2 * size).map(|rank| rank % 2).collect(), vec![(1, fault)]).run(&async |world| {
             while world.barrier().await.is_ok() {}
             if lost.contains(&world.rank()) {
@@ -87,6 +88,8 @@ fn the_ranks_of_a_lost_host_count_until_they_are_declared_exited() {
             assert!(error.to_string().contains("`declare_exited`"), "{error}");
             // The others call again at once, and wait for the word.
             let again = world.shrink();
+            // An error that came after the word would name no rank.
+            refused.wait().await;
             if world.rank() == declarer {
                 give_up_after(50, futures::future::pending::<Result<()>>()).await;
                 lost.iter().for_each(|&rank| world.declare_exited(rank));

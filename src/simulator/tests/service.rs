@@ -36,7 +36,7 @@ async fn unless_dropped<T>(polls: Option<usize>, work: impl Future<Output = Resu
 #[test]
 fn a_reader_gets_the_whole_stream_or_a_prefix_and_an_error() {
     for_seeds(0..400, |seed| {
-        let (simulation, victim) = job(seed, 2 + seed as usize / 2 % 3);
+        let (simulation, victim) = job(seed, 2 + seed as usize / 2 % 5);
         let (is_broadcast, whole) = (simulation.ranks > 2, Vec::from_iter((0..PARTS).flat_map(|n| part(seed, 0, n))));
         let inner = |error: std::io::Error| error.downcast::<Error>().unwrap();
         simulation.run(&async |world: Communicator| {
@@ -58,7 +58,11 @@ fn a_reader_gets_the_whole_stream_or_a_prefix_and_an_error() {
             let mut found = Vec::new();
             match unless_dropped(polls, async { reader.read_to_end(&mut found).await.map_err(inner) }).await {
                 Some(Ok(_)) => assert!(found == whole),
-                Some(Err(error)) => assert!(victim.is_some() || poll_limit(seed, 0, 0).is_some(), "{error}"),
+                // Once the stream has begun, the end of another reader does no harm, even if that was its relay.
+                Some(Err(error)) => {
+                    let is_harmless = victim.is_none_or(|victim| victim != 0 && !found.is_empty());
+                    assert!(!is_harmless || poll_limit(seed, 0, 0).is_some(), "{error}");
+                }
                 None => {}
             }
             assert!(whole.starts_with(&found));

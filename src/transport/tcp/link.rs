@@ -22,6 +22,8 @@ const SHORTEST_BULK: usize = 16 << 10;
 /// A message of this length is spread over all bulk streams. So are shorter ones, after this much without a pause.
 const SHORTEST_SPREAD: usize = 4 << 20;
 const SHORTEST_SPREAD_RUN: usize = 16 << 20;
+/// So is everything on a link that needs this window. A round trip's bytes then outgrow one socket's default buffer.
+const SHORTEST_SPREAD_WINDOW: usize = 8 << 20;
 /// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
 const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
 /// An acknowledgement goes with a later frame or at a tick, but by itself after this much.
@@ -124,7 +126,9 @@ impl TcpLink {
         if !self.streams.iter().skip(BULK.start).any(|stream| stream.writer.awaits_acknowledgement()) {
             self.bulk_run = 0;
         }
-        let is_long = transfer.len >= SHORTEST_SPREAD || self.bulk_run >= SHORTEST_SPREAD_RUN;
+        let is_long = transfer.len >= SHORTEST_SPREAD
+            || self.bulk_run >= SHORTEST_SPREAD_RUN
+            || transfer.window >= SHORTEST_SPREAD_WINDOW;
         let streams = match self.own_stream() {
             Some(own) => own..own + 1,
             None if is_long => BULK,

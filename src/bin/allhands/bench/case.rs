@@ -45,6 +45,13 @@ pub enum Op {
     Get,
     /// Rank 0 writes the window of rank 1
     Put,
+    /// BYTES through a `writer` from rank 0 to rank 1. Only at a size that you give, like the next two
+    Writer,
+    /// BYTES through a `broadcast_writer` from rank 0 to all others
+    #[value(name = "broadcast_writer", alias = "broadcast-writer")]
+    BroadcastWriter,
+    /// BYTES from each rank to every other, through a `shuffle`
+    Shuffle,
 }
 
 impl Op {
@@ -57,6 +64,7 @@ impl Op {
             Self::Broadcast | Self::Alltoall => &[8, 64 * KIB, MIB, 16 * MIB],
             Self::ReduceScatter | Self::Strided => &[64 * KIB, 16 * MIB],
             Self::Barrier => &[0],
+            Self::Writer | Self::BroadcastWriter | Self::Shuffle => &[],
         }
     }
 
@@ -82,7 +90,7 @@ impl Op {
 
     /// Whether a rank receives a part from every other.
     pub fn gathers(self) -> bool {
-        matches!(self, Self::Allgather | Self::Allhandoff | Self::ReduceScatter | Self::Alltoall)
+        matches!(self, Self::Allgather | Self::Allhandoff | Self::ReduceScatter | Self::Alltoall | Self::Shuffle)
     }
 
     pub fn reduces(self) -> bool {
@@ -97,7 +105,7 @@ impl fmt::Display for Op {
 }
 
 pub fn help() -> String {
-    let describe = |op: &Op| Some(format!("\n{op:<16}{}", op.to_possible_value()?.get_help()?));
+    let describe = |op: &Op| Some(format!("\n{op:<18}{}", op.to_possible_value()?.get_help()?));
     let ops: String = Op::value_variants().iter().filter_map(describe).collect();
     format!(
         "What to time, such as `allgather` or `pingpong:64KiB`. By default, every operation at its usual sizes\n{ops}"
@@ -132,6 +140,7 @@ impl FromStr for Selection {
             Some(bytes) if op == Op::Strided && !bytes.is_multiple_of(BLOCK) => {
                 Err(format!("the blocks have {BLOCK} bytes; give a multiple of that"))
             }
+            None if op.usual_sizes().is_empty() => Err(format!("give a size, as in `{op}:256MiB`")),
             bytes => Ok(Self(op.cases(bytes))),
         }
     }

@@ -4,6 +4,7 @@ mod case;
 mod cluster;
 mod contents;
 mod one_sided;
+mod pipes;
 mod reductions;
 mod report;
 mod service;
@@ -19,6 +20,7 @@ use clap::ValueEnum;
 use self::{
     case::{Op, Selection},
     one_sided::OneSided,
+    pipes::Pipes,
     reductions::Reductions,
     report::Report,
     strided::Strided,
@@ -107,6 +109,7 @@ async fn bench(Options { csv, buffers, service, cases, .. }: Options) -> Result<
             Op::Allreduce | Op::ReduceScatter => measure(&world, &mut Reductions::new(&world, case, buffers)?).await?,
             Op::Strided => measure(&world, &mut Strided::new(&world, case)?).await?,
             Op::Get | Op::Put => measure(&world, &mut OneSided::new(&world, case).await?).await?,
+            Op::Writer | Op::BroadcastWriter | Op::Shuffle => measure(&world, &mut Pipes::new(&world, case)).await?,
             _ => measure(&world, &mut Transfers::new(&world, case, buffers)?).await?,
         } / case.op.transfers(world.size()) as f64;
         report.iter_mut().try_for_each(|report| report.add(case, seconds))?;

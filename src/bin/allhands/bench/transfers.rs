@@ -73,7 +73,17 @@ impl Workload for Transfers {
             }
             (Op::Allgather | Op::Allhandoff, _) => self.allgather().await?,
             (Op::Alltoall, _) => self.alltoall().await?,
-            (Op::Allreduce | Op::ReduceScatter | Op::Strided | Op::Get | Op::Put, _) => {
+            (
+                Op::Allreduce
+                | Op::ReduceScatter
+                | Op::Strided
+                | Op::Get
+                | Op::Put
+                | Op::Writer
+                | Op::BroadcastWriter
+                | Op::Shuffle,
+                _,
+            ) => {
                 unreachable!("these have workloads of their own")
             }
         }

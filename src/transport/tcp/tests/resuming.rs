@@ -61,7 +61,7 @@ impl Pair {
             sent,
             fates,
             ticks: 0,
-            transfer: Transfer { len: usize::MAX, is_zero_copy: false },
+            transfer: Transfer { len: usize::MAX, ..Transfer::default() },
         }
     }
 

@@ -7,6 +7,7 @@ use futures::{SinkExt, StreamExt, TryStreamExt, future::try_join, stream};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 
 use super::{Result, Row, TURNS, worst};
+use crate::bench::pipes::{check, check_total};
 
 const PART: usize = 1 << 20;
 /// Plain sends, and their receives, that are under way at once.
@@ -64,7 +65,7 @@ async fn receive(world: &Communicator, count: usize) -> Result<()> {
     while let Some(message) = messages.try_next().await? {
         done += check(&message.data)?;
     }
-    check_total(done, count)
+    check_total(done, count * PART)
 }
 
 async fn write(world: &Communicator, count: usize, part: &[u8]) -> Result<()> {
@@ -82,7 +83,7 @@ async fn read(world: &Communicator, count: usize) -> Result<()> {
         reader.consume(len);
         done += len;
     }
-    check_total(done, count)
+    check_total(done, count * PART)
 }
 
 async fn shuffle(world: &Communicator, count: usize, part: &Data) -> Result<()> {
@@ -98,17 +99,7 @@ async fn shuffle(world: &Communicator, count: usize, part: &Data) -> Result<()> 
         while let Some((_, data)) = receiver.try_next().await? {
             done += check(&data)?;
         }
-        check_total(done, count)
+        check_total(done, count * PART)
     };
     try_join(sending, receiving).await.map(drop)
-}
-
-/// Reads every cache line, so that bytes which were only lent cost what their use would. Returns their number.
-fn check(bytes: &[u8]) -> Result<usize> {
-    let wrong = bytes.iter().enumerate().step_by(64).fold(0, |wrong, (index, &byte)| wrong | (byte ^ index as u8));
-    if wrong == 0 { Ok(bytes.len()) } else { Err("a part of a stream brought wrong data".into()) }
-}
-
-fn check_total(done: usize, count: usize) -> Result<()> {
-    if done == count * PART { Ok(()) } else { Err(format!("{done} bytes of {} arrived", count * PART).into()) }
 }
