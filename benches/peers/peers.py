@@ -6,7 +6,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path.home() / ".cache" / "allhands-peers"
-PACKAGES = {"openmpi": ["openmpi=5", "ucx"], "mpich": ["mpich=5"]}
+PACKAGES = {"openmpi": ["openmpi=5", "ucx"], "mpich": ["mpich=5"], "torch": ["pytorch-cpu=2", "numpy"]}
 
 # Every peer is held to the loopback interface.
 COMMON = {
@@ -41,12 +41,18 @@ PEERS = {
 }
 
 
-def build(package: str, program: str) -> Path:
-    """Installs one MPI from conda-forge, and builds one of the C programs here against it."""
-    prefix, source = CACHE / package, HERE / f"{program}.c"
-    if not (prefix / "bin" / "mpiexec").exists():
+def install(package: str) -> Path:
+    """Installs a library from conda-forge, and returns its prefix."""
+    prefix = CACHE / package
+    if not (prefix / "bin").exists():
         create = ["micromamba", "create", "-yq", "-p", str(prefix), "-c", "conda-forge", *PACKAGES[package]]
         subprocess.run(create, check=True, stdout=subprocess.DEVNULL)
+    return prefix
+
+
+def build(package: str, program: str) -> Path:
+    """Builds one of the C programs here against one MPI."""
+    prefix, source = install(package), HERE / f"{program}.c"
     binary, lib = prefix / program, prefix / "lib"
     if not binary.exists() or binary.stat().st_mtime < source.stat().st_mtime:
         link = [f"-I{prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lmpi"]
