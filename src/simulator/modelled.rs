@@ -1,7 +1,7 @@
 //! Links that take time: each host has one cable to a switch, and each rank a path to its host's memory.
 //!
-//! Such a *port* carries one segment of a frame at a time each way, and the links that share it take turns. Nothing is lost, and the
-//! ranks themselves take no time.
+//! Such a *port* carries one segment of a frame at a time each way, and the links that share it take turns. Nothing is
+//! lost, and the ranks themselves take no time.
 
 use std::{
     collections::{BTreeMap, VecDeque},

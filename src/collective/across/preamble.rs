@@ -1,5 +1,5 @@
-//! The first messages of a call, by which a rank hears from every other while data is already on its way. Each may add a part, which comes whole if it is small, and
-//! else as its length.
+//! The first messages of a call, by which a rank hears from every other while data is already on its way. Each may
+//! add a part, which comes whole if it is small, and else as its length.
 //!
 //! Followers report to their leader, the leaders tell each other, and each tells its followers. The leaders use Bruck's
 //! algorithm with a high radix: in each round one tells several others all that it knows. So a few need only one round.
