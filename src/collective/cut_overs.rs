@@ -84,10 +84,10 @@ impl CutOvers {
         self.piece.div_ceil(2)
     }
 
-    /// The piece of a part that goes straight to its reader. That of a long part is sent without a copy, over several
-    /// connections, and is long beside its round trip.
-    pub(super) fn piece_of_part(&self, len: usize) -> usize {
-        if len >= 16 * self.piece { 16 * self.piece } else { self.eager_piece() }
+    /// The piece of a part that goes straight to its reader, from a rank with so many `peers`. To a single one, a long
+    /// part goes without a copy and over several connections. To more, that would make so many flows that TCP collapses.
+    pub(super) fn piece_of_part(&self, len: usize, peers: usize) -> usize {
+        if peers == 1 && len >= 16 * self.piece { 16 * self.piece } else { self.eager_piece() }
     }
 
     /// The piece of `len` bytes that pass over so many links in a row: short enough that filling those takes a quarter

@@ -140,11 +140,11 @@ impl<'a> Team<'a> {
         self.call.engine.lock().protocol.channels.receive_window(self.members[from]).0
     }
 
-    /// The pieces in which a part of `len` bytes goes straight to or from that rank.
-    pub fn piece_of_part(self, peer: Rank, len: usize) -> usize {
+    /// The pieces in which a part of `len` bytes goes straight to or from that rank, which is one of so many `peers`.
+    pub fn piece_of_part(self, peer: Rank, len: usize, peers: usize) -> usize {
         let group = &self.call.roster.group;
         let is_here = group.world.host_of(self.members[peer]) == group.world.host_of(group.own());
-        if is_here { len } else { self.cut_overs().piece_of_part(len) }
+        if is_here { len } else { self.cut_overs().piece_of_part(len, peers) }
     }
 
     /// Copies a part from each rank to its place in a short `buffer`, which they must fill.

@@ -31,7 +31,7 @@ pub async fn allgather_in_place(across: Across<'_>, places: Vec<Region>) -> Resu
     across.greet();
     let (mut owners, mut parts) = (Vec::new(), Vec::new());
     for (owner, mut place) in places.into_iter().enumerate() {
-        for piece in pieces(0..place.len(), across.cut_overs().piece_of_part(place.len())) {
+        for piece in pieces(0..place.len(), across.cut_overs().piece_of_part(place.len(), across.readers())) {
             let piece = place.split_to(piece.len());
             parts.push(if owner == across.team.rank() { Part::Here(piece.into()) } else { Part::Into(piece) });
             owners.push(owner);

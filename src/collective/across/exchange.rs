@@ -22,7 +22,7 @@ pub async fn exchange(team: Team<'_>, mut outgoing: Vec<Option<Span>>, incoming:
         for group in distances.chunks(PEERS_AT_ONCE) {
             let ranks = group.iter().map(|&distance| team.ring.ahead(distance));
             let parts: Vec<(Rank, Span)> = ranks.filter_map(|to| Some((to, outgoing[to].take()?))).collect();
-            outflow.send_parts(&parts).await?;
+            outflow.send_parts(&parts, distances.len()).await?;
         }
         Ok(())
     };
@@ -34,7 +34,7 @@ pub async fn exchange(team: Team<'_>, mut outgoing: Vec<Option<Span>>, incoming:
                     sources.push((from, vec![(from, mem::take(&mut incoming[from]))]));
                 }
             }
-            let mut inflow = Inflow::of_parts(team, sources)?;
+            let mut inflow = Inflow::of_parts(team, sources, distances.len())?;
             while let Some((from, part)) = inflow.next().await? {
                 incoming[from] = Part::Here(part);
             }

@@ -58,8 +58,8 @@ impl<'a> Spread<'a> {
         if !across.is_leader() {
             return Ok(());
         }
-        let (origins, readers) = if self.is_ring() { (hosts.size - 1, 1) } else { (1, hosts.size - 1) };
-        let readers = Vec::from_iter(hosts.onwards().take(readers).map(|host| across.leader_of(host)));
+        let origins = if self.is_ring() { hosts.size - 1 } else { 1 };
+        let readers = Vec::from_iter(hosts.onwards().take(across.readers()).map(|host| across.leader_of(host)));
         let mut outflow = Outflow::new(across.team);
         for number in self.behind(0..origins) {
             let part = self.slots.get(number).await;
@@ -68,7 +68,9 @@ impl<'a> Spread<'a> {
                     outflow.send(to, part).await?;
                 }
             } else {
-                outflow.send_parts(&Vec::from_iter(readers.iter().map(|&to| (to, part.clone())))).await?;
+                outflow
+                    .send_parts(&Vec::from_iter(readers.iter().map(|&to| (to, part.clone()))), readers.len())
+                    .await?;
             }
         }
         Ok(())
@@ -84,7 +86,11 @@ impl<'a> Spread<'a> {
             true if self.is_ring() => vec![source(1, 1..hosts.size)],
             true => (1..hosts.size).map(|distance| source(distance, distance..distance + 1)).collect(),
         };
-        if self.are_pieces { Ok(Inflow::new(across.team, sources)) } else { Inflow::of_parts(across.team, sources) }
+        if self.are_pieces {
+            Ok(Inflow::new(across.team, sources))
+        } else {
+            Inflow::of_parts(across.team, sources, across.readers())
+        }
     }
 
     /// The rank of this host that gives `reader` that part.

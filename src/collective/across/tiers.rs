@@ -94,6 +94,11 @@ impl<'a> Across<'a> {
         self.hosts.size <= self.cut_overs().linked_hosts
     }
 
+    /// To how many others a leader spreads its host's parts: all, or the next of a ring.
+    pub fn readers(self) -> usize {
+        if self.are_all_linked() { self.hosts.size - 1 } else { 1 }
+    }
+
     pub fn has_followers(self) -> bool {
         self.tiers.have_followers()
     }

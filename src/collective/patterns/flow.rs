@@ -92,11 +92,11 @@ impl<'a> Outflow<'a> {
         Ok(())
     }
 
-    /// Sends each rank its part, in stripes, for an [`Inflow::of_parts`].
-    pub async fn send_parts(&mut self, parts: &[(Rank, Span)]) -> Result<()> {
+    /// Sends each rank its part, in stripes, for an [`Inflow::of_parts`] with the same number of `peers`.
+    pub async fn send_parts(&mut self, parts: &[(Rank, Span)], peers: usize) -> Result<()> {
         let team = self.team;
         let cut = |(to, part): &(Rank, Span)| {
-            let pieces = pieces(0..part.len(), team.piece_of_part(*to, part.len()));
+            let pieces = pieces(0..part.len(), team.piece_of_part(*to, part.len(), peers));
             Vec::from_iter(pieces.map(|piece| (*to, part.slice(piece))))
         };
         for (to, piece) in in_stripes(parts.iter().map(cut)) {
@@ -146,12 +146,12 @@ impl<'a> Inflow<'a> {
     }
 
     /// Each part comes as [`Outflow::send_parts`] cuts it.
-    pub fn of_parts(team: Team<'a>, sources: impl IntoIterator<Item = Source>) -> Result<Self> {
+    pub fn of_parts(team: Team<'a>, sources: impl IntoIterator<Item = Source>, peers: usize) -> Result<Self> {
         let mut lists = Vec::new();
         for (from, parts) in sources {
             let list = lists.push_mut(Vec::new());
             for (number, part) in parts {
-                let piece = team.piece_of_part(from, part.len());
+                let piece = team.piece_of_part(from, part.len(), peers);
                 let place = match part {
                     Part::Announced(len) if len > piece => team.call.allocate(len, 1)?,
                     Part::Into(place) if place.len() > piece => place,
