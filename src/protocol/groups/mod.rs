@@ -159,8 +159,10 @@ impl Groups {
     /// Ends a group's collectives, messages and agreements.
     pub fn dissolve(&mut self, ops: &mut Ops, group: GroupId, cause: Cause) {
         if let (Cause::Unformed { rank } | Cause::StepFailed { rank }, None) = (cause, self.dissolution(group)) {
+            let was_sound = self.error(group).is_none();
             self.dissolved.insert(group, (cause, self.error_of(cause)));
-            self.abort_for_cause(ops, group, cause);
+            // From now on the group counts as aborted, so no later cause would end the calls that are under way.
+            was_sound.then(|| ops.raise(Event::GroupAborted(group, self.error_of(cause))));
             self.revoke(ops, group, rank);
             ops.raise(Event::GroupDissolved(group, self.error_of(cause)));
         }
@@ -350,5 +352,23 @@ impl Groups {
             }
         };
         Error::blaming(kind, Vec::from_iter(ranks.into_iter().filter(|&rank| rank != self.rank)), message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{Hosts, World};
+
+    #[test]
+    fn a_subgroup_that_another_founder_disowns_has_its_calls_ended() {
+        let job = Group::whole_job(0, World::of_job(Hosts { of_rank: vec![0; 3], ..Hosts::default() }));
+        let (own_id, other_id) = (1, 2 << u32::BITS | 1);
+        let subgroup = Arc::new(job.split(vec![own_id, other_id], vec![0, 2], 0));
+        let (mut groups, ops) = (Groups::new(Arc::new(job)), &mut Ops::default());
+        groups.remember(ops, subgroup);
+        groups.abort_for_cause(ops, other_id, Cause::Unformed { rank: 2 });
+        let mut events = std::iter::from_fn(|| ops.next_event());
+        assert!(events.any(|event| matches!(event, Event::GroupAborted(group, _) if group == own_id)));
     }
 }
