@@ -49,6 +49,7 @@ mod sync;
 mod sys;
 #[allow(unsafe_code)]
 mod transport;
+mod trial;
 mod wire;
 
 pub use self::{

@@ -55,7 +55,7 @@ pub use self::{
     arena::{Arena, Close},
     buffer::Buffer,
     concurrent::{Combiner, Update},
-    copy::CACHE_LINE,
+    copy::{CACHE_LINE, OUTGROWS_CACHES},
     data::Data,
     element::{Element, ElementType},
     gate::Gate,

@@ -63,6 +63,12 @@ impl<'a> View<'a> {
         unsafe { self.place.pack_into(packed) };
     }
 
+    /// As [`Self::pack_into`], but past the caches.
+    pub fn stream_into(&self, packed: &mut [u8]) {
+        // SAFETY: as this type promises, and `packed` is borrowed for writing.
+        unsafe { Place::new(packed.into()).stream_from(&self.place) };
+    }
+
     #[must_use]
     pub fn slice(&self, range: Range<usize>) -> Self {
         Self { place: self.place.slice(range), borrow: PhantomData }

@@ -12,6 +12,8 @@ use crate::{transport::Direction, wire::TransferId};
 
 /// One copy takes some tens of µs, which bounds a poll and still hides the cost of a system call.
 pub const LARGEST_CHUNK: usize = 512 << 10;
+/// A rank that copies alone leaves no other idle at the end, so it takes more at once.
+const LONGEST_ALONE: usize = 2 * LARGEST_CHUNK;
 /// With smaller chunks, the sender's help costs more in frames than it saves in copying.
 pub const SMALLEST_CHUNK: usize = 16 << 10;
 const PAGE: usize = 4096;
@@ -65,7 +67,7 @@ impl Portion {
         match self {
             Self::Claims(slot) => claim(&words[usize::from(*slot)], id, len, side, most),
             Self::Range(rest) => {
-                let end = if most > 1 { rest.end } else { rest.start + rest.len().min(LARGEST_CHUNK) };
+                let end = if most > 1 { rest.end } else { rest.start + rest.len().min(LONGEST_ALONE) };
                 Some(std::mem::replace(&mut rest.start, end)..end).filter(|range| !range.is_empty())
             }
         }

@@ -23,7 +23,7 @@ use crate::{
 /// In turns of the executor: some µs, in which a sender that is there begins to push.
 const FIRST_DELAY: u16 = 64;
 /// Some tens of µs, in which a sender that is pushing takes a few turns of its own.
-const FRAGMENT_DELAY: u16 = 512;
+const FRAGMENT_DELAY: u16 = 1024;
 
 struct Transfer {
     receive: OpId,

@@ -8,11 +8,8 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-/// Each way is judged by its best of so many samples. The first finds cold caches, and an interrupt may spoil one.
-const SAMPLES_PER_WAY: u16 = 3;
-/// The samples between two trials. They double for as long as the same way wins.
-const SHORTEST_REST: u16 = 8;
-const LONGEST_REST: u16 = 256;
+use crate::trial::{SHORTEST_REST, Trial};
+
 /// A sample ends after this many bytes, even if the peer never pauses.
 const LONGEST_SAMPLE: usize = 64 << 20;
 
@@ -32,43 +29,11 @@ pub fn magnitude(len: usize) -> u8 {
     (len.max(1).ilog2() / 2) as u8
 }
 
-struct Trial {
-    /// The leader is the way without the kernel's copy.
-    leader_avoids: bool,
-    /// The last samples before a verdict are a trial: first of the leader, and then of the other way.
-    samples_left: u16,
-    last_rest: u16,
-    /// The fewest seconds a byte in those samples, with and without the kernel's copy.
-    best: [f32; 2],
-}
-
-impl Trial {
-    fn first(kind: Kind) -> Self {
+impl Kind {
+    /// Its way `true` is that without the kernel's copy.
+    fn first_trial(self) -> Trial {
         // From huge pages the kernel's copy has seldom lost to a push, and a trial of such lengths is dear.
-        Self::after(if kind.huge_pages { 4 * SHORTEST_REST } else { 0 }, kind.zero_copy)
-    }
-
-    fn after(rest: u16, leader_avoids: bool) -> Self {
-        Self { leader_avoids, samples_left: rest + 2 * SAMPLES_PER_WAY, last_rest: rest, best: [f32::INFINITY; 2] }
-    }
-
-    fn avoids(&self) -> bool {
-        self.leader_avoids != (self.samples_left <= SAMPLES_PER_WAY)
-    }
-
-    /// A `conclusive` sample of the other way ends the trial.
-    fn record(&mut self, pace: f32, conclusive: bool) {
-        if self.samples_left <= 2 * SAMPLES_PER_WAY {
-            let best = &mut self.best[usize::from(self.avoids())];
-            *best = best.min(pace);
-        }
-        self.samples_left = if conclusive && self.samples_left <= SAMPLES_PER_WAY { 0 } else { self.samples_left - 1 };
-        if self.samples_left == 0 {
-            let [with, without] = self.best;
-            let avoids = without < with;
-            let doubled = if avoids == self.leader_avoids { 2 * self.last_rest } else { 0 };
-            *self = Self::after(doubled.clamp(SHORTEST_REST, LONGEST_REST), avoids);
-        }
+        Trial::after(if self.huge_pages { 4 * SHORTEST_REST } else { 0 }, self.zero_copy)
     }
 }
 
@@ -92,7 +57,7 @@ impl PathTuner {
     pub fn begin(&mut self, kind: Kind, now: Instant) -> bool {
         let sample = self.sample.get_or_insert(Sample { kind, began: now, transfers: 0, bytes: 0 });
         sample.transfers += 1;
-        self.by_kind.entry(sample.kind).or_insert(Trial::first(sample.kind)).avoids()
+        self.by_kind.entry(sample.kind).or_insert(sample.kind.first_trial()).way()
     }
 
     /// A transfer of `len` bytes that was being timed has ended.
@@ -115,6 +80,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::trial::{LONGEST_REST, SAMPLES_PER_WAY};
 
     const LEN: usize = 1 << 20;
 

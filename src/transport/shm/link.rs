@@ -7,6 +7,7 @@ use std::{
         unix::net::UnixStream,
     },
     sync::Arc,
+    time::Instant,
 };
 
 use rustix::{
@@ -15,18 +16,23 @@ use rustix::{
 };
 
 use super::{
-    capabilities,
+    SHORTEST_FRAGMENT, capabilities,
     cma::Guard,
     neighbour::Neighbour,
     ring::{Consumer, Memory, Producer},
     segment::Segment,
 };
 use crate::{
-    memory::{Span, View},
+    memory::{OUTGROWS_CACHES, Span, View},
     transport::{
-        Capabilities, Direction, Dismissed, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, hung_up,
+        Capabilities, Direction, Dismissed, Inbox, Link, PeerMemory, Polling, Sleep, Submitted, Ticket, Transfer,
+        hung_up,
     },
+    trial::Trial,
 };
+
+/// Some tens of µs of copying.
+const BYTES_PER_POLL: usize = 256 << 10;
 
 const DOORBELL: u8 = 0;
 /// The link is closed, though the stream may go on for as long as its sender holds borrowed data.
@@ -44,6 +50,9 @@ pub struct ShmLink {
     is_dismissed: bool,
     /// The peer sleeps, and has a frame or room to wake up for.
     must_ring: bool,
+    /// Whether the longest transfers are written to the ring past the caches. Between cores that share none, that is
+    /// quicker for both.
+    bypass: Trial,
 }
 
 impl ShmLink {
@@ -57,18 +66,19 @@ impl ShmLink {
             closed_by_peer: false,
             is_dismissed: false,
             must_ring: false,
+            bypass: Trial::after(0, false),
         }
     }
 
     #[inline(always)]
-    fn push(&mut self, header: &[u8], payload: &View) -> Submitted {
-        if !self.producer.push(header, payload.len(), |place| payload.pack_into(place)) {
+    fn push(&mut self, header: &[u8], len: usize, fill: impl FnOnce(&mut [u8])) -> Submitted {
+        if !self.producer.push(header, len, fill) {
             return Submitted::Busy;
         }
         self.must_ring |= self.producer.must_wake();
         // In an exchange, the peer has just done the same.
         self.consumer.expect_more();
-        self.producer.expect_more(header.len(), payload.len());
+        self.producer.expect_more(header.len(), len);
         Submitted::Done
     }
 
@@ -80,7 +90,9 @@ impl ShmLink {
 
 impl Link for ShmLink {
     fn capabilities(&self) -> Capabilities {
-        capabilities(self.neighbour.arena.is_some(), self.neighbour.cma(Direction::In).is_some())
+        let bond = &self.neighbour.bond;
+        let window = bond.ours.window().min(bond.theirs.window());
+        capabilities(window, self.neighbour.arena.is_some(), self.neighbour.cma(Direction::In).is_some())
     }
 
     fn peer_memory(&self) -> Option<Arc<dyn PeerMemory>> {
@@ -88,11 +100,33 @@ impl Link for ShmLink {
     }
 
     fn inject(&mut self, header: &[u8], payload: &[u8], _: Option<Ticket>) -> Submitted {
-        self.push(header, &payload.into())
+        self.push(header, payload.len(), |place| View::from(payload).pack_into(place))
     }
 
     fn submit(&mut self, header: &[u8], payload: Span, _: Ticket) -> Submitted {
-        self.push(header, &payload.view())
+        self.push(header, payload.len(), |place| payload.view().pack_into(place))
+    }
+
+    fn submit_part(&mut self, header: &[u8], payload: Span, ticket: Ticket, transfer: Transfer) -> Submitted {
+        if transfer.len < OUTGROWS_CACHES || payload.len() < SHORTEST_FRAGMENT {
+            return self.submit(header, payload, ticket);
+        }
+        let (bypasses_caches, mut took) = (self.bypass.way(), None);
+        let submitted = self.push(header, payload.len(), |place| {
+            let began = Instant::now();
+            if bypasses_caches {
+                payload.view().stream_into(place)
+            } else {
+                payload.view().pack_into(place)
+            }
+            took = Some(began.elapsed());
+        });
+        if let Some(took) = took {
+            #[cfg(test)]
+            bypasses_caches.then(|| cov_mark::hit!(ring_bypass));
+            self.bypass.record(took.as_secs_f32() / payload.len() as f32, false);
+        }
+        submitted
     }
 
     fn dismiss(&mut self) {
@@ -111,7 +145,7 @@ impl Link for ShmLink {
     }
 
     fn poll(&mut self, inbox: &mut dyn Inbox) -> io::Result<usize> {
-        let moved = self.consumer.drain(Segment::WINDOW, |header, payload| inbox.frame(header, payload))?;
+        let moved = self.consumer.drain(BYTES_PER_POLL, |header, payload| inbox.frame(header, payload))?;
         self.must_ring |= moved > 0 && self.consumer.must_wake();
         match moved {
             0 if self.closed_by_peer => Err(if self.is_dismissed { io::Error::other(Dismissed) } else { hung_up() }),

@@ -29,10 +29,7 @@ use tokio::{
     sync::Semaphore,
 };
 
-use self::{
-    ring::Memory,
-    segment::{Lap, Segment},
-};
+use self::segment::{Lap, Segment};
 use super::{Bottleneck, Capabilities, Connection, Direction, Options, Transport, Unlinked, random};
 use crate::{
     memory::{Arena, CACHE_LINE},
@@ -45,8 +42,6 @@ pub const NAME: &str = "shm";
 const INLINE_SIZE: usize = 16 << 10;
 /// The same where that copy would be the kernel's.
 const HEAP_INLINE_SIZE: usize = 64 << 10;
-/// A quarter of the ring's window.
-const FRAGMENT_SIZE: usize = 64 << 10;
 /// Any shorter, and the frames cost more than is saved by filling one part of the ring while another is emptied.
 const SHORTEST_FRAGMENT: usize = 16 << 10;
 /// How many of a rank's links get a [long lap](Lap::Long), which bounds their memory. Its first links are to its
@@ -55,8 +50,9 @@ const LONG_LAPS: usize = 8;
 /// It gets one for each this much memory that it may fill, so that they take a sixty-fourth at most.
 const MEMORY_PER_LONG_LAP: usize = 128 << 20;
 
-fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
-    let frames = Capabilities::new(Segment::MAX_PAYLOAD, INLINE_SIZE, FRAGMENT_SIZE);
+/// Those of a link whose rings both have at least that `window`.
+fn capabilities(window: usize, maps_memory: bool, copies_memory: bool) -> Capabilities {
+    let frames = Capabilities::new(window / 2, INLINE_SIZE, window / 4);
     Capabilities {
         maps_memory,
         copies_memory,
@@ -71,7 +67,7 @@ fn capabilities(maps_memory: bool, copies_memory: bool) -> Capabilities {
 pub fn probe() -> io::Result<Capabilities> {
     Segment::create(Lap::Short)?;
     let cma = cma::attach_to_self(&cma::Guard::new()?);
-    Ok(capabilities(true, cma.allows(Direction::In)))
+    Ok(capabilities(Lap::Long.window(), true, cma.allows(Direction::In)))
 }
 
 /// What each link of one rank is made from.

@@ -34,15 +34,17 @@ const FIRST_SLOT: usize = 3 * SLOT;
 pub trait Memory {
     /// A power of two.
     const SLOTS: usize;
-    /// The most spill bytes that are under way, and so ahead of a new frame.
-    const WINDOW: usize;
 
     const SPILL_AT: usize = FIRST_SLOT + Self::SLOTS * SLOT;
-    /// Half of the window fits an empty ring wherever its position stands.
-    const MAX_PAYLOAD: usize = Self::WINDOW / 2;
 
     /// The length of the spill area: a power of two, and at least the window.
     fn spill_len(&self) -> usize;
+    /// The most spill bytes that are under way, and so ahead of a new frame.
+    fn window(&self) -> usize;
+    /// Half of the window fits an empty ring wherever its position stands.
+    fn max_payload(&self) -> usize {
+        self.window() / 2
+    }
 
     fn load(&self, offset: usize, order: Ordering) -> u64;
     fn store(&self, offset: usize, value: u64, order: Ordering);
@@ -130,7 +132,7 @@ impl<M: Memory> Producer<M> {
     /// Has `fill` write a payload of `len` bytes. Returns false if the ring is full. Follow it with [`Self::must_wake`].
     #[inline(always)]
     pub fn push(&mut self, header: &[u8], len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        assert!(header.len() <= SLOT - STAMP && len <= M::MAX_PAYLOAD);
+        assert!(header.len() <= SLOT - STAMP && len <= self.memory.max_payload());
         let (offset, next) = self.at.place(&self.memory, header.len(), len);
         if !self.reaches(next) {
             self.refused = Some(next);
@@ -160,9 +162,10 @@ impl<M: Memory> Producer<M> {
 
     /// Whether the consumer has left room up to `end`.
     fn reaches(&mut self, end: Position) -> bool {
+        let window = self.memory.window() as u64;
         let fits = |consumed: Position| {
             end.frames.wrapping_sub(consumed.frames) <= M::SLOTS as u64
-                && end.spill.wrapping_sub(consumed.spill) <= M::WINDOW as u64
+                && end.spill.wrapping_sub(consumed.spill) <= window
         };
         if !fits(self.consumed) {
             // Acquire "room".
@@ -213,7 +216,7 @@ impl<M: Memory> Consumer<M> {
     pub fn drain(&mut self, budget: usize, mut deliver: impl FnMut(&[u8], &[u8]) -> Flow) -> io::Result<usize> {
         let mut moved = 0;
         while let Some((header, payload)) = self.peek() {
-            if header > SLOT - STAMP || payload > M::MAX_PAYLOAD {
+            if header > SLOT - STAMP || payload > self.memory.max_payload() {
                 return Err(corrupt("it wrote a frame longer than its ring allows"));
             }
             let (offset, next) = self.at.place(&self.memory, header, payload);

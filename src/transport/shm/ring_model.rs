@@ -29,6 +29,7 @@ struct Cells {
 }
 
 impl Model {
+    const WINDOW: usize = 4 * LINE;
     const LEN: usize = Self::SPILL_AT + Self::WINDOW;
 
     fn new() -> Self {
@@ -53,7 +54,10 @@ impl Model {
 
 impl Memory for Model {
     const SLOTS: usize = 2;
-    const WINDOW: usize = 4 * LINE;
+
+    fn window(&self) -> usize {
+        Self::WINDOW
+    }
 
     fn spill_len(&self) -> usize {
         Self::WINDOW
@@ -277,7 +281,7 @@ fn segment(lap: Lap) -> Segment {
 
 #[test]
 fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
-    let (mut sender, mut receiver) = ends(segment(Lap::Long), &[(9, Segment::MAX_PAYLOAD); 3]);
+    let (mut sender, mut receiver) = ends(segment(Lap::Long), &const { [(9, Lap::Long.window() / 2); 3] });
     sender.fill();
     assert!(!sender.is_finished() && sender.end.push(&[0], 0, |_| ()));
     assert!(sender.end.try_sleep());
@@ -288,7 +292,7 @@ fn a_producer_is_woken_for_a_refused_frame_though_a_smaller_one_got_in_since() {
 #[test]
 fn a_stamp_with_impossible_lengths_is_an_error() {
     let first_slot = Segment::SPILL_AT - Segment::SLOTS * SLOT;
-    for (header, payload) in [(121, 0), (0xff, 0), (1, Segment::MAX_PAYLOAD as u64 + 1), (1, 0xff_ffff)] {
+    for (header, payload) in [(121, 0), (0xff, 0), (1, Lap::Short.window() as u64 / 2 + 1), (1, 0xff_ffff)] {
         let segment = segment(Lap::Short);
         segment.store(first_slot, 1 << 32 | header << 24 | payload, Ordering::Release);
         let outcome = Consumer::new(segment).drain(usize::MAX, |_, _| panic!("a corrupt frame was delivered"));
@@ -300,10 +304,10 @@ fn a_stamp_with_impossible_lengths_is_an_error() {
 fn frames_of_random_sizes_arrive_whole_and_in_order_over_many_laps() {
     let mut random = fastrand::Rng::with_seed(1);
     // From runs that fill the slots first to runs that fill the spill area first.
-    let longests = [SLOT, 4 << 10, Segment::MAX_PAYLOAD];
-    for (lap, longest) in [Lap::Short, Lap::Long].into_iter().flat_map(|lap| longests.map(|longest| (lap, longest))) {
+    let runs = |lap: Lap| [SLOT, 4 << 10, lap.window() / 2].map(|longest| (lap, longest));
+    for (lap, longest) in [Lap::Short, Lap::Long].into_iter().flat_map(runs) {
         let mut shape = || (random.usize(0..=120), random.usize(0..=longest + longest / 8).min(longest));
-        let shapes = Vec::from_iter((0..10 * Segment::SLOTS).map(|_| shape()));
+        let shapes = Vec::from_iter((0..(10 * Segment::SLOTS).min((64 << 20) / longest)).map(|_| shape()));
         let (mut sender, mut receiver) = ends(segment(lap), &shapes);
         while !receiver.is_finished() {
             sender.fill();

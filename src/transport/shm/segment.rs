@@ -33,14 +33,22 @@ const WORDS_LEN: usize = (CLAIM_SLOTS + LEASES) * size_of::<u64>() + CACHE_LINE;
 pub enum Lap {
     Short,
     /// Longer than a second-level cache. A line has left the consumer's by the time that it is written again, which is
-    /// up to three times as quick as taking it from there.
+    /// up to three times as quick as taking it from there. Its window is longer too.
     Long,
 }
 
 impl Lap {
+    pub const fn window(self) -> usize {
+        match self {
+            Self::Short => 256 << 10,
+            // Each fragment costs about a microsecond beyond its two copies: a sixth of their time at 64 KiB.
+            Self::Long => 1 << 20,
+        }
+    }
+
     fn segment_len(self) -> usize {
         let spill_len = match self {
-            Self::Short => Segment::WINDOW,
+            Self::Short => self.window(),
             Self::Long => 2 << 20,
         };
         Segment::SPILL_AT + spill_len + WORDS_LEN
@@ -52,6 +60,7 @@ pub struct Segment {
     /// Of the mapping. Knowing both spares every access a look at it.
     start: NonNull<u8>,
     len: usize,
+    window: usize,
     _mapping: Arc<Mapping>,
 }
 
@@ -71,11 +80,9 @@ impl Segment {
 
     pub fn map(file: impl AsFd) -> io::Result<Self> {
         let mapping = Mapping::new(file)?;
-        if [Lap::Short, Lap::Long].map(Lap::segment_len).contains(&mapping.len()) {
-            Ok(Self { start: mapping.start(), len: mapping.len(), _mapping: Arc::new(mapping) })
-        } else {
-            Err(corrupt("its ring has the wrong size"))
-        }
+        let lap = [Lap::Short, Lap::Long].into_iter().find(|lap| lap.segment_len() == mapping.len());
+        let window = lap.ok_or_else(|| corrupt("its ring has the wrong size"))?.window();
+        Ok(Self { start: mapping.start(), len: mapping.len(), window, _mapping: Arc::new(mapping) })
     }
 
     pub fn claims(&self) -> &[AtomicU64; CLAIM_SLOTS] {
@@ -113,10 +120,13 @@ impl Segment {
 impl Memory for Segment {
     // Enough that a sender seldom waits.
     const SLOTS: usize = 256;
-    const WINDOW: usize = 256 << 10;
 
     fn spill_len(&self) -> usize {
         self.len - Self::SPILL_AT - WORDS_LEN
+    }
+
+    fn window(&self) -> usize {
+        self.window
     }
 
     fn load(&self, offset: usize, order: Ordering) -> u64 {

@@ -14,8 +14,9 @@ use rustix::process::Pid;
 
 use super::{bond::Bond, *};
 use crate::{
-    memory::{Access, Close, Span},
-    transport::Link,
+    memory::{Access, Close, OUTGROWS_CACHES, Span},
+    transport::{Link, Submitted, Ticket, Transfer},
+    trial::SAMPLES_PER_WAY,
     wire::Location,
 };
 
@@ -105,6 +106,31 @@ async fn a_link_that_closes_leaves_its_long_lap_to_a_later_one() {
         assert_eq!(long_laps.available_permits(), 0);
         drop(long);
         assert_eq!(long_laps.available_permits(), 2);
+    }
+}
+
+#[tokio::test]
+async fn both_ends_keep_to_the_shorter_of_their_rings() {
+    for (long_laps, fragment_size) in [(0, 64 << 10), (1, 64 << 10), (2, 256 << 10)] {
+        let (near, far) = linked_with(&Semaphore::new(long_laps).into()).await;
+        assert_eq!([near, far].map(|end| end.link.capabilities().fragment_size), [fragment_size; 2]);
+    }
+}
+
+#[tokio::test]
+async fn fragments_of_the_longest_transfers_are_tried_past_the_caches_and_arrive_whole() {
+    cov_mark::check_count!(ring_bypass, 3);
+    let (mut sender, mut receiver) = linked().await;
+    for len in [OUTGROWS_CACHES - 1, OUTGROWS_CACHES] {
+        for number in 0..2 * SAMPLES_PER_WAY {
+            let bytes = Vec::from_iter((0..SHORTEST_FRAGMENT + 70).map(|index| (index % 251) as u8 ^ number as u8));
+            let (payload, transfer) =
+                (Span::copy_of(&bytes).slice(3..bytes.len()), Transfer { len, ..Transfer::default() });
+            assert_eq!(sender.link.submit_part(b"h", payload, Ticket(0), transfer), Submitted::Done);
+            let mut arrived = Vec::new();
+            receiver.link.take_next(b"h", 1, &mut |payload| arrived = payload.to_vec());
+            assert!(arrived == bytes[3..]);
+        }
     }
 }
 
