@@ -47,6 +47,14 @@ impl Roster {
         self.by_host.as_ref()?.relay_of(root, reader)
     }
 
+    /// Whether `member` is one, and can read this rank's arena where it lies.
+    #[cfg(feature = "arrow")]
+    pub fn can_borrow(&self, member: Rank) -> bool {
+        let Group { members, rank, world, .. } = &*self.group;
+        let is_on_host = members.get(member).is_some_and(|&it| world.host_of(it) == world.host_of(members[*rank]));
+        member == *rank || is_on_host && world.hosts.share_memory
+    }
+
     /// Whether the members span hosts, and some share one. Rounds among all would then cross a link once for each.
     #[inline]
     pub(super) fn has_followers(&self) -> bool {

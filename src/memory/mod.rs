@@ -63,7 +63,7 @@ pub use self::{
     layout::Layout,
     lease::Lease,
     mapping::Mapping,
-    payload::Payload,
+    payload::{Payload, SpanOf},
     reassembly::ReassemblyBuffer,
     region::{Region, Whole},
     segment::WindowSegment,

@@ -1,6 +1,6 @@
 //! What can be sent.
 
-use std::sync::Arc;
+use std::{marker::PhantomData, sync::Arc};
 
 use bytes::{Bytes, BytesMut};
 
@@ -32,6 +32,29 @@ struct Shared<P>(P);
 impl<P: SealedPayload> AsRef<[u8]> for Shared<P> {
     fn as_ref(&self) -> &[u8] {
         P::view(&self.0).ok().and_then(|view| view.as_bytes()).expect("a slice has no layout")
+    }
+}
+
+/// Bytes that travel as elements of `T`. Unlike [`Data`], they may be scattered.
+pub struct SpanOf<T>(Span, PhantomData<T>);
+
+impl<T> From<Span> for SpanOf<T> {
+    fn from(span: Span) -> Self {
+        Self(span, PhantomData)
+    }
+}
+
+impl<T: Element> Payload for SpanOf<T> {
+    type Item = T;
+}
+
+impl<T> SealedPayload for SpanOf<T> {
+    fn view(payload: &Self) -> Result<View<'_>> {
+        Ok(payload.0.view())
+    }
+
+    fn into_span(payload: Self) -> Result<Span, Self> {
+        Ok(payload.0)
     }
 }
 

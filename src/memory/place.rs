@@ -1,4 +1,4 @@
-//! Where a stream of bytes lies: in one piece, in the blocks of a layout, or in a window.
+//! Where a stream of bytes lies: in one piece, in several, in the blocks of a layout, or in a window.
 //!
 //! A place owns nothing. Regions, spans and views each hold one, and answer for who may touch its bytes. Only a
 //! contiguous place is ever seen as a slice. All others are packed and unpacked, any part at a time.
@@ -22,7 +22,8 @@ const BOUNCE: usize = 16 << 10;
 
 #[derive(Clone)]
 pub struct Place {
-    /// Under a layout this points to nothing: its distance from the start of `under` is the offset in the stream.
+    /// Under a layout this points to nothing: its distance from the start of `under` is the offset in the stream. In
+    /// joined pieces, its distance from [`Self::EMPTY`] is.
     start: NonNull<u8>,
     len: usize,
     scattering: Option<Arc<Scattering>>,
@@ -34,10 +35,12 @@ unsafe impl Send for Place {}
 unsafe impl Sync for Place {}
 
 enum Scattering {
-    /// The layout fits `under`, which is not concurrent, and has more than one block.
+    /// The layout fits `under`, which is neither concurrent nor joined, and has more than one block.
     Strided { layout: Layout, size: usize, under: Place },
     /// In one piece, which others read and write meanwhile.
     Concurrent(Touch),
+    /// Contiguous pieces that are only read, each with the offset at which it ends. None is empty.
+    Joined(Vec<(usize, Place)>),
 }
 
 /// What regions and spans have in common. Only `deref` makes a reference to the bytes, which a peer may be writing.
@@ -135,8 +138,31 @@ impl Place {
         Self { scattering: Some(Arc::new(Scattering::Concurrent(touch))), ..Self::new(self.bytes()) }
     }
 
+    /// The bytes of all `pieces`, end to end. They must not be written through it.
+    pub fn joined(pieces: impl IntoIterator<Item = NonNull<[u8]>>) -> Self {
+        let mut len = 0usize;
+        let with_end = |piece: NonNull<[u8]>| {
+            len = len.checked_add(piece.len()).filter(|&len| len <= isize::MAX as usize).expect("it is too long");
+            (len, Self::new(piece))
+        };
+        let pieces = pieces.into_iter().filter(|piece| !piece.is_empty()).map(with_end).collect();
+        Self { len, scattering: Some(Arc::new(Scattering::Joined(pieces))), ..Self::EMPTY }.simplified()
+    }
+
+    /// Its runs from byte `from` on, if it is joined.
+    fn pieces(&self, from: usize) -> Option<impl Iterator<Item = NonNull<[u8]>>> {
+        let Scattering::Joined(pieces) = self.scattering.as_deref()? else { return None };
+        let offset = self.start.addr().get() - Self::EMPTY.start.addr().get();
+        let (from, to) = (offset + from, offset + self.len);
+        Some(pieces[pieces.partition_point(|(end, _)| *end <= from)..].iter().map_while(move |(end, piece)| {
+            let start = end - piece.len;
+            (from.max(start) < to).then(|| piece.slice(from.saturating_sub(start)..to.min(*end) - start).bytes())
+        }))
+    }
+
     /// The elements of `size` bytes that `layout` chooses.
     pub fn select(&self, layout: &Layout, size: usize) -> Result<Self> {
+        assert!(self.pieces(0).is_none(), "a layout has one base");
         let (len, shape) = (layout.check(size, self.len)?, layout.shape());
         if len == 0 || shape.is_block() {
             return Ok(self.slice(shape.extent.start * size..shape.extent.start * size + len));
@@ -159,7 +185,9 @@ impl Place {
     fn simplified(self) -> Self {
         match (self.scattering.as_deref(), self.first_run()) {
             (_, None) => Self::EMPTY,
-            (Some(Scattering::Strided { .. }), Some(run)) if run.len() == self.len => Self::new(run),
+            (Some(Scattering::Strided { .. } | Scattering::Joined(_)), Some(run)) if run.len() == self.len => {
+                Self::new(run)
+            }
             _ => self,
         }
     }
@@ -172,6 +200,7 @@ impl Place {
                 (layout.len() / layout.shape().blocks * size).min(under.run_len())
             }
             Some(Scattering::Concurrent(_)) => 0,
+            Some(Scattering::Joined(_)) => self.len / self.pieces(0).map_or(1, Iterator::count),
         }
     }
 
@@ -210,6 +239,9 @@ impl Place {
     }
 
     pub fn first_run(&self) -> Option<NonNull<[u8]>> {
+        if let Some(mut pieces) = self.pieces(0) {
+            return pieces.next();
+        }
         let mut first = None;
         let _ = self.walk(0..self.len, &mut |runs| {
             first = Some(self.run_at(runs.offset, runs.len));
@@ -220,6 +252,9 @@ impl Place {
 
     /// Up to `most` runs, from byte `from` of the stream on.
     pub fn runs(&self, from: usize, most: usize) -> Vec<NonNull<[u8]>> {
+        if let Some(pieces) = self.pieces(from) {
+            return pieces.take(most).collect();
+        }
         let mut found = Vec::new();
         let _ = self.walk(from..self.len, &mut |runs| {
             found.extend(runs.offsets().take(most - found.len()).map(|offset| self.run_at(offset, runs.len)));
@@ -241,6 +276,7 @@ impl Place {
                 None => copy(self.start.as_ptr(), packed.as_mut_ptr(), self.len),
                 Some(Scattering::Concurrent(touch)) => concurrent::read(self.start, packed, touch.element),
                 Some(Scattering::Strided { .. }) => self.move_runs::<true>(packed.as_mut_ptr()),
+                Some(Scattering::Joined(_)) => self.pack_pieces(packed),
             }
         }
     }
@@ -258,6 +294,7 @@ impl Place {
                 None => copy(packed.as_ptr(), self.start.as_ptr(), self.len),
                 Some(Scattering::Concurrent(touch)) => _ = concurrent::write(self.start, packed, touch, touch.combiner),
                 Some(Scattering::Strided { .. }) => self.move_runs::<false>(packed.as_ptr().cast_mut()),
+                Some(Scattering::Joined(_)) => unreachable!("joined pieces are only read"),
             }
         }
     }
@@ -294,6 +331,14 @@ impl Place {
                 }
                 _ => self.copy_from(source),
             }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn pack_pieces(&self, mut packed: &mut [u8]) {
+        for piece in self.pieces(0).into_iter().flatten() {
+            // SAFETY: as for `pack_into`.
+            unsafe { Self::new(piece).pack_into(packed.split_off_mut(..piece.len()).expect("it is as long")) };
         }
     }
 

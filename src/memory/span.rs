@@ -5,7 +5,7 @@
 
 use std::{
     mem,
-    ops::Range,
+    ops::{Deref, Range},
     ptr::NonNull,
     sync::{Arc, Mutex},
 };
@@ -29,6 +29,11 @@ pub struct Span {
 enum Owner {
     Frozen(Frozen),
     Foreign(Box<dyn AsRef<[u8]> + Send + Sync>),
+    /// The place lies in what the pieces point to.
+    Joined {
+        place: Place,
+        _pieces: Box<dyn Send + Sync>,
+    },
 }
 
 impl Owner {
@@ -36,6 +41,7 @@ impl Owner {
         match self {
             Self::Frozen(frozen) => frozen.region.place().clone(),
             Self::Foreign(foreign) => Place::new(NonNull::from((**foreign).as_ref())),
+            Self::Joined { place, .. } => place.clone(),
         }
     }
 }
@@ -74,6 +80,13 @@ impl Span {
         Self::new(Owner::Foreign(Box::new(owner)))
     }
 
+    /// The bytes of `pieces`, end to end and uncopied.
+    #[cfg_attr(not(any(test, feature = "arrow")), expect(dead_code))]
+    pub fn joined(pieces: Vec<impl Deref<Target = [u8]> + Send + Sync + 'static>) -> Self {
+        let place = Place::joined(pieces.iter().map(|piece| NonNull::from(&**piece)));
+        Self::new(Owner::Joined { place, _pieces: Box::new(pieces) })
+    }
+
     /// A copy on the heap, aligned for every primitive.
     pub fn copy_of(bytes: &[u8]) -> Self {
         if bytes.is_empty() { Self::default() } else { Region::copy_of(bytes, align_of::<u128>()).into() }
@@ -110,7 +123,7 @@ impl Span {
 
     #[cfg(feature = "ofi")]
     pub(super) fn is_foreign(&self) -> bool {
-        matches!(self.owner.as_deref(), Some(Owner::Foreign(_)))
+        matches!(self.owner.as_deref(), Some(Owner::Foreign(_) | Owner::Joined { .. }))
     }
 
     fn lendable(&self) -> Option<&Frozen> {
@@ -209,5 +222,33 @@ impl Default for Span {
 impl AsRef<[u8]> for Span {
     fn as_ref(&self) -> &[u8] {
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_slice_of_joined_pieces_has_their_bytes_where_they_lay() {
+        let pieces = vec![vec![], vec![1, 2, 3], vec![4], vec![], vec![5, 6, 7, 8], vec![]];
+        let (addresses, bytes): (Vec<*const u8>, Vec<u8>) =
+            pieces.iter().flatten().map(|it| (&raw const *it, *it)).unzip();
+        let joined = Span::joined(pieces);
+        for range in (0..=8).flat_map(|end| (0..=end).map(move |start| start..end)) {
+            let slice = joined.slice(range.start..8).slice(0..range.len());
+            assert_eq!(slice.view().to_vec(), bytes[range.clone()]);
+            assert_eq!(slice.is_contiguous(), slice.view().runs(0, usize::MAX).len() <= 1);
+            for from in 0..=range.len() {
+                let runs = slice.view().runs(from, usize::MAX);
+                let each = |run: &NonNull<[u8]>| {
+                    let start = run.cast::<u8>().as_ptr().cast_const();
+                    (0..run.len()).map(move |offset| start.wrapping_add(offset))
+                };
+                assert_eq!(Vec::from_iter(runs.iter().flat_map(each)), addresses[range.start + from..range.end]);
+            }
+        }
+        assert_eq!((joined.run_len(), joined.view().runs(0, 2).len()), (2, 2));
+        assert!(joined.thaw().is_err() && Span::joined(vec![Vec::new()]).is_empty());
     }
 }

@@ -4,14 +4,20 @@ use std::{ops::Range, sync::Arc};
 
 use allhands::{Any, Data, ErrorKind, Result};
 use arrow_array::{
-    Array, ArrayRef, Decimal128Array, DictionaryArray, ListArray, NullArray, RecordBatch, StringViewArray, StructArray,
-    types::{Int16Type, Int32Type},
+    Array, ArrayRef, Decimal128Array, DictionaryArray, Int64Array, ListArray, NullArray, RecordBatch, StringViewArray,
+    StructArray,
+    cast::AsArray,
+    types::{Int16Type, Int32Type, Int64Type},
 };
+use arrow_ipc::reader::StreamReader;
 use futures::{SinkExt, StreamExt, TryStreamExt, stream};
 
 use crate::harness::{NEAREST, Setup, builder, deliver, fails, mentions, run};
 
-over_every_setup![batches_of_any_shape_arrive_whole_in_every_verb];
+over_every_setup![
+    batches_of_any_shape_arrive_whole_in_every_verb,
+    gathered_batches_arrive_in_order_as_their_dictionaries_and_schemas_change,
+];
 
 /// Nulls, lists, views, numbers of 16 bytes, and a dictionary within a struct.
 fn batch(seed: usize, rows: usize) -> RecordBatch {
@@ -46,6 +52,61 @@ async fn batches_of_any_shape_arrive_whole_in_every_verb(setup: Setup) -> Result
         Ok(())
     };
     setup.each_rank(2, main).await
+}
+
+fn numbers(first: i64, rows: i64) -> RecordBatch {
+    RecordBatch::try_from_iter([("n", Arc::new(Int64Array::from_iter_values(first..first + rows)) as ArrayRef)])
+        .unwrap()
+}
+
+async fn gathered_batches_arrive_in_order_as_their_dictionaries_and_schemas_change(setup: Setup) -> Result<()> {
+    // The numbers fill more than one part.
+    let batches = |seed: usize| {
+        let shapes = (0..5).map(move |step| batch(seed + step, 4 * step));
+        shapes.clone().chain((0..5).map(move |step| numbers(step + seed as i64, 40_000))).chain(shapes)
+    };
+    let main = async |world: &allhands::Communicator| {
+        let (sender, receiver) = world.shuffle_batches();
+        let parts = batches(world.rank()).flat_map(|batch| [0, 1].map(|to| Ok((to, batch.clone()))));
+        let ((), parts) = futures::try_join!(stream::iter(parts).forward(sender), receiver.try_collect::<Vec<_>>())?;
+        for from in 0..2 {
+            assert!(parts.iter().filter(|part| part.0 == from).map(|part| part.1.clone()).eq(batches(from)));
+        }
+        Ok(())
+    };
+    setup.each_rank(2, main).await
+}
+
+#[test]
+fn batches_share_a_part_until_a_flush_and_a_wrong_rank_loses_none() {
+    run(async || {
+        let [near, far] = Setup(builder("tcp")).job().await?;
+        let ((mut sender, _), (_uncut, mut parts)) = (near.shuffle_batches(), far.shuffle::<u128>());
+        sender.feed((1, numbers(0, 1000))).await?;
+        fails(sender.feed((2, numbers(0, 1))).await, ErrorKind::InvalidArgument);
+        sender.send((1, numbers(1000, 1000))).await?;
+        let (_, part) = parts.next().await.unwrap()?;
+        let reader = StreamReader::try_new(bytemuck::cast_slice::<_, u8>(&part), None).unwrap();
+        assert_eq!(reader.collect::<Result<Vec<_>, _>>().unwrap(), [numbers(0, 1000), numbers(1000, 1000)]);
+        mentions(&fails(part.decode_batch(), ErrorKind::Codec), &["not exactly one batch"]);
+        sender.close().await?;
+        fails(sender.feed((1, numbers(0, 1))).await, ErrorKind::InvalidArgument);
+        Ok(())
+    });
+}
+
+#[test]
+fn over_tcp_a_batch_goes_from_its_own_buffers_and_lets_go_of_them() {
+    run(async || {
+        let [sender, receiver] = Setup(builder("tcp")).job().await?;
+        let batch = numbers(0, 100_000);
+        let holders = || batch.column(0).as_primitive::<Int64Type>().values().inner().strong_count();
+        let send = sender.send_batch(1, 0, &batch);
+        assert_eq!(holders(), 2);
+        assert_eq!(deliver(send, receiver.recv_batch(0, 0)).await?.1, batch);
+        assert_eq!(holders(), 1);
+        Ok(())
+    });
 }
 
 fn lies_within(array: &dyn Array, memory: &Range<*const u128>) -> bool {

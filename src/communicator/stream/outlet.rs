@@ -9,7 +9,8 @@ use futures::FutureExt;
 
 use super::{END, FEWEST_PARTS, KINDS, MORE, Route, number_in, relay};
 use crate::{
-    Any, Communicator, Data, Message, Operation, Payload, Rank, Result, Tag,
+    Any, Communicator, Message, Operation, Payload, Rank, Result, Tag,
+    memory::{Span, SpanOf},
     protocol::{LONGEST_WINDOW, cost},
 };
 
@@ -24,7 +25,7 @@ pub struct Outlet {
     parts: u64,
     taken: u64,
     /// Parts that wait for credit.
-    held: VecDeque<Data>,
+    held: VecDeque<Span>,
     /// Each with its weight.
     sends: VecDeque<(Operation<()>, usize)>,
     /// Roughly the memory that those two hold.
@@ -102,7 +103,7 @@ impl Outlet {
     }
 
     /// Sends a part as soon as there is credit.
-    pub fn push(&mut self, part: Data) {
+    pub fn push(&mut self, part: Span) {
         if self.state == State::Open {
             self.weight += cost(part.len());
             self.held.push_back(part);
@@ -116,7 +117,7 @@ impl Outlet {
         {
             let len = part.len();
             self.weight -= cost(len);
-            self.send(part, len);
+            self.send(SpanOf::<u8>::from(part), len);
         }
     }
 

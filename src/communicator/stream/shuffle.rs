@@ -15,7 +15,8 @@ use futures::{
 
 use super::{FEWEST_PARTS, Step, inlet::Inlet, monitor::Monitor, outlet::Outlet};
 use crate::{
-    Communicator, Data, Element, Error, ErrorKind, Rank, Result, communicator::key::Reserved, wire::Collective,
+    Communicator, Data, Element, Error, ErrorKind, Rank, Result, communicator::key::Reserved, memory::Span,
+    wire::Collective,
 };
 
 /// What a sender holds for all its destinations: enough that a receiver's pause of some ms stops no other.
@@ -85,6 +86,23 @@ pub struct ShuffleSender<T: Element = u8> {
 }
 
 impl<T: Element> ShuffleSender<T> {
+    pub(crate) fn check_open(&self, to: Rank) -> Result<()> {
+        self.monitor.world.in_job(to)?;
+        (to < self.outlets.len() && !self.is_closed).then_some(()).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidArgument, "cannot send in a shuffle that has been closed, or has failed")
+        })
+    }
+
+    /// As `start_send`, for elements that may be scattered.
+    pub(crate) fn push(&mut self, to: Rank, part: Span) -> Result<()> {
+        self.check_open(to)?;
+        let outlet = &mut self.outlets[to];
+        self.weight -= outlet.weight;
+        outlet.push(part);
+        (self.weight, self.last) = (self.weight + outlet.weight, to);
+        Ok(())
+    }
+
     fn poll_one(&mut self, to: Rank, cx: &mut Context, step: Step) -> Poll<Result<()>> {
         let outlet = &mut self.outlets[to];
         self.weight -= outlet.weight;
@@ -139,15 +157,7 @@ impl<T: Element> Sink<(Rank, Data<T>)> for ShuffleSender<T> {
     }
 
     fn start_send(self: Pin<&mut Self>, (to, part): (Rank, Data<T>)) -> Result<()> {
-        let this = self.get_mut();
-        this.monitor.world.in_job(to)?;
-        let outlet = this.outlets.get_mut(to).filter(|_| !this.is_closed).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidArgument, "cannot send in a shuffle that has been closed, or has failed")
-        })?;
-        this.weight -= outlet.weight;
-        outlet.push(part.cast()?);
-        (this.weight, this.last) = (this.weight + outlet.weight, to);
-        Ok(())
+        self.get_mut().push(to, part.into_span())
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
