@@ -64,6 +64,8 @@ pub struct Builder {
     pub(super) rma: Option<bool>,
     pub(super) arena_size: Option<usize>,
     pub(super) socket_buffer: Option<usize>,
+    /// Its peers are in this process.
+    pub(crate) is_local: bool,
 }
 
 impl Builder {

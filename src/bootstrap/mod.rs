@@ -109,7 +109,7 @@ impl Builder {
         let cannot = |error| Error::io(format_args!("run {members} members in this process"), &error);
         let listener = local_listener(members).map_err(cannot)?;
         let seed = listener.local_addr().map_err(cannot)?.to_string();
-        let common = Self { listener: None, interface: None, advertise: None, ..self }.port(0);
+        let common = Self { listener: None, interface: None, advertise: None, is_local: true, ..self }.port(0);
         let common = common.secret(secret).seeds([seed]).min_size(members);
         common.cluster.checked(true, None)?;
         let mut all = Vec::from_iter((0..members).map(|index| common.clone().name(format!("member-{index}"))));

@@ -6,7 +6,7 @@ use tokio::net::TcpListener;
 
 use crate::{
     Error, Rank, Result,
-    transport::{set_up_sending, tcp_listen},
+    transport::{tcp_listen, tcp_set_up},
 };
 
 /// `7400`, or `7400-7415`. iptables writes a range with a colon, and a word processor with a dash.
@@ -73,6 +73,24 @@ pub fn adopt(listener: std::net::TcpListener, buffer: Option<usize>) -> io::Resu
     let socket = socket2::SockRef::from(&listener);
     // Every rank may call at once. The kernel lowers this to its own limit.
     socket.listen(i32::MAX)?;
-    set_up_sending(&socket, buffer)?;
+    tcp_set_up(&socket, buffer)?;
     TcpListener::from_std(listener)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_adopted_listener_gets_the_buffers_of_any_other() {
+        let (address, buffer) = ((Ipv4Addr::LOCALHOST, 0), Some(20_000));
+        let adopted = adopt(std::net::TcpListener::bind(address).unwrap(), buffer).unwrap();
+        let [adopted, own] = [adopted, tcp_listen(address.into(), buffer).unwrap()].map(|listener| {
+            let socket = socket2::SockRef::from(&listener);
+            [socket.send_buffer_size().unwrap(), socket.recv_buffer_size().unwrap()]
+        });
+        assert_eq!(adopted, own);
+    }
 }

@@ -8,7 +8,7 @@ use super::{Cluster, Communicator};
 use crate::{
     Builder, Error, Launcher, Result,
     collective::CutOvers,
-    progress::{self, Engine, EngineConfig},
+    progress::{self, Engine},
 };
 
 /// Joins the job that this process was launched into, with the settings in its environment.
@@ -71,11 +71,8 @@ impl Builder {
     /// - [`Refused`](crate::ErrorKind::Refused) if a process that still answers has this name, or if the cluster has
     ///   another secret, version, encryption or peer timeout.
     /// - [`Timeout`](crate::ErrorKind::Timeout) after the [`join_timeout`](Self::join_timeout), saying what it waited for.
-    pub async fn join_cluster(self) -> Result<Cluster> {
-        self.join_cluster_with(progress::start).await
-    }
-
-    async fn join_cluster_with(mut self, start: fn(EngineConfig) -> Result<Arc<Engine>>) -> Result<Cluster> {
+    pub async fn join_cluster(mut self) -> Result<Cluster> {
+        let start = if self.is_local { progress::start_local } else { progress::start };
         let engine = self.form_member(start).await?;
         Ok(Cluster::new(engine, CutOvers::default(), self))
     }
@@ -83,8 +80,7 @@ impl Builder {
     /// A cluster inside this process, over real links, with these settings and a secret of its own. Element `i` is named
     /// `member-i`, and is rank `i` of the first epoch. [`Cluster::invite`] adds more.
     pub async fn local_cluster(self, members: usize) -> Result<Vec<Cluster>> {
-        let members = self.for_local_cluster(members)?.into_iter();
-        futures::future::try_join_all(members.map(|member| member.join_cluster_with(progress::start_local))).await
+        futures::future::try_join_all(self.for_local_cluster(members)?.into_iter().map(Self::join_cluster)).await
     }
 
     /// Joins the job, and resolves once all of its ranks have. They may start in any order.

@@ -56,7 +56,7 @@ pub use self::{
     port::{Port, tcp_connection},
     rma::{ExposureId, LONGEST_RMA, Rma, RmaUse},
     shared_queue::{Rest, SharedQueue},
-    tcp::{Encryption, connect as tcp_connect, listen as tcp_listen, set_up_sending},
+    tcp::{Encryption, connect as tcp_connect, listen as tcp_listen, set_up as tcp_set_up},
 };
 use crate::{Error, Rank, Result, memory::Arena};
 

@@ -21,20 +21,19 @@ const MOST_TIES: usize = 64;
 
 fn socket(address: SocketAddr, buffer: Option<usize>) -> io::Result<TcpSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    set_up_sending(&socket, buffer)?;
-    if let Some(bytes) = buffer {
-        socket.set_recv_buffer_size(bytes.clamp(LEAST_RECEIVE_BUFFER, i32::MAX as usize))?;
-    }
+    set_up(&socket, buffer)?;
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
 
 /// For every socket, also a listener that was bound elsewhere.
-pub fn set_up_sending(socket: &Socket, buffer: Option<usize>) -> io::Result<()> {
+pub fn set_up(socket: &Socket, buffer: Option<usize>) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     // Within a host there is no network to share, and pacing only costs timers. `tune` restores it between hosts.
     let _ = sys::socket::send_unpaced(socket);
-    buffer.map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes.min(i32::MAX as usize)))
+    let Some(bytes) = buffer.map(|bytes| bytes.min(i32::MAX as usize)) else { return Ok(()) };
+    socket.set_send_buffer_size(bytes)?;
+    socket.set_recv_buffer_size(bytes.max(LEAST_RECEIVE_BUFFER))
 }
 
 /// Listens with sockets that send at once, and have kernel buffers of `buffer` bytes if that is given.
