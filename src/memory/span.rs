@@ -17,7 +17,10 @@ use super::{
     place::{Place, owner_of_place},
     pool::keep_for_borrowers,
 };
-use crate::{Result, sync::lock};
+use crate::{
+    Result,
+    sync::{Contained, lock},
+};
 
 /// A view of immutable bytes, cheap to clone and slice.
 #[derive(Clone)]
@@ -83,7 +86,9 @@ impl Span {
     /// The bytes of `pieces`, end to end and uncopied.
     #[cfg_attr(not(any(test, feature = "arrow")), expect(dead_code))]
     pub fn joined(pieces: Vec<impl Deref<Target = [u8]> + Send + Sync + 'static>) -> Self {
-        let place = Place::joined(pieces.iter().map(|piece| NonNull::from(&**piece)));
+        // Each by itself, since a second panic while the rest are dropped would abort.
+        let pieces = Vec::from_iter(pieces.into_iter().map(Contained::new));
+        let place = Place::joined(pieces.iter().map(|piece| NonNull::from(&***piece)));
         Self::new(Owner::Joined { place, _pieces: Box::new(pieces) })
     }
 
@@ -228,6 +233,26 @@ impl AsRef<[u8]> for Span {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pieces_whose_destructors_panic_are_all_dropped_and_stop_nothing() {
+        struct Panics(Arc<[u8]>);
+        impl Deref for Panics {
+            type Target = [u8];
+
+            fn deref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        impl Drop for Panics {
+            fn drop(&mut self) {
+                panic!("as a destructor of the user's may");
+            }
+        }
+        let bytes: Arc<[u8]> = [1].into();
+        drop(Span::joined(vec![Panics(bytes.clone()), Panics(bytes.clone())]));
+        assert_eq!(Arc::strong_count(&bytes), 1);
+    }
 
     #[test]
     fn every_slice_of_joined_pieces_has_their_bytes_where_they_lay() {

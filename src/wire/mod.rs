@@ -33,8 +33,8 @@ pub use self::{
 };
 
 /// The newest that this build speaks. Raise it with any change to a frame, a record or the handshake.
-pub const VERSION: u16 = 12;
+pub const VERSION: u16 = 13;
 /// Ranks work together only if they have a version in common.
-pub const OLDEST_VERSION: u16 = 12;
+pub const OLDEST_VERSION: u16 = 13;
 /// A bit for each addition that two ends use only if both have it. There is none so far.
 pub const FEATURES: u64 = 0;

@@ -1,6 +1,6 @@
 //! Arrow's record batches.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, pin::Pin, sync::Arc, time::Duration};
 
 use allhands::{Any, Data, ErrorKind, Result};
 use arrow_array::{
@@ -10,7 +10,7 @@ use arrow_array::{
     types::{Int16Type, Int32Type, Int64Type},
 };
 use arrow_ipc::reader::StreamReader;
-use futures::{SinkExt, StreamExt, TryStreamExt, stream};
+use futures::{Sink, SinkExt, StreamExt, TryStreamExt, stream};
 
 use crate::harness::{NEAREST, Setup, builder, deliver, fails, mentions, run};
 
@@ -105,6 +105,52 @@ fn over_tcp_a_batch_goes_from_its_own_buffers_and_lets_go_of_them() {
         assert_eq!(holders(), 2);
         assert_eq!(deliver(send, receiver.recv_batch(0, 0)).await?.1, batch);
         assert_eq!(holders(), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_slice_keeps_no_long_batch_from_being_freed() {
+    run(async || {
+        for backend in [NEAREST, "tcp"] {
+            let ([world, _peer], batch) = (Setup(builder(backend)).job().await?, numbers(0, 200_000));
+            let (mut sender, _receiver) = world.shuffle_batches();
+            let _send = world.send_batch(1, 0, &batch.slice(0, 50_000));
+            Pin::new(&mut sender).start_send((1, batch.slice(0, 50_000)))?;
+            assert_eq!(batch.column(0).as_primitive::<Int64Type>().values().inner().strong_count(), 1);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sender_that_has_failed_repeats_its_error_though_it_had_gathered_batches() {
+    run(async || {
+        let [world, _absent] = Setup(builder("tcp")).job().await?;
+        let (mut sender, _receiver) = world.with_timeout(Duration::from_millis(20)).shuffle_batches();
+        Pin::new(&mut sender).start_send((1, numbers(0, 1)))?;
+        fails(sender.feed((1, numbers(1, 1))).await, ErrorKind::Timeout);
+        fails(sender.close().await, ErrorKind::Timeout);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dictionary_is_as_ordered_as_its_own_batch_says() {
+    run(async || {
+        let [world] = Setup(builder("tcp")).job().await?;
+        let plain = RecordBatch::try_from_iter([(
+            "colour",
+            Arc::new(DictionaryArray::<Int16Type>::from_iter(["red"])) as ArrayRef,
+        )])
+        .unwrap();
+        let mut schema = (*plain.schema()).clone();
+        schema.fields = vec![schema.field(0).clone().with_dict_is_ordered(true)].into();
+        let ordered = RecordBatch::try_new(schema.into(), plain.columns().to_vec()).unwrap();
+        let (sender, receiver) = world.shuffle_batches();
+        let orders = receiver.map_ok(|(_, batch)| batch.schema().field(0).dict_is_ordered());
+        let sending = stream::iter([Ok((0, ordered)), Ok((0, plain))]).forward(sender);
+        assert_eq!(futures::try_join!(sending, orders.try_collect::<Vec<_>>())?.1, [Some(true), Some(false)]);
         Ok(())
     });
 }

@@ -6,11 +6,10 @@ use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
 use arrow_ipc::reader::StreamDecoder;
 
-use super::Word;
+use super::{END, Word};
 use crate::Data;
 
 const NOT_A_STREAM: &str = "the bytes are not a whole stream of batches";
-const END: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 
 /// It gives at least one item, and ends after its first error.
 pub struct Decoder {

@@ -10,7 +10,7 @@ use arrow_array::{
 use arrow_buffer::Buffer;
 use arrow_ipc::writer::StreamEncoder;
 
-use super::Word;
+use super::{END, Word};
 use crate::{Error, ErrorKind, Result, memory::Span};
 
 /// Shorter pieces are copied together. Freeing each of them later, when no cache holds it, would take longer.
@@ -18,12 +18,11 @@ const SHORTEST_KEPT: usize = 4 << 10;
 
 pub struct Encoder {
     writer: StreamEncoder,
-    /// All others have its schema.
-    first: RecordBatch,
     pieces: Vec<Buffer>,
     /// What follows those.
     tail: Vec<u8>,
     len: usize,
+    held: usize,
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -34,20 +33,22 @@ impl Encoder {
     /// A stream that begins with `batch`.
     pub fn of(batch: &RecordBatch) -> Result<Self> {
         let writer = StreamEncoder::try_new(batch.schema_ref()).map_err(failed)?;
-        let mut this = Self { writer, first: batch.clone(), pieces: Vec::new(), tail: Vec::new(), len: 0 };
+        let mut this = Self { writer, pieces: Vec::new(), tail: Vec::new(), len: 0, held: 0 };
         this.push(batch)?;
         Ok(this)
     }
 
-    pub fn len(&self) -> usize {
-        self.len
+    /// The most memory that it keeps from being freed. A slice of a batch keeps the whole.
+    pub fn held(&self) -> usize {
+        self.held
     }
 
-    pub fn suits(&self, batch: &RecordBatch) -> bool {
-        self.first.schema_ref() == batch.schema_ref()
+    /// Whether most of that is not its own bytes.
+    pub fn holds_excess(&self) -> bool {
+        self.held / 2 > self.len
     }
 
-    /// The batch [suits](Self::suits) it. After an error it has the batches before, and may only be finished.
+    /// The batch has the schema of the first. After an error it has the batches before, and may only be finished.
     pub fn push(&mut self, batch: &RecordBatch) -> Result<()> {
         let columns = batch.columns().iter().map(|column| {
             let compact = compact::<StringViewType>(column).or_else(|| compact::<BinaryViewType>(column));
@@ -58,8 +59,10 @@ impl Encoder {
         for piece in self.writer.encode(&batch).map_err(failed)? {
             self.len += piece.len();
             if piece.len() < SHORTEST_KEPT {
+                self.held += piece.len();
                 self.tail.extend_from_slice(&piece);
             } else {
+                self.held += piece.capacity().max(piece.len());
                 self.pieces.extend((!self.tail.is_empty()).then(|| Buffer::from_vec(mem::take(&mut self.tail))));
                 self.pieces.push(piece);
             }
@@ -68,15 +71,13 @@ impl Encoder {
     }
 
     /// The stream, and zeros up to a whole word.
-    pub fn finish(self) -> Result<Span> {
-        let Self { writer, mut pieces, mut tail, mut len, .. } = self;
-        for piece in writer.finish().map_err(failed)? {
-            len += piece.len();
-            tail.extend_from_slice(&piece);
-        }
+    pub fn finish(self) -> Span {
+        let Self { mut pieces, mut tail, len, .. } = self;
+        tail.extend_from_slice(&END);
+        let len = len + END.len();
         tail.resize(tail.len() + len.next_multiple_of(size_of::<Word>()) - len, 0);
         pieces.push(Buffer::from_vec(tail));
-        Ok(Span::joined(pieces))
+        Span::joined(pieces)
     }
 }
 

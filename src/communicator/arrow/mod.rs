@@ -18,16 +18,18 @@ use crate::{
 
 /// A batch travels as these, so that it arrives aligned for every type of column.
 type Word = u128;
+/// The last message of an Arrow IPC stream.
+const END: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 
 /// With the feature `arrow`. A batch may have nested types and dictionaries, and brings its own schema.
 ///
 /// Its receiver checks it, and uses it where it has arrived. On one host that is a copy which its sender has made. To a
-/// single rank elsewhere it goes from its own buffers. Bytes that are not a valid batch give [`Codec`](ErrorKind::Codec).
+/// single rank elsewhere, the link takes it from its own buffers. Bytes that are not a valid batch give [`Codec`](ErrorKind::Codec).
 impl Communicator {
     /// As [`send`](Self::send).
     pub fn send_batch(&self, to: Rank, tag: Tag, batch: &RecordBatch) -> Operation<()> {
-        match Encoder::of(batch).and_then(Encoder::finish).and_then(|stream| self.prepared_for(to, stream)) {
-            Ok(words) => self.send(to, tag, SpanOf::<Word>::from(words)),
+        match Encoder::of(batch) {
+            Ok(encoder) => self.send(to, tag, SpanOf::<Word>::from(self.finish_for(to, encoder))),
             Err(error) => self.ended(Err(error), Content::Nothing, operation::unit),
         }
     }
@@ -76,7 +78,7 @@ impl Communicator {
     ///
     /// It is an Arrow IPC stream of one batch, and zeros up to a whole element, in memory from [`alloc`](Self::alloc).
     pub fn encode_batch(&self, batch: &RecordBatch) -> Result<Data<u128>> {
-        self.copy_of_words(&Encoder::of(batch)?.finish()?)
+        self.copy_of_words(&Encoder::of(batch)?.finish())
     }
 
     fn copy_of_words(&self, stream: &Span) -> Result<Data<Word>> {
@@ -85,9 +87,12 @@ impl Communicator {
         Ok(words.freeze())
     }
 
-    /// It is copied only for a rank that can use the copy where it lies.
-    fn prepared_for(&self, to: Rank, stream: Span) -> Result<Span> {
-        if self.roster().can_borrow(to) { self.copy_of_words(&stream).map(Data::into_span) } else { Ok(stream) }
+    /// The stream is copied for a rank that can use the copy where it lies, and to let go of memory that is not sent.
+    fn finish_for(&self, to: Rank, encoder: Encoder) -> Span {
+        let is_copied = self.roster().can_borrow(to) || encoder.holds_excess();
+        let stream = encoder.finish();
+        // Where there is no memory for that, it can still go as it is.
+        is_copied.then(|| self.copy_of_words(&stream).ok()).flatten().map_or(stream, Data::into_span)
     }
 }
 

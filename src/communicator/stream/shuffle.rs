@@ -93,14 +93,12 @@ impl<T: Element> ShuffleSender<T> {
         })
     }
 
-    /// As `start_send`, for elements that may be scattered.
-    pub(crate) fn push(&mut self, to: Rank, part: Span) -> Result<()> {
-        self.check_open(to)?;
-        let outlet = &mut self.outlets[to];
+    /// Takes elements that may be scattered. If it has failed since it was [checked](Self::check_open), its polls say so.
+    pub(crate) fn push(&mut self, to: Rank, part: Span) {
+        let Some(outlet) = self.outlets.get_mut(to) else { return };
         self.weight -= outlet.weight;
         outlet.push(part);
         (self.weight, self.last) = (self.weight + outlet.weight, to);
-        Ok(())
     }
 
     fn poll_one(&mut self, to: Rank, cx: &mut Context, step: Step) -> Poll<Result<()>> {
@@ -157,7 +155,7 @@ impl<T: Element> Sink<(Rank, Data<T>)> for ShuffleSender<T> {
     }
 
     fn start_send(self: Pin<&mut Self>, (to, part): (Rank, Data<T>)) -> Result<()> {
-        self.get_mut().push(to, part.into_span())
+        self.check_open(to).map(|()| self.get_mut().push(to, part.into_span()))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {

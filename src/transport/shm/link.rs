@@ -108,7 +108,7 @@ impl Link for ShmLink {
     }
 
     fn submit_part(&mut self, header: &[u8], payload: Span, ticket: Ticket, transfer: Transfer) -> Submitted {
-        if transfer.len < OUTGROWS_CACHES || payload.len() < SHORTEST_FRAGMENT {
+        if transfer.len < OUTGROWS_CACHES || payload.len() < SHORTEST_FRAGMENT || !payload.is_contiguous() {
             return self.submit(header, payload, ticket);
         }
         let (bypasses_caches, mut took) = (self.bypass.way(), None);
