@@ -55,12 +55,17 @@ pub struct SmallAllgather {
 }
 
 impl SmallAllgather {
-    /// `None` unless it suits a buffer this long.
+    /// `None` unless it suits the buffer.
     #[inline]
-    pub fn chosen(roster: &Roster, len: usize) -> Option<Self> {
+    pub fn chosen(roster: &Roster, buffer: &Region) -> Option<Self> {
         let ring = roster.ring();
-        let part_len = len / ring.size;
-        let suits = part_len <= roster.cut_overs.small_part && !roster.has_followers();
+        let part_len = buffer.len() / ring.size;
+        // The one round of two ranks has the very messages of `spread`, so each may choose by its own buffer.
+        let is_swap = || ring.size == 2 && roster.in_memory && buffer.is_contiguous();
+        let suits = part_len <= roster.cut_overs.small_part && !roster.has_followers()
+            || part_len <= roster.cut_overs.longest_swapped() && is_swap();
+        #[cfg(test)]
+        (suits && part_len > roster.cut_overs.small_part).then(|| cov_mark::hit!(swap_as_round));
         suits.then(|| Self { ring, part_len, distance: 1, bundle: Vec::new() })
     }
 

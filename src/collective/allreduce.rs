@@ -105,7 +105,7 @@ impl SmallAllreduce<Operator> {
 
     #[inline]
     fn suits(roster: &Roster, len: usize, operator: &Operator) -> bool {
-        len <= roster.cut_overs.small_message && !roster.has_followers() && operator.is_builtin()
+        len <= roster.cut_overs.longest_doubled(roster.ring().size) && !roster.has_followers() && operator.is_builtin()
     }
 }
 

@@ -40,13 +40,25 @@ impl CutOvers {
     /// Whether `ranks` reduce `len` bytes fastest in log P rounds.
     pub(super) fn reduces_whole(&self, len: usize, ranks: usize) -> bool {
         // The alternatives, slices and a chain, take a step for each rank.
-        len <= self.small_message.max((ranks * self.small_part).min(4 * self.piece))
+        len <= self.longest_doubled(ranks).max((ranks * self.small_part).min(4 * self.piece))
+    }
+
+    /// The longest operand that goes whole however few `ranks` there are. Between two, slices save no bytes.
+    #[inline]
+    pub(super) fn longest_doubled(&self, ranks: usize) -> usize {
+        if ranks == 2 { 2 * self.small_message } else { self.small_message }
+    }
+
+    /// The longest part that two ranks swap as a round: what a link in memory sends at once.
+    #[inline]
+    pub(super) fn longest_swapped(&self) -> usize {
+        4 * self.small_message
     }
 
     /// Up to here, an algorithm among `ranks` may work on its whole buffer at once, so that must be contiguous.
     #[inline]
     pub fn longest_whole(&self, ranks: usize) -> usize {
-        self.small_message.max(ranks * self.small_part)
+        self.longest_doubled(ranks).max(ranks * self.small_part)
     }
 
     /// The piece of a slice on one host. Through a socket, each costs three control frames and their system calls.

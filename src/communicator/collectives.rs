@@ -198,7 +198,7 @@ impl Communicator {
         if Star::suits(self.roster(), bytes) {
             return self.call_in_star(signature, buffer, calls::buffer, Share::Part);
         }
-        if let Some(rounds) = SmallAllgather::chosen(self.roster(), bytes) {
+        if let Some(rounds) = SmallAllgather::chosen(self.roster(), &buffer) {
             return self.call_in_rounds(signature, buffer, calls::buffer, rounds);
         }
         self.call_in(signature, buffer, calls::buffer, |call, mut buffer| async move {

@@ -173,17 +173,17 @@ pub fn take_next(
 }
 
 /// Sends an eager message without keeping its bytes, if it can go at once. The caller has checked that it may be sent.
-/// Unless it `may_release` the lock, the link must be in memory.
+/// Unless it `may_release` the lock, the link must be in memory. It `is_on_heap` if it would else be sent from there.
 #[inline(always)]
 pub fn send_now(
     core: &mut Locked,
     to: Rank,
     (envelope, header): (&Envelope, &[u8]),
-    bytes: &[u8],
+    (bytes, is_on_heap): (&[u8], bool),
     parent: Option<OpId>,
     may_release: bool,
 ) -> Option<Sent> {
-    let ticket = core.protocol.channels.may_inject(to, envelope, bytes.len())?;
+    let ticket = core.protocol.channels.may_inject(to, envelope, bytes.len(), is_on_heap)?;
     let mut port = core.ports.check_out(to)?;
     if may_release && (!port.is_in_memory || bytes.len() > SHORT_COPY) {
         core.release();

@@ -156,7 +156,7 @@ impl Engine {
         if core.protocol.obstacle_to_sending(to, envelope, parent).is_some() {
             return None;
         }
-        let sent = io::send_now(&mut core, to, (envelope, &header), bytes, parent, true)?;
+        let sent = io::send_now(&mut core, to, (envelope, &header), (bytes, false), parent, true)?;
         // Nothing is pushed out, so that the link can gather a burst of these into one write.
         if sent.is_some() {
             core.disarm();

@@ -3,7 +3,7 @@
 //! Making an operation of it, posting each receive and matching each message cost several times what the messages do.
 //! So where all links are in memory, the call first watches the one link that each round waits on, for the very header
 //! that it has just sent itself. If the other ranks are there already, it completes inline, with no operation at all.
-//! After a microsecond, or at any other frame, it goes on with ordinary receives.
+//! After a microsecond or so, or at any other frame, it goes on with ordinary receives.
 
 use std::{
     mem,
@@ -18,6 +18,9 @@ use crate::{
     protocol::{Content, Expects, Group, OpId, Pattern, Protocol, Receive, RingCount, Round, Rounds, SHORT_COPY, Sink},
     wire::{CallId, Envelope, Frame, Header, Signature},
 };
+
+/// The other rank may be a copy behind, so a link is watched as long again for each so many bytes.
+const COPIED_PER_WATCH: usize = 32 << 10;
 
 pub enum Begun {
     UnderWay(OpId),
@@ -80,6 +83,7 @@ impl<R: Rounds + 'static> Schedule<R> {
             core.leave_to_task(io::Flush::Now);
             return Begun::Ended(Ok(self.steps.taken), self.buffer);
         }
+        let polls = polls * (1 + self.buffer.len() / COPIED_PER_WATCH);
         <Schedule>::begin_operation(Box::new(self), &mut core, polls)
     }
 }
@@ -181,7 +185,8 @@ impl<R: Rounds + ?Sized> Schedule<R> {
                     groups.calls.obstacle(op).or_else(|| groups.obstacle(membership, to, call.scope.group(), true));
                 let (is_allowed, envelope) = (obstacle.is_none(), Envelope::of_call(call, *signature));
                 steps.count.sent += u64::from(op.is_none() && to == next);
-                let sent = is_allowed.then(|| io::send_now(core, to, (&envelope, header), bytes, op, op.is_some()));
+                let sent =
+                    is_allowed.then(|| io::send_now(core, to, (&envelope, header), (bytes, true), op, op.is_some()));
                 match sent.flatten() {
                     Some(send) => steps.sends.extend(send),
                     None => {

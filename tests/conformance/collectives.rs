@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use allhands::{Any, Communicator, Data, Result};
+use allhands::{Any, Communicator, Data, Layout, Result};
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use futures::{FutureExt, future::try_join};
 
@@ -17,6 +17,7 @@ over_every_setup![
     no_rank_passes_a_barrier_before_all_have_reached_it,
     allgather_gives_every_rank_every_part_however_uneven,
     allgather_in_place_puts_every_part_in_its_place,
+    two_ranks_swap_their_parts_though_only_one_has_a_layout,
     large_parts_are_gathered_from_the_heap_and_from_alloc,
     gathered_parts_keep_their_element_type,
     collectives_pair_up_in_call_order_among_clones,
@@ -121,6 +122,24 @@ async fn allgather_gives_every_rank_every_part_however_uneven(setup: Setup) -> R
         Ok(())
     };
     in_jobs_of_every_size(setup, main).await
+}
+
+async fn two_ranks_swap_their_parts_though_only_one_has_a_layout(setup: Setup) -> Result<()> {
+    let main = async |world: &Communicator| {
+        for len in [20_000, 1 << 16, (1 << 16) + 8] {
+            let (own, all) = (pattern(world.rank(), 0, len), [pattern(0, 0, len), pattern(1, 0, len)].concat());
+            let gathered = if world.rank() == 0 {
+                world.allgather_in_place(own.repeat(2)).await?
+            } else {
+                let (layout, mut buffer) = (Layout::vector(0, len / 4, 8, 16)?, vec![0; 4 * len]);
+                layout.unpack(&own.repeat(2), &mut buffer)?;
+                layout.pack(&world.allgather_in_place(layout.over(buffer)).await?.into_inner())?.to_vec()
+            };
+            assert!(gathered == all, "{len}");
+        }
+        Ok(())
+    };
+    setup.each_rank(2, main).await
 }
 
 async fn allgather_in_place_puts_every_part_in_its_place(setup: Setup) -> Result<()> {

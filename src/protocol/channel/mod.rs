@@ -259,10 +259,11 @@ impl Channels {
     /// A ticket for a message that the caller is to inject itself, if that can go at once. The caller has the link to
     /// itself until it calls [`Self::injected`], so nothing else takes that ticket or the credit meanwhile.
     #[inline(always)]
-    pub fn may_inject(&mut self, peer: Rank, envelope: &Envelope, len: usize) -> Option<Ticket> {
+    pub fn may_inject(&mut self, peer: Rank, envelope: &Envelope, len: usize, is_on_heap: bool) -> Option<Ticket> {
         let clock = self.local.clock;
         let Channel { common, sender, .. } = self.at(peer);
-        let stage = Stage::Unsent(Unsent { has_credit: common.credit.covers(envelope, len), ..Unsent::default() });
+        let stage =
+            Stage::Unsent(Unsent { has_credit: common.credit.covers(envelope, len), is_on_heap, ..Unsent::default() });
         let is_next = common.state == State::Open && common.control.is_empty() && sender.is_clear_for(len, clock);
         (is_next && select_path(&common.limits, len, stage) == Path::Eager).then(|| sender.next_ticket())
     }

@@ -163,6 +163,7 @@ fn every_fast_path_of_the_executor_is_taken() {
     cov_mark::check!(inline_completion);
     cov_mark::check!(busy_poll);
     cov_mark::check!(sender_push);
+    cov_mark::check!(swap_as_round);
     for_jobs(0..100, 2..=2, async |world, _| {
         for number in 0..8 {
             let (rank, other) = (world.rank(), 1 - world.rank());
@@ -170,6 +171,8 @@ fn every_fast_path_of_the_executor_is_taken() {
             let message = world.sendrecv(other, other, 0, pattern(rank, number, 100_000)).await.unwrap();
             assert!(message[..] == pattern(other, number, 100_000));
         }
+        let parts = world.allgather_in_place(pattern(world.rank(), 0, 5000).repeat(2)).await.unwrap();
+        assert!(parts == [pattern(0, 0, 5000), pattern(1, 0, 5000)].concat());
     });
 }
 
