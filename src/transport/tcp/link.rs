@@ -26,6 +26,8 @@ const SHORTEST_SPREAD_RUN: usize = 16 << 20;
 const SHORTEST_SPREAD_WINDOW: usize = 8 << 20;
 /// A zero-copy send saves a copy, and costs a round trip: within a host, and across a network.
 const SHORTEST_ZERO_COPY: [usize; 2] = [1 << 20, 4 << 20];
+/// Fewer fragments take fewer system calls. Small messages have their own connection, and wait for no cable.
+const FRAGMENT_SIZE_WITHIN_HOST: usize = 2 << 20;
 /// An acknowledgement goes with a later frame or at a tick, but by itself after this much.
 const ACKNOWLEDGED_AFTER: u64 = MOST_UNACKNOWLEDGED as u64 / 4;
 /// Bulk connections are asked for until this many ticks after a fragment, and closed after this many without any.
@@ -259,6 +261,7 @@ impl Link for TcpLink {
         let Route { is_remote, has_zero_copy, .. } = self.route;
         Capabilities {
             bottleneck: if is_remote { Bottleneck::Unknown } else { Bottleneck::Processor },
+            fragment_size: if is_remote { FRAGMENT_SIZE } else { FRAGMENT_SIZE_WITHIN_HOST },
             shortest_zero_copy: has_zero_copy.then_some(SHORTEST_ZERO_COPY[usize::from(is_remote)]),
             ..CAPABILITIES
         }
