@@ -15,7 +15,9 @@ use rustix::{
 };
 
 use crate::{
-    DEADLINE, MIB_OF_WORDS, assert_blames, assert_contains, assert_words, fill,
+    DEADLINE, MIB_OF_WORDS,
+    allocations::heap_in_use,
+    assert_blames, assert_contains, assert_words, fill,
     job::{Job, backend, meet},
     received_from, status_field, within, word, words,
 };
@@ -48,6 +50,24 @@ fn a_million_sends_to_a_sleeping_receiver_arrive_in_order_in_bounded_memory() {
         let peak = memory("VmHWM");
         eprintln!("peak memory with a million sends: {peak:.1} MiB");
         assert!(peak < 128.0);
+    });
+}
+
+#[test]
+fn a_tcp_link_that_carries_only_heartbeats_gives_back_its_buffers() {
+    Job::of(2).over("tcp").run(async |world| {
+        let other = 1 - world.rank();
+        world.barrier().await.unwrap();
+        let before = heap_in_use();
+        for message in 0..4 {
+            let data = world.sendrecv(other, other, 0, words(world.rank(), message, 15_000)).await.unwrap();
+            assert_words(&data, other, message, 15_000);
+        }
+        // Each end has had 117 KiB in one frame. The job's deadline ends this if they are kept.
+        while heap_in_use() - before > 0.0625 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        world.barrier().await.unwrap();
     });
 }
 

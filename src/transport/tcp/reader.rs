@@ -79,6 +79,12 @@ impl Reader {
         Ok(moved)
     }
 
+    /// Frees the memory that a past long frame took.
+    pub fn shrink(&mut self) {
+        self.staging.truncate(self.end.max(READ_AHEAD));
+        self.staging.shrink_to_fit();
+    }
+
     /// Reads once. Also says whether that emptied the stream.
     fn read(&mut self, stream: &mut impl Read) -> io::Result<(usize, bool)> {
         if self.position_missing == 0 {

@@ -13,6 +13,9 @@ use super::{
 };
 use crate::transport::{Inbox, Submitted, Ticket, Watcher};
 
+/// A direction that carries no more bytes than this between two ticks gives back its buffers.
+const QUIET_TICK: u64 = 4 << 10;
+
 /// A bulk stream that has brought nothing in so many polls is read at only one in as many: every few µs.
 const EMPTY_POLLS: u32 = 16;
 
@@ -182,8 +185,12 @@ impl Stream {
         }
         // The ordered stream may have needed a kernel pipe only until a bulk connection opened.
         self.connection.iter_mut().for_each(|connection| connection.pipe.rest());
-        if self.idle_ticks == 1 {
+        // Not only when it is idle, which heartbeats seldom let it be.
+        if marks[0] - before[0] <= QUIET_TICK {
             self.writer.shrink();
+        }
+        if marks[1] - before[1] <= QUIET_TICK {
+            self.reader.shrink();
         }
     }
 
